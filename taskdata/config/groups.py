@@ -1,0 +1,156 @@
+"""The groups of a run's config. Components declare their own keys beside their classes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from taskdata.config.schema import ComponentConfig, component, setting
+from taskdata.errors import ConfigError
+from taskdata.registry import EVALUATORS, MODELS, TASKS
+
+
+@dataclass
+class CommonConfig:
+    seed: int = setting(1, "Decides every shuffle, crop, mask and weight.", at_least=0)
+    log_interval: int = setting(10, "Log each sub-task every this many updates.", at_least=1)
+    cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
+    bf16: bool = setting(False, "Compute in bfloat16. Weights and the teacher stay float32.")
+    no_progress_bar: bool = setting(False, "Print plain lines on a terminal too.")
+    tensorboard_logdir: str | None = setting(
+        None, "Also log to TensorBoard in this folder. Needs the tensorboard extra."
+    )
+
+
+@dataclass
+class DatasetConfig:
+    max_tokens: int | None = setting(
+        None, "Most tokens or audio samples in a batch, padding counted.", at_least=1
+    )
+    batch_size: int | None = setting(None, "Most samples in a batch.", at_least=1)
+    required_batch_size_multiple: int = setting(
+        1, "Batches with at least this many samples have a multiple of it.", at_least=1
+    )
+    ignore_invalid_inputs: bool = setting(
+        False, "Leave out samples over max_tokens, and log how many, instead of stopping."
+    )
+    num_workers: int = setting(2, "Loading workers per rank. 0 loads in the caller.", at_least=0)
+    worker_type: Literal["thread", "process"] = setting(
+        "thread", "Use processes for datasets with a slow __getitem__ written in Python."
+    )
+    data_buffer_size: int = setting(
+        0, "Most batches loaded ahead. 0 means two per worker.", at_least=0
+    )
+    on_error: Literal["raise"] = setting("raise", "A broken sample stops the run, and is named.")
+    train_subset: str = setting("train", "The split to train on.")
+    valid_subset: str = setting("valid", "The split to validate on.")
+    disable_validation: bool = setting(False, "Never validate.")
+    validate_interval: int = setting(
+        1, "Validate every this many epochs, and at the end. 0 turns the first off.", at_least=0
+    )
+    validate_interval_updates: int = setting(
+        0, "Also validate every this many updates. 0 is off.", at_least=0
+    )
+
+
+@dataclass
+class OptimizationConfig:
+    max_update: int = setting(
+        0, "Stop after this many updates. With this and max_epoch both 0, after 1000.", at_least=0
+    )
+    max_epoch: int = setting(0, "Stop after this many epochs. 0 is off.", at_least=0)
+    update_freq: list[int] = setting(
+        [1], "Batches per rank in an update: one entry per epoch, the last repeating.", at_least=1
+    )
+    lr: list[float] = setting([0.0005], "The peak learning rate.", at_least=0)
+    clip_norm: float = setting(1.0, "Clip the gradient to this norm. 0 is off.", at_least=0)
+    skip_remainder_batch: bool = setting(
+        False, "Drop a sub-task's last, incomplete update instead of completing it with fillers."
+    )
+    stop_time_hours: float = setting(
+        0.0, "Save and exit this long after each launch. 0 is off.", at_least=0
+    )
+    max_nonfinite_updates: int = setting(
+        5, "Stop when this many updates of a sub-task in a row are NaN or infinite.", at_least=1
+    )
+
+    def check(self) -> None:
+        if not self.update_freq:
+            raise ConfigError("update_freq is empty. Give at least one entry, such as [1].")
+        if len(self.lr) != 1:
+            raise ConfigError("lr takes one value, the peak of the schedule, such as [0.0005].")
+
+
+@dataclass
+class OptimizerConfig:
+    _name: Literal["adam"] = setting("adam", "Adam with decoupled weight decay (AdamW).")
+    adam_betas: tuple[float, float] = setting(
+        (0.9, 0.98), "Decay of the two moments.", at_least=0, below=1
+    )
+    adam_eps: float = setting(1e-6, "Added to the denominator.", above=0)
+    weight_decay: float = setting(0.01, "Applies to matrices, not biases or norms.", at_least=0)
+
+
+@dataclass
+class LRSchedulerConfig:
+    _name: Literal["cosine"] = setting("cosine", "A linear warm-up, then half a cosine.")
+    warmup_updates: int | None = setting(
+        None, "Length of the warm-up. By default a tenth of the schedule.", at_least=0
+    )
+    max_update: int | None = setting(
+        None, "Length of the schedule. By default that of the run.", at_least=1
+    )
+    min_lr: float = setting(0.0, "The learning rate that the decay ends at.", at_least=0)
+
+
+@dataclass
+class CheckpointConfig:
+    save_dir: str = setting("checkpoints", "The run's folder. A run goes on from what it holds.")
+    save_interval: int = setting(
+        1, "Save every this many epochs, and at the end. 0 turns the first off.", at_least=0
+    )
+    save_interval_updates: int = setting(
+        1000, "Also save every this many updates. 0 is off.", at_least=0
+    )
+    keep_interval_updates: int = setting(
+        3, "Keep this many of the latest checkpoints, and the best. -1 keeps all.", at_least=-1
+    )
+    reset_dataloader: bool = setting(False, "On resuming, start the data from epoch 1, once.")
+    reset_optimizer: bool = setting(False, "On resuming, forget Adam's moments, once.")
+    finetune_from_model: str | None = setting(
+        None, "Start a new run from the weights of this run or checkpoint."
+    )
+
+    def check(self) -> None:
+        if not self.save_dir:
+            raise ConfigError("save_dir is empty. Name a folder.")
+        if self.keep_interval_updates == 0:
+            raise ConfigError("keep_interval_updates=0 would keep none. Give 1 or more, or -1.")
+
+
+@dataclass
+class DistributedTrainingConfig:
+    ddp_backend: Literal["pytorch_ddp", "fully_sharded"] = setting(
+        "pytorch_ddp", "A whole model on each rank (DDP), or a shard of it (FSDP2)."
+    )
+    distributed_timeout: float = setting(
+        1800.0, "Seconds to wait for another rank before giving up.", above=0
+    )
+
+
+@dataclass
+class RunConfig:
+    common: CommonConfig = setting(CommonConfig, "Seed, device and logging.")
+    task: ComponentConfig = component(TASKS, ComponentConfig, "What to load.")
+    dataset: DatasetConfig = setting(DatasetConfig, "Batch limits, workers and splits.")
+    optimization: OptimizationConfig = setting(OptimizationConfig, "Updates and their size.")
+    optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer.")
+    lr_scheduler: LRSchedulerConfig = setting(LRSchedulerConfig, "The learning rate over time.")
+    checkpoint: CheckpointConfig = setting(CheckpointConfig, "Where and when to save.")
+    distributed_training: DistributedTrainingConfig = setting(
+        DistributedTrainingConfig, "How ranks share the model. torchrun says how many there are."
+    )
+    evaluator: ComponentConfig = component(
+        EVALUATORS, ComponentConfig, "What turns validation results into figures.", "loss"
+    )
+    model: ComponentConfig = component(MODELS, ComponentConfig, "What to train.")

@@ -1,0 +1,147 @@
+"""YAML files and KEY=VALUE overrides, read into one tree whose leaves are still text.
+
+Only a key's type can say whether `007` is a folder or a number, so nothing is converted here.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from taskdata.encodings import read_text
+from taskdata.errors import ConfigError, DataError, summarise
+
+MAX_FILE_BYTES = 1 << 20
+MAX_VALUES = 100_000  # Counted with aliases expanded.
+MAX_DEPTH = 32
+
+Tree = dict[str, Any]
+_NULL_TAG = "tag:yaml.org,2002:null"
+_MERGE_TAG = "tag:yaml.org,2002:merge"
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A value as it was typed. `place` is its file and line, or empty for an override."""
+
+    text: str
+    quoted: bool = False
+    place: str = ""
+
+
+def read_file(path: str | os.PathLike[str]) -> Tree:
+    name = os.path.expanduser(path)
+    try:
+        with open(name, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise ConfigError(f"{name}: a config may be at most 1 MB. Is this the right file?")
+            text = "".join(read_text(file, name))
+    except OSError as error:
+        raise ConfigError(f"{name}: {summarise(error)}. Check the config's path.") from None
+    except DataError as error:
+        raise ConfigError(str(error)) from None
+    tree = _parse(text, name, is_file=True)
+    if not isinstance(tree, dict | None):
+        raise ConfigError(f'{name}: expected groups of keys, such as "task: {{_name: masked_lm}}".')
+    return tree or {}
+
+
+def read_override(override: str) -> Tree:
+    path, equals, text = override.partition("=")
+    names = path.strip().split(".")
+    if not equals or not all(names):
+        raise ConfigError(f'"{override}" is not KEY=VALUE. Write, for example, common.seed=2.')
+    tree: Any
+    if text.startswith(("[", "{", '"', "'")):
+        tree = _parse(text, override, is_file=False)
+    else:
+        tree = None if text == "null" else Scalar(text)
+    for name in reversed(names):
+        tree = {name: tree}
+    return tree
+
+
+def merge(*trees: Mapping[str, Any]) -> Tree:
+    """A new tree in which later values win. Lists are replaced whole."""
+    merged: Tree = {}
+    for tree in trees:
+        for name, value in tree.items():
+            if isinstance(value, Mapping):
+                earlier = merged.get(name)
+                value = merge(earlier if isinstance(earlier, dict) else {}, value)
+            merged[name] = value
+    return merged
+
+
+def text_of(value: Any) -> str:
+    return value.text if isinstance(value, Scalar) else str(value)
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each (dotted key, value) of a tree."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _parse(text: str, name: str, is_file: bool) -> Any:
+    values_seen = 0
+
+    def place(mark: yaml.Mark) -> str:
+        return f"{name}:{mark.line + 1}" if is_file else name
+
+    def convert(node: yaml.Node, depth: int) -> Any:
+        nonlocal values_seen
+        values_seen += 1
+        where = place(node.start_mark)
+        if values_seen > MAX_VALUES or depth > MAX_DEPTH:
+            raise ConfigError(
+                f"{where}: a config may hold {MAX_VALUES:,} values, {MAX_DEPTH} levels deep. "
+                "Look for aliases that repeat or contain each other."
+            )
+        if node.tag not in yaml.SafeLoader.yaml_constructors and node.tag[-6:] != ":value":
+            raise ConfigError(f"{where}: the tag {node.tag} is not read. Write a plain value.")
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(entry, depth + 1) for entry in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return convert_mapping(node, depth)
+        if node.tag == _NULL_TAG:
+            return None
+        return Scalar(node.value, bool(getattr(node, "style", None)), where if is_file else "")
+
+    def convert_mapping(node: yaml.MappingNode, depth: int) -> Tree:
+        inherited: Tree = {}
+        own: Tree = {}
+        for key, value in node.value:
+            converted = convert(value, depth + 1)
+            if key.tag == _MERGE_TAG:
+                for parent in converted if isinstance(converted, list) else [converted]:
+                    if not isinstance(parent, dict):
+                        raise ConfigError(f'{place(key.start_mark)}: "<<" takes a group of keys.')
+                    inherited = {**parent, **inherited}
+            elif not isinstance(key, yaml.ScalarNode):
+                raise ConfigError(f"{place(key.start_mark)}: a key must be a plain name.")
+            elif key.value in own:
+                raise ConfigError(f'{place(key.start_mark)}: "{key.value}" is set twice. Keep one.')
+            else:
+                own[key.value] = converted
+        return {**inherited, **own}
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        where = place(error.problem_mark) if error.problem_mark else name
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise ConfigError(
+            f"{where}: broken YAML: {cause}. Check brackets, quotes and indentation (no tabs)."
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = summarise(error).splitlines()[0]
+        raise ConfigError(f"{name}: broken YAML: {cause}. Is this the right file?") from None
+    return None if root is None else convert(root, 0)

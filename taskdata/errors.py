@@ -1,0 +1,75 @@
+"""Errors that a user can mend. Each message says what is wrong, where, and what to do next."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class TaskdataError(Exception):
+    """The base of all our errors. Commands print it without a traceback and exit 2."""
+
+
+class ConfigError(TaskdataError, ValueError):
+    """A config file, key, value or argument is wrong."""
+
+
+class PluginError(ConfigError):
+    """A component's name is unknown or ambiguous, or its provider is broken."""
+
+
+class DataError(TaskdataError):
+    """Data is missing or malformed."""
+
+
+class MissingSplitError(DataError, FileNotFoundError):
+    """The data is there, but has no such split."""
+
+
+class SampleError(DataError):
+    """A sample could not be loaded. The message starts with its address."""
+
+
+class StateError(TaskdataError, ValueError):
+    """Iterator state or a checkpoint is damaged, or does not fit this run."""
+
+
+class TrainingError(TaskdataError):
+    """Training cannot usefully go on."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to `word`, or all of them if none is near."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = nearest or [choice for choice in choices if word and word in choice]
+    if nearest:
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def summarise(error: BaseException) -> str:
+    """Somebody else's exception, as a phrase for one of our messages."""
+    if isinstance(error, TaskdataError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"{type(error).__name__}: {error}".rstrip(": .")
+
+
+@contextmanager
+def blame(subject: str) -> Iterator[None]:
+    """Put `subject` in front of our errors, for code that does not know whom it works for."""
+    try:
+        yield
+    except TaskdataError as error:
+        if not str(error).startswith(subject):
+            error.args = (f"{subject}: {error}",)
+        raise
+
+
+def exit_code_for(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    return 2 if isinstance(error, TaskdataError) else 1
