@@ -1,0 +1,69 @@
+"""The base of datasets that work on a batch at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.planning.batching import Limits
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A batch's samples, and a key for each: the only source of chance for a transform."""
+
+    ids: np.ndarray
+    keys: np.ndarray
+    training: bool
+
+    def uniform(self, count: int, purpose: str) -> np.ndarray:
+        """`count` floats in [0, 1) for each sample. Each purpose has numbers of its own."""
+        return keys.uniform(self.keys, count, purpose)
+
+
+class Dataset(ABC):
+    """Loads in two steps, from several threads at once: `load`, then `transform`."""
+
+    #: The `mode` of its batches, if not the task's.
+    mode: str | None = None
+    #: The size of each sample, by id. It turns on `max_tokens`.
+    sizes: np.ndarray | None = None
+    #: The ids in this split, rising, if they are not all of 0 to len - 1.
+    ids: np.ndarray | None = None
+    #: The limits that hold when the config has none.
+    default_limits = Limits(batch_size=16)
+    #: What to do about a sample that is too long, besides raising the limit.
+    too_long_advice = ""
+    #: Such a dataset cannot share a process with other running threads.
+    uses_global_generators = False
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The number of samples in this split."""
+
+    @abstractmethod
+    def load(self, ids: np.ndarray) -> Any:
+        """Read and decode these samples. The result may depend on nothing but `ids`."""
+
+    @abstractmethod
+    def transform(self, loaded: Any, draw: Draw) -> dict[str, Any]:
+        """Crop, mask and stack what `load` gave, without changing it. Arrays become tensors."""
+
+    def address(self, index: int) -> str:
+        """Where a person would find this sample."""
+        return f"{type(self).__name__}[{index}]"
+
+    def fingerprint(self) -> str:
+        """Changes when the data does, but not when it moves. Ids and sizes are counted anyway."""
+        return ""
+
+    def encoder_settings(self) -> dict[str, Any]:
+        """Keys of the model's encoder that follow from the data, such as a vocabulary's size."""
+        return {}
+
+    def read(self, draw: Draw) -> dict[str, Any]:
+        return self.transform(self.load(draw.ids), draw)

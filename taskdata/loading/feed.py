@@ -1,0 +1,69 @@
+"""Makes a batch from a sub-task's dataset. This is all that runs in a worker."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import DataError, SampleError, summarise
+from taskdata.loading.collators import is_numeric_array
+from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.tracing import each_sample, name_batch
+
+Batch = dict[str, Any]
+_MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
+_RESERVED = frozenset({"subtask", "filler", "ends_update", "nsentences"})
+
+
+@dataclass(frozen=True)
+class Feed:
+    dataset: Dataset
+    mode: str
+    training: bool
+
+    def make_batch(self, ids: np.ndarray, sample_key: int) -> Batch:
+        dataset = self.dataset
+        try:
+            batch = dataset.read(Draw(ids, keys.derive_each(sample_key, ids), self.training))
+            self._check_keys(batch, ids)
+        except SampleError:
+            raise
+        except Exception as error:
+            self.load_singly(ids)
+            addresses = name_batch(ids, dataset.address)
+            raise SampleError(f"The batch of {addresses}: {summarise(error)}") from error
+        if "net_input" not in batch:
+            batch["net_input"] = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
+        batch["net_input"]["mode"] = self.mode
+        if "ntokens" not in batch:
+            batch["ntokens"] = len(ids) if dataset.sizes is None else dataset.sizes[ids]
+        ntokens = int(np.asarray(batch["ntokens"]).sum())
+        return {**batch, "id": ids, "nsentences": len(ids), "ntokens": ntokens}
+
+    def load_singly(self, ids: np.ndarray) -> None:
+        """Raises an error that names the first of these samples that cannot be loaded."""
+        each_sample(ids, lambda index: self.dataset.load(np.array([index])), self.dataset.address)
+
+    def _check_keys(self, batch: Batch, ids: np.ndarray) -> None:
+        taken = sorted(_RESERVED.intersection(batch))
+        # A sample may state its own index as its id, as fairseq's do.
+        if "id" in batch and not np.array_equal(batch["id"], ids):
+            taken.append("id")
+        if taken:
+            raise DataError(f"the key \"{taken[0]}\" is the iterator's own. Rename the dataset's.")
+
+
+def as_tensors(batch: Batch) -> Batch:
+    """Turns the arrays of a batch into tensors, in place and where possible without copying."""
+    import torch
+
+    for key, value in batch.items():
+        if isinstance(value, dict):
+            as_tensors(value)
+        elif is_numeric_array(value):
+            shareable = value.flags.writeable and value.flags.c_contiguous
+            batch[key] = torch.from_numpy(value if shareable else value.copy())
+    return batch

@@ -1,0 +1,89 @@
+"""Gives any object with `__len__` and `__getitem__` the guarantees of a `Dataset`."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from taskdata.errors import DataError
+from taskdata.loading.collators import Collator
+from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.tracing import each_sample
+
+_generators_in_use = threading.RLock()
+
+
+class PlainDataset(Dataset):
+    """`__getitem__` may use the global generators, so reading and transforming are one step."""
+
+    uses_global_generators = True
+
+    def __init__(self, samples: Any, collator: Collator) -> None:
+        if not hasattr(samples, "__len__") or not hasattr(samples, "__getitem__"):
+            raise DataError(
+                f"{type(samples).__name__} is not a dataset. Give it __len__ and __getitem__."
+            )
+        self.samples = samples
+        self.collator = collator
+        if (sizes := getattr(samples, "sizes", None)) is not None:
+            self.sizes = np.asarray(sizes)
+            if self.sizes.shape != (len(samples),):
+                raise DataError(
+                    f"{type(samples).__name__} has {len(samples)} samples, but sizes of shape "
+                    f"{self.sizes.shape}. Give one size for each sample."
+                )
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def address(self, index: int) -> str:
+        if callable(address := getattr(self.samples, "address", None)):
+            return str(address(index))
+        return f"{type(self.samples).__name__}[{index}]"
+
+    def fingerprint(self) -> str:
+        fingerprint = getattr(self.samples, "fingerprint", "")
+        return str(fingerprint() if callable(fingerprint) else fingerprint)
+
+    def load(self, ids: np.ndarray) -> None:
+        return None
+
+    def transform(self, loaded: None, draw: Draw) -> dict[str, Any]:
+        import torch
+
+        sample_keys = iter(draw.keys.tolist())
+
+        def get(index: int) -> Mapping[str, Any]:
+            key = next(sample_keys)
+            random.seed(key)
+            np.random.seed(key >> 32)
+            torch.default_generator.manual_seed(key)
+            sample = self.samples[index]
+            if not isinstance(sample, Mapping):
+                raise DataError(
+                    f"__getitem__ returned a {type(sample).__name__}. "
+                    'Return a dict, such as {"source": x, "target": y}.'
+                )
+            return sample
+
+        with _global_generators_borrowed():
+            return self.collator(each_sample(draw.ids, get, self.address))
+
+
+@contextmanager
+def _global_generators_borrowed() -> Iterator[None]:
+    import torch
+
+    with _generators_in_use:
+        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            torch.default_generator.set_state(saved[2])

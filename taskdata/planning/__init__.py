@@ -1,0 +1,1 @@
+"""Which samples go to which batch, update and rank: arithmetic on sizes, with no I/O."""

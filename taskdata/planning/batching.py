@@ -1,0 +1,82 @@
+"""Cuts a row of samples into batches. A batch costs its row count times its longest row."""
+
+from __future__ import annotations
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_tokens: int | None = None
+    batch_size: int | None = None
+    multiple: int = 1
+
+    def round_down(self, rows: int) -> int:
+        """The most rows that a batch may have, where `rows` would fit."""
+        return rows - rows % self.multiple if rows > self.multiple else rows
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Batch k holds `ids[bounds[k]:bounds[k + 1]]`."""
+
+    ids: np.ndarray
+    bounds: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self.ids[self.bounds[number] : self.bounds[number + 1]]
+
+
+def cut_evenly(count: int, limits: Limits) -> np.ndarray:
+    """The bounds of batches under `batch_size` alone."""
+    rows = limits.round_down(min(limits.batch_size or count, count))
+    whole = count - count % rows
+    tail = [whole + limits.round_down(count - whole), count]
+    return np.concatenate([np.arange(0, whole, rows), sorted({whole, *tail})])
+
+
+def cut(sizes: np.ndarray, limits: Limits) -> np.ndarray:
+    """The bounds of batches that keep the samples' order, each as long as the limits allow."""
+    if limits.max_tokens is None:
+        return cut_evenly(len(sizes), limits)
+    bounds, window = [0], 16
+    while (start := bounds[-1]) < len(sizes):
+        most = min(limits.batch_size or len(sizes), len(sizes) - start)
+        longest = np.maximum.accumulate(sizes[start : start + min(window, most)])
+        costs = longest * np.arange(1, len(longest) + 1, dtype=np.int64)
+        rows = int(costs.searchsorted(limits.max_tokens, "right"))
+        if rows < window or rows == most:
+            bounds.append(start + limits.round_down(max(rows, 1)))
+        window = 2 * max(rows, 8)
+    return np.array(bounds)
+
+
+def cut_sorted(sizes: np.ndarray, limits: Limits) -> np.ndarray:
+    """`cut` for rising sizes, which can jump over each run of batches with equal row counts."""
+    if limits.max_tokens is None:
+        return cut_evenly(len(sizes), limits)
+    runs, start = [], 0
+    while start < len(sizes):
+        rows = limits.round_down(_most_rows(sizes[start:], limits.max_tokens, limits.batch_size))
+        fitting = count_up_to(sizes, limits.max_tokens // rows) - start
+        end = start + max(fitting // rows, 1) * rows
+        runs.append(np.arange(start, end, rows))
+        start = end
+    return np.concatenate([*runs, [len(sizes)]])
+
+
+def count_up_to(sizes: np.ndarray, limit: int) -> int:
+    """How many of the rising `sizes` are at most `limit`."""
+    # A key of another type would make NumPy convert the whole array for each search.
+    return int(sizes.searchsorted(sizes.dtype.type(min(limit, int(sizes[-1]))), "right"))
+
+
+def _most_rows(sizes: np.ndarray, max_tokens: int, batch_size: int | None) -> int:
+    choices = range(1, min(batch_size or len(sizes), len(sizes)) + 1)
+    return max(bisect.bisect(choices, max_tokens, key=lambda rows: rows * int(sizes[rows - 1])), 1)

@@ -1,0 +1,96 @@
+"""A sub-task as an endless run of passes, whose batches do not depend on the number of ranks."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.planning.batching import Batches
+from taskdata.planning.samplers import Sampler
+
+# An update can straddle two passes.
+_PASSES_HELD = 2
+
+
+class Cursor(NamedTuple):
+    """A place in a sub-task: the next batch to be used. Both numbers count from 0."""
+
+    pass_number: int
+    batch: int
+
+
+class Passes:
+    def __init__(self, sampler: Sampler, key: int, rebuild_batches: bool = True) -> None:
+        self._sampler = sampler
+        self._key = key
+        self._rebuild_batches = rebuild_batches
+        self._held: dict[int, tuple[Batches, np.ndarray]] = {}
+        self._counts: dict[int, int] = {}
+        self._fixed_count = sampler.fixed_count()
+
+    def count(self, pass_number: int) -> int:
+        """The number of batches in a pass."""
+        if self._fixed_count is not None:
+            return self._fixed_count
+        if pass_number not in self._counts:
+            self._counts[pass_number] = len(self._pass(pass_number)[0])
+        return self._counts[pass_number]
+
+    def ids(self, cursor: Cursor) -> np.ndarray:
+        batches, order = self._pass(cursor.pass_number)
+        return batches[order[cursor.batch]].astype(np.int64)
+
+    def sample_key(self, pass_number: int) -> int:
+        """The key from which each sample's own key in this pass is derived."""
+        return keys.derive(self._key, "samples", pass_number)
+
+    def cursor_after(self, passes: Fraction) -> Cursor:
+        """The place after this many passes, rounded up to a batch."""
+        whole, part = divmod(passes, 1)
+        start = Cursor(int(whole), 0)
+        return (
+            self.advance(start, math.ceil(part * self.count(start.pass_number))) if part else start
+        )
+
+    def advance(self, cursor: Cursor, batches: int) -> Cursor:
+        pass_number, batch = cursor.pass_number, cursor.batch + batches
+        while batch and batch >= (count := self.count(pass_number)):
+            pass_number, batch = pass_number + 1, batch - count
+        return Cursor(pass_number, batch)
+
+    def distance(self, start: Cursor, end: Cursor) -> int:
+        """The number of batches from `start` up to `end`."""
+        between = sum(map(self.count, range(start.pass_number, end.pass_number)))
+        return between + end.batch - start.batch
+
+    def _pass(self, number: int) -> tuple[Batches, np.ndarray]:
+        if number not in self._held:
+            kept = None if self._rebuild_batches else next(iter(self._held.values()), None)
+            if len(self._held) == _PASSES_HELD:
+                del self._held[next(iter(self._held))]
+            built_in = number if self._rebuild_batches else 0
+            batches = kept[0] if kept else self._sampler.batches(keys.derive(self._key, built_in))
+            order = np.arange(len(batches), dtype=np.uint32)
+            if not self._sampler.keeps_order:
+                keys.generator(keys.derive(self._key, "order", number)).shuffle(order)
+            self._held[number] = batches, order
+        return self._held[number]
+
+
+class EvaluationPasses(Passes):
+    """Passes that are all the same, down to their crops and masks."""
+
+    def __init__(self, sampler: Sampler, key: int) -> None:
+        super().__init__(sampler, key)
+        self._batches = sampler.evaluation_batches()
+        self._fixed_count = len(self._batches)
+
+    def ids(self, cursor: Cursor) -> np.ndarray:
+        return self._batches[cursor.batch].astype(np.int64)
+
+    def sample_key(self, pass_number: int) -> int:
+        return keys.derive(self._key, "evaluation")

@@ -1,0 +1,147 @@
+"""Samplers decide which samples share a batch in one pass. They know nothing of ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import PluginError
+from taskdata.planning.batching import Batches, Limits, count_up_to, cut, cut_evenly, cut_sorted
+from taskdata.registry import register_sampler
+
+# Samples whose sizes differ by at most this share may change places from pass to pass.
+_LIKE_SIZE = 0.005
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a sampler draws from: rising `ids`, and `sizes` indexed by id, if there are any."""
+
+    ids: np.ndarray
+    sizes: np.ndarray | None = None
+    dataset: Any = None
+
+
+class Sampler(ABC):
+    """Subclasses give the `order` of a pass. Batching, sharding and resuming are done for them."""
+
+    # Whether batches come in the order in which they were cut, instead of shuffled.
+    keeps_order = False
+
+    def __init__(self, cfg: Any, samples: Samples, limits: Limits) -> None:
+        self.cfg = cfg
+        self.samples = samples
+        self.limits = limits
+
+    @abstractmethod
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        """The ids of one pass, in order. All chance must come from `random`."""
+
+    def batches(self, key: int) -> Batches:
+        ids = np.asarray(self.order(keys.generator(key)))
+        if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
+            raise PluginError(f"{type(self).__name__}.order must return a non-empty row of ids.")
+        return self._in_order(ids)
+
+    def evaluation_batches(self) -> Batches:
+        """Each sample once, whatever `order` would repeat or leave out."""
+        if self.samples.sizes is None or self.keeps_order:
+            return self._in_order(self.samples.ids)
+        return LengthSampler(None, self.samples, self.limits).evaluation_batches()
+
+    def fixed_count(self) -> int | None:
+        """The number of batches, if all passes have the same: planning then builds fewer."""
+        return None
+
+    def _in_order(self, ids: np.ndarray) -> Batches:
+        if self.samples.sizes is None:
+            return Batches(ids, cut_evenly(len(ids), self.limits))
+        return Batches(ids, cut(self.samples.sizes[ids], self.limits))
+
+
+@register_sampler("sequential")
+class SequentialSampler(Sampler):
+    """The data's own order."""
+
+    keeps_order = True
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        return self.samples.ids
+
+
+@register_sampler("random")
+class RandomSampler(Sampler):
+    """A new shuffle for each pass."""
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        return random.permutation(self.samples.ids)
+
+    def fixed_count(self) -> int | None:
+        if self.samples.sizes is not None and self.limits.max_tokens is not None:
+            return None
+        return len(cut_evenly(len(self.samples.ids), self.limits)) - 1
+
+
+@register_sampler("length")
+class LengthSampler(Sampler):
+    """Batches of like size, so that little is padded or cropped.
+
+    The samples are sorted and cut once. A pass then shuffles them within narrow buckets of size,
+    chosen so that no batch can go over its budget. So every pass has the same number of batches,
+    but other samples share them, even where no two sizes are equal.
+    """
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        by_size, buckets = self._layout
+        ids = by_size.ids.copy()
+        for bucket in buckets:
+            random.shuffle(ids[bucket])
+        return ids
+
+    def batches(self, key: int) -> Batches:
+        return Batches(self.order(keys.generator(key)), self._layout[0].bounds)
+
+    def evaluation_batches(self) -> Batches:
+        return self._layout[0]
+
+    def fixed_count(self) -> int:
+        return len(self._layout[0])
+
+    @cached_property
+    def _layout(self) -> tuple[Batches, list[slice]]:
+        if self.samples.sizes is None:
+            raise PluginError('The sampler "length" needs a dataset with sizes. Use "random".')
+        ids, sizes = _sort_by_size(self.samples.ids, self.samples.sizes)
+        bounds = cut_sorted(sizes, self.limits)
+        return Batches(ids, bounds), _buckets(sizes, bounds, self.limits.max_tokens)
+
+
+def _sort_by_size(ids: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sorting (size, id) as one 64-bit number in place is several times faster than argsort."""
+    packed = np.empty(len(ids), "<u8")
+    halves = packed.view("<u4").reshape(-1, 2)
+    halves[:, 0] = ids
+    halves[:, 1] = sizes if len(ids) == len(sizes) else sizes[ids]
+    packed.sort()
+    return halves[:, 0].copy(), halves[:, 1].copy()
+
+
+def _buckets(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> list[slice]:
+    buckets, start = [], 0
+    while start < len(sizes):
+        batch = int(bounds.searchsorted(start, "right")) - 1
+        rows = int(bounds[batch + 1] - bounds[batch])
+        # Reach at least into the middle of the next batch, or shuffling would change no batch.
+        reach = int(bounds[batch + 1]) + (rows + 1) // 2
+        end = max(count_up_to(sizes, int(sizes[start] * (1 + _LIKE_SIZE))), reach)
+        if max_tokens is not None:
+            # Later batches have no more rows than this one, so what fits here fits there.
+            end = min(end, count_up_to(sizes, max_tokens // rows))
+        buckets.append(slice(start, max(end, start + 1)))
+        start = buckets[-1].stop
+    return buckets

@@ -1,0 +1,1 @@
+"""Bytes by address, and the indexes that say which addresses a corpus has."""

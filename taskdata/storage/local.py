@@ -1,0 +1,51 @@
+"""Files on this machine."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from taskdata.registry import register_storage
+from taskdata.storage.base import Entry, Storage
+
+
+@register_storage("file")
+class LocalStorage(Storage):
+    def stat(self, address: str) -> Entry | None:
+        path = self.local_path(address)
+        try:
+            return _entry(os.path.basename(path), os.stat(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def list(self, address: str) -> Iterator[Entry]:
+        with os.scandir(self.local_path(address)) as found:
+            for item in found:
+                try:
+                    yield _entry(item.name, item.stat())
+                except OSError:
+                    # A dead link is listed, so that it is reported if it names a sample.
+                    yield Entry(item.name, is_folder=False)
+
+    def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
+        with self.open(address) as file:
+            if start:
+                file.seek(start)
+            return file.read(-1 if length is None else length)
+
+    def open(self, address: str) -> BinaryIO:
+        return open(self.local_path(address), "rb")
+
+    def local_path(self, address: str) -> str:
+        return address.removeprefix("file://")
+
+    def identity(self, address: str) -> str:
+        return os.path.realpath(self.local_path(address))
+
+
+def _entry(name: str, status: os.stat_result) -> Entry:
+    # The change time catches a file replaced by a copy that kept its modification time.
+    version = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return Entry(name, stat.S_ISDIR(status.st_mode), status.st_size, version)

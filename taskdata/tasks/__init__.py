@@ -1,0 +1,1 @@
+"""Tasks say what to load. The multimodal task is made of others."""

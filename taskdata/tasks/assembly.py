@@ -1,0 +1,250 @@
+"""Puts an iterator together from a task's datasets, its config and the caller's arguments."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.config.groups import DatasetConfig
+from taskdata.config.schema import build_component, check_values
+from taskdata.errors import ConfigError, DataError, suggest
+from taskdata.loading.dataset import Dataset
+from taskdata.loading.feed import Feed
+from taskdata.loading.iterator import GroupedEpochBatchIterator, Prefetch
+from taskdata.loading.plain import PlainDataset
+from taskdata.planning.batching import Limits
+from taskdata.planning.passes import EvaluationPasses, Passes
+from taskdata.planning.samplers import Samples
+from taskdata.planning.schedule import Schedule, Stream
+from taskdata.registry import COLLATORS, SAMPLERS
+from taskdata.tasks.config import BatchingConfig, TaskConfig
+
+logger = logging.getLogger(__name__)
+
+# Sizes and ids are sorted together as two halves of a 64-bit number.
+MAX_SIZE = MAX_SAMPLES = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Part:
+    """One sub-task's split. `key` is where its config is."""
+
+    name: str
+    key: str
+    dataset: Any
+    mode: str
+    ratio: float
+    cfg: TaskConfig
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `get_batch_iterator`, with the configs that they fall back on."""
+
+    asked: BatchingConfig
+    task: BatchingConfig
+    defaults: DatasetConfig
+    max_positions: int | Sequence[int] | Mapping[str, int] | None
+    ignore_invalid: bool
+    seed: int
+    num_shards: int | None
+    shard_id: int | None
+    num_workers: int
+    buffer_size: int
+    epoch: int
+    update_freq: Sequence[int]
+    skip_remainder: bool
+    evaluation: bool
+
+    def batching(self, part: Part, key: str) -> Any:
+        own = None if part.cfg is self.task else part.cfg
+        layers = (own, self.asked, self.task, self.defaults)
+        return first_given(*(getattr(layer, key, None) for layer in layers))
+
+
+def first_given(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)
+
+
+def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBatchIterator:
+    _check_arguments(parts, request)
+    world_size, rank = _shards(request.num_shards, request.shard_id)
+    feeds, streams, fingerprints = {}, {}, {}
+    for part in parts:
+        dataset = _as_dataset(part)
+        limits = _limits(part, dataset, request)
+        samples = Samples(_usable_ids(part, dataset, limits, request), dataset.sizes, part.dataset)
+        feeds[part.name] = Feed(dataset, part.mode, training=not request.evaluation)
+        streams[part.name] = _stream(part, samples, limits, request)
+        fingerprints[part.name] = _fingerprint(dataset, samples)
+    if request.evaluation:
+        schedule = Schedule(streams, world_size)
+    else:
+        schedule = Schedule(streams, world_size, request.update_freq, request.skip_remainder)
+    if schedule.skip_remainder:
+        for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
+            schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
+
+    def for_evaluation() -> GroupedEpochBatchIterator:
+        return assemble_iterator(parts, replace(request, evaluation=True))
+
+    workers = request.num_workers
+    depth = (request.buffer_size or 2 * workers) if workers else 0
+    prefetch = Prefetch(workers, request.defaults.worker_type == "process", depth)
+    return GroupedEpochBatchIterator(
+        feeds,
+        fingerprints,
+        schedule,
+        rank,
+        request.epoch,
+        prefetch,
+        None if request.evaluation else for_evaluation,
+    )
+
+
+def _check_arguments(parts: Sequence[Part], request: Request) -> None:
+    check_values(request.asked, "get_batch_iterator")
+    check_values(request.epoch, "epoch", {"at_least": 1})
+    check_values(request.num_workers, "num_workers", {"at_least": 0})
+    check_values(request.buffer_size, "data_buffer_size", {"at_least": 0})
+    if not any(part.ratio for part in parts):
+        raise ConfigError("task.ratio is 0, which leaves nothing to load. Make it positive.")
+    if isinstance(request.max_positions, Mapping):
+        names = [part.name for part in parts]
+        for name in request.max_positions.keys() - names:
+            raise ConfigError(f'max_positions: no sub-task is "{name}". {suggest(name, names)}')
+
+
+def _shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
+    if num_shards is None and shard_id is None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_world_size(), distributed.get_rank()
+        # Under torchrun, before the process group starts: it will take the same two.
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+    if shard_id is None and num_shards not in (None, 1):
+        raise ConfigError(f"num_shards is {num_shards}, so pass this rank's shard_id too.")
+    num_shards, shard_id = 1 if num_shards is None else num_shards, shard_id or 0
+    if not 0 <= shard_id < num_shards:
+        raise ConfigError(
+            f"shard_id is {shard_id} and num_shards is {num_shards}. "
+            "Pass the world size, and a rank from 0 to one below it."
+        )
+    return num_shards, shard_id
+
+
+def _as_dataset(part: Part) -> Dataset:
+    if not isinstance(part.dataset, Dataset):
+        return PlainDataset(
+            part.dataset, build_component(COLLATORS, part.cfg.collator or "default")
+        )
+    if part.cfg.collator is not None:
+        raise ConfigError(f"{part.key}.collator: this task makes whole batches itself. Remove it.")
+    return part.dataset
+
+
+def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
+    max_tokens = request.batching(part, "max_tokens")
+    batch_size = request.batching(part, "batch_size")
+    if dataset.sizes is None and max_tokens is not None:
+        if part.cfg.max_tokens is not None:
+            raise ConfigError(
+                f"{part.key}.max_tokens: these samples have no sizes to count. "
+                f"Set {part.key}.batch_size instead."
+            )
+        if batch_size is None:
+            logger.warning(
+                "%s: max_tokens does not apply to samples without sizes; using batch_size=%s",
+                *(part.name, dataset.default_limits.batch_size),
+            )
+        max_tokens = None
+    if max_tokens is None and batch_size is None:
+        max_tokens, batch_size = (
+            dataset.default_limits.max_tokens,
+            dataset.default_limits.batch_size,
+        )
+    return Limits(max_tokens, batch_size, request.batching(part, "required_batch_size_multiple"))
+
+
+def _usable_ids(part: Part, dataset: Dataset, limits: Limits, request: Request) -> np.ndarray:
+    if not 0 < len(dataset) <= MAX_SAMPLES:
+        raise DataError(
+            f"{part.key} has {len(dataset):,} samples, and needs from 1 to {MAX_SAMPLES:,}. "
+            "Check its data."
+        )
+    ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
+    if dataset.sizes is None:
+        return ids
+    sizes = dataset.sizes if dataset.ids is None else dataset.sizes[ids]
+    if sizes.dtype.kind not in "iu" or sizes.min() < 0:
+        raise DataError(f"{part.key}: the dataset's sizes must be integers of at least 0.")
+    most, limit_name = min(
+        (limits.max_tokens or MAX_SIZE + 1, "max_tokens"),
+        (_max_positions(part, request) or MAX_SIZE + 1, "max_positions"),
+        (MAX_SIZE, "the largest size supported"),
+    )
+    if sizes.max() <= most:
+        return ids
+    fits = sizes <= most
+    too_long, longest = len(ids) - int(fits.sum()), int(sizes.argmax())
+    if not request.ignore_invalid or too_long == len(ids):
+        own = f"{part.key}.max_tokens" if limit_name == "max_tokens" else limit_name
+        ways = [f"Raise {own} to {sizes[longest]}", dataset.too_long_advice.format(key=part.key)]
+        if too_long < len(ids):
+            ways.append("set dataset.ignore_invalid_inputs=true to leave them out")
+        raise DataError(
+            f"{dataset.address(int(ids[longest]))} has size {sizes[longest]}, over {limit_name} "
+            f"({most}). Samples that are too long: {too_long} of {len(ids)}. "
+            f"{', or '.join(filter(None, ways))}."
+        )
+    logger.warning(
+        "%s: filtered %d of %d samples over %s (%d)",
+        part.name,
+        too_long,
+        len(ids),
+        limit_name,
+        most,
+    )
+    return ids[fits]
+
+
+def _max_positions(part: Part, request: Request) -> int | None:
+    limit = request.max_positions
+    if isinstance(limit, Mapping):
+        return limit.get(part.name)
+    return limit[0] if isinstance(limit, Sequence) else limit
+
+
+def _stream(part: Part, samples: Samples, limits: Limits, request: Request) -> Stream:
+    chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
+    sampler = build_component(SAMPLERS, chosen, samples, limits)
+    key = keys.derive(request.seed, part.name)
+    rebuild = first_given(request.batching(part, "rebuild_batches"), True)
+    settings: dict[str, Any] = {
+        "evaluation": request.evaluation,
+        "seed": int(request.seed),
+        "sampler": ",".join(f"{value}" for value in vars(sampler.cfg).values()),
+        "max_tokens": limits.max_tokens and int(limits.max_tokens),
+        "batch_size": limits.batch_size and int(limits.batch_size),
+        "required_batch_size_multiple": int(limits.multiple),
+    }
+    if request.evaluation:
+        return Stream(EvaluationPasses(sampler, key), 1, settings)
+    settings.update(ratio=float(part.ratio), rebuild_batches=rebuild)
+    return Stream(Passes(sampler, key, rebuild), part.ratio, settings)
+
+
+def _fingerprint(dataset: Dataset, samples: Samples) -> str:
+    sizes = b"" if samples.sizes is None else samples.sizes.astype("<u4", copy=False)
+    # Most splits have every id, and then their number says it all.
+    all_ids = samples.ids[-1] == len(samples.ids) - 1
+    ids = str(len(samples.ids)) if all_ids else samples.ids.astype("<u4", copy=False)
+    return keys.digest(dataset.fingerprint(), ids, sizes)

@@ -1,0 +1,178 @@
+"""The base of all tasks."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from taskdata.config.schema import check_values
+from taskdata.errors import ConfigError, PluginError
+from taskdata.loading.dataset import Dataset
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.registry import TASKS
+from taskdata.tasks.assembly import Part, Request, assemble_iterator, first_given
+from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
+
+_Task = TypeVar("_Task", bound="Task")
+
+
+class Task:
+    """Says what to load. A subclass needs only `load_dataset`."""
+
+    #: The config of a subclass that is registered without one of its own.
+    config_class: ClassVar[type] = TaskConfig
+    #: The model trained when the config names none.
+    default_model: ClassVar[str] = "data2vec_multi"
+    #: The `mode` of its batches, which picks the model's encoder. By default, the task's name.
+    modality: str | None = None
+
+    def __init__(self, cfg: Any) -> None:
+        if not isinstance(cfg, BatchingConfig):
+            raise PluginError(
+                f"{type(self).__name__} got a {type(cfg).__name__} as its config. Derive that from "
+                "taskdata.TaskConfig, or pass a run's whole config to taskdata.setup_task."
+            )
+        check_values(cfg, "task")
+        self.cfg: Any = cfg
+        self.context = Context()
+        self.datasets: dict[str, Any] = {}
+
+    @classmethod
+    def setup_task(cls: type[_Task], cfg: Any, **kwargs: Any) -> _Task:
+        """Make the task from its own config."""
+        return cls(cfg)
+
+    def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
+        """Put the split into `self.datasets[split]`, reading `task_cfg` if given, or `self.cfg`.
+
+        Raise `FileNotFoundError` if there is no such split.
+        """
+        raise PluginError(f"{type(self).__name__} needs a method load_dataset(self, split).")
+
+    def dataset(self, split: str) -> Any:
+        if split not in self.datasets:
+            raise ConfigError(f'The split "{split}" is not loaded. Call load_dataset("{split}").')
+        return self.datasets[split]
+
+    @property
+    def name(self) -> str:
+        """The name under which it was registered."""
+        return (self.cfg._name or TASKS.name_of(type(self)) or "task").rpartition("/")[2]
+
+    @property
+    def supported_modalities(self) -> list[str]:
+        return [self.modality or self.name]
+
+    @property
+    def source_dictionary(self) -> Any:
+        return None
+
+    @property
+    def target_dictionary(self) -> Any:
+        return None
+
+    def max_positions(self) -> Any:
+        """The size that samples are cut to."""
+        return sys.maxsize, sys.maxsize
+
+    def encoder_settings(self) -> dict[str, dict[str, Any]]:
+        """For each modality, the keys of the model's encoder that the loaded data decides."""
+        settings: dict[str, dict[str, Any]] = {mode: {} for mode in self.supported_modalities}
+        for dataset in self.datasets.values():
+            for part in self._parts(dataset):
+                if isinstance(part.dataset, Dataset):
+                    _join_settings(settings.setdefault(part.mode, {}), part)
+        return settings
+
+    def get_batch_iterator(
+        self,
+        dataset: Any,
+        max_tokens: int | None = None,
+        max_sentences: int | None = None,
+        max_positions: int | Sequence[int] | Mapping[str, int] | None = None,
+        ignore_invalid_inputs: bool | None = None,
+        required_batch_size_multiple: int | None = None,
+        seed: int | None = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+        num_workers: int | None = None,
+        epoch: int = 1,
+        data_buffer_size: int | None = None,
+        disable_iterator_cache: bool = False,
+        skip_remainder_batch: bool | None = None,
+        grouped_shuffling: bool = False,
+        update_epoch_batch_itr: bool = False,
+        *,
+        evaluation: bool | None = None,
+    ) -> GroupedEpochBatchIterator:
+        """One rank's batches of `dataset`. An argument left out comes from the config.
+
+        `max_tokens`, `max_sentences` and `required_batch_size_multiple` stand for `task.*`, so a
+        sub-task's own limits still win. A sample over `max_tokens` or `max_positions` (a number, or
+        one by sub-task) is an error, or with `ignore_invalid_inputs` is left out and counted.
+        `num_shards` and `shard_id` default to the world size and rank of `torch.distributed`.
+
+        With `evaluation`, each sample comes once, with the same crops and masks every time. It is
+        the default for any split but `dataset.train_subset`.
+
+        Three arguments are moot. `disable_iterator_cache`: each call gives a new iterator.
+        `update_epoch_batch_itr`: `rebuild_batches` decides. `grouped_shuffling`: batches are always
+        grouped into updates.
+        """
+        context, defaults = self.context, self.context.dataset
+        if evaluation is None:
+            splits = [split for split, loaded in self.datasets.items() if loaded is dataset]
+            evaluation = bool(splits) and defaults.train_subset not in splits
+        asked = BatchingConfig(None, max_tokens, max_sentences, required_batch_size_multiple)
+        request = Request(
+            asked=asked,
+            task=self.cfg,
+            defaults=defaults,
+            max_positions=max_positions,
+            ignore_invalid=first_given(ignore_invalid_inputs, defaults.ignore_invalid_inputs),
+            seed=first_given(seed, context.seed),
+            num_shards=num_shards,
+            shard_id=shard_id,
+            num_workers=first_given(num_workers, defaults.num_workers),
+            buffer_size=first_given(data_buffer_size, defaults.data_buffer_size),
+            epoch=epoch or 1,  # fairseq's multimodal task passes 0 for the first.
+            update_freq=self._update_freq(),
+            skip_remainder=first_given(skip_remainder_batch, context.skip_remainder_batch),
+            evaluation=evaluation,
+        )
+        return assemble_iterator(self._parts(dataset), request)
+
+    def _update_freq(self) -> Sequence[int]:
+        return self.context.update_freq
+
+    def _parts(self, dataset: Any) -> list[Part]:
+        own_mode = dataset.mode if isinstance(dataset, Dataset) else None
+        mode = str(own_mode or self.supported_modalities[0])
+        ratio = first_given(self.cfg.ratio, 1)
+        return [Part(self.name, self.context.key, dataset, mode, ratio, self.cfg)]
+
+
+def build_task(cfg: Any, context: Context, default_name: str | None = None) -> Task:
+    """The task that a task's config names."""
+    name = cfg._name or TASKS.name_of(type(cfg)) or default_name
+    if name is None:
+        raise ConfigError(f"{context.key}._name is missing: say which task this is.")
+    cls = TASKS.get(name).cls
+    if not issubclass(cls, Task):
+        raise PluginError(f'The task "{name}" ({cls.__name__}) must derive from taskdata.Task.')
+    task = cls.setup_task(cfg)
+    task.context = context
+    return task
+
+
+def _join_settings(settings: dict[str, Any], part: Part) -> None:
+    """All data of one modality goes through one encoder, so it must agree, maxima aside."""
+    for key, value in part.dataset.encoder_settings().items():
+        if key.startswith("max_"):
+            settings[key] = max(value, settings.get(key, value))
+        elif settings.setdefault(key, value) != value:
+            raise ConfigError(
+                f"{part.key} has {key} {value}, but other {part.mode} data has {settings[key]}. "
+                "They share an encoder, so give them the same."
+            )

@@ -1,0 +1,55 @@
+"""The keys that every task has, and what a task inherits from the rest of the run's config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from taskdata.config.groups import CommonConfig, DatasetConfig
+from taskdata.config.schema import ComponentConfig, component, setting
+from taskdata.registry import COLLATORS, SAMPLERS
+
+MAX_RATIO = 1_000_000
+
+
+@dataclass
+class BatchingConfig(ComponentConfig):
+    max_tokens: int | None = setting(None, "Overrides dataset.max_tokens.", at_least=1)
+    batch_size: int | None = setting(None, "Overrides dataset.batch_size.", at_least=1)
+    required_batch_size_multiple: int | None = setting(
+        None, "Overrides dataset.required_batch_size_multiple.", at_least=1
+    )
+    rebuild_batches: bool | None = setting(
+        None, "Unless false, other samples share a batch in each pass."
+    )
+
+
+@dataclass
+class TaskConfig(BatchingConfig):
+    """The base of a task's own config."""
+
+    data: str | None = setting(None, "Where the data is.")
+    ratio: float | None = setting(
+        None, "Passes per epoch, 1 by default. 0 turns it off.", at_least=0, at_most=MAX_RATIO
+    )
+    sampler: ComponentConfig | None = component(
+        SAMPLERS, None, "What shares a batch: length for samples with sizes, otherwise random."
+    )
+    collator: ComponentConfig | None = component(
+        COLLATORS, None, "What joins the samples of a __getitem__ dataset."
+    )
+
+
+@dataclass(frozen=True)
+class Context:
+    """A task's place in its run. A task built by hand has these defaults."""
+
+    key: str = "task"
+    seed: int = CommonConfig.seed
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    update_freq: tuple[int, ...] = (1,)
+    skip_remainder_batch: bool = False
+    #: The model's config, for tasks that draw masks with the model's settings.
+    model: Any = None
+    #: For a sub-task, those that come before it. None for a task that stands alone.
+    earlier_subtasks: tuple[Any, ...] | None = None

@@ -1,0 +1,159 @@
+"""The task whose sub-tasks take turns, one for each update."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from taskdata.config.schema import component, setting
+from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
+from taskdata.registry import TASKS, register_task
+from taskdata.tasks.assembly import Part, first_given
+from taskdata.tasks.base import Task, build_task
+from taskdata.tasks.config import MAX_RATIO, BatchingConfig, TaskConfig
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
+
+
+def _subtask(name: str) -> Any:
+    return component(
+        TASKS, None, f"The {name} sub-task. Setting its data adds it.", _BUILT_IN[name]
+    )
+
+
+def _ratio(name: str) -> Any:
+    return setting(None, f"The same as task.{name}.ratio.", at_least=0, at_most=MAX_RATIO)
+
+
+@dataclass
+class MultimodalPretrainingConfig(BatchingConfig):
+    update_freq: list[int] | None = setting(
+        None, "For your own loop. By default optimization.update_freq.", at_least=1
+    )
+    audio_ratio: float | None = _ratio("audio")
+    image_ratio: float | None = _ratio("image")
+    text_ratio: float | None = _ratio("text")
+    audio: TaskConfig | None = _subtask("audio")
+    image: TaskConfig | None = _subtask("image")
+    text: TaskConfig | None = _subtask("text")
+    extra: dict[str, TaskConfig] = component(
+        TASKS, {}, "More sub-tasks, as NAME: {_name: TASK, data: ..., ratio: ...}."
+    )
+
+    def subtasks(self) -> Iterator[tuple[str, str, TaskConfig, float]]:
+        """The name, key, config and ratio of each sub-task, on or off."""
+        for name in _BUILT_IN:
+            if (cfg := getattr(self, name)) is not None:
+                yield name, name, cfg, first_given(getattr(self, f"{name}_ratio"), cfg.ratio, 1)
+        for name, cfg in self.extra.items():
+            yield name, f"extra.{name}", cfg, first_given(cfg.ratio, 1)
+
+    def check(self) -> None:
+        ratios = [ratio for *_, ratio in self.subtasks()]
+        if ratios and not any(ratios):
+            raise ConfigError("all ratios are zero, so every sub-task is off. Make one positive.")
+        if self.update_freq == []:
+            raise ConfigError("update_freq is empty. Give at least one entry, such as [1].")
+        for name in _BUILT_IN:
+            cfg, ratio = getattr(self, name), getattr(self, f"{name}_ratio")
+            if cfg is not None and ratio is not None and cfg.ratio is not None:
+                raise ConfigError(f"{name}_ratio and {name}.ratio are both given. Keep one.")
+            if cfg is not None and name in self.extra:
+                raise ConfigError(f"extra.{name} has the name of task.{name}. Rename the former.")
+            if cfg is None and ratio and ratios:
+                raise ConfigError(
+                    f"{name}_ratio is given, but no {name} data. "
+                    f"Set task.{name}.data, or remove the ratio."
+                )
+
+
+@dataclass(frozen=True)
+class MultimodalDataset:
+    """One split of each sub-task that has it, by the sub-task's name."""
+
+    datasets: Mapping[str, Any]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets.values()))
+
+
+@register_task("multimodal_pretraining", dataclass=MultimodalPretrainingConfig)
+class MultimodalPretrainingTask(Task):
+    """Trains on audio, images, text and any other tasks, with one of them in each update."""
+
+    cfg: MultimodalPretrainingConfig
+
+    @cached_property
+    def subtasks(self) -> dict[str, Task]:
+        """The sub-tasks that are on."""
+        tasks: dict[str, Task] = {}
+        for name, key, cfg, ratio in self.cfg.subtasks():
+            if ratio:
+                earlier = tuple(tasks.values())
+                context = replace(self.context, key=f"task.{key}", earlier_subtasks=earlier)
+                tasks[name] = build_task(cfg, context, _BUILT_IN.get(key))
+        if not tasks:
+            raise ConfigError(
+                "There is no sub-task. Set task.audio.data, task.image.data or task.text.data."
+            )
+        return tasks
+
+    def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
+        others = {name: cfg for name, _, cfg, _ in task_cfg.subtasks()} if task_cfg else None
+        datasets, missing = {}, {}
+        for name, task in self.subtasks.items():
+            if others is not None and name not in others:
+                continue
+            try:
+                with blame(task.context.key):
+                    # A plugin's load_dataset may take the split alone.
+                    task.load_dataset(split, **({"task_cfg": others[name]} if others else {}))
+            except FileNotFoundError as error:
+                if split == self.context.dataset.train_subset:
+                    raise _missing_data(task, error) from error
+                missing[name] = error
+            else:
+                datasets[name] = task.dataset(split)
+        if not datasets:
+            causes = "".join(f"\n  {error}" for error in missing.values())
+            raise MissingSplitError(f'No sub-task has the split "{split}".{causes}')
+        for name, cause in missing.items():
+            logger.warning('%s is left out of "%s". %s', name, split, cause)
+        self.datasets[split] = MultimodalDataset(datasets)
+
+    @property
+    def supported_modalities(self) -> list[str]:
+        modes = (mode for task in self.subtasks.values() for mode in task.supported_modalities)
+        return list(dict.fromkeys(modes))
+
+    @property
+    def source_dictionary(self) -> Any:
+        return first_given(*(task.source_dictionary for task in self.subtasks.values()))
+
+    @property
+    def target_dictionary(self) -> Any:
+        return first_given(*(task.target_dictionary for task in self.subtasks.values()))
+
+    def _update_freq(self) -> Sequence[int]:
+        return self.cfg.update_freq or self.context.update_freq
+
+    def _parts(self, dataset: Any) -> list[Part]:
+        if not isinstance(dataset, MultimodalDataset):
+            raise ConfigError('Pass one of this task\'s own datasets, as task.dataset("train").')
+        return [
+            replace(part, name=name, ratio=ratio)
+            for name, _, _, ratio in self.cfg.subtasks()
+            if name in dataset.datasets
+            for part in self.subtasks[name]._parts(dataset.datasets[name])
+        ]
+
+
+def _missing_data(task: Task, error: FileNotFoundError) -> DataError:
+    if isinstance(error, DataError):
+        return MissingSplitError(str(error))
+    return MissingSplitError(f"{task.context.key}: {error}. Check {task.context.key}.data.")

@@ -1,0 +1,28 @@
+"""From a run's config to its task."""
+
+from __future__ import annotations
+
+from omegaconf import DictConfig, OmegaConf
+
+from taskdata.config.groups import RunConfig
+from taskdata.config.typed import checked_object
+from taskdata.errors import ConfigError
+from taskdata.tasks.base import Task, build_task
+from taskdata.tasks.config import Context
+
+
+def setup_task(cfg: DictConfig) -> Task:
+    """The task of a config from `load_config`. Later changes to `cfg` do not reach it."""
+    if not isinstance(cfg, DictConfig) or OmegaConf.get_type(cfg) is not RunConfig:
+        raise ConfigError(
+            f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."
+        )
+    run: RunConfig = checked_object(cfg)
+    context = Context(
+        seed=run.common.seed,
+        dataset=run.dataset,
+        update_freq=tuple(run.optimization.update_freq),
+        skip_remainder_batch=run.optimization.skip_remainder_batch,
+        model=run.model,
+    )
+    return build_task(run.task, context)
