@@ -1,0 +1,162 @@
+"""Batches of waveforms from a folder or a manifest."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from taskdata.config.schema import setting
+from taskdata.errors import ConfigError, DataError, SampleError
+from taskdata.loading.collators import padding_mask
+from taskdata.loading.dataset import Draw
+from taskdata.modalities import Modality
+from taskdata.modalities.audio import decoding
+from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
+from taskdata.modalities.audio.manifest import index_manifest
+from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
+from taskdata.modalities.splits import CorpusConfig, find_split, labels_of
+from taskdata.planning.batching import Limits
+from taskdata.registry import register_dataset
+from taskdata.storage.folders import extension_of, index_folder
+
+logger = logging.getLogger(__name__)
+
+_VARIANCE_FLOOR = 1e-5  # As in a layer norm. It keeps silence at zero.
+
+
+@dataclass
+class AudioMaskSettings(MaskSettings):
+    feature_encoder_spec: str | None = setting(None, "The convolutions that make the frames.")
+
+    def check(self) -> None:
+        if self.feature_encoder_spec is not None:
+            parse_feature_encoder_spec(self.feature_encoder_spec)
+
+
+@dataclass
+class AudioConfig(CorpusConfig):
+    data: str | None = setting(
+        None, "A folder with train.tsv or train/, a plain folder of audio files, or a .tsv file."
+    )
+    sample_rate: int = setting(16_000, "Files are resampled to this rate.", at_least=1)
+    normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
+    min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
+    max_sample_size: int | None = setting(None, "Crop longer waveforms, in samples.", at_least=1)
+    enable_padding: bool = setting(
+        False, "Pad to the batch's longest instead of cropping to its shortest."
+    )
+    precompute_mask_config: AudioMaskSettings | None = setting(
+        None, "Draw masks in the loader. Keys left out, or all with {}, are the model's."
+    )
+
+    def check(self) -> None:
+        if self.max_sample_size is not None and self.min_sample_size > self.max_sample_size:
+            raise ConfigError("min_sample_size is above max_sample_size. Swap or change them.")
+
+
+@register_dataset("audio", dataclass=AudioConfig)
+class AudioDataset(FileDataset):
+    mode = Modality.AUDIO
+    default_limits = Limits(max_tokens=1_000_000)
+    too_long_advice = "crop them with {key}.max_sample_size"
+
+    def __init__(self, cfg: AudioConfig, split: str) -> None:
+        require_complete(cfg.precompute_mask_config)
+        self.cfg = cfg
+        where = find_split(cfg.data, split, cfg.valid_fraction, [".tsv"])
+        self._manifest = None if where.is_folder else where.address
+        if where.is_folder:
+            files = index_folder(
+                where.storage, where.address, "audio", decoding.EXTENSIONS, decoding.probe
+            )
+        elif extension_of(where.address) in decoding.EXTENSIONS:
+            raise DataError(f"{where.address} is one audio file. Point data at its folder.")
+        else:
+            files = index_manifest(where.storage, where.address, cfg.sample_rate)
+        self.files = files
+        lengths = self._lengths(slice(None))
+        self.sizes = self._cropped(lengths)
+        selected = where.select(lambda: labels_of(files.names()))
+        super().__init__(files, self._long_enough(lengths, selected, where.address))
+
+    def decode(self, index: int) -> np.ndarray:
+        try:
+            waveform, rate, stated = decoding.decode(self.files.source(index))
+        except FileNotFoundError:
+            if self._manifest is None:
+                raise self.changed(index) from None
+            self.files.index.discard()  # It may hold a guess at the rate of missing files.
+            raise SampleError(
+                f"{self.address(index)} does not exist, but {self._manifest} lists it. "
+                "If the files have moved, mend the root folder on its first line."
+            ) from None
+        frames = int(self.files.index["headers"][index, 0])
+        if frames not in (len(waveform), stated):
+            if self._manifest is None:
+                raise self.changed(index)
+            raise SampleError(
+                f"{self.address(index)} has {len(waveform)} frames, but {self._manifest} says "
+                f"{frames}. Mend the manifest, which counts frames at the file's own rate."
+            )
+        return decoding.resample(waveform, rate, self.cfg.sample_rate)
+
+    def transform(self, loaded: list[np.ndarray], draw: Draw) -> dict[str, Any]:
+        available = np.array([len(waveform) for waveform in loaded])
+        # Never more than was planned, or the batch could go over max_tokens.
+        lengths = np.minimum(available, self._cropped(self._lengths(draw.ids)))
+        if not self.cfg.enable_padding:
+            lengths[:] = lengths.min()
+        spare = available - lengths
+        starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
+        source = np.zeros((len(loaded), lengths.max()), np.float32)
+        for row, (start, length) in enumerate(zip(starts.astype(int), lengths, strict=True)):
+            source[row, :length] = loaded[row][start : start + length]
+
+        net_input = {"source": source}
+        if self.cfg.enable_padding:
+            net_input["padding_mask"] = padding_mask(lengths)
+        if self.cfg.normalize:
+            _normalize(source, lengths, net_input.get("padding_mask"))
+        if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
+            frames = count_frames(lengths, masks.feature_encoder_spec)
+            net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
+        return {"net_input": net_input, "ntokens": lengths.sum()}
+
+    def _lengths(self, ids: np.ndarray | slice) -> np.ndarray:
+        frames, rates = self.files.index["headers"][ids].T
+        return decoding.resampled_length(frames, rates, self.cfg.sample_rate)
+
+    def _cropped(self, lengths: np.ndarray) -> np.ndarray:
+        most = self.cfg.max_sample_size
+        return lengths if most is None else np.minimum(lengths, most)
+
+    def _long_enough(
+        self, lengths: np.ndarray, selected: np.ndarray | None, address: str
+    ) -> np.ndarray:
+        least = max(self.cfg.min_sample_size, 1)
+        kept = lengths >= least if selected is None else selected & (lengths >= least)
+        before = len(lengths) if selected is None else int(selected.sum())
+        if not kept.any():
+            raise DataError(
+                f"{address}: all {before} files are under min_sample_size ({least}). Lower it."
+            )
+        if short := before - int(kept.sum()):
+            logger.warning(
+                "%s: filtered %d of %d files under min_sample_size (%d)",
+                *(address, short, before, least),
+            )
+        return kept
+
+
+def _normalize(source: np.ndarray, lengths: np.ndarray, padding: np.ndarray | None) -> None:
+    """In place. Padding stays zero, and does not count."""
+    counts = lengths.astype(np.float32)[:, None]
+    source -= source.sum(axis=1, keepdims=True) / counts
+    if padding is not None:
+        source[padding] = 0
+    variance = np.square(source).sum(axis=1, keepdims=True) / counts
+    source *= 1 / np.sqrt(variance + np.float32(_VARIANCE_FLOOR))

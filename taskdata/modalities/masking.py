@@ -1,0 +1,111 @@
+"""data2vec 2.0's masks, drawn for a whole batch at once. True means masked.
+
+A row depends on its key and its own length, never on the batch's width or the other rows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.config.schema import setting
+from taskdata.errors import ConfigError
+
+_Settings = TypeVar("_Settings", bound="MaskSettings")
+_LAST = np.uint64(2**64 - 1)
+
+
+@dataclass
+class MaskSettings:
+    """In a task, a key left out takes the model's value."""
+
+    mask_prob: float | None = setting(None, "The share of positions masked.", above=0, below=1)
+    mask_length: int | None = setting(None, "The side of a span or block.", at_least=1)
+    mask_prob_adjust: float | None = setting(
+        None, "Draw blocks for this much more, since they overlap.", at_least=0, at_most=1
+    )
+    inverse_mask: bool | None = setting(None, "The blocks are what stays visible.")
+    clone_batch: int | None = setting(None, "Masks per sample.", at_least=1)
+
+
+def complete_from_model(settings: _Settings, model: Any, mode: str) -> _Settings:
+    """`settings` with its gaps filled from the config of the model and its `mode` encoder."""
+    encoder = getattr(model, "modalities", {}).get(mode)
+    for source in (encoder, model):
+        gaps = [name for name, value in vars(settings).items() if value is None]
+        settings = replace(settings, **{name: getattr(source, name, None) for name in gaps})
+    return settings
+
+
+def require_complete(settings: MaskSettings | None) -> None:
+    if settings and (gaps := [name for name, value in vars(settings).items() if value is None]):
+        raise ConfigError(
+            f"precompute_mask_config lacks {', '.join(gaps)}, and there is no model to take them "
+            "from. Set them."
+        )
+
+
+def draw_masks(
+    sample_keys: np.ndarray,
+    lengths: np.ndarray,
+    width: int,
+    settings: Any,
+    grid: tuple[int, int] | None = None,
+) -> np.ndarray:
+    """`clone_batch` adjacent rows for each sample, over a sequence or a `grid` read row by row.
+
+    Blocks are laid at random, then single positions are added or taken away until the count is
+    exact. A row of two or more positions always has a masked one and a visible one.
+    """
+    row_keys = keys.bits(sample_keys, settings.clone_batch, "clones").ravel()
+    lengths = np.repeat(lengths, settings.clone_batch)
+    side = settings.mask_length
+    # Single positions are counted from the visible side, as in masked autoencoders.
+    inverse = settings.inverse_mask or side == 1
+    share = 1 - settings.mask_prob if inverse else settings.mask_prob
+    counts = np.clip((lengths * share).astype(np.int64), 1, lengths - 1)
+    counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
+
+    scores = keys.bits(row_keys, width, "trim") >> np.uint64(2)
+    if side > 1:
+        area = side * side if grid else side
+        blocks = (lengths * ((share + settings.mask_prob_adjust) / area)).astype(np.int64)
+        uncovered = ~_lay_blocks(row_keys, lengths, blocks, side, grid or (1, width))
+        scores |= uncovered.astype(np.uint64) << np.uint64(62)
+    real = np.arange(width) < lengths[:, None]
+    chosen = lowest(scores, counts, real)
+    return real & ~chosen if inverse else chosen
+
+
+def lowest(scores: np.ndarray, counts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """True at the `counts[row]` allowed positions of each row with the lowest uint64 scores."""
+    scores = np.where(allowed, scores, _LAST)
+    last = np.sort(scores, axis=1)[np.arange(len(scores)), np.maximum(counts - 1, 0)]
+    return (scores <= last[:, None]) & allowed & (counts > 0)[:, None]
+
+
+def _lay_blocks(
+    row_keys: np.ndarray, lengths: np.ndarray, blocks: np.ndarray, side: int, grid: tuple[int, int]
+) -> np.ndarray:
+    most = int(blocks.max())
+    centres = (keys.uniform(row_keys, most, "blocks") * lengths[:, None]).astype(np.int64)
+    rows, numbers = np.nonzero(np.arange(most) < blocks[:, None])
+    covered = np.zeros((len(row_keys), grid[0] * grid[1]), bool)
+    covered[rows, centres[rows, numbers]] = True
+    covered = _spread(covered.reshape(-1, *grid), side)
+    if grid[0] > 1:
+        covered = _spread(covered.swapaxes(1, 2), side).swapaxes(1, 2)
+    return covered.reshape(len(row_keys), -1)
+
+
+def _spread(centres: np.ndarray, side: int) -> np.ndarray:
+    """Widens each true position of the last axis to `side` of them."""
+    covered = centres.copy()
+    for shift in range(1, side // 2 + 1):
+        covered[..., :-shift] |= centres[..., shift:]
+    for shift in range(1, side - side // 2):
+        covered[..., shift:] |= centres[..., :-shift]
+    return covered
