@@ -1,0 +1,82 @@
+"""What the trainer needs from a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from taskdata.errors import ConfigError, PluginError
+from taskdata.registry import MODELS
+from taskdata.tasks.base import Task
+
+
+@dataclass
+class Loss:
+    """`total` is a sum, and `count` is what to divide it by. `stats` are means, to be logged."""
+
+    total: torch.Tensor
+    count: torch.Tensor | int
+    stats: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+
+class Model(nn.Module):
+    """Built from its config alone. `forward` takes a batch's `net_input` and returns a `Loss`."""
+
+    #: Inputs that the trainer passes as NumPy arrays, so that reading them does not stall a GPU.
+    host_inputs: ClassVar[tuple[str, ...]] = ()
+    #: Keys that change what weights mean, but not their shapes. A resume must keep these.
+    architecture_keys: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.num_updates = 0
+
+    @classmethod
+    def config_for(cls, cfg: Any, task: Task) -> Any:
+        """`cfg` with what it takes from the task and its loaded data. Checkpoints store this."""
+        return cfg
+
+    def finish_update(self) -> None:
+        """Call this after each optimizer step."""
+        self.num_updates += 1
+
+    def check_stats(self, mode: str, stats: Mapping[str, float]) -> None:
+        """Gets each update's `stats` over all ranks, and may raise to stop the run."""
+
+    def shard_units(self) -> Iterable[nn.Module]:
+        """The modules that FSDP gathers one at a time. Each is called, never reached into."""
+        return ()
+
+
+def model_class(name: str) -> type[Model]:
+    cls = MODELS.get(name).cls
+    if not issubclass(cls, Model):
+        raise PluginError(f'The model "{name}" ({cls.__name__}) must derive from taskdata.Model.')
+    return cls
+
+
+def take_from_data(cfg: Any, settings: Mapping[str, Any], path: str) -> Any:
+    """`cfg` with the keys that the data decides. A user may only raise a `max_` key."""
+    taken = {}
+    for key, needed in settings.items():
+        given = getattr(cfg, key, needed)
+        if given is None:
+            taken[key] = needed
+        elif given < needed if key.startswith("max_") else given != needed:
+            raise ConfigError(
+                f"{path}.{key} is {given}, but the data needs {needed}. "
+                "Leave it out: the model takes it from the task."
+            )
+    return replace(cfg, **taken)
+
+
+def required(cfg: Any, key: str) -> int:
+    """A key that `take_from_data` should have filled."""
+    if (value := getattr(cfg, key)) is None:
+        raise ConfigError(f"{key} is not set, and the task's dataset does not give it. Set it.")
+    return value

@@ -1,0 +1,40 @@
+"""Convolutions over (rows, positions, channels), the layout that the rest of the model uses."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from taskdata.errors import ConfigError
+from taskdata.models.positions import zero_at
+
+
+def convolve(conv: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+    """On (rows, height, width, channels). That is channels-last, so nothing is copied."""
+    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class ConvLayer(nn.Module):
+    """Keeps the number of positions, and ends with a weightless layer norm and GELU."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, groups: int, grid: tuple[int, int] | None
+    ) -> None:
+        super().__init__()
+        if inputs % groups or outputs % groups:
+            raise ConfigError(
+                f"a convolution from {inputs} to {outputs} channels cannot have {groups} groups. "
+                "Make embed_dim and decoder_dim multiples of decoder_groups and conv_pos_groups."
+            )
+        height = kernel if grid else 1
+        padding = height // 2, kernel // 2
+        self.conv = nn.Conv2d(inputs, outputs, (height, kernel), padding=padding, groups=groups)
+        self.grid = grid
+
+    def forward(self, x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+        height, width = self.grid or (1, x.shape[1])
+        # Padding must look like the zeros past the end of an unpadded row.
+        x = convolve(self.conv, zero_at(x, padding).unflatten(1, (height, width)))
+        x = x[:, :height, :width].flatten(1, 2)  # An even kernel gives one position too many.
+        return F.gelu(F.layer_norm(x, x.shape[-1:]))

@@ -1,0 +1,203 @@
+"""data2vec 2.0 (Baevski et al., 2023), with one transformer shared by all modalities."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from taskdata.config.schema import build_component, config_class_for
+from taskdata.errors import ConfigError, DataError, TrainingError, blame, suggest
+from taskdata.loading.collators import padding_mask as padding_from_lengths
+from taskdata.modalities import Modality
+from taskdata.modalities.masking import draw_masks
+from taskdata.models.base import Loss, Model, take_from_data
+from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
+from taskdata.models.encoders.base import Encoder
+from taskdata.models.positions import (
+    ArrayLike,
+    find_visible,
+    lengths_of,
+    on_device,
+    on_host,
+    padding_of,
+)
+from taskdata.models.teacher import Teacher, mean_over_positions
+from taskdata.models.transformer import Block, Blocks
+from taskdata.registry import ENCODERS, register_model
+from taskdata.tasks.base import Task
+
+
+@register_model("data2vec_multi", dataclass=Data2VecMultiConfig)
+class Data2VecMultiModel(Model):
+    """A student that sees only visible positions predicts what its teacher makes of the whole."""
+
+    cfg: Data2VecMultiConfig
+    host_inputs = ("padding_mask", "precomputed_mask")
+    architecture_keys = frozenset(
+        {"_name", "num_heads", "dictionary_fingerprint", "feature_encoder_spec", "decoder_residual"}
+    )
+
+    @classmethod
+    def config_for(cls, cfg: Data2VecMultiConfig, task: Task) -> Data2VecMultiConfig:
+        settings = {str(mode): keys for mode, keys in task.encoder_settings().items()}
+        for mode in cfg.modalities.keys() - settings.keys() - set(Modality):
+            raise ConfigError(
+                f"model.modalities.{mode}: no task has this mode. {suggest(mode, settings)}"
+            )
+        encoders = {}
+        for mode in sorted(settings):
+            with blame(f'The model needs an encoder for the mode "{mode}"'):
+                encoder = cfg.modalities.get(mode) or config_class_for(ENCODERS, mode)(_name=mode)
+            shared = {key: getattr(encoder, key) or getattr(cfg, key) for key in SHARED_KEYS}
+            encoder = replace(encoder, **shared)
+            encoders[mode] = take_from_data(encoder, settings[mode], f"model.modalities.{mode}")
+        seed = task.context.seed if cfg.seed is None else cfg.seed
+        return replace(cfg, modalities=encoders, supported_modalities=list(encoders), seed=seed)
+
+    def __init__(self, cfg: Data2VecMultiConfig) -> None:
+        super().__init__(cfg)
+        encoders = {}
+        for mode in cfg.supported_modalities:
+            with blame(f"model.modalities.{mode}"):
+                encoders[mode] = build_component(ENCODERS, cfg.modalities[mode], cfg)
+        self.encoders = nn.ModuleDict(encoders)
+        self.blocks = Blocks(cfg, cfg.depth, cfg.layerdrop, "shared")
+        self.teacher = Teacher(encoders, self.blocks)
+        self._trained_mode: str | None = None
+        self._collapsed_updates: Counter[str] = Counter()
+
+    def forward(
+        self,
+        source: torch.Tensor,
+        mode: str | None = None,
+        padding_mask: ArrayLike | None = None,
+        precomputed_mask: ArrayLike | None = None,
+        target: Any = None,
+    ) -> Loss:
+        """The squared error summed over masked positions, and their number."""
+        if target is not None:
+            raise ConfigError(
+                "This text has BERT's masks, but data2vec_multi draws its own. "
+                "Set the text task's skip_masking=true."
+            )
+        mode, encoder = self._encoder(mode)
+        cfg, device = encoder.cfg, source.device
+        source, features, lengths = _run_frontend(encoder, source, padding_mask)
+        width = features.shape[1]
+        padding = padding_of(lengths, width, device)
+        targets = self.teacher(mode, cfg, source, features, padding)
+
+        masked = _masks(encoder, lengths, width, precomputed_mask)
+        clones = len(masked) // len(source)
+        padded = padding_from_lengths(np.repeat(lengths, clones), width)
+        visible = find_visible(masked | padded, device)
+        rows, places = np.nonzero(masked & ~padded)
+        cloned_padding = None if padding is None else padding.repeat_interleave(clones, 0)
+        cloned = features.repeat_interleave(clones, 0)
+        x, bias = encoder.context(cloned, cloned_padding, visible, self.num_updates)
+        x, _ = self.blocks(x, bias, self.num_updates)
+
+        extra, wanted = cfg.num_extra_tokens, on_device(rows * width + places, device)
+        predicted = encoder.decoder(x[:, extra:], visible, cloned_padding, wanted).float()
+        expected = targets.flatten(0, 1)[on_device(rows // clones * width + places, device)]
+        total = (predicted - expected).square().sum()
+        if cfg.cls_loss:
+            summary = mean_over_positions(targets, padding)[:, 0].repeat_interleave(clones, 0)
+            # Weighted by the count, so that it is not lost when the total is divided by that.
+            total = total + (x[:, extra - 1] - summary).square().sum() * cfg.cls_loss * len(rows)
+        if self.training:
+            self._trained_mode = mode
+        stats = {"target_var": _spread(expected), "pred_var": _spread(predicted.detach())}
+        scale = cfg.loss_scale or self.cfg.embed_dim**-0.5
+        return Loss(total * scale, torch.full((), len(rows), device=device), stats)
+
+    def extract_features(
+        self, source: torch.Tensor, mode: str | None = None, padding_mask: ArrayLike | None = None
+    ) -> dict[str, Any]:
+        """The student's output `x` for the unmasked input, less CLS, and its `padding_mask`."""
+        _, encoder = self._encoder(mode)
+        _, features, lengths = _run_frontend(encoder, source, padding_mask)
+        padding = padding_of(lengths, features.shape[1], source.device)
+        x, _ = self.blocks(*encoder.context(features, padding), self.num_updates)
+        return {"x": x[:, encoder.cfg.num_extra_tokens :], "padding_mask": padding}
+
+    def finish_update(self) -> None:
+        super().finish_update()
+        if self._trained_mode is not None:
+            mode, encoder = self._encoder(self._trained_mode)
+            cfg = self.cfg
+            progress = min(self.num_updates / max(cfg.ema_anneal_end_step, 1), 1)
+            decay = cfg.ema_decay + (cfg.ema_end_decay - cfg.ema_decay) * progress
+            self.teacher.follow(mode, encoder, self.blocks, decay)
+            self._trained_mode = None
+
+    def check_stats(self, mode: str, stats: Mapping[str, float]) -> None:
+        collapsed = stats["target_var"] < self.cfg.min_target_var
+        self._collapsed_updates[mode] = self._collapsed_updates[mode] + 1 if collapsed else 0
+        if self._collapsed_updates[mode] >= self.cfg.collapse_patience:
+            raise TrainingError(
+                f"The {mode} targets have collapsed: their variance (target_var) is "
+                f"{stats['target_var']:.3g}, below model.min_target_var "
+                f"({self.cfg.min_target_var:g}), so the teacher says the same of every position. "
+                "Go back to an earlier checkpoint with a lower optimization.lr, a longer "
+                "lr_scheduler.warmup_updates or a higher model.ema_decay, and check that the "
+                "data is not silent or blank."
+            )
+
+    def shard_units(self) -> Iterator[nn.Module]:
+        # The teacher is cut up exactly as the student is, so that their shards line up.
+        yield from (module for module in self.modules() if isinstance(module, Block))
+        for encoder in self.encoders.values():
+            yield from encoder.children()
+        yield from self.teacher.contexts.values()
+        yield from self.teacher.frontends.values()
+
+    def _encoder(self, mode: str | None) -> tuple[str, Encoder]:
+        if mode is None and len(self.encoders) == 1:
+            (mode,) = self.encoders
+        # fairseq spells the built-in modes in capitals.
+        name = str(mode) if str(mode) in self.encoders else str(mode).lower()
+        if name not in self.encoders:
+            raise ConfigError(f'The model has no mode "{mode}". {suggest(name, self.encoders)}')
+        return name, cast(Encoder, self.encoders[name])
+
+
+def _run_frontend(
+    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
+) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
+    """The source with its padding zeroed, its features, and how many of those each row has."""
+    if padding_mask is None:
+        features = encoder.frontend(source)
+        return source, features, np.full(len(source), features.shape[1])
+    lengths = lengths_of(source, padding_mask)
+    if (padding := padding_of(lengths, source.shape[1], source.device)) is not None:
+        source = source.masked_fill(padding.view(*padding.shape, *[1] * (source.ndim - 2)), 0)
+    return source, encoder.frontend(source), encoder.count_positions(lengths)
+
+
+def _masks(
+    encoder: Encoder, lengths: np.ndarray, width: int, precomputed: ArrayLike | None
+) -> np.ndarray:
+    if precomputed is None:
+        # From torch's generator, which the trainer seeds for each batch as it does for dropout.
+        sample_keys = torch.randint(2**62, (len(lengths),), device="cpu").numpy().view(np.uint64)
+        return draw_masks(sample_keys, lengths, width, encoder.cfg, encoder.grid())
+    masked = on_host(precomputed).astype(bool, copy=False)
+    if masked.ndim != 2 or masked.shape[1] != width or len(masked) % len(lengths):
+        raise DataError(
+            f"precomputed_mask is {masked.shape}, but the model makes {width} positions of each of "
+            f"{len(lengths)} samples. Leave patch_size and feature_encoder_spec out of "
+            "precompute_mask_config, so that they are the model's."
+        )
+    return masked
+
+
+def _spread(rows: torch.Tensor) -> torch.Tensor:
+    """The mean over channels of their standard deviation, which fairseq logs as a variance."""
+    return rows.std(dim=0, correction=0).mean() if len(rows) else rows.new_zeros(())

@@ -1,0 +1,1 @@
+"""All of data2vec that belongs to one modality."""

@@ -1,0 +1,67 @@
+"""Tokens: learned embeddings of ids and of positions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from taskdata.config.schema import setting
+from taskdata.errors import DataError
+from taskdata.modalities.text.dictionary import PAD
+from taskdata.models.base import required
+from taskdata.models.decoder import DecoderConfig
+from taskdata.models.encoders.base import Encoder, EncoderConfig
+from taskdata.models.transformer import rate
+from taskdata.registry import register_encoder
+
+
+@dataclass
+class EmbeddingConfig:
+    dropout: float = rate(0.0, "Dropout of the embeddings.")
+    vocab_size: int | None = setting(None, "Taken from the task.", at_least=PAD + 1)
+    dictionary_fingerprint: str | None = setting(None, "Taken from the task.")
+    max_source_positions: int | None = setting(
+        None, "The longest input. By default the task's longest sample.", at_least=1
+    )
+
+
+@dataclass
+class TextEncoderConfig(EmbeddingConfig, EncoderConfig):
+    mask_prob: float = 0.48
+    mask_length: int = 1
+    decoder: DecoderConfig = field(default_factory=lambda: DecoderConfig(decoder_residual=False))
+
+
+@register_encoder("text", dataclass=TextEncoderConfig)
+class TextEncoder(Encoder):
+    cfg: TextEncoderConfig
+
+    def build_frontend(self, width: int) -> nn.Module:
+        return TokenFrontend(self.cfg, width)
+
+    def build_positions(self, width: int) -> None:
+        return None  # The front end adds them, before its norm.
+
+    def needs_norm(self) -> bool:
+        return self.cfg.prenet_depth > 0
+
+
+class TokenFrontend(nn.Module):
+    def __init__(self, cfg: EmbeddingConfig, width: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(required(cfg, "vocab_size"), width)
+        self.positions = nn.Parameter(torch.empty(required(cfg, "max_source_positions"), width))
+        self.norm = nn.LayerNorm(width)
+        self.dropout = nn.Dropout(cfg.dropout)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        nn.init.normal_(self.positions, std=0.02)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        if tokens.ndim != 2 or tokens.is_floating_point() or tokens.shape[1] > len(self.positions):
+            raise DataError(
+                f"This model takes token ids of (rows, at most {len(self.positions)}), "
+                f"not {tokens.dtype} of {tuple(tokens.shape)}."
+            )
+        return self.dropout(self.norm(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
