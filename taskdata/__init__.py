@@ -1,0 +1,86 @@
+"""Exact, resumable batches for pretraining one model on speech, images and text."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from taskdata.config.load import load_config
+from taskdata.errors import TaskdataError
+from taskdata.loading.collators import Collator
+from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.modalities import Modality
+from taskdata.planning.samplers import Sampler
+from taskdata.registry import (
+    register_collator,
+    register_dataset,
+    register_encoder,
+    register_evaluator,
+    register_model,
+    register_sampler,
+    register_storage,
+    register_task,
+)
+from taskdata.storage.base import Entry, Storage
+from taskdata.tasks.base import Task
+from taskdata.tasks.config import TaskConfig
+from taskdata.tasks.setup import setup_task
+
+if TYPE_CHECKING:
+    from taskdata.models.base import Loss, Model
+    from taskdata.models.encoders.base import Encoder, EncoderConfig
+    from taskdata.training.evaluators import Evaluator
+    from taskdata.training.restore import load_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Collator",
+    "Dataset",
+    "Draw",
+    "Encoder",
+    "EncoderConfig",
+    "Entry",
+    "Evaluator",
+    "GroupedEpochBatchIterator",
+    "Loss",
+    "Modality",
+    "Model",
+    "Sampler",
+    "Storage",
+    "Task",
+    "TaskConfig",
+    "TaskdataError",
+    "load_config",
+    "load_model",
+    "register_collator",
+    "register_dataset",
+    "register_encoder",
+    "register_evaluator",
+    "register_model",
+    "register_sampler",
+    "register_storage",
+    "register_task",
+    "setup_task",
+]
+
+# Imported on first use, so that `import taskdata` does not import torch.
+_LAZY = {
+    "Encoder": "taskdata.models.encoders.base",
+    "EncoderConfig": "taskdata.models.encoders.base",
+    "Evaluator": "taskdata.training.evaluators",
+    "Loss": "taskdata.models.base",
+    "Model": "taskdata.models.base",
+    "load_model": "taskdata.training.restore",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'taskdata' has no attribute '{name}'")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,78 @@
+"""`taskdata-train`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from omegaconf import OmegaConf
+
+from taskdata.cli.console import is_first_rank, run_command
+from taskdata.cli.key_help import model_help, task_help
+from taskdata.cli.user_dir import import_user_dir
+from taskdata.config.load import config_from, read_sources
+from taskdata.demo import recipe
+from taskdata.errors import ConfigError, suggest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, unknown = parser.parse_known_intermixed_args(argv)
+    return run_command(lambda: _run(parser, arguments, unknown), arguments.debug)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="taskdata-train",
+        description="Train a model, or go on from the last checkpoint in checkpoint.save_dir. "
+        "For several ranks: torchrun --nproc-per-node N -m taskdata.train ...",
+        add_help=False,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="config keys, which win over the file")
+    add("--task", metavar="NAME", help="the task, unless the config has task._name")
+    add("--config", metavar="FILE", help="a YAML config")
+    add("--user-dir", metavar="DIR", help="your own components: a folder or a .py file")
+    add("--print-config", action="store_true", help="print the resulting config and exit")
+    add("--debug", action="store_true", help="show the traceback of an error")
+    add("-h", "--help", action="store_true", help="show this and the task's keys")
+    add("--help-model", action="store_true", help="show the model's keys")
+    return parser
+
+
+def _run(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown: list[str]
+) -> None:
+    if unknown:
+        flags = [word.strip("[]") for word in parser.format_usage().split() if "[--" in word]
+        raise ConfigError(
+            f"There is no flag {unknown[0]}. {suggest(unknown[0], flags)} "
+            "Settings are KEY=VALUE, such as optimization.max_update=100."
+        )
+    if arguments.user_dir:
+        import_user_dir(arguments.user_dir)
+    named = [f"task._name={arguments.task}"] if arguments.task else []
+    given = read_sources(arguments.config, [*arguments.overrides, *named])
+    if arguments.help or arguments.help_model:
+        print(
+            f"{parser.format_help()}\n{task_help(given)}" if arguments.help else model_help(given)
+        )
+        return
+    is_demo = recipe.is_demo(given)
+    cfg = config_from(recipe.with_demo(given) if is_demo else given)
+    if is_demo and is_first_rank():
+        print(recipe.banner(), file=sys.stderr, flush=True)
+    if arguments.print_config:
+        print(OmegaConf.to_yaml(cfg, resolve=True), end="")
+        return
+
+    # Imported late, so that --help answers at once.
+    from taskdata.demo.corpus import ensure_corpus
+    from taskdata.training.launch import train
+
+    if is_demo:
+        ensure_corpus(recipe.corpus_folder())
+    if train(cfg, arguments.debug) and is_demo and is_first_rank():
+        print(recipe.FAREWELL)

@@ -1,0 +1,1 @@
+"""What `multimodal_pretraining` trains on when it is given no data."""

@@ -1,0 +1,1 @@
+"""The trainer, and what it calls: parallelism, checkpoints, validation and logging."""

@@ -1,0 +1,179 @@
+"""The checkpoints in a run's folder: written whole or not at all, and checked before use."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from taskdata.errors import StateError, TrainingError, summarise
+from taskdata.training.ranks import Ranks
+from taskdata.training.tensor_files import save_tensors
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST, STATE = "manifest.json", "state.json"
+BEST_LINK = "checkpoint_best"
+_NAME = re.compile(r"checkpoint_(\d+)")
+_DRAFT, _DISCARDED = ".saving", ".discarded"
+
+
+def checkpoint_path(run_dir: Path, update: int) -> Path:
+    return run_dir / f"checkpoint_{update:08d}"
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """Newest first."""
+    names = filter(None, map(_NAME.fullmatch, os.listdir(run_dir)))
+    return [run_dir / name[0] for name in sorted(names, key=lambda name: -int(name[1]))]
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    return json.loads((checkpoint / STATE).read_bytes())
+
+
+def save_checkpoint(
+    target: Path, tensors: Mapping[str, torch.Tensor], state: Mapping[str, Any], ranks: Ranks
+) -> None:
+    """All ranks write into a draft folder, which one rename then publishes."""
+    draft = target.parent / _DRAFT
+
+    def start() -> None:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+
+    def publish(checksums: dict[str, str]) -> None:
+        write_durably(draft / STATE, json.dumps(state, indent=1))
+        checksums.update({name: _checksum(draft / name) for name in (STATE, ".metadata")})
+        manifest = {"version": FORMAT_VERSION, "sha256": checksums}
+        write_durably(draft / MANIFEST, json.dumps(manifest, indent=1))
+        _sync_folder(draft)
+        draft.rename(target)
+        _sync_folder(target.parent)
+
+    try:
+        ranks.on_first(start)
+        if not draft.is_dir():
+            raise TrainingError(
+                f"Rank {ranks.rank} cannot see {draft}. Put checkpoint.save_dir on a file system "
+                "that all nodes share."
+            )
+        save_tensors(tensors, draft)
+        own = {path.name: _checksum(path) for path in draft.glob(f"__{ranks.rank}_*")}
+        checksums = {name: value for part in ranks.gather(own) for name, value in part.items()}
+        ranks.on_first(lambda: publish(checksums))
+    except OSError as error:
+        free = shutil.disk_usage(target.parent).free
+        shutil.rmtree(draft, ignore_errors=True)
+        earlier = list_checkpoints(target.parent)
+        raise TrainingError(
+            f"Could not save {target}: {summarise(error)} ({free / 1e6:,.0f} MB free on its disk). "
+            f"{f'{earlier[0].name} is whole. ' if earlier else ''}"
+            "Make room, then run the same command again."
+        ) from error
+
+
+def newest_whole(run_dir: Path, ranks: Ranks) -> tuple[Path | None, list[Path]]:
+    """The newest checkpoint whose checksums hold, and the damaged ones after it."""
+    damaged: dict[Path, str] = {}
+    for checkpoint in ranks.on_first(lambda: list_checkpoints(run_dir)):
+        damage = find_damage(checkpoint, ranks)
+        if damage is None:
+            for path, cause in damaged.items():
+                logger.warning("%s is damaged: %s. Using %s", path, cause, checkpoint.name)
+            return checkpoint, list(damaged)
+        damaged[checkpoint] = damage
+    if damaged:
+        causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
+        raise StateError(
+            f"Every checkpoint in {run_dir} is damaged ({causes}). Restore one from a copy, or "
+            "start afresh in another checkpoint.save_dir."
+        )
+    return None, []
+
+
+def find_damage(checkpoint: Path, ranks: Ranks) -> str | None:
+    """What is wrong with a checkpoint, if anything. The ranks share out its files."""
+    return next(filter(None, ranks.gather(_damage_in_share(checkpoint, ranks))), None)
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Keeps a damaged checkpoint under a name that is never loaded, reused or pruned."""
+    target = checkpoint.with_suffix(".damaged")
+    while target.exists():
+        target = target.with_name(f"{target.name}_")
+    checkpoint.rename(target)
+    logger.warning("Kept it as %s", target)
+
+
+def prune(run_dir: Path, keep: int, best: Path | None) -> None:
+    """Call this only once a new checkpoint is whole."""
+    if best is not None and best.exists():
+        with suppress(OSError):  # Some file systems have no links.
+            (run_dir / BEST_LINK).unlink(missing_ok=True)
+            (run_dir / BEST_LINK).symlink_to(best.name)
+    for checkpoint in list_checkpoints(run_dir)[keep:] if keep > 0 else []:
+        if checkpoint != best:
+            # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
+            shutil.rmtree(run_dir / _DISCARDED, ignore_errors=True)
+            shutil.rmtree(checkpoint.rename(run_dir / _DISCARDED), ignore_errors=True)
+
+
+def write_durably(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
+    name = MANIFEST
+    try:
+        manifest = json.loads((checkpoint / name).read_bytes())
+        version, checksums = int(manifest["version"]), manifest["sha256"]
+        if version > FORMAT_VERSION:
+            raise StateError(
+                f"{checkpoint} has format version {version}, and this taskdata reads up to "
+                f"{FORMAT_VERSION}. Upgrade taskdata."
+            )
+        if not {STATE, ".metadata"} <= checksums.keys():
+            return f"{name} is incomplete"
+        for name in sorted(checksums)[ranks.rank :: ranks.world_size]:
+            if _checksum(checkpoint / os.path.basename(name)) != checksums[name]:
+                return f"{name} fails its checksum"
+    except StateError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        return f"{name} is missing"
+    except OSError as error:  # Not damage: falling back would throw good work away.
+        raise StateError(f"{checkpoint / name}: {summarise(error)}. Make it readable.") from error
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return f"{MANIFEST} is not readable"
+    return None
+
+
+def _checksum(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems refuse this.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

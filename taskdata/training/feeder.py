@@ -1,0 +1,83 @@
+"""Takes batches from the iterator to the device, one ahead of the model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from taskdata.loading.feed import Batch
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A batch, its inputs on the device, and the iterator as it was right after that batch."""
+
+    batch: Batch
+    net_input: dict[str, Any]
+    seconds_waited: float
+    epoch: int
+    ends_epoch: bool
+    state: dict[str, Any] | None  # Only where it ends an update.
+
+
+class Feeder:
+    def __init__(
+        self,
+        batches: GroupedEpochBatchIterator,
+        stream: Iterator[Batch],
+        device: torch.device,
+        host_inputs: Collection[str],
+    ) -> None:
+        self._batches = batches
+        self._stream = stream
+        self._device = device
+        self._host_inputs = host_inputs
+        self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._ahead: Staged | Exception | None = None
+
+    def __iter__(self) -> Feeder:
+        return self
+
+    def __next__(self) -> Staged:
+        staged, self._ahead = self._ahead or self._fetch(), None
+        if isinstance(staged, Exception):
+            raise staged
+        if self._copies is not None:
+            computing = torch.cuda.current_stream(self._device)
+            computing.wait_stream(self._copies)
+            for value in tree_leaves(staged.net_input):
+                if isinstance(value, torch.Tensor):
+                    value.record_stream(computing)  # Or the next copy could reuse its memory.
+        return staged
+
+    def stage_next(self) -> None:
+        """Call this once the device has work queued, so that the copy overlaps with it."""
+        try:
+            self._ahead = self._fetch()
+        except Exception as error:
+            self._ahead = error  # It belongs to the next batch, which may never be asked for.
+
+    def _fetch(self) -> Staged:
+        started, batches = time.perf_counter(), self._batches
+        batch = next(self._stream)
+        waited = time.perf_counter() - started
+        net_input = {
+            key: value.numpy()
+            if key in self._host_inputs and isinstance(value, torch.Tensor)
+            else tree_map_only(torch.Tensor, self._copy, value)
+            for key, value in batch["net_input"].items()
+        }
+        state = batches.state_dict() if batch["ends_update"] else None
+        return Staged(batch, net_input, waited, batches.epoch, batches.end_of_epoch(), state)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._copies is None:
+            return tensor
+        with torch.cuda.stream(self._copies):
+            return tensor.pin_memory().to(self._device, non_blocking=True)

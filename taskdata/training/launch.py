@@ -1,0 +1,185 @@
+"""From a config to a finished run: builds each part, in the order that finds mistakes first."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from taskdata import keys
+from taskdata.config.groups import DatasetConfig, RunConfig
+from taskdata.config.schema import build_component
+from taskdata.config.typed import checked_object
+from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.loading.inspection import describe_epoch, read_one_sample_of_each, updates_left
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.models.base import model_class
+from taskdata.registry import EVALUATORS
+from taskdata.tasks.base import Task
+from taskdata.tasks.setup import setup_task
+from taskdata.training import run_folder
+from taskdata.training.failures import shared_failures
+from taskdata.training.feeder import Feeder
+from taskdata.training.metrics import read_metrics
+from taskdata.training.optimizer import CosineSchedule, Optimizer
+from taskdata.training.parallel import ParallelModel, seed_generators
+from taskdata.training.ranks import Ranks, join_ranks
+from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
+from taskdata.training.resume import RunState
+from taskdata.training.step import Stepper
+from taskdata.training.stopping import StopRequest
+from taskdata.training.trainer import Trainer
+from taskdata.training.validation import validate
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MAX_UPDATE = 1000
+
+
+def train(node: DictConfig, debug: bool = False) -> bool:
+    """Run training on this rank. Returns whether the run is finished, and not just stopped."""
+    cfg: RunConfig = checked_object(node)
+    _check_run(cfg)
+    stop = StopRequest(cfg.optimization.stop_time_hours)
+    ranks = join_ranks(
+        cfg.common.cpu, _is_sharded(cfg), cfg.distributed_training.distributed_timeout
+    )
+    run_dir = Path(cfg.checkpoint.save_dir).expanduser()
+    with shared_failures(ranks, debug), ExitStack() as stack:
+        trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
+        config_yaml = OmegaConf.to_yaml(node, resolve=True)
+        ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
+        finished = trainer.run()
+        if trainer.reporter:
+            trainer.reporter.close()
+        reason = next(filter(None, ranks.gather(stop.reason)), None)
+        if not finished:
+            logger.info(
+                "Stopped by %s after update %d. Run the same command to go on.",
+                *(reason, trainer.progress.update),
+            )
+        elif ranks.is_first:
+            run_folder.record_finish(run_dir)
+            logger.info(
+                "Finished after update %d. The run is in %s", trainer.progress.update, run_dir
+            )
+            print(f"\n{summary_table(read_metrics(run_dir))}", flush=True)
+        ranks.gather(None)  # Until here, a failure of rank 0 must still reach the others.
+    ranks.leave()
+    return finished
+
+
+def _build_trainer(
+    cfg: RunConfig, task: Task, run_dir: Path, ranks: Ranks, stop: StopRequest, stack: ExitStack
+) -> Trainer:
+    seed = cfg.common.seed
+    batches = stack.enter_context(_open_split(task, cfg.dataset.train_subset, ranks, False))
+    valid_batches = _open_validation(task, cfg.dataset, ranks)
+    if valid_batches is not None:
+        stack.enter_context(valid_batches)
+    cls = model_class(str(cfg.model._name))
+    seed_generators(keys.derive(seed, "weights"), ranks.device)
+    model = cls(cls.config_for(cfg.model, task))
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    parallel = ParallelModel(model, ranks, _is_sharded(cfg), cfg.common.bf16)
+    optimizer = Optimizer(model, cfg.optimizer, ranks.device)
+    evaluator = build_component(EVALUATORS, cfg.evaluator)
+
+    ranks.on_first(lambda: stack.enter_context(run_folder.claimed(run_dir)))
+    state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks)
+    progress = state.restore()
+    last_update = _last_update(cfg, batches, progress.update)
+    stop.catch_signals()
+    for line in describe_epoch(batches):
+        logger.info("%s", line)
+    if progress.update < last_update:
+        logger.info(
+            "Training %s (%s weights) on %d x %s, to update %d",
+            *(cfg.model._name, f"{trained:,}", ranks.world_size, ranks.device.type, last_update),
+        )
+    else:
+        logger.info("No update is left. Raise optimization.max_update or max_epoch to train on")
+
+    reporter = None
+    if ranks.is_first:
+        reporter = Reporter(
+            cfg.common, run_dir, progress.metrics_bytes, progress.update, last_update
+        )
+        stack.enter_context(reporter)
+    endless = itertools.chain.from_iterable(itertools.repeat(batches))
+    feeder = Feeder(batches, endless, ranks.device, model.host_inputs)
+    clip_norm = cfg.optimization.clip_norm
+    stepper = Stepper(parallel, optimizer, feeder, ranks, stop, batches.addresses, seed, clip_norm)
+    validator = None
+    if valid_batches is not None:
+        validator = partial(validate, parallel, valid_batches, evaluator, ranks, stop, seed)
+    schedule = _learning_rate(cfg, last_update)
+    return Trainer(cfg, stepper, schedule, last_update, state, progress, validator, reporter)
+
+
+def _check_run(cfg: RunConfig) -> None:
+    own = getattr(cfg.task, "update_freq", None)
+    if own is not None and own != cfg.optimization.update_freq:
+        raise ConfigError(
+            f"task.update_freq is {own}, but optimization.update_freq is "
+            f"{cfg.optimization.update_freq}. They must agree: leave task.update_freq out."
+        )
+    if cfg.dataset.valid_subset == "train" and not cfg.dataset.disable_validation:
+        raise ConfigError(
+            'dataset.valid_subset is "train", whose lines in metrics.jsonl are the training '
+            "loss. Name another split, or hold one out with valid_fraction."
+        )
+    if cfg.common.tensorboard_logdir:
+        summary_writer_class()
+
+
+def _is_sharded(cfg: RunConfig) -> bool:
+    return cfg.distributed_training.ddp_backend == "fully_sharded"
+
+
+def _open_split(
+    task: Task, split: str, ranks: Ranks, evaluation: bool
+) -> GroupedEpochBatchIterator:
+    try:
+        task.load_dataset(split)
+    except FileNotFoundError as error:
+        if evaluation or isinstance(error, DataError):
+            raise
+        raise DataError(f"{error.filename}: {summarise(error)}. Check task.data.") from error
+    batches = task.get_batch_iterator(
+        task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
+    )
+    read_one_sample_of_each(batches)
+    return batches
+
+
+def _open_validation(
+    task: Task, cfg: DatasetConfig, ranks: Ranks
+) -> GroupedEpochBatchIterator | None:
+    if cfg.disable_validation:
+        return None
+    try:
+        return _open_split(task, cfg.valid_subset, ranks, evaluation=True)
+    except FileNotFoundError as error:
+        if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
+            raise DataError(f"dataset.valid_subset: {error}") from error
+        logger.warning("Training without validation. %s", error)
+        return None
+
+
+def _last_update(cfg: RunConfig, batches: GroupedEpochBatchIterator, update: int) -> int:
+    limits = [cfg.optimization.max_update] if cfg.optimization.max_update else []
+    if cfg.optimization.max_epoch:
+        limits.append(update + updates_left(batches, cfg.optimization.max_epoch))
+    return min(limits, default=DEFAULT_MAX_UPDATE)
+
+
+def _learning_rate(cfg: RunConfig, last_update: int) -> CosineSchedule:
+    schedule = cfg.lr_scheduler
+    length = schedule.max_update or cfg.optimization.max_update or last_update
+    warmup = length // 10 if schedule.warmup_updates is None else schedule.warmup_updates
+    return CosineSchedule(cfg.optimization.lr[0], schedule.min_lr, warmup, length)

@@ -1,0 +1,105 @@
+"""`metrics.jsonl`: what its lines say, and how the file stays in step with the checkpoints."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from taskdata.training.run_folder import writing_to
+from taskdata.training.step import Outcome
+
+METRICS_FILE = "metrics.jsonl"
+Line = dict[str, Any]
+
+
+def add_update(unlogged: dict[str, dict[str, Any]], outcome: Outcome) -> None:
+    earlier = unlogged.get(outcome.subtask, {})
+    sums, stat_sums = Counter(earlier.get("sums")), Counter(earlier.get("stat_sums"))
+    sums.update({**outcome.sums, "updates": 1})
+    stat_sums.update(outcome.stat_sums)
+    latest = {"update": outcome.update, "epoch": outcome.epoch, "lr": outcome.lr}
+    unlogged[outcome.subtask] = {**latest, "sums": dict(sums), "stat_sums": dict(stat_sums)}
+
+
+def take_lines(unlogged: dict[str, dict[str, Any]]) -> list[Line]:
+    """A line for each sub-task, under the number of its latest update, so that none is missed."""
+    lines = [_train_line(subtask, **window) for subtask, window in unlogged.items()]
+    unlogged.clear()
+    return sorted(lines, key=lambda line: line["update"])
+
+
+def skipped_line(outcome: Outcome) -> Line:
+    return {
+        "split": "train",
+        "update": outcome.update,
+        "epoch": outcome.epoch,
+        "subtask": outcome.subtask,
+        "loss": None,
+        "data_wait": outcome.sums["data_wait"],
+        "skipped": "non-finite loss or gradient",
+        "addresses": outcome.suspects,
+    }
+
+
+def _train_line(
+    subtask: str,
+    update: int,
+    epoch: int,
+    lr: float,
+    sums: Mapping[str, float],
+    stat_sums: Mapping[str, float],
+) -> Line:
+    count = sums["count"] or math.nan
+    return {
+        "split": "train",
+        "update": update,
+        "epoch": epoch,
+        "subtask": subtask,
+        "loss": sums["loss"] / count,
+        **{name: total / count for name, total in stat_sums.items()},
+        "updates": sums["updates"],
+        "lr": lr,
+        "grad_norm": sums["grad_norm"] / sums["updates"],
+        "samples": int(sums["samples"]),
+        "tokens": int(sums["tokens"]),
+        "samples_per_second": sums["samples"] / sums["seconds"],
+        "tokens_per_second": sums["tokens"] / sums["seconds"],
+        "padding_share": sums["padded_tokens"] / max(sums["tokens"] + sums["padded_tokens"], 1),
+        "data_wait": sums["data_wait"],
+        "seconds": sums["seconds"],
+    }
+
+
+class MetricsFile:
+    def __init__(self, run_dir: Path, bytes_to_keep: int) -> None:
+        """Cuts off what was logged after the checkpoint, since those updates will run again."""
+        self.path = run_dir / METRICS_FILE
+        with writing_to(self.path), open(self.path, "a+b") as file:
+            file.seek(0)
+            file.truncate(file.read(bytes_to_keep).rfind(b"\n") + 1)
+
+    def append(self, line: Line) -> None:
+        # JSON has no NaN.
+        finite = {key: None if _is_nan_or_infinite(value) else value for key, value in line.items()}
+        with writing_to(self.path), open(self.path, "ab") as file:
+            file.write(json.dumps(finite).encode() + b"\n")
+
+    def commit(self) -> int:
+        """Put all lines on disk, and return the size for a checkpoint to record."""
+        with writing_to(self.path), open(self.path, "ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+
+def read_metrics(run_dir: Path) -> Iterator[Line]:
+    with open(run_dir / METRICS_FILE, "rb") as file:
+        yield from map(json.loads, file)
+
+
+def _is_nan_or_infinite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

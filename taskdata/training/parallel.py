@@ -1,0 +1,69 @@
+"""Spreads a model over the ranks, with DDP or FSDP2, and runs it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from taskdata.errors import PluginError
+from taskdata.models.base import Loss, Model
+from taskdata.training.ranks import Ranks
+
+
+class ParallelModel:
+    """Both backends leave the mean over ranks in the gradients, and None where no rank had one."""
+
+    def __init__(self, model: Model, ranks: Ranks, sharded: bool, bf16: bool) -> None:
+        self.model = model
+        self._device = ranks.device
+        self._bf16 = bf16
+        self._ddp: DistributedDataParallel | None = None
+        if sharded:
+            _shard(model, ranks)
+            return
+        model.to(ranks.device)
+        if ranks.world_size > 1:
+            # Each update leaves the other modalities' encoders unused.
+            self._ddp = DistributedDataParallel(model, find_unused_parameters=True)
+
+    def syncing(self, sync: bool) -> AbstractContextManager[Any]:
+        """Goes around forward and backward. FSDP always syncs, so that gradients stay sharded."""
+        return nullcontext() if sync or self._ddp is None else self._ddp.no_sync()
+
+    def loss(self, net_input: Mapping[str, Any], key: int) -> Loss:
+        """A forward pass, all of whose chance follows from `key`."""
+        seed_generators(key, self._device)
+        module: nn.Module = self._ddp if self._ddp and self.model.training else self.model
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+            loss = module(**net_input)
+        if not isinstance(loss, Loss):
+            raise PluginError(
+                f"{type(self.model).__name__}.forward returned a {type(loss).__name__}. "
+                "Return taskdata.Loss(total, count)."
+            )
+        return loss
+
+
+def seed_generators(key: int, device: torch.device) -> None:
+    random.seed(key)
+    np.random.seed(key >> 32)
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(key)
+
+
+def _shard(model: Model, ranks: Ranks) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
+    for unit in [*model.shard_units(), model]:
+        # Resharding the root too means that between passes every weight is its shard.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True)

@@ -1,0 +1,159 @@
+"""What a checkpoint holds of a run, and how a run goes on from one."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from taskdata.config.groups import CheckpointConfig
+from taskdata.config.sources import leaves
+from taskdata.errors import StateError
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.models.base import Model
+from taskdata.training import checkpoints
+from taskdata.training.optimizer import Optimizer
+from taskdata.training.ranks import Ranks
+from taskdata.training.restore import find_checkpoint, model_tensors, plain, prefixed
+from taskdata.training.tensor_files import load_tensors, saved_shapes
+
+logger = logging.getLogger(__name__)
+
+_RESETS = ("reset_dataloader", "reset_optimizer")
+
+
+@dataclass
+class Progress:
+    """All of a run's state that is not a tensor, as of the end of an update."""
+
+    update: int = 0
+    epoch: int = 1
+    iterator: dict[str, Any] | None = None
+    #: Sums over the updates that are not logged yet, by sub-task.
+    unlogged: dict[str, dict[str, Any]] = field(default_factory=dict)
+    metrics_bytes: int = 0
+    #: A stop came before or during this update's validation.
+    validation_due: bool = False
+    best_update: int | None = None
+    best_loss: float | None = None
+    nonfinite_in_a_row: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class RunState:
+    """Saves and restores the parts of a run together."""
+
+    cfg: CheckpointConfig
+    run_dir: Path
+    model: Model
+    optimizer: Optimizer
+    batches: GroupedEpochBatchIterator
+    ranks: Ranks
+
+    def save(self, progress: Progress) -> None:
+        target = checkpoints.checkpoint_path(self.run_dir, progress.update)
+        state = {
+            "progress": asdict(progress),
+            "model": plain(self.model.cfg),
+            "resets": [name for name in _RESETS if getattr(self.cfg, name)],
+        }
+        tensors = {**model_tensors(self.model), **self._optimizer_tensors()}
+        checkpoints.save_checkpoint(target, tensors, state, self.ranks)
+        logger.info("Saved %s", target)
+        self.prune(progress)
+
+    def prune(self, progress: Progress) -> None:
+        best = progress.best_update and checkpoints.checkpoint_path(
+            self.run_dir, progress.best_update
+        )
+        keep = self.cfg.keep_interval_updates
+        self.ranks.on_first(lambda: checkpoints.prune(self.run_dir, keep, best or None))
+
+    def restore(self) -> Progress:
+        """Go on from the folder's newest whole checkpoint. A refusal leaves the folder as it is."""
+        checkpoint, damaged = checkpoints.newest_whole(self.run_dir, self.ranks)
+        if checkpoint is None:
+            if self.cfg.finetune_from_model:
+                self._start_from(find_checkpoint(self.cfg.finetune_from_model, self.ranks))
+            return Progress()
+        state = checkpoints.read_state(checkpoint)
+        progress = Progress(**state["progress"])
+        # A reset that the checkpoint's own run made is done: a requeued job must not repeat it.
+        resets = {name for name in _RESETS if getattr(self.cfg, name)} - set(state["resets"])
+        self._refuse_another_model(checkpoint, state["model"])
+        if "reset_dataloader" in resets or not self._restore_iterator(checkpoint, progress):
+            logger.warning("checkpoint.reset_dataloader: the data starts again from epoch 1")
+        tensors = model_tensors(self.model)
+        if "reset_optimizer" in resets:
+            logger.warning("checkpoint.reset_optimizer: Adam's moments start again from zero")
+        else:
+            tensors.update(self._optimizer_tensors())
+        load_tensors(tensors, checkpoint)
+        self.ranks.on_first(lambda: [checkpoints.set_aside(path) for path in damaged])
+        logger.info("Resuming from %s, after update %d", checkpoint, progress.update)
+        if self.cfg.finetune_from_model:
+            logger.info("checkpoint.finetune_from_model is not read again: the run has begun")
+        return progress
+
+    def _optimizer_tensors(self) -> dict[str, torch.Tensor]:
+        return prefixed("optimizer", self.optimizer.tensors())
+
+    def _restore_iterator(self, checkpoint: Path, progress: Progress) -> bool:
+        try:
+            self.batches.load_state_dict(progress.iterator or {})
+        except StateError as error:
+            if self.cfg.reset_dataloader:
+                return False
+            raise StateError(
+                f"{checkpoint}: {error} checkpoint.reset_dataloader=true does that and keeps the "
+                "model. For a new run, choose another checkpoint.save_dir."
+            ) from None
+        return True
+
+    def _refuse_another_model(self, checkpoint: Path, saved_cfg: Mapping[str, Any]) -> None:
+        changes = _changes(saved_cfg, plain(self.model.cfg))
+        saved = {
+            name: s for name, s in saved_shapes(checkpoint).items() if name.startswith("model.")
+        }
+        shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(self.model).items()}
+        fixed = self.model.architecture_keys | {"_name"}
+        if saved != shapes or any(key.rpartition(".")[2] in fixed for key in changes):
+            reshaped = sorted(name for name, _ in set(saved.items()) ^ set(shapes.items()))
+            raise StateError(
+                f"{checkpoint} holds another model: {'; '.join(changes.values() or reshaped[:3])}. "
+                "Undo that to go on. For a new run, choose another checkpoint.save_dir, with "
+                f"checkpoint.finetune_from_model={self.run_dir} to keep the weights that fit."
+            )
+        for change in changes.values():
+            logger.warning("Changed since the checkpoint: %s", change)
+
+    def _start_from(self, checkpoint: Path) -> None:
+        saved, tensors = saved_shapes(checkpoint), model_tensors(self.model)
+        fitting = {name: t for name, t in tensors.items() if saved.get(name) == tuple(t.shape)}
+        changes = _changes(checkpoints.read_state(checkpoint)["model"], plain(self.model.cfg))
+        differences = "; ".join(changes.values()) or "no key differs"
+        if not fitting:
+            raise StateError(
+                f"checkpoint.finetune_from_model: no weight of {checkpoint} fits this model "
+                f"({differences}). Undo that, or remove the key."
+            )
+        load_tensors(fitting, checkpoint)
+        logger.log(
+            logging.WARNING if changes else logging.INFO,
+            "Starting from %s, which fits %d of this model's %d tensors (%s)",
+            *(checkpoint, len(fitting), len(tensors), differences),
+        )
+
+
+def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """A phrase for each key that both model configs have, with different values."""
+    was, current = dict(leaves(saved, "model.")), dict(leaves(now, "model."))
+    return {
+        key: f"{key} was {was[key]} and is now {value}"
+        for key, value in current.items()
+        if key in was and was[key] != value
+    }

@@ -1,0 +1,60 @@
+"""Claims a run's folder, and records its config there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from taskdata.errors import ConfigError, TrainingError, summarise
+from taskdata.training.checkpoints import write_durably
+
+CONFIG_FILE = "config.yaml"
+FINISHED_FILE = "finished"
+_LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.
+
+
+@contextmanager
+def claimed(run_dir: Path) -> Iterator[None]:
+    """The operating system holds the claim, so it ends with the process, however that ends."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(run_dir / ".lock").acquire(timeout=_LOCK_WAIT_SECONDS)
+    except Timeout:
+        raise ConfigError(
+            f"{run_dir} is in use by another run. Stop that one, or choose another "
+            "checkpoint.save_dir."
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"{run_dir}: {summarise(error)}. Set checkpoint.save_dir to a writable folder."
+        ) from error
+    with lock:
+        yield
+
+
+def record_start(run_dir: Path, config_yaml: str) -> None:
+    with writing_to(run_dir / CONFIG_FILE):
+        draft = run_dir / f".{CONFIG_FILE}"
+        write_durably(draft, config_yaml)
+        draft.replace(run_dir / CONFIG_FILE)
+        (run_dir / FINISHED_FILE).unlink(missing_ok=True)
+
+
+def record_finish(run_dir: Path) -> None:
+    """Lets a job script tell a finished run from one that was asked to stop."""
+    with writing_to(run_dir / FINISHED_FILE):
+        (run_dir / FINISHED_FILE).touch()
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Could not write {path}: {summarise(error)}. Checkpoints are unharmed. "
+            "Make room, then run the same command again."
+        ) from error

@@ -1,0 +1,148 @@
+"""One update: accumulate over this rank's batches, agree with the other ranks, and step."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from taskdata import keys
+from taskdata.loading.feed import Batch
+from taskdata.models.base import Loss
+from taskdata.models.positions import on_device
+from taskdata.training.feeder import Feeder
+from taskdata.training.optimizer import Optimizer
+from taskdata.training.parallel import ParallelModel
+from taskdata.training.ranks import Ranks
+from taskdata.training.stopping import StopRequest
+
+_SIZES = ("nsentences", "ntokens", "padded_tokens")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An update, over all ranks. Fillers count towards none of its sums."""
+
+    update: int
+    epoch: int
+    ends_epoch: bool
+    subtask: str
+    mode: str
+    iterator_state: dict[str, Any]
+    lr: float
+    #: loss, count, samples, tokens, padded_tokens, grad_norm, data_wait and seconds.
+    sums: dict[str, float]
+    #: The model's own figures, each times the count.
+    stat_sums: dict[str, float]
+    #: If its loss or gradient was not finite: the addresses of the samples at fault.
+    suspects: list[str] | None
+    stop_wanted: bool
+
+
+@dataclass
+class Stepper:
+    parallel: ParallelModel
+    optimizer: Optimizer
+    feeder: Feeder
+    ranks: Ranks
+    stop: StopRequest
+    addresses: Callable[[Batch], list[str]]
+    seed: int
+    clip_norm: float
+
+    def run(self, update: int, lr: float) -> Outcome:
+        started, ranks, model = time.perf_counter(), self.ranks, self.parallel.model
+        model.train()
+        model.num_updates = update - 1
+        real: list[tuple[Batch, torch.Tensor]] = []
+        waited = 0.0
+        for step, staged in enumerate(self.feeder):
+            batch, slot = staged.batch, step * ranks.world_size + ranks.rank
+            with self.parallel.syncing(batch["ends_update"]):
+                # Keyed by slot, not rank, so that dropout is the same for any split of the update.
+                loss = self.parallel.loss(staged.net_input, keys.derive(self.seed, update, slot))
+                # Fillers run backward too: the other ranks wait for this one's gradients.
+                (loss.total * (0.0 if batch["filler"] else 1.0)).backward()
+            self.feeder.stage_next()
+            waited += staged.seconds_waited
+            row = loss_row(loss)
+            if not batch["filler"]:
+                real.append((_without_inputs(batch), row))
+            if batch["ends_update"]:
+                break
+
+        own = self._own_row(real, torch.zeros_like(row), waited)
+        rows = ranks.gather_rows(own).cpu().numpy()  # The one wait for the device in an update.
+        stops, waits, norms = rows[:, :3].T
+        samples, tokens, padded, total, count, *stats = rows[:, 3:].sum(axis=0).tolist()
+        # The gradients are means over ranks of sums, and the loss is a mean over the whole count.
+        scale = ranks.world_size / count if count else 0.0
+        norm = float(norms[0]) * scale
+        finite = math.isfinite(total) and math.isfinite(norm)
+        if finite and count:
+            clipping = min(self.clip_norm / (norm + 1e-6), 1) if self.clip_norm else 1
+            self.optimizer.step(lr, scale * clipping)
+            model.finish_update()
+        self.optimizer.clear_gradients()
+
+        sums = {"loss": total, "count": count, "samples": samples, "tokens": tokens}
+        sums.update(padded_tokens=padded, grad_norm=norm, data_wait=float(waits.max()))
+        assert staged.state is not None
+        return Outcome(
+            update=update,
+            epoch=staged.epoch,
+            ends_epoch=staged.ends_epoch,
+            subtask=batch["subtask"],
+            mode=batch["net_input"]["mode"],
+            iterator_state=staged.state,
+            lr=lr,
+            sums={**sums, "seconds": time.perf_counter() - started},
+            stat_sums=dict(zip(loss.stats, stats, strict=True)),
+            suspects=None if finite else self._suspects(real),
+            stop_wanted=bool(stops.any()),
+        )
+
+    def _own_row(
+        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, waited: float
+    ) -> torch.Tensor:
+        device = self.ranks.device
+        wishes = np.array([self.stop.reason is not None, waited], np.float64)
+        sizes = [sum(batch[key] for batch, _ in real) for key in _SIZES]
+        norm = self.optimizer.gradient_norm().to(device, torch.float64).reshape(1)
+        losses = sum((row for _, row in real), zeros)
+        return torch.cat(
+            [
+                on_device(wishes, device),
+                norm,
+                on_device(np.array(sizes, np.float64), device),
+                losses,
+            ]
+        )
+
+    def _suspects(self, real: list[tuple[Batch, torch.Tensor]]) -> list[str]:
+        """The samples of the batches whose loss is not finite, or of all if only a gradient is."""
+        own = [(bool(row[0].isfinite()), self.addresses(batch)) for batch, row in real]
+        batches = [entry for entries in self.ranks.gather(own) for entry in entries]
+        at_fault = [entry for entry in batches if not entry[0]] or batches
+        return [address for _, addresses in at_fault for address in addresses]
+
+
+def loss_row(loss: Loss) -> torch.Tensor:
+    """The total, the count and each stat times the count, in float64 on the loss's device."""
+    total, count = loss.total.detach().double(), loss.count
+    count = count.to(total) if isinstance(count, torch.Tensor) else torch.full_like(total, count)
+    stats = (torch.as_tensor(stat).detach() * count for stat in loss.stats.values())
+    return torch.stack([total, count, *stats])
+
+
+def _without_inputs(batch: Batch) -> Batch:
+    """What is needed of a batch after its backward pass, which holds on to no large tensor."""
+    padding = batch["net_input"].get("padding_mask")
+    padded = 0 if padding is None else int(padding.numpy().sum())
+    kept = {key: batch[key] for key in ("id", "subtask", "nsentences", "ntokens")}
+    return {**kept, "padded_tokens": padded}

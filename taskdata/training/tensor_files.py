@@ -1,0 +1,105 @@
+"""Tensors by name, in torch.distributed.checkpoint's files, whatever their sharding."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from taskdata.errors import StateError, summarise
+
+_DCP = "torch.distributed.checkpoint"
+_METADATA_NAMES = {
+    (f"{_DCP}.filesystem", "_StorageInfo"),
+    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"),
+    (f"{_DCP}.metadata", "ChunkStorageMetadata"),
+    (f"{_DCP}.metadata", "Metadata"),
+    (f"{_DCP}.metadata", "MetadataIndex"),
+    (f"{_DCP}.metadata", "StorageMeta"),
+    (f"{_DCP}.metadata", "TensorProperties"),
+    (f"{_DCP}.metadata", "TensorStorageMetadata"),
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+}
+
+
+def save_tensors(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """All ranks call this. Raises `OSError` on all of them if any cannot write."""
+    for name, value in tensors.items():
+        if not isinstance(value, torch.Tensor):
+            raise StateError(f"{name} is no tensor, and checkpoints hold no pickled objects.")
+    try:
+        with _quietly():
+            dcp.save(
+                dict(tensors), storage_writer=_Writer(folder), no_dist=not dist.is_initialized()
+            )
+    except dcp.CheckpointException as error:
+        raise _first_cause(error) from error
+
+
+def load_tensors(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
+    """Fills `tensors` in place. Each rank reads its own part, and waits for no other."""
+    try:
+        with _quietly():
+            dcp.load(dict(tensors), storage_reader=_Reader(folder), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise StateError(f"{folder} cannot be loaded: {summarise(_first_cause(error))}.") from error
+
+
+def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    entries: Mapping[str, Any] = _Reader(folder).read_metadata().state_dict_metadata
+    return {name: tuple(entry.size) for name, entry in entries.items()}
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        return None  # It would pickle a path object, whose class differs between Pythons.
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's own reader unpickles whatever `.metadata` holds. This one runs none of it."""
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        path = Path(self.path) / ".metadata"
+        try:
+            with open(path, "rb") as file:
+                metadata = _MetadataUnpickler(file).load()
+            entries = metadata.state_dict_metadata.values()
+            if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
+                raise ValueError("it lists something other than tensors")
+        except Exception as error:
+            raise StateError(
+                f"{path} is not a taskdata checkpoint's: {summarise(error)}."
+            ) from None
+        return metadata
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if not is_dtype and (module, name) not in _METADATA_NAMES:
+            raise pickle.UnpicklingError(f"it would run {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _first_cause(error: dcp.CheckpointException) -> OSError:
+    failure, _ = next(iter(error.failures.values()))
+    cause: BaseException | None = failure
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__context__
+    return cause or OSError(summarise(failure))
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield

@@ -1,0 +1,125 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from taskdata.config.groups import RunConfig
+from taskdata.errors import TrainingError
+from taskdata.training import metrics
+from taskdata.training.optimizer import CosineSchedule
+from taskdata.training.reporting import BottleneckWatch, Reporter
+from taskdata.training.resume import Progress, RunState
+from taskdata.training.step import Outcome, Stepper
+
+logger = logging.getLogger(__name__)
+
+_ADDRESSES_SHOWN = 4
+
+
+@dataclass
+class Trainer:
+    cfg: RunConfig
+    stepper: Stepper
+    learning_rate: CosineSchedule
+    last_update: int
+    state: RunState
+    progress: Progress
+    #: Gives each sub-task's figures, or None if it was cut short. None without validation data.
+    validator: Callable[[], dict[str, dict[str, float]] | None] | None
+    reporter: Reporter | None
+
+    def run(self) -> bool:
+        """Train to the last update, or until asked to stop. Returns whether the run is finished."""
+        cfg, progress = self.cfg, self.progress
+        bottleneck = BottleneckWatch(cfg.dataset)
+        if progress.validation_due and self._validate():
+            self.state.prune(progress)
+        while progress.update < self.last_update:
+            update = progress.update + 1
+            outcome = self.stepper.run(update, self.learning_rate(update))
+            self._record(outcome)
+            bottleneck.add(outcome)
+            self._check_health(outcome)
+
+            if self._is_due(
+                outcome, cfg.dataset.validate_interval, cfg.dataset.validate_interval_updates
+            ):
+                progress.validation_due = self.validator is not None
+            is_best = progress.validation_due and not outcome.stop_wanted and self._validate()
+            stopping = outcome.stop_wanted or progress.validation_due
+            intervals = cfg.checkpoint.save_interval, cfg.checkpoint.save_interval_updates
+            if stopping or is_best or self._is_due(outcome, *intervals):
+                progress.metrics_bytes = self.reporter.metrics.commit() if self.reporter else 0
+                self.state.save(progress)
+            if stopping:
+                break
+        return progress.update >= self.last_update and not progress.validation_due
+
+    def _is_due(self, outcome: Outcome, every_epochs: int, every_updates: int) -> bool:
+        by_epoch = every_epochs and outcome.ends_epoch and outcome.epoch % every_epochs == 0
+        by_update = every_updates and outcome.update % every_updates == 0
+        return bool(by_epoch or by_update) or outcome.update == self.last_update
+
+    def _record(self, outcome: Outcome) -> None:
+        progress = self.progress
+        progress.update, progress.epoch = outcome.update, outcome.epoch
+        progress.iterator = outcome.iterator_state
+        if self.reporter:
+            self.reporter.advance(outcome.epoch)
+        if outcome.suspects is not None:
+            self._log([*metrics.take_lines(progress.unlogged), metrics.skipped_line(outcome)])
+            return
+        metrics.add_update(progress.unlogged, outcome)
+        if self._is_due(outcome, 0, self.cfg.common.log_interval):
+            self._log(metrics.take_lines(progress.unlogged))
+
+    def _check_health(self, outcome: Outcome) -> None:
+        in_a_row, subtask = self.progress.nonfinite_in_a_row, outcome.subtask
+        if outcome.suspects is None:
+            in_a_row.pop(subtask, None)
+            if count := outcome.sums["count"]:
+                stats = {name: total / count for name, total in outcome.stat_sums.items()}
+                self.state.model.check_stats(outcome.mode, stats)
+            return
+        in_a_row[subtask] = in_a_row.get(subtask, 0) + 1
+        samples = ", ".join(outcome.suspects[:_ADDRESSES_SHOWN])
+        logger.warning(
+            "Update %d (%s) has a non-finite loss or gradient, and is skipped. %s lists its %d "
+            "samples, among them %s",
+            *(outcome.update, subtask, metrics.METRICS_FILE, len(outcome.suspects), samples),
+        )
+        if in_a_row[subtask] >= self.cfg.optimization.max_nonfinite_updates:
+            raise TrainingError(
+                f'{in_a_row[subtask]} updates of "{subtask}" in a row had a non-finite loss or '
+                f"gradient, the last with {samples}. Check those samples, or lower optimization.lr."
+            )
+
+    def _validate(self) -> bool:
+        """Returns whether the model is the best so far."""
+        progress = self.progress
+        figures = self.validator() if self.validator else {}
+        if figures is None:
+            return False
+        progress.validation_due = False
+        where = {"split": self.cfg.dataset.valid_subset, "update": progress.update}
+        self._log(
+            {**where, "epoch": progress.epoch, "subtask": subtask, **own}
+            for subtask, own in figures.items()
+        )
+        loss = statistics.fmean(
+            [own.get("loss", math.nan) for own in figures.values()] or [math.nan]
+        )
+        if not loss < (math.inf if progress.best_loss is None else progress.best_loss):
+            return False
+        progress.best_update, progress.best_loss = progress.update, loss
+        return True
+
+    def _log(self, lines: Iterable[metrics.Line]) -> None:
+        for line in lines:
+            if self.reporter:
+                self.reporter.log(line)
