@@ -25,7 +25,8 @@ def read_text(file: BinaryIO, name: str) -> Iterator[str]:
     chunk = file.read(_CHUNK_BYTES)
     encoding = next((codec for mark, codec in _MARKS if chunk.startswith(mark)), "utf-8-sig")
     decoder = codecs.getincrementaldecoder(encoding)()
-    lines_done, open_line, after_cr = 0, [], False
+    lines_done, after_cr = 0, False
+    open_line: list[str] = []
     while True:
         try:
             text = decoder.decode(chunk, final=not chunk)

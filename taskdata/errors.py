@@ -39,13 +39,13 @@ class TrainingError(TaskdataError):
     """Training cannot usefully go on."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the choice nearest to `word`, or all of them if none is near."""
     choices = sorted(choices)
     nearest = difflib.get_close_matches(word, choices, n=1)
     nearest = nearest or [choice for choice in choices if word and word in choice]
     if nearest:
-        return f'Did you mean "{nearest[0]}"?'
+        return f'Did you mean "{prefix}{nearest[0]}"?'
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 

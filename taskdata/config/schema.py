@@ -61,8 +61,7 @@ class Key:
     name: str | None = None
 
 
-@functools.cache
-def keys_of(cls: type) -> dict[str, Key]:
+def keys_of(cls: Any) -> dict[str, Key]:
     """The keys of a config class. A subclass that only changes a default keeps help and bounds."""
     hints = typing.get_type_hints(cls)
     keys = {}

@@ -42,9 +42,8 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
     for name, value in given.items():
         key_path = join(path, name)
         if name not in keys:
-            choices = [join(path, choice) for choice in keys]
             raise ConfigError(
-                f'{_place(value)}unknown key "{key_path}". {_suggest_key(name, choices)}'
+                f'{_place(value)}unknown key "{key_path}". {_suggest_key(name, cls, path)}'
             )
         key = keys[name]
         if value is None and not key.optional:
@@ -53,7 +52,7 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
             raise ConfigError(f"{key_path} needs a value. Give one, or leave the key out.")
         converted = _convert_key(key, value, key_path, _default_instance(schema, name))
         with _our_errors(_place(value) + key_path):
-            node[name] = converted
+            OmegaConf.update(node, name, converted, merge=False)
     return node
 
 
@@ -181,13 +180,13 @@ def _mapping(value: Any, path: str) -> Mapping[str, Any]:
     return value
 
 
-def _suggest_key(name: str, paths: list[str]) -> str:
+def _suggest_key(name: str, cls: type, path: str) -> str:
     """Compares last names only: a shared prefix would make every key look near."""
-    by_name = {path.rpartition(".")[2]: path for path in paths}
-    sentence = suggest(name, by_name)
-    for choice, path in by_name.items():
-        sentence = sentence.replace(f'"{choice}"', f'"{path}"')
-    return sentence
+    keys = keys_of(cls)
+    for group, key in keys.items():
+        if dataclasses.is_dataclass(key.hint) and name in keys_of(key.hint) and name != "_name":
+            return f'Did you mean "{join(path, group)}.{name}"?'
+    return suggest(name, keys, prefix=join(path, ""))
 
 
 def _place(value: Any) -> str:

@@ -37,7 +37,7 @@ def with_demo(given: Tree) -> Tree:
     own_task = given["task"] if isinstance(given["task"], dict) else {}
     task = {key: value for key, value in own_task.items() if key not in _SUBTASK_KEYS}
     demo = {
-        "common": {"log_interval": 25},
+        "common": {"log_interval": 50},
         "task": {
             "_name": "multimodal_pretraining",
             "audio": {"data": str(folder / "audio")},
@@ -45,7 +45,7 @@ def with_demo(given: Tree) -> Tree:
             "text": {"data": str(folder / "text"), "tokens_per_sample": 64},
         },
         "dataset": {"validate_interval": 2},
-        "optimization": {"max_update": 400, "lr": [0.002]},
+        "optimization": {"max_update": 500, "lr": [0.002]},
         "checkpoint": {"save_dir": "demo-run", "save_interval": 2},
     }
     sizes = {"audio": {"max_tokens": 300_000}, "text": {"max_tokens": 1024}}

@@ -62,7 +62,7 @@ class Dataset(ABC):
         return ""
 
     def encoder_settings(self) -> dict[str, Any]:
-        """Keys of the model's encoder that follow from the data, such as a vocabulary's size."""
+        """What a model must know of the data. Those that are keys of its encoder fill them."""
         return {}
 
     def read(self, draw: Draw) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from taskdata.errors import blame
+from taskdata.loading.accumulation import AccumulationCheck
 from taskdata.loading.feed import Batch, Feed, as_tensors
 from taskdata.loading.workers import Workers
 from taskdata.planning.schedule import Delivery, Schedule
@@ -52,6 +53,7 @@ class GroupedEpochBatchIterator:
         self._evaluation: GroupedEpochBatchIterator | None = None
         self._position = schedule.start_of(epoch)
         self._epoch = epoch
+        self._updates_delivered = 0
         self._workers: Workers | None = None
         self._deliveries: Iterator[Delivery] | None = None
         self._loading: deque[tuple[Delivery, Callable[[], Batch]]] = deque()
@@ -113,6 +115,14 @@ class GroupedEpochBatchIterator:
             self.close()
         self._deliveries = None
 
+    def check_accumulation(self, optimizer: Any) -> None:
+        """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
+        check = AccumulationCheck(
+            lambda: (self._position, self.update_freq, self._updates_delivered)
+        )
+        # Accelerate and Lightning wrap the optimizer, and step the inner one.
+        getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)
+
     def addresses(self, batch: Batch) -> list[str]:
         """Where each sample of a batch came from."""
         return list(map(self._feeds[batch["subtask"]].dataset.address, batch["id"].tolist()))
@@ -151,6 +161,7 @@ class GroupedEpochBatchIterator:
         if delivery.after.epoch != self._position.epoch:
             self._deliveries = None
         self._position = delivery.after
+        self._updates_delivered += delivery.ends_update
         batch.update(
             subtask=delivery.subtask, filler=delivery.filler, ends_update=delivery.ends_update
         )

@@ -10,7 +10,7 @@ from taskdata.errors import ConfigError
 from taskdata.models.positions import zero_at
 
 
-def convolve(conv: nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+def convolve(conv: nn.Module, x: torch.Tensor) -> torch.Tensor:
     """On (rows, height, width, channels). That is channels-last, so nothing is copied."""
     return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 

@@ -50,6 +50,11 @@ class Data2VecMultiModel(Model):
             raise ConfigError(
                 f"model.modalities.{mode}: no task has this mode. {suggest(mode, settings)}"
             )
+        if not settings.get(Modality.TEXT, {}).get("skip_masking", True):
+            raise ConfigError(
+                "The text has BERT's masks, but data2vec_multi draws its own. "
+                "Set the text task's skip_masking=true."
+            )
         encoders = {}
         for mode in sorted(settings):
             with blame(f'The model needs an encoder for the mode "{mode}"'):
@@ -78,14 +83,8 @@ class Data2VecMultiModel(Model):
         mode: str | None = None,
         padding_mask: ArrayLike | None = None,
         precomputed_mask: ArrayLike | None = None,
-        target: Any = None,
     ) -> Loss:
         """The squared error summed over masked positions, and their number."""
-        if target is not None:
-            raise ConfigError(
-                "This text has BERT's masks, but data2vec_multi draws its own. "
-                "Set the text task's skip_masking=true."
-            )
         mode, encoder = self._encoder(mode)
         cfg, device = encoder.cfg, source.device
         source, features, lengths = _run_frontend(encoder, source, padding_mask)
@@ -113,7 +112,7 @@ class Data2VecMultiModel(Model):
             total = total + (x[:, extra - 1] - summary).square().sum() * cfg.cls_loss * len(rows)
         if self.training:
             self._trained_mode = mode
-        stats = {"target_var": _spread(expected), "pred_var": _spread(predicted.detach())}
+        stats = _stats(predicted.detach(), expected)
         scale = cfg.loss_scale or self.cfg.embed_dim**-0.5
         return Loss(total * scale, torch.full((), len(rows), device=device), stats)
 
@@ -198,6 +197,14 @@ def _masks(
     return masked
 
 
-def _spread(rows: torch.Tensor) -> torch.Tensor:
-    """The mean over channels of their standard deviation, which fairseq logs as a variance."""
-    return rows.std(dim=0, correction=0).mean() if len(rows) else rows.new_zeros(())
+def _stats(predicted: torch.Tensor, expected: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Targets grow richer as the teacher learns, so `explained` says more than the loss does."""
+    if not len(expected):
+        predicted = expected = expected.new_zeros(1, 1)
+    variances = expected.var(dim=0, correction=0)
+    return {
+        # Standard deviations, under the names that fairseq logs them by.
+        "target_var": variances.sqrt().mean(),
+        "pred_var": predicted.std(dim=0, correction=0).mean(),
+        "explained": 1 - (predicted - expected).square().mean() / variances.mean().clamp_min(1e-6),
+    }

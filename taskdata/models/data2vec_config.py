@@ -31,9 +31,9 @@ class Data2VecMultiConfig(TransformerConfig):
     average_top_k_layers: int | None = setting(
         None, "The teacher's top layers that make the targets. By default all.", at_least=1
     )
-    ema_decay: float = setting(0.999, "The teacher's decay at first.", at_least=0, at_most=1)
-    ema_end_decay: float = setting(0.9999, "Its decay in the end.", at_least=0, at_most=1)
-    ema_anneal_end_step: int = setting(10_000, "The update at which it gets there.", at_least=0)
+    ema_decay: float = setting(0.9998, "The teacher's decay at first.", at_least=0, at_most=1)
+    ema_end_decay: float = setting(0.99999, "Its decay in the end.", at_least=0, at_most=1)
+    ema_anneal_end_step: int = setting(100_000, "The update at which it gets there.", at_least=0)
     min_target_var: float = setting(
         0.1, "Targets whose spread stays below this have collapsed. 0 is off.", at_least=0
     )

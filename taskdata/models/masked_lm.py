@@ -49,6 +49,10 @@ class MaskedLMModel(Model):
                 f"The model masked_lm takes text alone, not {others[0]}. "
                 "Set model._name=data2vec_multi."
             )
+        if settings[Modality.TEXT].get("skip_masking"):
+            raise ConfigError(
+                "The model masked_lm needs BERT's masks. Set the text task's skip_masking=false."
+            )
         cfg = take_from_data(cfg, settings[Modality.TEXT], "model")
         return replace(cfg, seed=task.context.seed if cfg.seed is None else cfg.seed)
 
@@ -63,16 +67,11 @@ class MaskedLMModel(Model):
     def forward(
         self,
         source: torch.Tensor,
+        target: ArrayLike,
         mode: str | None = None,
         padding_mask: ArrayLike | None = None,
-        target: ArrayLike | None = None,
-        precomputed_mask: None = None,
     ) -> Loss:
         """The cross-entropy in nats, summed over the positions where `target` is not `<pad>`."""
-        if target is None:
-            raise ConfigError(
-                "The model masked_lm needs BERT's masks. Set the text task's skip_masking=false."
-            )
         flat_target = on_host(target).ravel()
         chosen = np.flatnonzero(flat_target != PAD)
         expected = on_device(flat_target[chosen], source.device)

@@ -27,9 +27,6 @@ def _decoder(dim: int, groups: int, kernel: int, layers: int, **others: float) -
 
 _BASE: Tree = {
     "clone_batch": 8,
-    "ema_decay": 0.9998,
-    "ema_end_decay": 0.99999,
-    "ema_anneal_end_step": 100_000,
     "modalities": {
         "audio": {
             "feature_encoder_spec": "[(512, 10, 5)] + [(512, 3, 2)] * 4 + [(512, 2, 2)] * 2",

@@ -64,7 +64,9 @@ class Teacher(nn.Module):
         pairs = [(self.blocks, blocks), (self.contexts[mode], encoder.context)]
         if mode in self.frontends:
             pairs.append((self.frontends[mode], encoder.frontend))
-        own = [weight for teacher, _ in pairs for weight in teacher.parameters()]
+        own: list[torch.Tensor] = [
+            weight for teacher, _ in pairs for weight in teacher.parameters()
+        ]
         theirs = [weight for _, student in pairs for weight in student.parameters()]
         torch._foreach_lerp_(own, [weight.float() for weight in theirs], 1 - decay)
 

@@ -31,15 +31,14 @@ def shared_failures(ranks: Ranks, debug: bool) -> Iterator[None]:
         yield
         return
     # Connections of their own: the group's may be held by a call that waits.
-    reporter, done = ranks.store.clone(), threading.Event()
-    watcher = threading.Thread(
-        target=_watch, args=(ranks.store.clone(), done), name="taskdata-failures", daemon=True
-    )
+    reporting, watching = (ranks.store.clone() for _ in range(2))  # type: ignore[attr-defined]
+    done = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(watching, done), daemon=True)
     watcher.start()
     try:
         yield
     except BaseException as error:
-        _report(reporter, ranks.rank, error, debug)
+        _report(reporting, ranks.rank, error, debug)
     done.set()
     watcher.join()
 

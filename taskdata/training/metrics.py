@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,12 @@ Line = dict[str, Any]
 
 
 def add_update(unlogged: dict[str, dict[str, Any]], outcome: Outcome) -> None:
-    earlier = unlogged.get(outcome.subtask, {})
-    sums, stat_sums = Counter(earlier.get("sums")), Counter(earlier.get("stat_sums"))
-    sums.update({**outcome.sums, "updates": 1})
-    stat_sums.update(outcome.stat_sums)
-    latest = {"update": outcome.update, "epoch": outcome.epoch, "lr": outcome.lr}
-    unlogged[outcome.subtask] = {**latest, "sums": dict(sums), "stat_sums": dict(stat_sums)}
+    window = unlogged.setdefault(outcome.subtask, {"sums": {}, "stat_sums": {}})
+    window.update(update=outcome.update, epoch=outcome.epoch, lr=outcome.lr)
+    added = {"sums": {**outcome.sums, "updates": 1}, "stat_sums": outcome.stat_sums}
+    for kind, values in added.items():
+        for name, value in values.items():
+            window[kind][name] = window[kind].get(name, 0) + value
 
 
 def take_lines(unlogged: dict[str, dict[str, Any]]) -> list[Line]:

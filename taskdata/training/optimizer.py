@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,8 +33,9 @@ class Optimizer:
         matrices = [weight for weight in self._weights.values() if weight.ndim > 1]
         others = [weight for weight in self._weights.values() if weight.ndim <= 1]
         fused = device.type == "cuda"
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0}]
         self._adam = torch.optim.AdamW(
-            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],
+            groups,
             betas=cfg.adam_betas,
             eps=cfg.adam_eps,
             weight_decay=cfg.weight_decay,

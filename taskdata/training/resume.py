@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,8 @@ class RunState:
         else:
             tensors.update(self._optimizer_tensors())
         load_tensors(tensors, checkpoint)
-        self.ranks.on_first(lambda: [checkpoints.set_aside(path) for path in damaged])
+        for path in damaged:
+            self.ranks.on_first(partial(checkpoints.set_aside, path))
         logger.info("Resuming from %s, after update %d", checkpoint, progress.update)
         if self.cfg.finetune_from_model:
             logger.info("checkpoint.finetune_from_model is not read again: the run has begun")

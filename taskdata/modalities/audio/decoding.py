@@ -46,7 +46,7 @@ def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
 
 
 def resampled_length(frames: _Frames, rate: _Frames | int, target_rate: int) -> _Frames:
-    return (2 * frames * target_rate + rate) // (2 * rate)  # type: ignore[return-value]
+    return (2 * frames * target_rate + rate) // (2 * rate)
 
 
 def resample(waveform: np.ndarray, rate: int, target_rate: int) -> np.ndarray:

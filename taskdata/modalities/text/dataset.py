@@ -106,6 +106,7 @@ class TextDataset(Dataset):
             "vocab_size": self._vocabulary_size,
             "dictionary_fingerprint": self._vocabulary,
             "max_source_positions": self._longest,
+            "skip_masking": self._bert is None,
         }
 
     def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

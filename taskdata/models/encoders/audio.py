@@ -58,23 +58,26 @@ class WaveformFrontend(nn.Module):
     def __init__(self, spec: str, width: int) -> None:
         super().__init__()
         self.shortest = receptive_field(spec)
-        self.convs, self.norms = nn.ModuleList(), nn.ModuleList()
-        inputs = 1
-        for channels, kernel, stride in parse_feature_encoder_spec(spec):
-            conv = nn.Conv2d(inputs, channels, (1, kernel), (1, stride), bias=False)
-            nn.init.kaiming_normal_(conv.weight)
-            self.convs.append(conv)
-            self.norms.append(nn.LayerNorm(channels))
-            inputs = channels
-        self.norm = nn.LayerNorm(inputs)
-        self.proj = linear(inputs, width)
+        self.first, *others = layers = parse_feature_encoder_spec(spec)
+        # With one input channel, a convolution is a linear layer over windows.
+        self.convs = nn.ModuleList([nn.Linear(self.first.kernel, self.first.channels, bias=False)])
+        for before, (channels, kernel, stride) in zip(layers, others, strict=False):
+            self.convs.append(
+                nn.Conv2d(before.channels, channels, (1, kernel), (1, stride), bias=False)
+            )
+        for weight in self.convs.parameters():
+            nn.init.kaiming_normal_(weight)
+        self.norms = nn.ModuleList(nn.LayerNorm(layer.channels) for layer in layers)
+        self.norm = nn.LayerNorm(layers[-1].channels)
+        self.proj = linear(layers[-1].channels, width)
 
     def forward(self, waveforms: torch.Tensor) -> torch.Tensor:
         if waveforms.ndim != 2 or not waveforms.is_floating_point():
             raise DataError(f"Audio is floats of (rows, samples), not {tuple(waveforms.shape)}.")
-        x = F.pad(waveforms, (0, max(self.shortest - waveforms.shape[1], 0)))[:, None, :, None]
-        for conv, norm in zip(self.convs, self.norms, strict=True):
-            x = F.gelu(norm(convolve(conv, x)))
+        x = F.pad(waveforms, (0, max(self.shortest - waveforms.shape[1], 0)))
+        x = x.unfold(1, self.first.kernel, self.first.stride)[:, None]
+        for number, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            x = F.gelu(norm(convolve(conv, x) if number else conv(x)))
         return self.proj(self.norm(x[:, 0]))
 
 

@@ -1,0 +1,77 @@
+import logging
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import commands, files
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TASKDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("GLOO_SOCKET_IFNAME", commands.LOOPBACK_INTERFACE)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        yield
+
+
+@pytest.fixture(autouse=True)
+def leave_the_process_as_it_was():
+    """The command takes over logging and signals, and some tests call it in this process."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    logger = logging.getLogger("taskdata")
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)
+    commands.end_leftovers()
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with `corpora`, `formats` and `reference`."""
+    folder = os.environ.get("TASKDATA_TEST_DATA")
+    if not folder:
+        pytest.skip("set TASKDATA_TEST_DATA to the folder with corpora, formats and reference")
+    return Path(folder).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A few small files of each modality, in `audio`, `image` and `text`, with both splits."""
+    return files.write_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture
+def small_run(corpus, tmp_path):
+    """The arguments of a quick run on all three modalities, which saves in `tmp_path / "run"`."""
+    return commands.small_run(corpus, tmp_path / "run")
+
+
+@pytest.fixture
+def train(capsys):
+    """Runs `taskdata-train` in this process."""
+    return lambda *arguments: commands.train_here(arguments, capsys)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -1,0 +1,184 @@
+import gc
+import os
+import random
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from taskdata import TaskdataError
+from tests.support import commands
+from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
+
+KINDS = ["thread", "process"]
+
+
+class Noisy:
+    """Uses every global generator, as torchvision's transforms use torch's."""
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        return {"source": torch.rand(2), "numpy": np.random.rand(2), "python": random.random()}
+
+
+class Faulty:
+    def __init__(self, fault):
+        self.fault = fault
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == 17:
+            self.fault()
+        return {"source": index}
+
+    def address(self, index):
+        return f"row-{index}"
+
+
+def running():
+    return set(threading.enumerate()), {child.pid for child in psutil.Process().children(True)}
+
+
+def all_modalities(corpus, *overrides):
+    keys = [f"task.{name}.data={corpus / name}" for name in ("audio", "image", "text")]
+    keys += [f"task.{name}.precompute_mask_config={{}}" for name in ("audio", "image", "text")]
+    keys += ["task.image.input_size=64", "task.text.tokens_per_sample=32", "task.batch_size=3"]
+    return make_task("multimodal_pretraining", *keys, *overrides)
+
+
+@pytest.mark.parametrize(("kind", "count"), [("thread", 1), ("thread", 3), ("process", 2)])
+def test_any_workers_give_the_same_tensors_and_close_leaves_none(corpus, kind, count):
+    alone, before = iterator(all_modalities(corpus), num_workers=0), running()
+    task = all_modalities(corpus, f"dataset.worker_type={kind}")
+    with iterator(task, num_workers=count) as batches:
+        for _ in range(2):
+            assert frozen(list(batches)) == frozen(list(alone))
+        next(iter(batches))
+        threads, processes = running()
+        assert threads > before[0]
+        assert len(processes - before[1]) == (count if kind == "process" else 0)
+    assert running() == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_global_generators_are_keyed_by_sample_and_left_as_they_were(kind):
+    def draws():
+        return torch.rand(1).item(), np.random.rand(), random.random()
+
+    def reseed():
+        torch.manual_seed(5), np.random.seed(5), random.seed(5)
+
+    expected = list(iterator(task_of(Noisy()), max_sentences=3, num_workers=0))
+    assert len({value for batch in expected for value in batch["python"].tolist()}) == 24
+    reseed()
+    undisturbed = [draws() for _ in expected]
+    reseed()
+    with iterator(task_of(Noisy(), f"dataset.worker_type={kind}"), max_sentences=3) as batches:
+        delivered, own = zip(*((batch, draws()) for batch in batches), strict=True)
+    assert frozen(list(delivered)) == frozen(expected)
+    assert list(own) == undisturbed
+
+
+def test_prefetch_runs_ahead_but_no_further_than_the_buffer():
+    class Counted(Numbers):
+        def load(self, ids):
+            loaded.release()
+
+    loaded = threading.Semaphore(0)
+    with iterator(task_of(Counted(900, None)), num_workers=2, data_buffer_size=5) as batches:
+        next(iter(batches))
+        assert all(loaded.acquire(timeout=30) for _ in range(1 + 5))
+        assert not loaded.acquire(timeout=0.3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_error_reaches_the_caller_with_the_address_and_moves_nothing(kind):
+    before = running()
+    batches = iterator(
+        task_of(Faulty(lambda: 1 / 0), f"dataset.worker_type={kind}"), max_sentences=4
+    )
+    states = [batches.state_dict()]
+    with pytest.raises(TaskdataError, match="row-17: ZeroDivisionError") as caught:
+        states.extend(batches.state_dict() for _ in batches)
+    assert "division by zero" in str(caught.value.__cause__)
+    assert batches.state_dict() == states[-1]
+    assert running() == before
+
+
+def test_an_error_in_a_whole_batch_load_is_traced_to_its_sample():
+    class Broken(Numbers):
+        def load(self, ids):
+            if 17 in ids:
+                raise OSError("no luck")
+
+    with pytest.raises(TaskdataError, match=r"Broken\[17\]: OSError: no luck"):
+        list(iterator(task_of(Broken(40, None))))
+
+
+@pytest.mark.parametrize(
+    ("fault", "how"),
+    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9"), (lambda: os._exit(3), "code 3")],
+)
+def test_a_workers_death_names_the_sample_that_it_was_reading(fault, how):
+    before = running()
+    with pytest.raises(TaskdataError, match=rf"died .*{how}.* while reading row-17\. "):
+        list(iterator(task_of(Faulty(fault), "dataset.worker_type=process"), num_workers=1))
+    assert running() == before
+
+
+def test_a_dataset_that_cannot_cross_into_a_process_says_so():
+    task = task_of(Faulty(threading.Lock()), "dataset.worker_type=process")
+    with pytest.raises(TaskdataError, match=r"cannot be copied to a worker process.*lock"):
+        list(iterator(task))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_iterator_that_is_dropped_ends_its_workers(kind):
+    before = running()
+    next(iter(iterator(task_of(Numbers(900, None), f"dataset.worker_type={kind}"))))
+    gc.collect()
+    assert running() == before
+
+
+def test_a_loop_goes_on_after_a_break_or_a_close():
+    task = task_of(Numbers(100, None))
+    batches, delivered = iterator(task), []
+    for interrupt in (lambda: None, batches.close):
+        delivered.append(next(iter(batches)))
+        interrupt()
+    assert frozen(delivered + list(batches)) == frozen(list(iterator(task)))
+
+
+def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import time, taskdata\n"
+        "class Squares:\n"
+        "    def __len__(self): return 9\n"
+        "    def __getitem__(self, index): return {'square': index**2}\n"
+        "@taskdata.register_task('squares')\n"
+        "class Task(taskdata.Task):\n"
+        "    def load_dataset(self, split): self.datasets[split] = Squares()\n"
+        "cfg = taskdata.load_config(None, ['task._name=squares', 'dataset.worker_type=process'])\n"
+        "task = taskdata.setup_task(cfg)\n"
+        "task.load_dataset('train')\n"
+        "batches = task.get_batch_iterator(task.dataset('train'))\n"
+        "print('sum', sum(int(batch['square'].sum()) for batch in batches), flush=True)\n"
+        "time.sleep(200)\n"
+    )
+    job = commands.Job([sys.executable, script])
+    job.wait_for("sum 204")
+    workers = job.process.children()
+    assert len(workers) == 2
+    job.process.kill()
+    assert all(commands.has_ended(worker, within=60) for worker in workers)

@@ -1,0 +1,171 @@
+import json
+import os
+import shutil
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from taskdata import TaskdataError
+from taskdata.modalities.text.binarised import TokenFile
+from taskdata.modalities.text.dictionary import Dictionary
+from tests.support import files
+from tests.support.loading import iterator, make_task, one_epoch, sources_by_id
+
+UNMASKED = "task.skip_masking=true"
+
+
+def words(data, *overrides, **arguments):
+    task = make_task("masked_lm", f"task.data={data}", UNMASKED, *overrides)
+    blocks = sources_by_id(iterator(task, **arguments)).values()
+    return [task.source_dictionary.string(block) for block in blocks]
+
+
+@pytest.fixture
+def binarised(corpus, tmp_path):
+    """A fairseq folder with the corpus's train split."""
+    task = make_task("masked_lm", f"task.data={corpus}/text")
+    prefix = task.dataset("train")._files[0].prefix
+    for extension in ("bin", "idx"):
+        shutil.copy(f"{prefix}.{extension}", tmp_path / f"train.{extension}")
+    (tmp_path / "dict.txt").write_text(
+        "".join(f"{w} 1\n" for w in task.source_dictionary.symbols[4:-1])
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize("folder", ["text", "text/bin"], ids=["raw", "binarised"])
+@pytest.mark.parametrize("mode", ["none", "complete", "complete_doc", "eos"])
+def test_ids_and_blocks_are_fairseqs(test_data, folder, mode):
+    expected = json.loads((test_data / "reference/text/expected.json").read_text())
+    task = make_task(
+        "masked_lm",
+        f"task.data={test_data / 'reference' / folder}",
+        f"task.tokens_per_sample={expected['tokens_per_sample']}",
+        f"task.sample_break_mode={mode}",
+        UNMASKED,
+        splits=["valid"],
+    )
+    assert len(task.source_dictionary) == expected["dictionary_size"]
+    assert task.source_dictionary.mask() == expected["mask_index"]
+    blocks = sources_by_id(iterator(task, "valid")).values()
+    assert [block.tolist() for block in blocks] == expected["blocks"][mode]
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("{sample_break_mode: none}", ["a </s> </s> b </s>", "c d e f g", "</s>"]),
+        ("{sample_break_mode: complete}", ["a </s> </s> b </s>", "c d e f g </s>"]),
+        ("{sample_break_mode: complete_doc}", ["a </s>", "b </s>", "c d e f g </s>"]),
+        ("{sample_break_mode: eos}", ["a </s>", "</s>", "b </s>", "c d e f g </s>"]),
+        (
+            "{sample_break_mode: complete, shorten_method: truncate}",
+            ["a </s> </s> b </s>", "c d e f g"],
+        ),
+        (
+            "{sample_break_mode: complete_doc, max_words: 2}",
+            ["a </s>", "b </s>", "<unk> " * 5 + "</s>"],
+        ),
+    ],
+)
+def test_break_modes(tmp_path, keys, expected):
+    (tmp_path / "a.txt").write_text("a\n\nb\nc d e f g\n")
+    blocks = words(tmp_path / "a.txt", "task.tokens_per_sample=6", f"task={keys}")
+    assert blocks == [f"<s> {block}" for block in expected]
+
+
+def test_random_crop_reaches_every_part_of_a_long_line(tmp_path):
+    (tmp_path / "a.txt").write_text("a b c d\n")
+    keys = "task={sample_break_mode: eos, shorten_method: random_crop, tokens_per_sample: 4}"
+    crops = {words(tmp_path / "a.txt", keys, epoch=epoch)[0] for epoch in range(1, 15)}
+    assert crops == {"<s> a b c", "<s> b c d", "<s> c d </s>"}
+
+
+def test_a_folder_of_text_files_is_read_in_order_and_changes_are_noticed(tmp_path):
+    (tmp_path / "b.txt").write_text("two\r\n", encoding="utf-16")
+    (tmp_path / "a.TXT").write_text("one")
+    assert words(tmp_path) == ["<s> one </s> two </s>"]
+    (tmp_path / "a.TXT").write_text("zero one")
+    assert words(tmp_path) == ["<s> zero one </s> two </s>"]
+
+
+def test_bert_masks_have_their_shares_and_targets_restore_the_text(tmp_path):
+    data = f"task.data={files.write_text(tmp_path / 'a.txt', 20_000)}"
+    keys = data, "task.sample_break_mode=complete", "task.tokens_per_sample=64"
+    masked, plain = one_epoch("masked_lm", *keys), one_epoch("masked_lm", *keys, UNMASKED)
+    source, original = (
+        torch.cat([batch["net_input"]["source"].ravel() for batch in batches])
+        for batches in (masked, plain)
+    )
+    target = torch.cat([batch["target"].ravel() for batch in masked])
+    chosen, mask = target != 1, make_task("masked_lm", data).source_dictionary.mask()
+    assert torch.equal(torch.where(chosen, target, source), original)
+    assert not chosen[original <= 1].any()
+    assert chosen.sum() / (original > 1).sum() == pytest.approx(0.15, abs=0.002)
+    assert (source[chosen] == mask).float().mean() == pytest.approx(0.8, abs=0.01)
+    assert (source[chosen] == target[chosen]).float().mean() == pytest.approx(0.1, abs=0.01)
+    assert source[source != original].min() == 4
+
+
+def test_masking_is_left_to_the_model_in_a_subtask_or_for_data2vec(corpus):
+    def has_target(name, *keys):
+        return "target" in one_epoch(name, *keys)[0]
+
+    lone, nested = f"task.data={corpus}/text", f"task.text.data={corpus}/text"
+    assert has_target("masked_lm", lone)
+    assert not has_target("masked_lm", lone, "model._name=data2vec_multi")
+    assert not has_target("multimodal_pretraining", nested)
+    assert has_target("multimodal_pretraining", nested, "task.text.skip_masking=false")
+
+
+def test_a_second_text_subtask_shares_the_firsts_dictionary(corpus, tmp_path):
+    (tmp_path / "more.txt").write_text("w7 new w3\n")
+    more = f"task.extra.more={{_name: masked_lm, data: {tmp_path}/more.txt}}"
+    task = make_task("multimodal_pretraining", f"task.text.data={corpus}/text", more)
+    (block,) = sources_by_id(b for b in iterator(task) if b["subtask"] == "more").values()
+    assert task.source_dictionary.string(block) == "<s> w7 <unk> w3 </s>"
+
+
+def test_numbered_shards_continue_a_split(binarised, corpus):
+    for extension in ("bin", "idx"):
+        shutil.copy(binarised / f"train.{extension}", binarised / f"train1.{extension}")
+    assert words(binarised) == 2 * words(corpus / "text")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda root: os.truncate(root / "train.bin", 100), r"train\.bin has 100 bytes"),
+        (lambda root: os.truncate(root / "train.idx", 100), r"train\.idx is too short"),
+        (lambda root: (root / "train.idx").write_text("text"), "not an index in fairseq's"),
+        (lambda root: (root / "train.bin").unlink(), r"train\.bin: No such file"),
+        (lambda root: (root / "dict.txt").unlink(), r"no dict\.txt"),
+        (lambda root: (root / "dict.txt").write_text("a 1\n"), "the dictionary has 6 tokens"),
+        (lambda root: (root / "dict.txt").write_text("a 1\nb\n"), r"dict\.txt:2: expected"),
+        (lambda root: (root / "dict.txt").write_text("a 1\na 2\n"), '"a" already has an id'),
+    ],
+)
+def test_damaged_binarised_text_is_named(binarised, damage, message):
+    damage(binarised)
+    with pytest.raises(TaskdataError, match=message):
+        words(binarised)
+
+
+def test_overwrite_keeps_fairseqs_numbering():
+    dictionary = Dictionary.from_lines(["<s> 0 #fairseq:overwrite", "a 1", " 1"], "dict.txt")
+    assert (dictionary.index("<s>"), dictionary.index("a"), dictionary.index("")) == (4, 5, 6)
+
+
+@given(st.integers(9, 60), st.binary(min_size=1, max_size=8))
+def test_any_damage_to_an_index_gives_tokens_or_our_error(binarised, place, data):
+    for extension in ("bin", "idx"):
+        shutil.copy(binarised / f"train.{extension}", binarised / f"any.{extension}")
+    with open(binarised / "any.idx", "r+b") as file:
+        file.seek(place)
+        file.write(data)
+    with suppress(TaskdataError):
+        tokens = TokenFile(str(binarised / "any"))
+        assert tokens.line_lengths.sum() == len(tokens.tokens)

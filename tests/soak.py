@@ -1,0 +1,86 @@
+"""Kills a run at random moments, and checks that it ends as an undisturbed run does.
+
+python -m tests.soak --kills 50 --ranks 2
+"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.support import commands, files
+
+UPDATES_PER_KILL = 5
+
+
+def kill_once(job, run_dir, chance):
+    """Returns what the run was doing, or None if it finished first."""
+    draft, moment = run_dir / ".saving", chance.choice(["start", "any", "any", "save"])
+    if moment == "start":
+        time.sleep(chance.uniform(0, 6))
+    else:
+        job.wait_for("train | update")
+        time.sleep(chance.uniform(0, 0.4))
+    if moment == "save":
+        job.wait_until(lambda: draft.exists() or job.process.poll() is not None)
+        time.sleep(chance.uniform(0, 0.05))
+    code, output = job.kill()
+    if code >= 0:
+        assert code == 0, output
+        return None
+    assert "damaged" not in output, output
+    if "train | update" not in output:
+        return "while starting"
+    return "during a save" if draft.exists() else "between saves"
+
+
+def soak(root, kills, ranks, backend, seed):
+    corpus, chance = files.write_corpus(root / "corpus"), random.Random(seed)
+    updates = 20 + UPDATES_PER_KILL * kills
+
+    def arguments(name):
+        keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
+        saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
+        return [*commands.small_run(corpus, root / name), keys, saving, backend]
+
+    commands.run_training(arguments("whole"), ranks).succeeded()
+    moments = Counter()
+    for number in range(1, kills + 1):
+        moment = kill_once(
+            commands.start_training(arguments("killed"), ranks), root / "killed", chance
+        )
+        assert moment, "the run finished before all kills were made"
+        moments[moment] += 1
+        print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
+    commands.run_training(arguments("killed"), ranks).succeeded()
+
+    logged = [line["update"] for line in commands.read_metrics(root / "killed")]
+    assert logged == list(range(1, updates + 1)), logged
+    assert commands.figures(root / "killed") == commands.figures(root / "whole")
+    assert commands.differing_tensors(root / "killed", root / "whole") == []
+    print(f"{kills} kills {dict(moments)}: weights, optimizer and metrics are identical")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--backend", default="pytorch_ddp")
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(
+            TASKDATA_CACHE=f"{folder}/cache",
+            GLOO_SOCKET_IFNAME=commands.LOOPBACK_INTERFACE,
+            OMP_NUM_THREADS="1",
+        )
+        backend = f"distributed_training.ddp_backend={options.backend}"
+        try:
+            soak(Path(folder), options.kills, options.ranks, backend, options.seed)
+        finally:
+            commands.end_leftovers()

@@ -1,0 +1,95 @@
+import os
+import shutil
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from taskdata import TaskdataError
+from taskdata.storage import folders
+from taskdata.storage.index_cache import cached_index
+from tests.support import commands, files
+from tests.support.loading import iterator, make_task
+
+
+def audio(root):
+    return make_task("audio_pretraining", f"task.data={root}")
+
+
+def sizes(root):
+    return audio(root).dataset("train").sizes.tolist()
+
+
+def test_files_are_in_order_of_path_and_litter_is_passed_over(tmp_path):
+    for number, name in enumerate(["B.WAV", "a-b.wav", "a/z.flac", "a0.wav", "é.wav"]):
+        files.write_audio(tmp_path / "data" / name, 100 + number)
+    for litter in (".DS_Store", "._a0.wav", "README.md", "__MACOSX/x.wav", ".git/y.wav"):
+        (tmp_path / "data" / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / "data" / litter).write_text("not audio")
+    (tmp_path / "data/a/loop").symlink_to(tmp_path / "data")
+    (tmp_path / "data/ü").symlink_to(files.write_audio(tmp_path / "other/x.wav", 105).parent)
+    assert sizes(tmp_path / "data") == [100, 101, 102, 103, 104, 105]
+
+
+def test_nothing_is_written_beside_the_data(corpus, tmp_path):
+    root = shutil.copytree(corpus, tmp_path / "copy")
+    before = sorted(root.rglob("*"))
+    keys = [f"task.{name}.data={root / name}" for name in ("audio", "image", "text")]
+    assert list(iterator(make_task("multimodal_pretraining", *keys)))
+    assert sorted(root.rglob("*")) == before
+
+
+def test_a_cached_index_opens_no_file_until_one_changes(tmp_path, monkeypatch):
+    for name in "ab":
+        files.write_audio(tmp_path / f"{name}.wav", 100)
+    assert sizes(tmp_path) == [100, 100]
+    with monkeypatch.context() as patch:
+        patch.delattr("soundfile.SoundFile")
+        assert sizes(tmp_path) == [100, 100]
+    files.write_audio(tmp_path / "b.wav", 200)
+    assert sizes(tmp_path) == [100, 200]
+
+
+def test_a_large_corpus_is_compared_by_folder_and_a_rewritten_file_is_caught_on_reading(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
+    files.write_audio(tmp_path / "deep/a.wav", 100)
+    assert sizes(tmp_path) == [100]
+    time.sleep(0.02)  # Past the file system's clock tick.
+    files.write_audio(tmp_path / "deep/b.wav", 200)
+    assert sizes(tmp_path) == [100, 200]
+    files.write_audio(tmp_path / "deep/b.wav", 300)
+    with pytest.raises(TaskdataError, match=r"b\.wav has changed since it was indexed"):
+        list(iterator(audio(tmp_path)))
+    assert sizes(tmp_path) == [100, 300]
+
+
+@pytest.mark.parametrize("victim", ["values.npy", "index.json"])
+def test_a_damaged_index_is_built_again(tmp_path, victim):
+    def index():
+        return cached_index("test", [tmp_path], lambda draft: {"values": np.arange(100)})
+
+    os.truncate(index().folder / victim, 20)
+    assert index()["values"].tolist() == list(range(100))
+
+
+def test_an_index_is_built_once_however_many_ranks_ask(tmp_path):
+    script = (
+        "import sys, time, numpy\n"
+        "from taskdata.storage.index_cache import cached_index\n"
+        "def build(draft):\n"
+        "    print('building'); time.sleep(1); return {'values': numpy.arange(3)}\n"
+        "print(cached_index('test', sys.argv[1:], build)['values'])\n"
+    )
+    jobs = [commands.Job([sys.executable, "-c", script, tmp_path]) for _ in range(4)]
+    outputs = sorted(job.finish().succeeded() for job in jobs)
+    assert outputs == ["[0 1 2]\n"] * 3 + ["building\n[0 1 2]\n"]
+
+
+def test_a_cache_that_cannot_be_written_names_the_variable(corpus, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TASKDATA_CACHE", str(tmp_path / "file/cache"))
+    with pytest.raises(TaskdataError, match="Set TASKDATA_CACHE"):
+        audio(corpus / "audio")

@@ -1,0 +1,185 @@
+"""Runs the real commands, alone or on several ranks, always on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from taskdata.cli.train import main
+from taskdata.training import tensor_files
+from taskdata.training.checkpoints import list_checkpoints
+
+ROOT = Path(__file__).parents[2]
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+TRAIN = str(Path(sys.executable).with_name("taskdata-train"))
+FAULTS = f"--user-dir={ROOT}/tests/support/faults.py"
+CUED = FAULTS, "model._name=cued"
+SHARDED = "distributed_training.ddp_backend=fully_sharded"
+_TIMEOUT = 300
+_started = []
+
+
+class Result(NamedTuple):
+    code: int
+    output: str
+
+    def succeeded(self):
+        assert self.code == 0, self.output
+        return self.output
+
+    def refused(self):
+        """The error message of a command that ended as a user's mistake should."""
+        assert self.code == 2, self.output
+        assert "Traceback" not in self.output
+        return self.output[self.output.index("error: ") :]
+
+
+class Job:
+    """A process in the background, whose output can be read while it runs."""
+
+    def __init__(self, command, env=None, **options):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = psutil.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **(env or {})},
+            **options,
+        )
+        _started.append(self)
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + _TIMEOUT
+        while not condition():
+            assert self.process.poll() is None or condition(), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.005)
+
+    def wait_for(self, text):
+        self.wait_until(lambda: text in self.output)
+
+    def finish(self):
+        return Result(subprocess.Popen.wait(self.process, _TIMEOUT), self.output)
+
+    def kill(self):
+        """SIGKILL to the process and all below it, as when a node is lost."""
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                for process in [self.process, *self.process.children(recursive=True)]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        return self.finish()
+
+
+def end_leftovers():
+    while _started:
+        _started.pop().kill()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, *options, port=None):
+    address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    launcher = [sys.executable, "-m", "torch.distributed.run"]
+    return [*launcher, "--nproc-per-node", ranks, *address, *options]
+
+
+def start_training(arguments, ranks=1, **options):
+    launcher = [TRAIN] if ranks == 1 else [*torchrun(ranks), "-m", "taskdata.train"]
+    return Job([*launcher, *arguments], **options)
+
+
+def start_ranks(arguments, ranks):
+    """Ranks with no torchrun above them, so that each one's own exit code and output show."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    return [Job([TRAIN, *arguments], {**shared, "RANK": str(rank)}) for rank in range(ranks)]
+
+
+def run_training(arguments, ranks=1, **options):
+    return start_training(arguments, ranks, **options).finish()
+
+
+def train_here(arguments, capsys):
+    capsys.readouterr()
+    code = main(list(map(str, arguments)))
+    captured = capsys.readouterr()
+    return Result(code, captured.err + captured.out)
+
+
+def small_run(corpus, run_dir):
+    """An epoch has 7 audio, 5 image and 9 text batches. Every kind of dropout is on."""
+    return [
+        "--task=multimodal_pretraining",
+        f"task.audio={{data: {corpus}/audio, max_tokens: 20000, enable_padding: true}}",
+        f"task.image={{data: {corpus}/image, input_size: 32, batch_size: 4}}",
+        f"task.text={{data: {corpus}/text, tokens_per_sample: 24, batch_size: 3}}",
+        "model={embed_dim: 16, depth: 2, num_heads: 2, ema_decay: 0.9, layerdrop: 0.2}",
+        "model={encoder_dropout: 0.1, attention_dropout: 0.1, post_mlp_drop: 0.1}",
+        "model.modalities.image={patch_size: 8, mask_prob: 0.6, prenet_depth: 1}",
+        "model.modalities.audio.learned_alibi_scale=true",
+        "common={log_interval: 1, cpu: true}",
+        "optimization.max_update=12",
+        f"checkpoint.save_dir={run_dir}",
+    ]
+
+
+def read_metrics(run_dir, split="train"):
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["split"] == split]
+
+
+def figures(run_dir):
+    """All of `metrics.jsonl` that does not depend on the clock."""
+    timed = ("seconds", "data_wait", "samples_per_second", "tokens_per_second")
+    lines = read_metrics(run_dir) + read_metrics(run_dir, "valid")
+    return [{key: line[key] for key in line if key not in timed} for line in lines]
+
+
+def saved_tensors(checkpoint):
+    """Model, teacher and optimizer, from a checkpoint or a run's newest."""
+    if not (checkpoint / "manifest.json").exists():
+        checkpoint = list_checkpoints(checkpoint)[0]
+    shapes = tensor_files.saved_shapes(checkpoint)
+    tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+    tensor_files.load_tensors(tensors, checkpoint)
+    return tensors
+
+
+def differing_tensors(first, second):
+    first, second = saved_tensors(first), saved_tensors(second)
+    assert first.keys() == second.keys()
+    return sorted(name for name in first if not torch.equal(first[name], second[name]))
+
+
+def has_ended(process, within):
+    """For a process that is not our child, and that nothing may be left to reap."""
+    deadline = time.monotonic() + within
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
+def newest_update(run_dir):
+    found = list_checkpoints(run_dir) if run_dir.exists() else []
+    return int(found[0].name.rpartition("_")[2]) if found else 0

@@ -1,0 +1,103 @@
+import json
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import commands
+from tests.support.commands import Job, read_metrics, torchrun
+from tests.support.loading import iterator, make_task
+
+EXAMPLES = commands.ROOT / "examples"
+WEIGHTS = {
+    "own_loop": lambda folder: torch.load(folder / "own_loop.pt")["model"],
+    "lightning_loop": lambda folder: torch.load(folder / "lightning.ckpt")["state_dict"],
+    "accelerate_loop": lambda folder: load_file(folder / "accelerate/model.safetensors"),
+}
+
+
+def loop_keys(corpus):
+    """Epochs of 14, 13 and 14 batches: four updates each, with fillers."""
+    data = f"task.data={corpus}/image", "task.batch_size=2", "task.ratio=1.5"
+    return [*data, "optimization.update_freq=[2]"]
+
+
+def run_loop(name, corpus, folder, updates):
+    """Returns the ids that each rank trained on."""
+    keys = [
+        *loop_keys(corpus),
+        f"optimization.max_update={updates}",
+        f"checkpoint.save_dir={folder}",
+    ]
+    output = Job([*torchrun(2), EXAMPLES / f"{name}.py", *keys]).finish().succeeded()
+    return [
+        list(map(json.loads, re.findall(rf"rank {n} trains on (.*)", output))) for n in range(2)
+    ]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    run_loop("own_loop", corpus, folder, 12)
+    return list(WEIGHTS["own_loop"](folder).values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_loop_on_two_ranks_resumes_mid_epoch_and_at_its_end(corpus, tmp_path, undisturbed, name):
+    launches = [run_loop(name, corpus, tmp_path, updates) for updates in (2, 4, 7, 12)]
+    task = make_task("mae_image_pretraining", *loop_keys(corpus))
+    for rank in range(2):
+        batches = iterator(task, num_shards=2, shard_id=rank)
+        expected = [b["id"].tolist() for _ in range(3) for b in batches if not b["filler"]]
+        assert [ids for launch in launches for ids in launch[rank]] == expected
+    weights = sorted(WEIGHTS[name](tmp_path).values(), key=lambda tensor: -tensor.ndim)
+    torch.testing.assert_close(weights, undisturbed)
+
+
+def test_the_series_plugin_trains_as_a_fourth_subtask(small_run, tmp_path):
+    keys = "task.extra.waves={_name: series, ratio: 0.25}", "dataset.worker_type=process"
+    commands.run_training(
+        [*small_run, f"--user-dir={EXAMPLES}/series_plugin.py", *keys]
+    ).succeeded()
+    for split in ("train", "valid"):
+        trained = {line["subtask"] for line in read_metrics(tmp_path / "run", split)}
+        assert trained == {"audio", "image", "text", "waves"}
+
+
+@pytest.mark.slow
+def test_the_slurm_script_requeues_when_out_of_time_and_not_when_finished(small_run, tmp_path):
+    """Two scripts stand in for Slurm's commands. torchrun and the run are real."""
+    fakes = {
+        "srun": 'shift; exec "$1" --local-addr 127.0.0.1 "${@:2}"',
+        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
+    }
+    for name, body in fakes.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    run_dir = tmp_path / "run"
+
+    def submit(updates):
+        env = {
+            "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "SLURM_JOB_NODELIST": "node",
+            "SLURM_NNODES": "1",
+            "SLURM_JOB_ID": "77",
+            "RANKS_PER_NODE": "2",
+            "RDZV_PORT": str(commands.free_port()),
+        }
+        keys = [*small_run, f"optimization.max_update={updates}"]
+        return Job(["bash", EXAMPLES / "train.slurm", run_dir, *keys], env)
+
+    job = submit(10**6)
+    job.wait_for("update 3 ")
+    job.process.send_signal(signal.SIGUSR1)
+    assert re.search("(?s)Stopped by SIGUSR1.*scontrol requeue 77", job.finish().succeeded())
+    stopped_at = commands.newest_update(run_dir)
+    assert "requeue" not in submit(stopped_at + 2).finish().succeeded()
+    assert [line["update"] for line in read_metrics(run_dir)] == list(range(1, stopped_at + 3))

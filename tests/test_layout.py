@@ -1,0 +1,69 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import taskdata
+
+PACKAGE = Path(taskdata.__file__).parent
+LAYERS = [
+    {"errors", "encodings", "registry", "config", "keys"},
+    {"storage"},
+    {"planning"},
+    {"loading"},
+    {"tasks"},
+    {"modalities"},
+    {"models"},
+    {"training"},
+    {"demo"},
+    {"cli"},
+    {"train", "__init__"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_each_layer_imports_only_from_those_above_it():
+    upward = [
+        (str(path.relative_to(PACKAGE)), name)
+        for path in PACKAGE.rglob("*.py")
+        for name in imports_of(path)
+        if name.startswith("taskdata.")
+        and LEVEL[name.split(".")[1]]
+        > LEVEL[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+    ]
+    assert upward == []
+
+
+def test_planning_needs_no_library_but_numpy():
+    used = {
+        name.split(".")[0] for path in PACKAGE.glob("planning/*.py") for name in imports_of(path)
+    }
+    assert used - sys.stdlib_module_names == {"numpy", "taskdata"}
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import taskdata",
+        "from taskdata.cli.train import main; main(['--task', 'multimodal_pretraining', '--help'])",
+    ],
+)
+def test_torch_is_not_imported_by(code):
+    check = f"{code}; import sys; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
+
+
+def test_every_public_name_exists_and_is_in_the_docs():
+    docs = "".join(path.read_text() for path in PACKAGE.parent.glob("docs/*.md"))
+    assert all(hasattr(taskdata, name) for name in taskdata.__all__)
+    assert [name for name in taskdata.__all__ if name not in docs] == []

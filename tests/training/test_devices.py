@@ -1,0 +1,94 @@
+"""bfloat16 on the CPU, and the CUDA paths wherever there is a GPU."""
+
+import pytest
+import torch
+
+from taskdata.models.base import model_class
+from taskdata.training.feeder import Feeder
+from taskdata.training.step import loss_row
+from tests.support import commands
+from tests.support.commands import SHARDED, read_metrics, run_training, saved_tensors
+from tests.support.loading import frozen, iterator, make_task
+
+cuda = pytest.mark.cuda
+# Dropout draws differently on each kind of device, and in each precision.
+NO_CHANCE = (
+    "model={encoder_dropout: 0, attention_dropout: 0, post_mlp_drop: 0}",
+    *(f"model.modalities.{mode}.mask_noise_std=0" for mode in ("audio", "image", "text")),
+)
+
+
+def losses(corpus, run_dir, *keys, ranks=1):
+    arguments = [*commands.small_run(corpus, run_dir), f"optimization.update_freq={2 // ranks}"]
+    run_training([*arguments, *NO_CHANCE, *keys], ranks).succeeded()
+    return [line["loss"] for line in read_metrics(run_dir)]
+
+
+@pytest.fixture(scope="module")
+def on_cpu(corpus, tmp_path_factory):
+    return losses(corpus, tmp_path_factory.mktemp("cpu"))
+
+
+@pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=cuda)])
+def test_bf16_stays_near_float32(corpus, tmp_path, on_cpu, cpu):
+    in_bf16 = losses(corpus, tmp_path, "common.bf16=true", f"common.cpu={cpu}")
+    assert in_bf16 != on_cpu
+    assert in_bf16 == pytest.approx(on_cpu, rel=0.02)
+    teacher = saved_tensors(tmp_path)["model.teacher.blocks.0.fc1.weight"]
+    assert not torch.equal(teacher, teacher.bfloat16().float())
+
+
+@cuda
+@pytest.mark.parametrize("keys", [(), (SHARDED,)], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_gpus_give_the_cpus_losses_and_a_checkpoint_for_it(corpus, tmp_path, on_cpu, ranks, keys):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    on_gpu = losses(corpus, tmp_path, "common.cpu=false", *keys, ranks=ranks)
+    assert on_gpu == pytest.approx(on_cpu, rel=5e-3)
+    assert len(losses(corpus, tmp_path, "optimization.max_update=13")) == 13
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+def test_staging_ahead_keeps_each_batch_and_the_state_that_goes_with_it(corpus, device):
+    task = make_task("masked_lm", f"task.data={corpus}/text", "task.tokens_per_sample=8")
+    plain, ahead = iterator(task, max_sentences=4), iterator(task, max_sentences=4)
+    feeder = Feeder(ahead, iter(ahead), torch.device(device), ["padding_mask"])
+    for batch, staged in zip(plain, feeder, strict=True):
+        feeder.stage_next()
+        assert staged.state == plain.state_dict()
+        assert staged.net_input["source"].device.type == device
+        assert frozen(staged.net_input["source"].cpu()) == frozen(batch["net_input"]["source"])
+        assert (
+            staged.net_input["padding_mask"] == batch["net_input"]["padding_mask"].numpy()
+        ).all()
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("model_name", ["data2vec_multi", "masked_lm"])
+def test_forward_and_backward_never_wait_for_the_device(corpus, device, model_name):
+    """A meta tensor has no values, so reading one fails, as does mixing it with a CPU's."""
+    keys = [
+        f"task.text={{data: {corpus}/text, sample_break_mode: eos}}",
+        f"model._name={model_name}",
+    ]
+    if model_name == "masked_lm":
+        keys += ["task.text.skip_masking=false"]
+    else:
+        keys += [f"task.audio={{data: {corpus}/audio, enable_padding: true}}"]
+        keys += [f"task.image={{data: {corpus}/image, precompute_mask_config: {{}}}}"]
+    task, cls = make_task("multimodal_pretraining", *keys), model_class(model_name)
+    model = cls(cls.config_for(task.context.model, task)).to(device)
+    batches = iterator(task)
+    for staged in Feeder(batches, iter(batches), torch.device("cpu"), model.host_inputs):
+        inputs = {**staged.net_input, "source": staged.net_input["source"].to(device)}
+        try:
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("error")
+            loss = model(**inputs)
+            loss.total.backward()
+            model.finish_update()
+            assert loss_row(loss).device.type == device
+        finally:
+            if device == "cuda":
+                torch.cuda.set_sync_debug_mode("default")

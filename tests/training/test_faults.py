@@ -1,0 +1,201 @@
+"""Signals, kills and errors, in real processes."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import commands
+from tests.support.commands import (
+    CUED,
+    FAULTS,
+    Job,
+    differing_tensors,
+    figures,
+    free_port,
+    newest_update,
+    read_metrics,
+    run_training,
+    saved_tensors,
+    start_ranks,
+    start_training,
+    torchrun,
+)
+
+slow = pytest.mark.slow
+ENDLESS = "optimization.max_update=1000000"
+
+
+@pytest.fixture(scope="module")
+def two_ranks(corpus, tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("two_ranks")
+    run_training([*commands.small_run(corpus, run_dir), *CUED], ranks=2).succeeded()
+    return run_dir
+
+
+def assert_saved_on_stopping(run_dir):
+    assert newest_update(run_dir) == read_metrics(run_dir)[-1]["update"] > 0
+    assert not (run_dir / "finished").exists()
+
+
+@pytest.mark.parametrize(
+    ("number", "rank"),
+    [(signal.SIGTERM, 1), pytest.param(signal.SIGUSR1, 0, marks=slow), (signal.SIGINT, 1)],
+)
+def test_a_signal_to_one_rank_has_all_save_and_exit_0(small_run, tmp_path, number, rank):
+    ranks = start_ranks([*small_run, ENDLESS], 2)
+    ranks[0].wait_for("update 3 ")
+    ranks[rank].process.send_signal(number)
+    first, _ = (job.finish().succeeded() for job in ranks)
+    assert f"Stopped by {number.name}" in first
+    assert_saved_on_stopping(tmp_path / "run")
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_ctrl_c_reaches_the_whole_group_and_still_saves(small_run, tmp_path, ranks):
+    arguments = [*small_run, ENDLESS, "dataset.worker_type=process"]
+    job = start_training(arguments, ranks, start_new_session=True)
+    job.wait_for("update 3 ")
+    everyone = job.process.children(recursive=True)
+    os.killpg(job.process.pid, signal.SIGINT)
+    assert "Stopped by SIGINT" in job.finish().output
+    assert_saved_on_stopping(tmp_path / "run")
+    assert all(commands.has_ended(process, within=0) for process in everyone)
+
+
+def test_a_second_ctrl_c_ends_the_run_at_once(small_run):
+    job = start_training([*small_run, *CUED], env={"SIGINT": "0:2", "HANG": "0:2"})
+    job.wait_for("hanging")
+    job.process.send_signal(signal.SIGINT)
+    code, output = job.finish()
+    assert (code, "Traceback" in output) == (130, False)
+
+
+def test_the_time_limit_saves_and_exits_0(train, small_run, tmp_path):
+    output = train(*small_run, "optimization.stop_time_hours=1e-9").succeeded()
+    assert "Stopped by optimization.stop_time_hours after update 1" in output
+    assert_saved_on_stopping(tmp_path / "run")
+
+
+def test_a_stop_during_validation_cuts_it_short_and_the_next_launch_makes_it_up(
+    small_run, tmp_path
+):
+    arguments = [*small_run, *CUED, "task.text={batch_size: 1, tokens_per_sample: 6}"]
+    run_training(arguments, env={"SIGTERM_IN_VALIDATION": "0:13"}).succeeded()
+    assert_saved_on_stopping(tmp_path / "run")
+    assert read_metrics(tmp_path / "run", "valid") == []
+    for _ in range(2):
+        run_training(arguments).succeeded()
+        assert [line["update"] for line in read_metrics(tmp_path / "run", "valid")] == [12] * 3
+        assert (tmp_path / "run/finished").exists()
+
+
+def test_an_error_on_one_rank_ends_all_with_its_message(small_run, monkeypatch):
+    # Rank 2 is in no collective, so no closed socket can be what ends it.
+    monkeypatch.setenv("RAISE", "1:3")
+    monkeypatch.setenv("HANG", "2:3")
+    results = [job.finish() for job in start_ranks([*small_run, *CUED], 3)]
+    assert [code for code, _ in results] == [1, 1, 1]
+    assert all("error: rank 1: ZeroDivisionError: on cue" in output for _, output in results)
+    assert ["Traceback" in output for _, output in results] == [False, True, False]
+
+
+def test_a_second_run_on_the_same_folder_is_refused_on_all_its_ranks(small_run, tmp_path):
+    first = start_training([*small_run, *CUED], env={"HANG": "0:2"})
+    first.wait_for("hanging")
+    config = (tmp_path / "run/config.yaml").read_text()
+    for job in start_ranks(small_run, 2):
+        assert "in use by another run" in job.finish().refused()
+    assert (tmp_path / "run/config.yaml").read_text() == config
+    assert len(read_metrics(tmp_path / "run")) == 1
+
+
+def points(run_dir, *keys):
+    defaults = "common={log_interval: 1, cpu: true}", "task={batch_size: 2, sampler: sequential}"
+    return [FAULTS, "--task=points", *defaults, f"checkpoint.save_dir={run_dir}", *keys]
+
+
+@pytest.mark.parametrize("backend", ["pytorch_ddp", pytest.param("fully_sharded", marks=slow)])
+def test_a_nan_on_one_rank_skips_the_update_on_all_and_names_its_samples(tmp_path, backend):
+    keys = (
+        "task.nan_at=[7]",
+        "optimization.max_update=4",
+        f"distributed_training.ddp_backend={backend}",
+    )
+    assert (
+        "Update 2 (points) has a non-finite" in run_training(points(tmp_path, *keys), 2).succeeded()
+    )
+    lines = read_metrics(tmp_path)
+    assert [line["loss"] is None for line in lines] == [False, True, False, False]
+    assert lines[1]["addresses"] == ["Points[6]", "Points[7]"]
+    saved = saved_tensors(tmp_path)
+    assert saved["optimizer.centre.step"] == 3
+    assert saved["model.centre"].isfinite().all()
+
+
+def test_nans_that_persist_in_one_subtask_stop_the_run(tmp_path):
+    keys = [
+        "task.extra.good={_name: points, batch_size: 1}",
+        f"task.extra.bad={{_name: points, batch_size: 1, nan_at: {list(range(23))}}}",
+        f"checkpoint.save_dir={tmp_path}",
+    ]
+    result = run_training([FAULTS, "--task=multimodal_pretraining", "model._name=centre", *keys])
+    assert '5 updates of "bad" in a row' in result.refused()
+
+
+@slow
+def test_two_torchrun_agents_train_as_one_does(corpus, tmp_path, two_ranks):
+    port, arguments = free_port(), [*commands.small_run(corpus, tmp_path), *CUED]
+    nodes = [
+        Job(
+            [
+                *torchrun(1, "--nnodes", 2, "--node-rank", n, port=port),
+                "-m",
+                "taskdata.train",
+                *arguments,
+            ]
+        )
+        for n in range(2)
+    ]
+    for node in nodes:
+        node.finish().succeeded()
+    assert differing_tensors(tmp_path, two_ranks) == []
+
+
+@slow
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_an_elastic_restart_after_a_killed_worker_changes_nothing(
+    corpus, tmp_path, two_ranks, nodes
+):
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    options = [*rendezvous, "--local-addr", "127.0.0.1", "--nnodes", nodes, "--max-restarts", 3]
+    arguments = [*commands.small_run(corpus, tmp_path), *CUED, "checkpoint.save_interval_updates=5"]
+    command = [*torchrun(2 // nodes, *options), "-m", "taskdata.train", *arguments]
+    jobs = [Job(command, {"KILL": "1:8"}) for _ in range(nodes)]
+    assert "after update 5" in "".join(job.finish().succeeded() for job in jobs)
+    assert differing_tensors(tmp_path, two_ranks) == []
+    assert figures(tmp_path) == figures(two_ranks)
+
+
+@slow
+def test_ranks_do_not_outlive_a_killed_torchrun(small_run):
+    job = start_training([*small_run, ENDLESS], ranks=2)
+    job.wait_for("update 3 ")
+    ranks = job.process.children()
+    job.process.kill()
+    ended = [commands.has_ended(rank, within=60) for rank in ranks]
+    for rank, has_ended in zip(ranks, ended, strict=True):
+        if not has_ended:
+            rank.kill()
+    assert ended == [True, True]
+
+
+@slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_kills_at_random_moments_change_nothing(ranks):
+    soak = [sys.executable, "-m", "tests.soak", "--kills", "4", "--ranks", str(ranks)]
+    result = subprocess.run(soak, cwd=commands.ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "4 kills" in result.stdout

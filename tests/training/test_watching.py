@@ -1,0 +1,42 @@
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.commands import FAULTS, read_metrics, run_training
+from tests.support.loading import iterator, make_task
+
+
+def test_a_line_has_the_updates_rates_padding_and_wait(train, corpus, tmp_path):
+    data = f"task.data={corpus}/audio", "task.enable_padding=true"
+    keys = "optimization.max_update=1", "model.depth=1", f"checkpoint.save_dir={tmp_path}"
+    train("--task=audio_pretraining", *data, *keys).succeeded()
+    (batch,), (line,) = iterator(make_task("audio_pretraining", *data)), read_metrics(tmp_path)
+    assert (line["samples"], line["tokens"]) == (18, batch["ntokens"])
+    assert line["padding_share"] == pytest.approx(batch["net_input"]["padding_mask"].numpy().mean())
+    assert line["samples_per_second"] * line["seconds"] == pytest.approx(18)
+    assert line["tokens_per_second"] * line["seconds"] == pytest.approx(batch["ntokens"])
+    assert 0 < line["data_wait"] < line["seconds"]
+
+
+def test_tensorboard_gets_what_the_file_does(train, small_run, tmp_path):
+    train(*small_run, f"common.tensorboard_logdir={tmp_path}/board").succeeded()
+    events = EventAccumulator(str(tmp_path / "board")).Reload()
+    for split, figure in (("train", "loss"), ("train", "data_wait"), ("valid", "loss")):
+        lines = [
+            line for line in read_metrics(tmp_path / "run", split) if line["subtask"] == "text"
+        ]
+        logged = {event.step: event.value for event in events.Scalars(f"{split}/text/{figure}")}
+        assert logged == pytest.approx({line["update"]: line[figure] for line in lines})
+
+
+def test_tensorboard_without_its_extra_says_what_to_install(train, small_run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
+    assert "pip install tensorboard" in train(*small_run, "common.tensorboard_logdir=x").refused()
+
+
+def test_a_slow_loader_is_pointed_out_once(tmp_path):
+    keys = "task={delay: 0.05, batch_size: 1}", "optimization.max_update=45"
+    output = run_training([FAULTS, "--task=points", *keys, f"checkpoint.save_dir={tmp_path}"])
+    assert output.succeeded().count("The loader is the bottleneck") == 1
+    assert "dataset.worker_type=process" in output.output
