@@ -93,7 +93,10 @@ def test_other_colour_modes_keep_their_colour(tmp_path, image, expected):
 def test_exif_rotation_is_applied(test_data):
     images = [decode(str(path)) for path in sorted(test_data.glob("formats/exif-orientation/*"))]
     assert len(images) == 9
-    assert all(np.abs(image.astype(int) - images[1]).mean() < 3 for image in images)
+    # Each shows its own number and has its own JPEG noise, so none is exactly the upright one.
+    upright = images[1].astype(int)
+    mirrored = np.abs(upright[:, ::-1] - upright).mean()
+    assert max(np.abs(image - upright).mean() for image in images) < mirrored / 10
 
 
 @pytest.mark.parametrize("folder", ["pngsuite", "jpeg", "webp", "tiff", "gif"])

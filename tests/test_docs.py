@@ -1,0 +1,53 @@
+"""The docs' code runs, and their generated page is current."""
+
+import re
+import shlex
+import sys
+
+import pytest
+
+from tests.support.commands import ROOT, Job
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def users_folder(corpus, tmp_path, monkeypatch):
+    names = {"speech": "audio/train", "photos": "image/train", "corpus.txt": "text/train.txt"}
+    for name, target in names.items():
+        (tmp_path / name).symlink_to(corpus / target)
+    (tmp_path / "run.yaml").write_text(blocks("docs/quick-start.md", "yaml")[0])
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_config_reference_is_current():
+    generated = Job([sys.executable, ROOT / "docs/config_reference.py"]).finish().succeeded()
+    assert generated == (ROOT / "docs/config.md").read_text(), "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    links = [(p, link) for p in PAGES for link in re.findall(r"\]\(([^)#]+)", p.read_text())]
+    assert len(links) > 10
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_readmes_loop_runs(users_folder, capsys):
+    exec(blocks("README.md", "python")[0], {})
+    assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {"audio", "text"}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
+def test_training_commands_run(page, users_folder, train):
+    lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines if "taskdata-train" in line]
+    assert commands
+    for command in commands:
+        train(*command[1:], "optimization.max_update=2").succeeded()
+    if "quick-start" in page:
+        names = {}
+        exec(blocks(page, "python")[0], names)
+        assert names["features"].shape == (2, 49, 96)
