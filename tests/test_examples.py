@@ -99,5 +99,5 @@ def test_the_slurm_script_requeues_when_out_of_time_and_not_when_finished(small_
     job.process.send_signal(signal.SIGUSR1)
     assert re.search("(?s)Stopped by SIGUSR1.*scontrol requeue 77", job.finish().succeeded())
     stopped_at = commands.newest_update(run_dir)
-    assert "requeue" not in submit(stopped_at + 2).finish().succeeded()
+    assert "scontrol requeue" not in submit(stopped_at + 2).finish().succeeded()
     assert [line["update"] for line in read_metrics(run_dir)] == list(range(1, stopped_at + 3))

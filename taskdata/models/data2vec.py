@@ -40,7 +40,14 @@ class Data2VecMultiModel(Model):
     cfg: Data2VecMultiConfig
     host_inputs = ("padding_mask", "precomputed_mask")
     architecture_keys = frozenset(
-        {"_name", "num_heads", "dictionary_fingerprint", "feature_encoder_spec", "decoder_residual"}
+        {
+            "_name",
+            "decoder_residual",
+            "dictionary_fingerprint",
+            "feature_encoder_spec",
+            "input_size",
+            "num_heads",
+        }
     )
 
     @classmethod

@@ -48,28 +48,31 @@ def train(node: DictConfig, debug: bool = False) -> bool:
     ranks = join_ranks(
         cfg.common.cpu, _is_sharded(cfg), cfg.distributed_training.distributed_timeout
     )
+    with shared_failures(ranks, debug):
+        finished = _run(node, cfg, ranks, stop)
+        ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
+    ranks.leave()
+    return finished
+
+
+def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
-    with shared_failures(ranks, debug), ExitStack() as stack:
+    with ExitStack() as stack:
         trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
         config_yaml = OmegaConf.to_yaml(node, resolve=True)
         ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
-        finished = trainer.run()
+        finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()
         reason = next(filter(None, ranks.gather(stop.reason)), None)
         if not finished:
             logger.info(
-                "Stopped by %s after update %d. Run the same command to go on.",
-                *(reason, trainer.progress.update),
+                "Stopped by %s after update %d. Run the same command to go on.", reason, update
             )
         elif ranks.is_first:
             run_folder.record_finish(run_dir)
-            logger.info(
-                "Finished after update %d. The run is in %s", trainer.progress.update, run_dir
-            )
+            logger.info("Finished after update %d. The run is in %s", update, run_dir)
             print(f"\n{summary_table(read_metrics(run_dir))}", flush=True)
-        ranks.gather(None)  # Until here, a failure of rank 0 must still reach the others.
-    ranks.leave()
     return finished
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 import uuid
@@ -50,7 +51,11 @@ class Ranks:
         return cast(_Value, self.gather(action() if self.is_first else None)[0])
 
     def leave(self) -> None:
+        """Call this once the model is out of reach."""
         if dist.is_initialized():
+            # If DDP outlived the group, it would free it while holding the GIL, and wait for ever
+            # for a gloo thread that needs the GIL to let go of its last tensors.
+            gc.collect()
             self.gather(None)  # No rank goes while another still needs it.
             dist.destroy_process_group()
 

@@ -39,6 +39,8 @@ class Trainer:
         bottleneck = BottleneckWatch(cfg.dataset)
         if progress.validation_due and self._validate():
             self.state.prune(progress)
+        if progress.validation_due:  # It was cut short again.
+            return False
         while progress.update < self.last_update:
             update = progress.update + 1
             outcome = self.stepper.run(update, self.learning_rate(update))

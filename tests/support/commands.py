@@ -24,7 +24,7 @@ TRAIN = str(Path(sys.executable).with_name("taskdata-train"))
 FAULTS = f"--user-dir={ROOT}/tests/support/faults.py"
 CUED = FAULTS, "model._name=cued"
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
-_TIMEOUT = 300
+_TIMEOUT = 240
 _started = []
 
 
@@ -47,11 +47,11 @@ class Job:
     """A process in the background, whose output can be read while it runs."""
 
     def __init__(self, command, env=None, **options):
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = psutil.Popen(
             list(map(str, command)),
             stdin=subprocess.DEVNULL,
-            stdout=self._log,
+            stdout=self.log,
             stderr=subprocess.STDOUT,
             env={**os.environ, **(env or {})},
             **options,
@@ -60,7 +60,7 @@ class Job:
 
     @property
     def output(self):
-        return Path(self._log.name).read_text()
+        return Path(self.log.name).read_text()
 
     def wait_until(self, condition):
         deadline = time.monotonic() + _TIMEOUT
@@ -87,7 +87,9 @@ class Job:
 
 def end_leftovers():
     while _started:
-        _started.pop().kill()
+        job = _started.pop()
+        job.kill()
+        job.log.close()
 
 
 def free_port():
@@ -139,6 +141,12 @@ def small_run(corpus, run_dir):
         "optimization.max_update=12",
         f"checkpoint.save_dir={run_dir}",
     ]
+
+
+def points(run_dir, *keys):
+    """The arguments of a run of the task `points`, from faults.py."""
+    defaults = "common={log_interval: 1, cpu: true}", "task.batch_size=2"
+    return [FAULTS, "--task=points", *defaults, f"checkpoint.save_dir={run_dir}", *keys]
 
 
 def read_metrics(run_dir, split="train"):

@@ -63,7 +63,11 @@ class CountBatches(taskdata.Evaluator):
 
 
 def test_a_dataset_sampler_and_collator_are_picked_by_name():
-    keys = "task.dataset={_name: squares, count: 4}", "task.sampler=odd_twice", "task.collator=total"
+    keys = (
+        "task.dataset={_name: squares, count: 4}",
+        "task.sampler=odd_twice",
+        "task.collator=total",
+    )
     task = make_task("generic", *keys)
     assert [batch["total"] for batch in iterator(task)] == [2 * (1 + 9)]
     assert [batch["total"] for batch in iterator(task, evaluation=True)] == [0 + 1 + 4 + 9]

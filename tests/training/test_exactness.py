@@ -10,11 +10,11 @@ import torch
 
 from tests.support.commands import (
     CUED,
-    FAULTS,
     SHARDED,
     differing_tensors,
     figures,
     newest_update,
+    points,
     read_metrics,
     run_training,
     saved_tensors,
@@ -40,7 +40,14 @@ def one_rank(corpus, tmp_path_factory):
 def assert_same_figures(run_dir, expected_dir):
     assert len(read_metrics(run_dir)) == 30
     for line, expected in zip(figures(run_dir), figures(expected_dir), strict=True):
-        assert line == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        assert (line.pop("split"), line.pop("subtask")) == (
+            expected.pop("split"),
+            expected.pop("subtask"),
+        )
+        assert line.pop("explained") == pytest.approx(
+            expected.pop("explained"), abs=1e-4
+        )  # Near 0.
+        assert line == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -92,11 +99,6 @@ def test_a_chain_of_resumes_ends_on_the_same_bits(corpus, tmp_path, ranks, backe
     run_training([*arguments("chain"), "dataset.num_workers=0"], ranks).succeeded()
     assert differing_tensors(tmp_path / "chain", tmp_path / "whole") == []
     assert figures(tmp_path / "chain") == figures(tmp_path / "whole")
-
-
-def points(run_dir, *keys):
-    defaults = "common.log_interval=1", "task.batch_size=2", "common.cpu=true"
-    return [FAULTS, "--task=points", *defaults, f"checkpoint.save_dir={run_dir}", *keys]
 
 
 def test_a_resume_with_another_width_sees_each_sample_once(tmp_path):

@@ -16,6 +16,7 @@ from tests.support.commands import (
     figures,
     free_port,
     newest_update,
+    points,
     read_metrics,
     run_training,
     saved_tensors,
@@ -112,15 +113,10 @@ def test_a_second_run_on_the_same_folder_is_refused_on_all_its_ranks(small_run, 
     assert len(read_metrics(tmp_path / "run")) == 1
 
 
-def points(run_dir, *keys):
-    defaults = "common={log_interval: 1, cpu: true}", "task={batch_size: 2, sampler: sequential}"
-    return [FAULTS, "--task=points", *defaults, f"checkpoint.save_dir={run_dir}", *keys]
-
-
 @pytest.mark.parametrize("backend", ["pytorch_ddp", pytest.param("fully_sharded", marks=slow)])
 def test_a_nan_on_one_rank_skips_the_update_on_all_and_names_its_samples(tmp_path, backend):
     keys = (
-        "task.nan_at=[7]",
+        "task={nan_at: [7], sampler: sequential}",
         "optimization.max_update=4",
         f"distributed_training.ddp_backend={backend}",
     )

@@ -3,7 +3,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.commands import FAULTS, read_metrics, run_training
+from tests.support.commands import points, read_metrics, run_training
 from tests.support.loading import iterator, make_task
 
 
@@ -37,6 +37,6 @@ def test_tensorboard_without_its_extra_says_what_to_install(train, small_run, mo
 
 def test_a_slow_loader_is_pointed_out_once(tmp_path):
     keys = "task={delay: 0.05, batch_size: 1}", "optimization.max_update=45"
-    output = run_training([FAULTS, "--task=points", *keys, f"checkpoint.save_dir={tmp_path}"])
+    output = run_training(points(tmp_path, *keys))
     assert output.succeeded().count("The loader is the bottleneck") == 1
     assert "dataset.worker_type=process" in output.output
