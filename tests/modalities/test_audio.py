@@ -138,6 +138,7 @@ def listed(tmp_path):
         ("\n{root}\t\n\nb c/é.wav\t900 \n\na.wav\t700\n\n", "utf-16"),
         ("audio\nb c/é.wav 900\na.wav  700\n", "utf-8"),
         ('"{root}",\npath,frames\n"b c\\é.wav",900.0\n"a.wav";"700"\n', "utf-8"),
+        ("{root}\nb c/é.wav\t9.00E+02\na.wav\t7e2\n", "utf-8"),
         ("/\n{root}/b c/é.wav\t900\n{root}/a.wav\t700\n", "utf-8"),
     ],
 )
@@ -150,6 +151,8 @@ def test_a_manifest_gives_its_rows_in_order_however_it_was_saved(listed, tmp_pat
     ("text", "message"),
     [
         ("{root}\na.wav\t700\n\nb.wav\n", r'train\.tsv:4: expected "path<TAB>frames"'),
+        ("{root}\na.wav\t700.000\n", r"train\.tsv:2: expected"),
+        ("{root}\na.wav\t700\nb.wav\t\uff19\n", r"train\.tsv:3: expected"),
         ("{root}\na.wav\t-700\n", r"train\.tsv:2: expected"),
         ("{root}\na.wav\t700\t3\n", r"train\.tsv:2: expected"),
         ("a.wav\t700\n", r"train\.tsv:1: expected the root folder"),

@@ -116,3 +116,20 @@ def test_moved_files_are_accepted_and_changed_ones_are_not(corpus, tmp_path, nam
     rewrite(tmp_path / "moved")
     with pytest.raises(TaskdataError, match=f'the data of "{name}" has changed'):
         batches_of(tmp_path / "moved").load_state_dict(state)
+
+
+def test_the_order_that_stored_states_refer_to_has_not_changed():
+    """If this fails, stored positions mean other samples: the state needs a new version."""
+    sizes = [100 + number * number for number in range(12)]
+    mix = {"a": {"count": 6, "batch_size": 2}, "b": {"sizes": sizes, "max_tokens": 600}}
+    batches = list(iterator(numbers_task(mix), epoch=2))
+    assert [(batch["subtask"], batch["id"].tolist()) for batch in batches] == [
+        ("b", [8, 6, 9]),
+        ("a", [0, 5]),
+        ("b", [1, 4, 3, 0, 2]),
+        ("a", [3, 2]),
+        ("b", [11]),
+        ("a", [1, 4]),
+        ("b", [7, 5, 10]),
+    ]
+    assert batches[0]["source"][0].tolist() == [0.4441484691099913, 0.14838587242902046]

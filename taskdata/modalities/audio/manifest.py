@@ -21,7 +21,9 @@ from taskdata.storage.index_cache import cached_index
 # A manifest gives no sample rates. If this many files agree on one, all are taken to have it.
 RATES_SAMPLED = 256
 _MAX_DIGITS = 12
-_LOOSE_ROW = re.compile(r"(.*?[^\s,;])[ \t,;]+[\"']?(\d{1,12})(?:[.,]0+)?[\"']?")
+# A spreadsheet may write 16000.0 or 1.6E+04. "16.000" could be either of two numbers.
+_FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
+_LOOSE_ROW = re.compile(rf"(.*?[^\s,;])[ \t,;]+[\"']?({_FRAMES})[\"']?")
 _HEADER_ROW = re.compile(r"[\"']?[^\W\d][\w ]*[\"']?[\t,;] *[\"']?[^\W\d][\w ]*[\"']?")
 _SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ")
 _TAB, _LINE_FEED = 9, 10
@@ -136,7 +138,7 @@ def _tidy(text: str, address: str, first_line: int) -> str:
                 f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. '
                 "Mend the line, or remove the manifest to have the folder scanned."
             )
-        rows.append(f"{_unquote(row[1])}\t{row[2]}\n")
+        rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
     return "".join(rows)
 
 
