@@ -5,6 +5,7 @@ import torch
 
 from taskdata import Modality, TaskdataError
 from taskdata.models.base import model_class
+from taskdata.models.encoders.audio import LogMel
 from taskdata.models.encoders.context import alibi_slopes
 from tests.support.loading import iterator, make_task
 
@@ -140,3 +141,15 @@ def test_alibi_slopes_for_a_head_count_that_is_no_power_of_two():
 def test_a_model_that_cannot_take_the_data_says_why(corpus, override, message):
     with pytest.raises(TaskdataError, match=message):
         build(corpus, override)
+
+
+def test_log_mel_follows_pitch_and_loudness_but_not_phase():
+    def bands(hertz, phase=0.0, gain=1.0):
+        return LogMel(320, 40)(
+            gain * torch.sin(2 * torch.pi * hertz * torch.arange(320) / 16_000 + phase)
+        )
+
+    # Band k is centred at k + 1 of 41 equal steps on the mel scale up to 8 kHz.
+    assert (bands(1000).argmax(), bands(4000).argmax()) == (13, 30)
+    torch.testing.assert_close(bands(1000, phase=1.0), bands(1000), rtol=0, atol=1e-3)
+    assert (bands(1000, gain=10) - bands(1000))[13].item() == pytest.approx(2, abs=1e-3)

@@ -17,6 +17,8 @@ class ConvLayer(NamedTuple):
     channels: int
     kernel: int
     stride: int
+    #: "mel" makes the first layer a fixed log-mel filter bank over windows of `kernel` samples.
+    kind: str = "learned"
 
 
 @lru_cache(maxsize=32)
@@ -30,14 +32,15 @@ def parse_feature_encoder_spec(spec: str) -> tuple[ConvLayer, ...]:
             found = layers(node.left) * min(ast.literal_eval(node.right), _MAX_LAYERS + 1)
         else:
             found = [ConvLayer(*triple) for triple in ast.literal_eval(node)]
-        numbers = [number for layer in found for number in layer]
+        numbers = [number for layer in found for number in layer[:3]]
         if len(found) > _MAX_LAYERS or any(type(n) is not int or n < 1 for n in numbers):
             raise ValueError
         return found
 
     try:
-        if found := layers(ast.parse(spec.strip(), mode="eval").body):
-            return tuple(found)
+        first, *others = layers(ast.parse(spec.strip(), mode="eval").body)
+        if first.kind in ("learned", "mel") and all(layer.kind == "learned" for layer in others):
+            return first, *others
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         pass
     raise ConfigError(
