@@ -63,4 +63,6 @@ while progress.update < cfg.optimization.max_update:
 
 accelerator.save_state(checkpoint)
 batches.close()
+del model  # DDP must go before its process group does, or the exit can hang.
+accelerator.free_memory()
 accelerator.end_training()

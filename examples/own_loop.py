@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 2 examples/own_loop.py task.data=PHOTOS 'optimization.update_freq=[2]'
 """
 
+import gc
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -54,9 +55,10 @@ while update < cfg.optimization.max_update:
 
 if dist.get_rank() == 0:  # The iterator's state is the same on every rank.
     checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    parts = {"model": model, "optimizer": optimizer, "batches": batches}
-    state = {name: part.state_dict() for name, part in parts.items()}
-    torch.save({**state, "update": update}, f"{checkpoint}.draft")
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "update": update}
+    torch.save({**state, "batches": batches.state_dict()}, f"{checkpoint}.draft")
     os.replace(f"{checkpoint}.draft", checkpoint)
 batches.close()
+del model  # DDP must go before its process group does, or the exit can hang.
+gc.collect()
 dist.destroy_process_group()

@@ -25,8 +25,9 @@ first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 # srun passes USR1 to each torchrun, which passes it to its ranks: they save and exit.
 # After TERM, Slurm decides: it requeues a pre-empted job, and not a cancelled one.
 out_of_time=false
+terminated=false
 trap 'out_of_time=true; kill -USR1 "$step"' USR1
-trap : TERM
+trap 'terminated=true' TERM
 
 srun --kill-on-bad-exit=0 torchrun \
     --nnodes "$SLURM_NNODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
@@ -43,7 +44,8 @@ while :; do
     kill -0 "$step" 2>/dev/null || break
 done
 
-if $out_of_time && [ ! -e "$run_dir/finished" ]; then
+# A run that exits 0 unfinished has stopped by itself, as for optimization.stop_time_hours.
+if [ ! -e "$run_dir/finished" ] && ! $terminated && { $out_of_time || [ "$status" = 0 ]; }; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -19,14 +19,21 @@ UPDATES_PER_KILL = 5
 
 def kill_once(job, run_dir, chance):
     """Returns what the run was doing, or None if it finished first."""
-    draft, moment = run_dir / ".saving", chance.choice(["start", "any", "any", "save"])
+
+    def is_saving():
+        return set(run_dir.glob(".saving-*")) - left_over
+
+    left_over, moment = (
+        set(run_dir.glob(".saving-*")),
+        chance.choice(["start", "any", "any", "save"]),
+    )
     if moment == "start":
         time.sleep(chance.uniform(0, 6))
     else:
         job.wait_for("train | update")
         time.sleep(chance.uniform(0, 0.4))
     if moment == "save":
-        job.wait_until(lambda: draft.exists() or job.process.poll() is not None)
+        job.wait_until(lambda: is_saving() or job.process.poll() is not None)
         time.sleep(chance.uniform(0, 0.05))
     code, output = job.kill()
     if code >= 0:
@@ -35,7 +42,7 @@ def kill_once(job, run_dir, chance):
     assert "damaged" not in output, output
     if "train | update" not in output:
         return "while starting"
-    return "during a save" if draft.exists() else "between saves"
+    return "during a save" if is_saving() else "between saves"
 
 
 def soak(root, kills, ranks, backend, seed):

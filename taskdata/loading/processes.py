@@ -14,7 +14,8 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -25,6 +26,8 @@ from taskdata.errors import ConfigError, SampleError, summarise
 from taskdata.loading import tracing
 from taskdata.loading.feed import Batch, Feed
 
+# A scheduler signals every process of a job, and a parent needs its workers to finish its update.
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTING = -2
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[3:]; "
@@ -56,7 +59,7 @@ class WorkerProcess:
         self._unsent = dict(packed)
         self._death: SampleError | None = None
         self._connection, theirs = Pipe()
-        with theirs, tempfile.TemporaryFile(buffering=0) as cell:
+        with theirs, tempfile.TemporaryFile(buffering=0) as cell, _signals_held_back():
             cell.write(_STARTING.to_bytes(8, sys.byteorder, signed=True))
             self._current_sample = mmap.mmap(cell.fileno(), 8)
             descriptors = theirs.fileno(), cell.fileno()
@@ -101,11 +104,21 @@ class WorkerProcess:
         )
 
 
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A child inherits this, which protects it until it gets as far as ignoring them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def serve(socket_descriptor: int, cell_descriptor: int) -> None:
     """The worker's side. It ends when its parent closes the socket, or dies."""
-    # A scheduler signals every process of a job, and the parent needs us to finish its update.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in _IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     os.set_inheritable(socket_descriptor, False)
     connection, cell = Connection(socket_descriptor), mmap.mmap(cell_descriptor, 8)
     tracing.publish_current_sample(cell)

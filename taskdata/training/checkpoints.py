@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +16,10 @@ from typing import Any
 
 import torch
 
+from taskdata import keys
 from taskdata.errors import StateError, TrainingError, summarise
 from taskdata.training.ranks import Ranks
+from taskdata.training.run_folder import write_durably, writing_to
 from taskdata.training.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
@@ -25,7 +28,8 @@ FORMAT_VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"
 BEST_LINK = "checkpoint_best"
 _NAME = re.compile(r"checkpoint_(\d+)")
-_DRAFT, _DISCARDED = ".saving", ".discarded"
+_AMENDMENT = "validated"
+_DRAFT, _DISCARDED = ".saving-", ".discarded"
 
 
 def checkpoint_path(run_dir: Path, update: int) -> Path:
@@ -39,20 +43,36 @@ def list_checkpoints(run_dir: Path) -> list[Path]:
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    return json.loads((checkpoint / STATE).read_bytes())
+    state = json.loads((checkpoint / STATE).read_bytes())
+    # Without its amendment a checkpoint is still whole: its validation is then done again.
+    with suppress(OSError, ValueError):
+        checksum, _, text = (checkpoint / _AMENDMENT).read_text().partition("\n")
+        if checksum == keys.digest(text):
+            state.update(json.loads(text))
+    return state
+
+
+def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
+    text = json.dumps(changes, indent=1)
+    with writing_to(checkpoint / _AMENDMENT):
+        write_durably(checkpoint / _AMENDMENT, f"{keys.digest(text)}\n{text}")
 
 
 def save_checkpoint(
     target: Path, tensors: Mapping[str, torch.Tensor], state: Mapping[str, Any], ranks: Ranks
 ) -> None:
     """All ranks write into a draft folder, which one rename then publishes."""
-    draft = target.parent / _DRAFT
+    # Never the same name twice: a node of a network file system may remember where the last led.
+    draft = target.parent / ranks.on_first(lambda: f"{_DRAFT}{uuid.uuid4().hex}")
 
     def start() -> None:
-        shutil.rmtree(draft, ignore_errors=True)
+        for left_over in target.parent.glob(f"{_DRAFT}*"):
+            shutil.rmtree(left_over, ignore_errors=True)
         draft.mkdir()
 
     def publish(checksums: dict[str, str]) -> None:
+        for name in checksums:
+            os.stat(draft / name)  # Other nodes' files must have reached this folder.
         write_durably(draft / STATE, json.dumps(state, indent=1))
         checksums.update({name: _checksum(draft / name) for name in (STATE, ".metadata")})
         manifest = {"version": FORMAT_VERSION, "sha256": checksums}
@@ -127,13 +147,6 @@ def prune(run_dir: Path, keep: int, best: Path | None) -> None:
             # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
             shutil.rmtree(run_dir / _DISCARDED, ignore_errors=True)
             shutil.rmtree(checkpoint.rename(run_dir / _DISCARDED), ignore_errors=True)
-
-
-def write_durably(path: Path, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:

@@ -26,14 +26,15 @@ _exiting = threading.Lock()
 
 
 @contextmanager
-def shared_failures(ranks: Ranks, debug: bool) -> Iterator[None]:
+def shared_failures(ranks: Ranks, heartbeat_timeout: float, debug: bool) -> Iterator[None]:
     if ranks.store is None:
         yield
         return
     # Connections of their own: the group's may be held by a call that waits.
     reporting, watching = (ranks.store.clone() for _ in range(2))  # type: ignore[attr-defined]
     done = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(watching, done), daemon=True)
+    arguments = watching, ranks, heartbeat_timeout, done
+    watcher = threading.Thread(target=_watch, args=arguments, daemon=True)
     watcher.start()
     try:
         yield
@@ -54,9 +55,19 @@ def _report(store: dist.Store, rank: int, error: BaseException, debug: bool) -> 
     _exit(message, code, trace)
 
 
-def _watch(store: dist.Store, done: threading.Event) -> None:
+def _watch(store: dist.Store, ranks: Ranks, timeout: float, done: threading.Event) -> None:
+    """A rank that is killed reports nothing, so each also listens for its neighbour's heartbeat."""
+    neighbour = (ranks.rank + 1) % ranks.world_size
+    beats, silent_polls = 0, 0
     while not done.wait(_POLL_SECONDS):
         try:
+            store.add(f"heartbeat/{ranks.rank}", 1)
+            before, beats = beats, store.add(f"heartbeat/{neighbour}", 0)
+            # Polls, not the clock: a job that was suspended as a whole has lost no rank.
+            silent_polls = silent_polls + 1 if beats == before else 0
+            if silent_polls * _POLL_SECONDS > timeout:
+                lost = f"rank {neighbour} has shown no sign of life for {timeout:g} seconds."
+                store.compare_set(_KEY, "", json.dumps([lost, 1]))
             failure = store.get(_KEY) if store.check([_KEY]) else None
         except RuntimeError:
             _exit("Lost torchrun or rank 0. Run the same command to go on.", 1)

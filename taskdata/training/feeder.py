@@ -56,12 +56,14 @@ class Feeder:
                     value.record_stream(computing)  # Or the next copy could reuse its memory.
         return staged
 
-    def stage_next(self) -> None:
-        """Call this once the device has work queued, so that the copy overlaps with it."""
+    def stage_next(self) -> float:
+        """Call this once the device has work queued. Returns the seconds waited for data."""
         try:
             self._ahead = self._fetch()
         except Exception as error:
             self._ahead = error  # It belongs to the next batch, which may never be asked for.
+            return 0.0
+        return self._ahead.seconds_waited
 
     def _fetch(self) -> Staged:
         started, batches = time.perf_counter(), self._batches

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +16,7 @@ from taskdata.config.groups import DatasetConfig, RunConfig
 from taskdata.config.schema import build_component
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.loading.inspection import describe_epoch, read_one_sample_of_each, updates_left
+from taskdata.loading.inspection import describe_epoch, try_loading, updates_left
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
 from taskdata.registry import EVALUATORS
@@ -48,7 +49,7 @@ def train(node: DictConfig, debug: bool = False) -> bool:
     ranks = join_ranks(
         cfg.common.cpu, _is_sharded(cfg), cfg.distributed_training.distributed_timeout
     )
-    with shared_failures(ranks, debug):
+    with shared_failures(ranks, cfg.distributed_training.heartbeat_timeout, debug):
         finished = _run(node, cfg, ranks, stop)
         ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
     ranks.leave()
@@ -119,6 +120,7 @@ def _build_trainer(
     stepper = Stepper(parallel, optimizer, feeder, ranks, stop, batches.addresses, seed, clip_norm)
     validator = None
     if valid_batches is not None:
+        progress.validate_on(keys.digest(json.dumps(valid_batches.state_dict(), sort_keys=True)))
         validator = partial(validate, parallel, valid_batches, evaluator, ranks, stop, seed)
     schedule = _learning_rate(cfg, last_update)
     return Trainer(cfg, stepper, schedule, last_update, state, progress, validator, reporter)
@@ -156,7 +158,7 @@ def _open_split(
     batches = task.get_batch_iterator(
         task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
     )
-    read_one_sample_of_each(batches)
+    try_loading(batches)
     return batches
 
 

@@ -40,7 +40,7 @@ def skipped_line(outcome: Outcome) -> Line:
         "subtask": outcome.subtask,
         "loss": None,
         "data_wait": outcome.sums["data_wait"],
-        "skipped": "non-finite loss or gradient",
+        "skipped": outcome.skipped,
         "addresses": outcome.suspects,
     }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import warnings
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,25 +25,42 @@ class ParallelModel:
 
     def __init__(self, model: Model, ranks: Ranks, sharded: bool, bf16: bool) -> None:
         self.model = model
+        self._signature = inspect.signature(model.forward)
         self._device = ranks.device
         self._bf16 = bf16
         self._ddp: DistributedDataParallel | None = None
+        self._buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
+        self._world_size = ranks.world_size
         if sharded:
             _shard(model, ranks)
             return
         model.to(ranks.device)
         if ranks.world_size > 1:
             # Each update leaves the other modalities' encoders unused.
-            self._ddp = DistributedDataParallel(model, find_unused_parameters=True)
+            self._ddp = DistributedDataParallel(
+                model, find_unused_parameters=True, forward_sync_buffers=False
+            )
 
     def syncing(self, sync: bool) -> AbstractContextManager[Any]:
         """Goes around forward and backward. FSDP always syncs, so that gradients stay sharded."""
         return nullcontext() if sync or self._ddp is None else self._ddp.no_sync()
 
+    def share_buffers(self) -> None:
+        """Give all ranks the first one's running statistics, since a checkpoint holds one copy."""
+        for name in self._buffers if self._world_size > 1 else ():
+            dist.broadcast(self.model.get_buffer(name), src=0)
+
     def loss(self, net_input: Mapping[str, Any], key: int) -> Loss:
         """A forward pass, all of whose chance follows from `key`."""
         seed_generators(key, self._device)
         module: nn.Module = self._ddp if self._ddp and self.model.training else self.model
+        try:
+            self._signature.bind(**net_input)
+        except TypeError as error:
+            raise PluginError(
+                f"The model cannot take a net_input with {', '.join(net_input)}: {error}. Name the "
+                "dataset's keys as the model's arguments, such as \"source\"."
+            ) from None
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
             loss = module(**net_input)
         if not isinstance(loss, Loss):

@@ -68,8 +68,14 @@ def join_ranks(force_cpu: bool, needs_group: bool, timeout_seconds: float) -> Ra
         if needs_group:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         return Ranks(0, 1, device)
-    shared, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
-    store = dist.PrefixStore(_name_this_launch(shared, rank, world_size, timeout), shared)
+    try:
+        shared, rank, world_size = next(dist.rendezvous("env://", timeout=timeout))
+        store = dist.PrefixStore(_name_this_launch(shared, rank, world_size, timeout), shared)
+    except (dist.DistError, ValueError) as error:
+        raise ConfigError(
+            f"The ranks could not meet: {str(error).splitlines()[0].rstrip('.')}. "
+            "Check torchrun's arguments, and the log of each node."
+        ) from error
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     return Ranks(rank, world_size, device, store)
 
@@ -103,7 +109,8 @@ def _name_this_launch(store: dist.Store, rank: int, world_size: int, timeout: ti
     while missing := [other for other in waiting if not store.check([f"{own}/joined/{other}"])]:
         if time.monotonic() > deadline:
             raise ConfigError(f"Rank {missing[0]} never joined. Look at the log of its node.")
-        for other in missing:
-            store.set(f"taskdata/answer/{store.get(f'taskdata/asks/{other}').decode()}", own)
+        for question in (f"taskdata/asks/{other}" for other in missing):
+            if store.check([question]):
+                store.set(f"taskdata/answer/{store.get(question).decode()}", own)
         time.sleep(0.02)
     return own

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from taskdata.config.groups import CommonConfig, DatasetConfig
-from taskdata.errors import ConfigError
+from taskdata.errors import ConfigError, summarise
 from taskdata.training.metrics import Line, MetricsFile
 from taskdata.training.step import Outcome
 
@@ -34,7 +34,13 @@ class Reporter(ExitStack):
         self._board = None
         if cfg.tensorboard_logdir:
             # As in metrics.jsonl, what came after the checkpoint is dropped.
-            writer = summary_writer_class()(cfg.tensorboard_logdir, purge_step=update + 1)
+            try:
+                writer = summary_writer_class()(cfg.tensorboard_logdir, purge_step=update + 1)
+            except OSError as error:
+                raise ConfigError(
+                    f"{cfg.tensorboard_logdir}: {summarise(error)}. "
+                    "Set common.tensorboard_logdir to a writable folder."
+                ) from error
             self._board = self.enter_context(writer)
         self._bar = None
         self._losses: dict[str, str] = {}

@@ -37,11 +37,23 @@ class Progress:
     #: Sums over the updates that are not logged yet, by sub-task.
     unlogged: dict[str, dict[str, Any]] = field(default_factory=dict)
     metrics_bytes: int = 0
-    #: A stop came before or during this update's validation.
+    #: This update's validation is still to be done.
     validation_due: bool = False
     best_update: int | None = None
     best_loss: float | None = None
-    nonfinite_in_a_row: dict[str, int] = field(default_factory=dict)
+    #: A fingerprint of the validation batches that `best_loss` was measured on.
+    best_measured_on: str | None = None
+    skipped_in_a_row: dict[str, int] = field(default_factory=dict)
+
+    def validate_on(self, fingerprint: str) -> None:
+        if self.best_measured_on != fingerprint and self.best_loss is not None:
+            logger.warning(
+                "The validation data has changed, so its losses cannot be compared with earlier "
+                "ones. The checkpoint of update %s no longer counts as the best",
+                self.best_update,
+            )
+            self.best_update = self.best_loss = None
+        self.best_measured_on = fingerprint
 
 
 @dataclass
@@ -65,9 +77,15 @@ class RunState:
         tensors = {**model_tensors(self.model), **self._optimizer_tensors()}
         checkpoints.save_checkpoint(target, tensors, state, self.ranks)
         logger.info("Saved %s", target)
-        self.prune(progress)
+        self._prune(progress)
 
-    def prune(self, progress: Progress) -> None:
+    def amend(self, progress: Progress) -> None:
+        """Add to this update's checkpoint what its validation changed."""
+        target = checkpoints.checkpoint_path(self.run_dir, progress.update)
+        self.ranks.on_first(lambda: checkpoints.amend_state(target, {"progress": asdict(progress)}))
+        self._prune(progress)
+
+    def _prune(self, progress: Progress) -> None:
         best = progress.best_update and checkpoints.checkpoint_path(
             self.run_dir, progress.best_update
         )
@@ -92,7 +110,10 @@ class RunState:
         if "reset_optimizer" in resets:
             logger.warning("checkpoint.reset_optimizer: Adam's moments start again from zero")
         else:
-            tensors.update(self._optimizer_tensors())
+            # A weight that was frozen until now has no moments yet.
+            saved = saved_shapes(checkpoint)
+            tensors.update({k: t for k, t in self._optimizer_tensors().items() if k in saved})
+        self.model.num_updates = progress.update
         load_tensors(tensors, checkpoint)
         for path in damaged:
             self.ranks.on_first(partial(checkpoints.set_aside, path))

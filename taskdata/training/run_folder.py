@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from taskdata.errors import ConfigError, TrainingError, summarise
-from taskdata.training.checkpoints import write_durably
 
 CONFIG_FILE = "config.yaml"
 FINISHED_FILE = "finished"
@@ -47,6 +47,13 @@ def record_finish(run_dir: Path) -> None:
     """Lets a job script tell a finished run from one that was asked to stop."""
     with writing_to(run_dir / FINISHED_FILE):
         (run_dir / FINISHED_FILE).touch()
+
+
+def write_durably(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextmanager

@@ -39,8 +39,9 @@ class Outcome:
     sums: dict[str, float]
     #: The model's own figures, each times the count.
     stat_sums: dict[str, float]
-    #: If its loss or gradient was not finite: the addresses of the samples at fault.
-    suspects: list[str] | None
+    #: Why it took no step, if it took none, and the addresses of the samples at fault.
+    skipped: str | None
+    suspects: list[str]
     stop_wanted: bool
 
 
@@ -54,6 +55,8 @@ class Stepper:
     addresses: Callable[[Batch], list[str]]
     seed: int
     clip_norm: float
+    #: The wait for this update's first batch, which the update before it sat through.
+    _waited_ahead: float = 0.0
 
     def run(self, update: int, lr: float) -> Outcome:
         started, ranks, model = time.perf_counter(), self.ranks, self.parallel.model
@@ -68,7 +71,7 @@ class Stepper:
                 loss = self.parallel.loss(staged.net_input, keys.derive(self.seed, update, slot))
                 # Fillers run backward too: the other ranks wait for this one's gradients.
                 (loss.total * (0.0 if batch["filler"] else 1.0)).backward()
-            self.feeder.stage_next()
+            waited_ahead = self.feeder.stage_next()
             waited += staged.seconds_waited
             row = loss_row(loss)
             if not batch["filler"]:
@@ -76,22 +79,27 @@ class Stepper:
             if batch["ends_update"]:
                 break
 
-        own = self._own_row(real, torch.zeros_like(row), waited)
+        own = self._own_row(real, torch.zeros_like(row), [waited, waited_ahead])
         rows = ranks.gather_rows(own).cpu().numpy()  # The one wait for the device in an update.
-        stops, waits, norms = rows[:, :3].T
-        samples, tokens, padded, total, count, *stats = rows[:, 3:].sum(axis=0).tolist()
+        stop_wanted, waited, waited_ahead, norm = rows[:, :4].max(axis=0).tolist()
+        samples, tokens, padded, total, count, *stats = rows[:, 4:].sum(axis=0).tolist()
         # The gradients are means over ranks of sums, and the loss is a mean over the whole count.
         scale = ranks.world_size / count if count else 0.0
-        norm = float(norms[0]) * scale
-        finite = math.isfinite(total) and math.isfinite(norm)
-        if finite and count:
+        norm *= scale
+        skipped = None if count else "nothing to predict"
+        if not math.isfinite(total) or not math.isfinite(norm):
+            skipped = "a non-finite loss or gradient"
+        if not skipped:
             clipping = min(self.clip_norm / (norm + 1e-6), 1) if self.clip_norm else 1
             self.optimizer.step(lr, scale * clipping)
             model.finish_update()
         self.optimizer.clear_gradients()
+        self.parallel.share_buffers()
 
+        seconds = time.perf_counter() - started + self._waited_ahead - waited_ahead
+        self._waited_ahead = waited_ahead
         sums = {"loss": total, "count": count, "samples": samples, "tokens": tokens}
-        sums.update(padded_tokens=padded, grad_norm=norm, data_wait=float(waits.max()))
+        sums.update(padded_tokens=padded, grad_norm=norm, data_wait=waited)
         assert staged.state is not None
         return Outcome(
             update=update,
@@ -101,17 +109,18 @@ class Stepper:
             mode=batch["net_input"]["mode"],
             iterator_state=staged.state,
             lr=lr,
-            sums={**sums, "seconds": time.perf_counter() - started},
+            sums={**sums, "seconds": max(seconds, waited, 1e-9)},
             stat_sums=dict(zip(loss.stats, stats, strict=True)),
-            suspects=None if finite else self._suspects(real),
-            stop_wanted=bool(stops.any()),
+            skipped=skipped,
+            suspects=self._suspects(real) if skipped else [],
+            stop_wanted=bool(stop_wanted),
         )
 
     def _own_row(
-        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, waited: float
+        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, waits: list[float]
     ) -> torch.Tensor:
         device = self.ranks.device
-        wishes = np.array([self.stop.reason is not None, waited], np.float64)
+        wishes = np.array([self.stop.reason is not None, *waits], np.float64)
         sizes = [sum(batch[key] for batch, _ in real) for key in _SIZES]
         norm = self.optimizer.gradient_norm().to(device, torch.float64).reshape(1)
         losses = sum((row for _, row in real), zeros)
@@ -125,7 +134,7 @@ class Stepper:
         )
 
     def _suspects(self, real: list[tuple[Batch, torch.Tensor]]) -> list[str]:
-        """The samples of the batches whose loss is not finite, or of all if only a gradient is."""
+        """The samples of the batches whose loss is not finite, or else of all of them."""
         own = [(bool(row[0].isfinite()), self.addresses(batch)) for batch, row in real]
         batches = [entry for entries in self.ranks.gather(own) for entry in entries]
         at_fault = [entry for entry in batches if not entry[0]] or batches

@@ -90,12 +90,12 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _first_cause(error: dcp.CheckpointException) -> OSError:
+def _first_cause(error: dcp.CheckpointException) -> BaseException:
     failure, _ = next(iter(error.failures.values()))
     cause: BaseException | None = failure
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__context__
-    return cause or OSError(summarise(failure))
+    return cause or failure
 
 
 @contextmanager

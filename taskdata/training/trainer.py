@@ -37,29 +37,25 @@ class Trainer:
         """Train to the last update, or until asked to stop. Returns whether the run is finished."""
         cfg, progress = self.cfg, self.progress
         bottleneck = BottleneckWatch(cfg.dataset)
-        if progress.validation_due and self._validate():
-            self.state.prune(progress)
-        if progress.validation_due:  # It was cut short again.
-            return False
-        while progress.update < self.last_update:
+        if progress.validation_due:
+            self._validate(is_saved=True)
+        while progress.update < self.last_update and not progress.validation_due:
             update = progress.update + 1
             outcome = self.stepper.run(update, self.learning_rate(update))
             self._record(outcome)
             bottleneck.add(outcome)
             self._check_health(outcome)
 
-            if self._is_due(
-                outcome, cfg.dataset.validate_interval, cfg.dataset.validate_interval_updates
-            ):
-                progress.validation_due = self.validator is not None
-            is_best = progress.validation_due and not outcome.stop_wanted and self._validate()
-            stopping = outcome.stop_wanted or progress.validation_due
-            intervals = cfg.checkpoint.save_interval, cfg.checkpoint.save_interval_updates
-            if stopping or is_best or self._is_due(outcome, *intervals):
-                progress.metrics_bytes = self.reporter.metrics.commit() if self.reporter else 0
-                self.state.save(progress)
-            if stopping:
+            validating = cfg.dataset.validate_interval, cfg.dataset.validate_interval_updates
+            saving = cfg.checkpoint.save_interval, cfg.checkpoint.save_interval_updates
+            progress.validation_due = bool(self.validator) and self._is_due(outcome, *validating)
+            # Saved before validating, so that a failure there loses no training.
+            if is_saved := outcome.stop_wanted or self._is_due(outcome, *saving):
+                self.state.save(self._committed())
+            if outcome.stop_wanted:
                 break
+            if progress.validation_due:
+                self._validate(is_saved)
         return progress.update >= self.last_update and not progress.validation_due
 
     def _is_due(self, outcome: Outcome, every_epochs: int, every_updates: int) -> bool:
@@ -73,7 +69,7 @@ class Trainer:
         progress.iterator = outcome.iterator_state
         if self.reporter:
             self.reporter.advance(outcome.epoch)
-        if outcome.suspects is not None:
+        if outcome.skipped:
             self._log([*metrics.take_lines(progress.unlogged), metrics.skipped_line(outcome)])
             return
         metrics.add_update(progress.unlogged, outcome)
@@ -81,45 +77,55 @@ class Trainer:
             self._log(metrics.take_lines(progress.unlogged))
 
     def _check_health(self, outcome: Outcome) -> None:
-        in_a_row, subtask = self.progress.nonfinite_in_a_row, outcome.subtask
-        if outcome.suspects is None:
+        in_a_row, subtask = self.progress.skipped_in_a_row, outcome.subtask
+        if not outcome.skipped:
             in_a_row.pop(subtask, None)
-            if count := outcome.sums["count"]:
-                stats = {name: total / count for name, total in outcome.stat_sums.items()}
-                self.state.model.check_stats(outcome.mode, stats)
+            stats = {
+                name: total / outcome.sums["count"] for name, total in outcome.stat_sums.items()
+            }
+            self.state.model.check_stats(outcome.mode, stats)
             return
         in_a_row[subtask] = in_a_row.get(subtask, 0) + 1
         samples = ", ".join(outcome.suspects[:_ADDRESSES_SHOWN])
         logger.warning(
-            "Update %d (%s) has a non-finite loss or gradient, and is skipped. %s lists its %d "
-            "samples, among them %s",
-            *(outcome.update, subtask, metrics.METRICS_FILE, len(outcome.suspects), samples),
+            "Update %d (%s) has %s, and is skipped. %s lists its samples, among them %s",
+            *(outcome.update, subtask, outcome.skipped, metrics.METRICS_FILE, samples),
         )
         if in_a_row[subtask] >= self.cfg.optimization.max_nonfinite_updates:
+            advice = (
+                ", or lower optimization.lr" if outcome.sums["count"] else ": one may be too short"
+            )
             raise TrainingError(
-                f'{in_a_row[subtask]} updates of "{subtask}" in a row had a non-finite loss or '
-                f"gradient, the last with {samples}. Check those samples, or lower optimization.lr."
+                f'{in_a_row[subtask]} updates of "{subtask}" in a row had {outcome.skipped}, the '
+                f"last with {samples}. Check those samples{advice}."
             )
 
-    def _validate(self) -> bool:
-        """Returns whether the model is the best so far."""
+    def _validate(self, is_saved: bool) -> None:
+        """If a stop cuts it short, the update is saved with its validation still due."""
         progress = self.progress
         figures = self.validator() if self.validator else {}
-        if figures is None:
-            return False
-        progress.validation_due = False
-        where = {"split": self.cfg.dataset.valid_subset, "update": progress.update}
-        self._log(
-            {**where, "epoch": progress.epoch, "subtask": subtask, **own}
-            for subtask, own in figures.items()
-        )
-        loss = statistics.fmean(
-            [own.get("loss", math.nan) for own in figures.values()] or [math.nan]
-        )
-        if not loss < (math.inf if progress.best_loss is None else progress.best_loss):
-            return False
-        progress.best_update, progress.best_loss = progress.update, loss
-        return True
+        if figures is not None:
+            progress.validation_due = False
+            where = {
+                "split": self.cfg.dataset.valid_subset,
+                "update": progress.update,
+                "epoch": progress.epoch,
+            }
+            self._log({**where, "subtask": subtask, **own} for subtask, own in figures.items())
+            loss = statistics.fmean(
+                [own.get("loss", math.nan) for own in figures.values()] or [math.nan]
+            )
+            if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+                progress.best_update, progress.best_loss = progress.update, loss
+        if is_saved:
+            self.state.amend(self._committed())
+        elif progress.validation_due or progress.best_update == progress.update:
+            self.state.save(self._committed())
+
+    def _committed(self) -> Progress:
+        """The progress, once the lines that it counts are on disk."""
+        self.progress.metrics_bytes = self.reporter.metrics.commit() if self.reporter else 0
+        return self.progress
 
     def _log(self, lines: Iterable[metrics.Line]) -> None:
         for line in lines:

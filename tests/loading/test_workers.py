@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from taskdata import TaskdataError
+from taskdata.loading.feed import Feed
+from taskdata.loading.processes import WorkerProcess, pack_feeds
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
@@ -182,3 +184,16 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
     assert len(workers) == 2
     job.process.kill()
     assert all(commands.has_ended(worker, within=60) for worker in workers)
+
+
+def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
+    feeds = {"numbers": Feed(Numbers(4, None), "numbers", training=True)}
+    before = running()[1]
+    worker = WorkerProcess(feeds, pack_feeds(feeds))
+    try:
+        (pid,) = running()[1] - before
+        os.kill(pid, signal.SIGTERM)
+        assert worker.load("numbers", np.arange(4), 0)["nsentences"] == 4
+    finally:
+        worker.kill()
+        worker.close()

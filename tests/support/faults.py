@@ -67,6 +67,22 @@ class PointsTask(taskdata.Task):
         self.datasets[split] = Points(self.cfg)
 
 
+@taskdata.register_model("running_sums")
+class RunningSums(taskdata.Model):
+    """Has buffers that each rank changes in its own way, as a batch norm does."""
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.weight = torch.nn.Parameter(torch.zeros(2))
+        for name in "abcd":
+            self.register_buffer(name, torch.zeros(2))
+
+    def forward(self, source, mode, padding_mask=None):
+        for buffer in self.buffers():
+            buffer += source.sum()
+        return taskdata.Loss((self.weight.sum() - self.a[0].item()).square(), 1)
+
+
 @taskdata.register_model("centre", dataclass=ComponentConfig)
 class Centre(taskdata.Model):
     """One weight, whose loss and gradient a test can work out by hand."""

@@ -89,12 +89,12 @@ def test_when_all_are_damaged_the_run_does_not_start_afresh(train, small_run, ru
 
 
 def test_what_a_kill_leaves_behind_is_cleared_away(train, small_run, run, finished):
-    (run / "checkpoint_00000012").rename(run / ".saving")
+    (run / "checkpoint_00000012").rename(run / ".saving-0")
     with open(run / "metrics.jsonl", "a") as metrics:
         metrics.write('{"split": "train", "upda')
     train(*small_run, EVERY_FOUR).succeeded()
     assert figures(run) == figures(finished)
-    assert not (run / ".saving").exists()
+    assert not (run / ".saving-0").exists()
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -110,7 +110,7 @@ def test_a_save_that_finds_no_room_leaves_the_earlier_ones_whole(small_run, run,
         "Could not save .*14: File too large .*00012 is whole. Make room", result.output
     )
     assert contents(run / "checkpoint_00000012") == before
-    assert (kept(run), (run / ".saving").exists()) == (["12", "4", "8"], False)
+    assert (kept(run), list(run.glob(".saving*"))) == (["12", "4", "8"], [])
 
 
 def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run):
@@ -217,3 +217,36 @@ def test_a_checkpoint_cannot_read_the_environment(run):
 def test_load_model_says_what_it_needs(tmp_path, name, message):
     with pytest.raises(taskdata.TaskdataError, match=message):
         taskdata.load_model(tmp_path / name)
+
+
+def test_a_failure_in_validation_loses_no_training(train, corpus, tmp_path, finished):
+    data = shutil.copytree(corpus, tmp_path / "data")
+    arguments, victim = commands.small_run(data, tmp_path / "run"), data / "image/valid/b/03.png"
+    os.truncate(victim, 200)
+    assert "03.png" in train(*arguments).refused()
+    shutil.copy(corpus / "image/valid/b/03.png", victim)
+    assert "No update is left" in train(*arguments).succeeded()
+    assert figures(tmp_path / "run") == figures(finished)
+
+
+def test_a_damaged_note_of_validation_only_has_it_done_again(train, small_run, run, finished):
+    flip_a_bit(run / "checkpoint_00000012/validated")
+    assert "valid | update 12" in train(*small_run).succeeded()
+    assert "valid | update 12" not in train(*small_run).succeeded()
+    assert figures(run) == figures(finished)
+
+
+def test_other_validation_data_starts_the_search_for_the_best_again(train, small_run, run, corpus):
+    keys = "task.image.valid_subset=train", "optimization.max_update=13"
+    assert "no longer counts as the best" in train(*small_run, *keys).succeeded()
+    assert taskdata.load_model(run / "checkpoint_best").num_updates == 13
+
+
+def test_a_frozen_weight_can_be_set_free_on_a_resume(train, small_run, tmp_path):
+    for update, learned in ((1, False), (3, True)):
+        keys = (
+            f"model.modalities.audio.learned_alibi_scale={learned}",
+            f"optimization.max_update={update}",
+        )
+        train(*small_run, *keys).succeeded()
+    assert saved_tensors(tmp_path / "run")["optimizer.encoders.audio.context.alibi_scale.step"] == 1

@@ -32,7 +32,7 @@ def on_cpu(corpus, tmp_path_factory):
 @pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=cuda)])
 def test_bf16_stays_near_float32(corpus, tmp_path, on_cpu, cpu):
     in_bf16 = losses(corpus, tmp_path, "common.bf16=true", f"common.cpu={cpu}")
-    assert in_bf16 != on_cpu
+    assert in_bf16 != losses(corpus, tmp_path / "float32", f"common.cpu={cpu}")
     assert in_bf16 == pytest.approx(on_cpu, rel=0.02)
     teacher = saved_tensors(tmp_path)["model.teacher.blocks.0.fc1.weight"]
     assert not torch.equal(teacher, teacher.bfloat16().float())

@@ -154,3 +154,29 @@ def test_a_run_folder_can_be_moved(corpus, tmp_path, one_rank):
     shutil.rmtree(moved / "checkpoint_00000030")
     run_training(thirty_updates(corpus, moved, 1)).succeeded()
     assert differing_tensors(moved, one_rank) == []
+
+
+@slow
+@pytest.mark.parametrize("backend", [DDP, SHARDED])
+def test_a_model_with_running_statistics_resumes_on_the_same_bits(tmp_path, backend):
+    for name, last_update in (("whole", 6), ("stopped", 3), ("stopped", 6)):
+        keys = "model._name=running_sums", "lr_scheduler.max_update=6", backend
+        run_training(
+            points(tmp_path / name, *keys, f"optimization.max_update={last_update}"), 2
+        ).succeeded()
+    assert differing_tensors(tmp_path / "whole", tmp_path / "stopped") == []
+
+
+@slow
+def test_a_validation_set_with_fewer_samples_than_ranks_gives_the_same_figures(corpus, tmp_path):
+    for ranks in (1, 3):
+        keys = (
+            f"task.image={{data: {corpus}/image/valid, valid_fraction: 0.01}}",
+            "task.audio_ratio=0",
+            "task.text_ratio=0",
+        )
+        steps = f"optimization={{max_update: 1, update_freq: {3 // ranks}}}"
+        run_training([*small_run(corpus, tmp_path / str(ranks)), *keys, steps], ranks).succeeded()
+    (alone,), (shared,) = (read_metrics(tmp_path / name, "valid") for name in "13")
+    assert alone["samples"] == shared["samples"] == 1
+    assert shared["loss"] == pytest.approx(alone["loss"], rel=1e-5)

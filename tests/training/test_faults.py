@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import commands
+from tests.support import commands, files
 from tests.support.commands import (
     CUED,
     FAULTS,
@@ -195,3 +195,32 @@ def test_kills_at_random_moments_change_nothing(ranks):
     result = subprocess.run(soak, cwd=commands.ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "4 kills" in result.stdout
+
+
+@slow
+def test_a_rank_that_falls_silent_is_named(small_run):
+    ranks = start_ranks([*small_run, ENDLESS, "distributed_training.heartbeat_timeout=8"], 2)
+    ranks[0].wait_for("update 3 ")
+    ranks[1].process.suspend()  # Its sockets stay open, as those of a lost node seem to.
+    code, output = ranks[0].finish()
+    assert (code, "error: rank 1 has shown no sign of life" in output) == (1, True)
+
+
+def test_a_rank_that_never_comes_is_an_error_without_a_traceback(small_run):
+    env = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": "2",
+        "RANK": "0",
+    }
+    result = run_training([*small_run, "distributed_training.distributed_timeout=1"], env=env)
+    assert "The ranks could not meet" in result.refused()
+
+
+def test_an_update_with_nothing_to_predict_is_skipped_and_its_samples_named(train, tmp_path):
+    for number, length in enumerate([8000, 8000, 300]):
+        files.write_audio(tmp_path / f"data/{number}.wav", length)
+    keys = f"task.data={tmp_path}/data", f"checkpoint.save_dir={tmp_path}/run"
+    result = train("--task=audio_pretraining", *keys)
+    assert "2.wav has only 300 samples, and its whole batch is cropped" in result.output
+    assert "in a row had nothing to predict" in result.refused()

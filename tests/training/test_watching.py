@@ -3,7 +3,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.commands import points, read_metrics, run_training
+from tests.support.commands import FAULTS, points, read_metrics, run_training
 from tests.support.loading import iterator, make_task
 
 
@@ -40,3 +40,15 @@ def test_a_slow_loader_is_pointed_out_once(tmp_path):
     output = run_training(points(tmp_path, *keys))
     assert output.succeeded().count("The loader is the bottleneck") == 1
     assert "dataset.worker_type=process" in output.output
+
+
+def test_the_wait_for_a_batch_is_charged_to_its_own_subtask(tmp_path):
+    keys = [
+        f"task.extra.{name}={{_name: points, batch_size: 1, delay: {delay}}}"
+        for name, delay in (("fast", 0), ("slow", 0.2))
+    ]
+    keys += ["model._name=centre", "optimization.max_update=10", f"checkpoint.save_dir={tmp_path}"]
+    run_training([FAULTS, "--task=multimodal_pretraining", *keys]).succeeded()
+    fast, slow = read_metrics(tmp_path)
+    assert slow["seconds"] >= slow["data_wait"] >= 1
+    assert fast["seconds"] < slow["seconds"]
