@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from taskdata.cli.console import is_first_rank, run_command
 from taskdata.cli.key_help import model_help, task_help
 from taskdata.cli.user_dir import import_user_dir
-from taskdata.config.load import config_from, read_sources
+from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.demo import recipe
 from taskdata.errors import ConfigError, suggest
 
@@ -32,9 +32,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="config keys, which win over the file")
-    add("--task", metavar="NAME", help="the task, unless the config has task._name")
-    add("--config", metavar="FILE", help="a YAML config")
-    add("--user-dir", metavar="DIR", help="your own components: a folder or a .py file")
+    add(
+        "--task", metavar="NAME", action="append", help="the task, unless the config has task._name"
+    )
+    add("--config", metavar="FILE", action="append", help="a YAML config; later ones win")
+    add("--user-dir", metavar="DIR", action="append", help="your components: a folder or .py file")
     add("--print-config", action="store_true", help="print the resulting config and exit")
     add("--debug", action="store_true", help="show the traceback of an error")
     add("-h", "--help", action="store_true", help="show this and the task's keys")
@@ -51,10 +53,14 @@ def _run(
             f"There is no flag {unknown[0]}. {suggest(unknown[0], flags)} "
             "Settings are KEY=VALUE, such as optimization.max_update=100."
         )
-    if arguments.user_dir:
-        import_user_dir(arguments.user_dir)
-    named = [f"task._name={arguments.task}"] if arguments.task else []
-    given = read_sources(arguments.config, [*arguments.overrides, *named])
+    for user_dir in arguments.user_dir or []:
+        import_user_dir(user_dir)
+    overriding = task_name(read_sources([], arguments.overrides))
+    tasks: set[str] = {*(arguments.task or []), *([overriding] if overriding else [])}
+    if len(tasks) > 1:
+        raise ConfigError(f"The tasks {' and '.join(sorted(tasks))} are both named. Keep one.")
+    named = [f"task._name={task}" for task in tasks]
+    given = read_sources(arguments.config or [], [*arguments.overrides, *named])
     if arguments.help or arguments.help_model:
         print(
             f"{parser.format_help()}\n{task_help(given)}" if arguments.help else model_help(given)

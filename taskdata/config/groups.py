@@ -71,7 +71,7 @@ class OptimizationConfig:
         0.0, "Save and exit this long after each launch. 0 is off.", at_least=0
     )
     max_nonfinite_updates: int = setting(
-        5, "Stop when this many updates of a sub-task in a row are NaN or infinite.", at_least=1
+        5, "Stop when this many updates of a sub-task in a row are skipped, as for NaN.", at_least=1
     )
 
     def check(self) -> None:
@@ -124,6 +124,8 @@ class CheckpointConfig:
     def check(self) -> None:
         if not self.save_dir:
             raise ConfigError("save_dir is empty. Name a folder.")
+        if "://" in self.save_dir:
+            raise ConfigError("save_dir must be a path, not a URL. Use a mounted file system.")
         if self.keep_interval_updates == 0:
             raise ConfigError("keep_interval_updates=0 would keep none. Give 1 or more, or -1.")
 
@@ -132,6 +134,9 @@ class CheckpointConfig:
 class DistributedTrainingConfig:
     ddp_backend: Literal["pytorch_ddp", "fully_sharded"] = setting(
         "pytorch_ddp", "A whole model on each rank (DDP), or a shard of it (FSDP2)."
+    )
+    heartbeat_timeout: float = setting(
+        60.0, "Seconds without a sign of life after which a rank counts as lost.", at_least=2
     )
     distributed_timeout: float = setting(
         1800.0, "Seconds to wait for another rank before giving up.", above=0

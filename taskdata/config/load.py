@@ -18,13 +18,13 @@ def load_config(
     path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()
 ) -> DictConfig:
     """The typed, checked config of a run: defaults, then the YAML file, then KEY=VALUE in order."""
-    return config_from(read_sources(path, overrides))
+    return config_from(read_sources([] if path is None else [path], overrides))
 
 
-def read_sources(path: str | os.PathLike[str] | None, overrides: Iterable[str]) -> Tree:
+def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[str]) -> Tree:
     if isinstance(overrides, str):
         overrides = [overrides]
-    return merge({} if path is None else read_file(path), *map(read_override, overrides))
+    return merge(*map(read_file, paths), *map(read_override, overrides))
 
 
 def config_from(given: Tree) -> DictConfig:

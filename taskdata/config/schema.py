@@ -10,9 +10,9 @@ import types
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from taskdata.errors import ConfigError, blame
+from taskdata.errors import ConfigError, blame, suggest
 from taskdata.registry import Registry
 
 _BOUNDS = {
@@ -117,7 +117,12 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
     """Check the bounds of every key below `value`, and call each dataclass's own `check`."""
     if dataclasses.is_dataclass(value):
         for name, key in keys_of(type(value)).items():
-            check_values(getattr(value, name), join(path, name), key.bounds)
+            own = getattr(value, name)
+            choices = typing.get_args(key.hint) if typing.get_origin(key.hint) is Literal else ()
+            if choices and own is not None and own not in choices:
+                nearest = suggest(str(own), map(str, choices))
+                raise ConfigError(f'{join(path, name)}: "{own}" is not a choice. {nearest}')
+            check_values(own, join(path, name), key.bounds)
         if callable(check := getattr(value, "check", None)):
             with blame(path):
                 check()

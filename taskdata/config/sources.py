@@ -70,8 +70,12 @@ def merge(*trees: Mapping[str, Any]) -> Tree:
     merged: Tree = {}
     for tree in trees:
         for name, value in tree.items():
+            earlier = merged.get(name)
+            # A component's bare name is short for its _name, and must not displace its keys.
+            if isinstance(value, Scalar) and isinstance(earlier, dict) and "${" not in value.text:
+                value = {"_name": value}
             if isinstance(value, Mapping):
-                earlier = merged.get(name)
+                earlier = {"_name": earlier} if isinstance(earlier, Scalar) else earlier
                 value = merge(earlier if isinstance(earlier, dict) else {}, value)
             merged[name] = value
     return merged

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -79,6 +80,26 @@ def checked_object(node: DictConfig, path: str = "") -> Any:
         built = OmegaConf.to_object(node)
     check_values(built, path)
     return built
+
+
+def conformed(cfg: Any, path: str) -> Any:
+    """A config made by hand, with its paths as text and its dicts as the dataclasses meant."""
+    if isinstance(cfg, DictConfig):
+        return checked_object(cfg, path)
+    if not dataclasses.is_dataclass(cfg) or isinstance(cfg, type):
+        return cfg
+    changes = {}
+    for name, key in keys_of(type(cfg)).items():
+        value = new = getattr(cfg, name)
+        if key.hint is str and isinstance(value, os.PathLike):
+            new = os.fspath(value)
+        elif dataclasses.is_dataclass(key.hint):
+            is_raw = isinstance(value, (dict, str))
+            node = _convert_key(key, value, join(path, name), None) if is_raw else value
+            new = conformed(node, join(path, name))
+        if new is not value:
+            changes[name] = new
+    return dataclasses.replace(cfg, **changes) if changes else cfg
 
 
 def _convert_key(key: Key, value: Any, path: str, default: Any) -> Any:

@@ -65,5 +65,9 @@ class Dataset(ABC):
         """What a model must know of the data. Those that are keys of its encoder fill them."""
         return {}
 
+    def trial_ids(self) -> np.ndarray:
+        """Samples to load before training starts, to find out early that they are not there."""
+        return np.array([0 if self.ids is None else self.ids[0]], np.int64)
+
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 
 
@@ -25,8 +23,7 @@ def updates_left(batches: GroupedEpochBatchIterator, last_epoch: int) -> int:
     return sum(share.updates for at in positions for share in schedule.rest_of_epoch(at).values())
 
 
-def read_one_sample_of_each(batches: GroupedEpochBatchIterator) -> None:
+def try_loading(batches: GroupedEpochBatchIterator) -> None:
     """Finds now, not when its turn comes, that a sub-task's files are not where it says."""
     for feed in batches._feeds.values():
-        first = 0 if feed.dataset.ids is None else feed.dataset.ids[0]
-        feed.load_singly(np.array([first], np.int64))
+        feed.load_singly(feed.dataset.trial_ids())

@@ -14,7 +14,7 @@ from taskdata.errors import blame
 from taskdata.loading.accumulation import AccumulationCheck
 from taskdata.loading.feed import Batch, Feed, as_tensors
 from taskdata.loading.workers import Workers
-from taskdata.planning.schedule import Delivery, Schedule
+from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class GroupedEpochBatchIterator:
         self._evaluation: GroupedEpochBatchIterator | None = None
         self._position = schedule.start_of(epoch)
         self._epoch = epoch
+        self._restored: Position | None = None
         self._updates_delivered = 0
         self._workers: Workers | None = None
         self._deliveries: Iterator[Delivery] | None = None
@@ -100,6 +101,9 @@ class GroupedEpochBatchIterator:
                 self._evaluation.close()
             self._evaluation = self._for_evaluation()
             return self._evaluation.next_epoch_itr()
+        if self._for_evaluation is None and self._position != self._restored:
+            # A loop that was broken off, as by a sanity check, must not shorten the next.
+            self._move_to(self._schedule.start_of(self._position.epoch))
         self._epoch = self._position.epoch
         return EpochLoop(self)
 
@@ -109,11 +113,9 @@ class GroupedEpochBatchIterator:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq`."""
-        self._position = restore_position(state, self._schedule, self._fingerprints)
+        self._restored = restore_position(state, self._schedule, self._fingerprints)
+        self._move_to(self._restored)
         self._epoch = self._position.epoch
-        if self._loading:
-            self.close()
-        self._deliveries = None
 
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
@@ -143,13 +145,17 @@ class GroupedEpochBatchIterator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _move_to(self, position: Position) -> None:
+        if self._loading:
+            self.close()
+        self._position, self._deliveries = position, None
+
     def _next_batch(self) -> Batch | None:
         try:
             if not self._loading:
                 self._load_ahead(1)
             if not self._loading:  # Fractional ratios can leave an epoch with no batch.
-                self._position = self._schedule.start_of(self._position.epoch + 1)
-                self._deliveries = None
+                self._move_to(self._schedule.start_of(self._position.epoch + 1))
                 return None
             delivery, wait = self._loading.popleft()
             self._load_ahead(self._prefetch.depth)

@@ -10,11 +10,9 @@ from taskdata.tasks.base import Task
 
 
 class CorpusTask(Task):
-    def _dataset_config(self, task_cfg: Any) -> Any:
-        """The config to load with, its mask settings completed from the model's."""
+    def _dataset_arguments(self, task_cfg: Any, split: str) -> tuple[Any, str]:
+        """The config to load with, completed from the run's, and the data's name for the split."""
         cfg = task_cfg or self.cfg
-        if cfg.precompute_mask_config is None:
-            return cfg
-        mode = str(self.modality)
-        masks = complete_from_model(cfg.precompute_mask_config, self.context.model, mode)
-        return replace(cfg, precompute_mask_config=masks)
+        if (masks := cfg.precompute_mask_config) is not None:
+            masks = complete_from_model(masks, self.context.model, str(self.modality))
+        return self.context.own_split(replace(cfg, precompute_mask_config=masks), split)

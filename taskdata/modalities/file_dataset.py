@@ -39,6 +39,12 @@ class FileDataset(Dataset):
     def fingerprint(self) -> str:
         return self.files.index.facts["fingerprint"]
 
+    def trial_ids(self) -> np.ndarray:
+        missing = np.array(self.files.index.facts.get("missing", []), np.int64)
+        if self.ids is not None:
+            missing = missing[np.isin(missing, self.ids)]
+        return np.concatenate([super().trial_ids(), missing])
+
     def load(self, ids: np.ndarray) -> list[np.ndarray]:
         return each_sample(ids, self._decode_or_explain, self.address)
 

@@ -62,6 +62,11 @@ class Data2VecMultiModel(Model):
                 "The text has BERT's masks, but data2vec_multi draws its own. "
                 "Set the text task's skip_masking=true."
             )
+        if cfg.supported_modalities and set(cfg.supported_modalities) != settings.keys():
+            raise ConfigError(
+                f"model.supported_modalities is {cfg.supported_modalities}, but the task has "
+                f"{sorted(settings)}. Leave it out: the model takes it from the task."
+            )
         encoders = {}
         for mode in sorted(settings):
             with blame(f'The model needs an encoder for the mode "{mode}"'):
@@ -178,6 +183,7 @@ def _run_frontend(
     encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
 ) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
     """The source with its padding zeroed, its features, and how many of those each row has."""
+    source = source.float() if source.dtype == torch.float64 else source  # NumPy's default.
     if padding_mask is None:
         features = encoder.frontend(source)
         return source, features, np.full(len(source), features.shape[1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import operator
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -138,7 +139,7 @@ def _shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
             f"shard_id is {shard_id} and num_shards is {num_shards}. "
             "Pass the world size, and a rank from 0 to one below it."
         )
-    return num_shards, shard_id
+    return operator.index(num_shards), operator.index(shard_id)
 
 
 def _as_dataset(part: Part) -> Dataset:

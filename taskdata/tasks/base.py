@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from taskdata.config.schema import check_values
+from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, PluginError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -28,6 +30,7 @@ class Task:
     modality: str | None = None
 
     def __init__(self, cfg: Any) -> None:
+        cfg = conformed(cfg, "task")
         if not isinstance(cfg, BatchingConfig):
             raise PluginError(
                 f"{type(self).__name__} got a {type(cfg).__name__} as its config. Derive that from "
@@ -136,7 +139,7 @@ class Task:
             shard_id=shard_id,
             num_workers=first_given(num_workers, defaults.num_workers),
             buffer_size=first_given(data_buffer_size, defaults.data_buffer_size),
-            epoch=epoch or 1,  # fairseq's multimodal task passes 0 for the first.
+            epoch=operator.index(epoch) or 1,  # fairseq's multimodal task passes 0 for the first.
             update_freq=self._update_freq(),
             skip_remainder=first_given(skip_remainder_batch, context.skip_remainder_batch),
             evaluation=evaluation,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from taskdata.config.groups import CommonConfig, DatasetConfig
@@ -53,3 +53,12 @@ class Context:
     model: Any = None
     #: For a sub-task, those that come before it. None for a task that stands alone.
     earlier_subtasks: tuple[Any, ...] | None = None
+
+    def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
+        """A dataset's config with the run's split names filled in, and its name for `split`."""
+        if not hasattr(cfg, "train_subset") or not hasattr(cfg, "valid_subset"):
+            return cfg, split
+        run = self.dataset
+        train, valid = cfg.train_subset or run.train_subset, cfg.valid_subset or run.valid_subset
+        name = {run.valid_subset: valid, run.train_subset: train}.get(split, split)
+        return replace(cfg, train_subset=train, valid_subset=valid), name

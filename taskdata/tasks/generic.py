@@ -30,7 +30,8 @@ class GenericTask(Task):
     """Loads a registered dataset."""
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        self.datasets[split] = build_component(DATASETS, (task_cfg or self.cfg).dataset, split)
+        cfg, name = self.context.own_split((task_cfg or self.cfg).dataset, split)
+        self.datasets[split] = build_component(DATASETS, cfg, name)
 
     @property
     def supported_modalities(self) -> list[str]:

@@ -54,6 +54,15 @@ class MultimodalPretrainingConfig(BatchingConfig):
             yield name, f"extra.{name}", cfg, first_given(cfg.ratio, 1)
 
     def check(self) -> None:
+        for name, cfg in [
+            *((name, getattr(self, name)) for name in _BUILT_IN),
+            *self.extra.items(),
+        ]:
+            if cfg is not None and not isinstance(cfg, TaskConfig):
+                raise ConfigError(
+                    f'"{name}" cannot be a sub-task: its config does not derive from '
+                    "taskdata.TaskConfig. List its own sub-tasks under extra instead."
+                )
         ratios = [ratio for *_, ratio in self.subtasks()]
         if ratios and not any(ratios):
             raise ConfigError("all ratios are zero, so every sub-task is off. Make one positive.")

@@ -138,6 +138,12 @@ def test_a_terminal_gets_a_progress_bar(small_run):
         (["task.update_freq=[2]"], r"task.update_freq is \[2\], but optimization.update_freq"),
         (["--config={tmp}/broken.yaml"], "broken.yaml:2: broken YAML.*Check"),
         (["--config={tmp}/missing.yaml"], "missing.yaml: No such file"),
+        (["--config={tmp}/missing.yaml", "--config={tmp}/empty.txt"], "missing.yaml: No such"),
+        (["task._name=masked_lm"], "masked_lm and multimodal_pretraining are both named"),
+        (["task.audio.data={tmp}/gap.tsv"], "gone.wav does not exist"),
+        (["task.text.random_token_prob=0.2"], "random_token_prob is for BERT's masks"),
+        (["task.text.max_tokens=16"], "or lower task.text.tokens_per_sample"),
+        (["model.supported_modalities=[image]"], "the model takes it from the task"),
         (["--print-confg"], 'Did you mean "--print-config"'),
         (["--user-dir={tmp}/nowhere"], "--user-dir .*nowhere does not exist"),
         (["dataset.valid_subset=dev"], 'No sub-task has the split "dev"'),
@@ -153,6 +159,8 @@ def test_bad_input_exits_2_before_training(train, small_run, tmp_path, arguments
     for name in ("x.wav", "x.jpg", "x.txt"):
         (tmp_path / "bad" / name).write_bytes(b"\xe9 garbage" * 20)
     (tmp_path / "moved.tsv").write_text("/moved\na.wav\t700\n")
+    files.write_audio(tmp_path / "here.wav", 700)
+    (tmp_path / "gap.tsv").write_text(".\nhere.wav\t700\ngone.wav\t700\n")
     (tmp_path / "broken.yaml").write_text("task: {audio: [\n")
     error = train(*small_run, *(text.format(tmp=tmp_path) for text in arguments)).refused()
     assert re.search(message, error), error

@@ -98,6 +98,8 @@ def test_interpolations_aliases_and_merges_work(from_yaml, monkeypatch):
         (["optimization.update_freq=[]"], "update_freq is empty"),
         (["optimization.max_update=1.5"], 'expected a whole number, found "1.5"'),
         (["optimization.max_update=null"], "needs a value"),
+        (["task.extra.more._name=multimodal_pretraining"], '"more" cannot be a sub-task'),
+        (["checkpoint.save_dir=s3://bucket/run"], "must be a path, not a URL"),
         (["common.cpu=maybe"], "expected true or false"),
         (["common=3"], "common is a group"),
         (["common.seed"], "not KEY=VALUE"),
@@ -174,3 +176,10 @@ def test_a_components_dataclass_needs_no_base_of_ours():
     keys = pickle.loads(pickle.dumps(taskdata.setup_task(cfg).cfg.audio.sampler))
     assert isinstance(keys, StrideKeys)
     assert keys.stride == 5
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_bare_name_and_its_keys_join_in_either_order(order):
+    overrides = ["model=data2vec_multi", "model.depth=3"][::order]
+    model = load_config(None, ["task._name=masked_lm", *overrides]).model
+    assert (model._name, model.depth) == ("data2vec_multi", 3)

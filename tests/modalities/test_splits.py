@@ -4,7 +4,7 @@ import pytest
 
 from taskdata import TaskdataError
 from tests.support import files
-from tests.support.loading import iterator, make_task
+from tests.support.loading import frozen, iterator, make_task
 
 TASKS = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
 
@@ -68,3 +68,30 @@ def test_what_is_trained_on_is_never_also_validated_on(corpus, tmp_path, caplog)
     assert "valid is trained on too" in caplog.text
     with pytest.raises(TaskdataError, match='no "valid" split'):
         task.load_dataset("valid")
+
+
+@pytest.mark.parametrize("key", ["dataset.train_subset", "task.train_subset"])
+@pytest.mark.parametrize("mode", TASKS)
+def test_a_train_split_with_another_name_is_treated_as_train_is(corpus, tmp_path, mode, key):
+    def batches(root, *keys):
+        train = "clean" if "dataset.train_subset=clean" in keys else "train"
+        task = make_task(TASKS[mode], f"task.data={root}", *keys, splits=[train, "valid"])
+        return [frozen(list(iterator(task, split))) for split in (train, "valid")]
+
+    usual, renamed = (shutil.copytree(corpus / mode, tmp_path / name) for name in "ab")
+    (train,) = renamed.glob("train*")
+    train.rename(train.with_stem("clean"))
+    assert batches(renamed, f"{key}=clean") == batches(usual)
+    for valid in tmp_path.glob("*/valid*"):
+        valid.rename(valid.with_stem("test"))
+    held = ["task.valid_fraction=0.3"]
+    assert batches(renamed, f"{key}=clean", *held) == batches(usual, *held)
+
+
+def test_a_class_called_train_is_noticed_and_can_be_read_as_a_class(tmp_path, caplog):
+    for name in ("car", "train", "truck"):
+        files.write_image(tmp_path / name / "1.png")
+    make_task("mae_image_pretraining", f"task.data={tmp_path}")
+    assert "not 2 other folders, such as car/" in caplog.text
+    task = make_task("mae_image_pretraining", f"task.data={tmp_path}", "task.train_subset=.")
+    assert task.dataset("train").classes == ["car", "train", "truck"]

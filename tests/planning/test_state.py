@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from taskdata import TaskdataError
@@ -133,3 +134,34 @@ def test_the_order_that_stored_states_refer_to_has_not_changed():
         ("b", [7, 5, 10]),
     ]
     assert batches[0]["source"][0].tolist() == [0.4441484691099913, 0.14838587242902046]
+
+
+def test_validation_starts_afresh_after_a_break_but_not_after_a_restore():
+    whole = frozen(list(iterator(numbers_task(MIX), "valid")))
+    batches = iterator(numbers_task(MIX), "valid", num_workers=2)
+    state = state_after(batches, 2)
+    assert frozen(list(batches)) == whole
+    batches.load_state_dict(state)
+    assert frozen(list(batches)) == whole[2:]
+
+
+def test_numpy_integers_as_arguments_leave_the_state_json():
+    numbers = {"num_shards": np.int64(2), "shard_id": np.int64(1), "epoch": np.int64(3)}
+    assert (
+        state_after(iterator(numbers_task(MIX, "optimization.update_freq=2"), **numbers), 1)[
+            "epoch"
+        ]
+        == 3
+    )
+
+
+def test_a_small_change_anywhere_in_raw_text_is_refused(tmp_path):
+    def batches_of(lines):
+        (tmp_path / "a.txt").write_text("\n".join(lines))
+        return iterator(make_task("masked_lm", f"task.data={tmp_path}/a.txt"))
+
+    lines = ["a b c d e f g h i"] * 100_000
+    state = batches_of(lines).state_dict()
+    lines[1000] = "b a c d e f g h i"
+    with pytest.raises(TaskdataError, match="has changed"):
+        batches_of(lines).load_state_dict(state)

@@ -5,6 +5,7 @@ import pytest
 
 import taskdata
 from taskdata import TaskdataError
+from taskdata.modalities.text.task import MaskedLMConfig, MaskedLMTask
 from tests.support.loading import Numbers, iterator, make_task, numbers_task, task_of
 
 TENS = {"sizes": [10] * 120}
@@ -111,3 +112,21 @@ def test_load_dataset_reads_another_config_when_given_one(corpus):
     other = make_task("multimodal_pretraining", f"task.audio.data={corpus}/audio/valid")
     task.load_dataset("train", task_cfg=other.cfg)
     assert len(task.dataset("train")) == 5
+
+
+def test_a_task_can_be_built_from_a_dataclass_or_a_node_as_in_fairseq(corpus):
+    keys = {
+        "mask_prob": 0.5,
+        "mask_length": 1,
+        "mask_prob_adjust": 0,
+        "inverse_mask": False,
+        "clone_batch": 2,
+    }
+    by_hand = MaskedLMConfig(data=corpus / "text", skip_masking=True, precompute_mask_config=keys)
+    node = taskdata.load_config(None, ["task._name=masked_lm", f"task.data={corpus}/text"]).task
+    for cfg, key in ((by_hand, "precomputed_mask"), (node, "target")):
+        task = MaskedLMTask.setup_task(cfg)
+        task.load_dataset("train")
+        assert key in next(iter(iterator(task)))["net_input"]
+    with pytest.raises(TaskdataError, match='sample_break_mode: "EOS" is not a choice'):
+        MaskedLMTask.setup_task(MaskedLMConfig(sample_break_mode="EOS"))

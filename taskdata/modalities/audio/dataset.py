@@ -67,7 +67,8 @@ class AudioDataset(FileDataset):
     def __init__(self, cfg: AudioConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
         self.cfg = cfg
-        where = find_split(cfg.data, split, cfg.valid_fraction, [".tsv"])
+        where = find_split(cfg, split, [".tsv"])
+        where.voice_doubts()
         self._manifest = None if where.is_folder else where.address
         if where.is_folder:
             files = index_folder(
@@ -82,6 +83,7 @@ class AudioDataset(FileDataset):
         self.sizes = self._cropped(lengths)
         selected = where.select(lambda: labels_of(files.names()))
         super().__init__(files, self._long_enough(lengths, selected, where.address))
+        self._warn_of_ruinous_cropping(lengths if self.ids is None else lengths[self.ids])
 
     def decode(self, index: int) -> np.ndarray:
         try:
@@ -133,6 +135,16 @@ class AudioDataset(FileDataset):
     def _cropped(self, lengths: np.ndarray) -> np.ndarray:
         most = self.cfg.max_sample_size
         return lengths if most is None else np.minimum(lengths, most)
+
+    def _warn_of_ruinous_cropping(self, lengths: np.ndarray) -> None:
+        place = int(lengths.argmin())
+        is_blip = lengths[place] < min(self.cfg.sample_rate, lengths.mean()) / 10
+        if is_blip and not self.cfg.enable_padding:
+            logger.warning(
+                "%s has only %d samples, and its whole batch is cropped to that. "
+                "Set min_sample_size or enable_padding",
+                *(self.address(place if self.ids is None else self.ids[place]), lengths[place]),
+            )
 
     def _long_enough(
         self, lengths: np.ndarray, selected: np.ndarray | None, address: str

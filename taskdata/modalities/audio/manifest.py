@@ -47,9 +47,10 @@ def index_manifest(storage: Storage, address: str, default_rate: int) -> FileLis
 
     def build(draft: Path) -> dict[str, Any]:
         manifest = read_manifest(storage, address)
-        rates = _sample_rates(manifest, _resolve_root(storage, address, manifest.root))
+        rates, missing = _sample_rates(manifest, _resolve_root(storage, address, manifest.root))
         return {
             "root": manifest.root,
+            "missing": missing[:RATES_SAMPLED],
             "names": manifest.names,
             "name_starts": manifest.name_starts,
             "name_ends": manifest.name_ends,
@@ -160,8 +161,9 @@ def _resolve_root(storage: Storage, address: str, root: str) -> str:
     return beside if storage.is_folder(beside) else absolute(root)
 
 
-def _sample_rates(manifest: Manifest, root: str) -> np.ndarray:
-    """Each file's rate, or 0 if no file is there: planning needs none, and loading will say so."""
+def _sample_rates(manifest: Manifest, root: str) -> tuple[np.ndarray, list[int]]:
+    """Each file's rate, or 0, and the rows found missing. Planning can do without their files."""
+    missing: list[int] = []
     storage, count = storage_for(root), len(manifest.frames)
 
     def rate_of(row: int) -> int:
@@ -169,6 +171,7 @@ def _sample_rates(manifest: Manifest, root: str) -> np.ndarray:
         try:
             return probe(source_at(storage, address))[1]
         except FileNotFoundError:
+            missing.append(row)
             return 0
         except Exception as error:
             raise unreadable(address, error) from error
@@ -176,8 +179,10 @@ def _sample_rates(manifest: Manifest, root: str) -> np.ndarray:
     sampled = np.linspace(0, count - 1, min(count, RATES_SAMPLED)).astype(int).tolist()
     rates = set(in_threads(rate_of, sampled, "reading sample rates")) - {0}
     if len(rates) > 1:
-        return np.fromiter(in_threads(rate_of, range(count), "reading sample rates"), np.int64)
-    return np.full(count, max(rates, default=0))
+        found = np.fromiter(in_threads(rate_of, range(count), "reading sample rates"), np.int64)
+    else:
+        found = np.full(count, max(rates, default=0))
+    return found, sorted(set(missing))
 
 
 def _fingerprint(manifest: Manifest) -> str:

@@ -24,4 +24,4 @@ class AudioPretrainingTask(CorpusTask):
     modality = Modality.AUDIO
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        self.datasets[split] = AudioDataset(self._dataset_config(task_cfg), split)
+        self.datasets[split] = AudioDataset(*self._dataset_arguments(task_cfg, split))

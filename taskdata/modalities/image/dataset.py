@@ -63,12 +63,13 @@ class ImageDataset(FileDataset):
         self.cfg = cfg
         if (masks := cfg.precompute_mask_config) and masks.patch_size:
             self._grid = patch_grid(cfg.input_size, masks.patch_size)
-        where = find_split(cfg.data, split, cfg.valid_fraction, [])
+        where = find_split(cfg, split, [])
+        where.voice_doubts()
         files = _index(where)
         super().__init__(files, where.select(lambda: labels_of(files.names())))
 
         # Classes are numbered as in the train split, even if this one lacks some.
-        train = where if split == "train" else find_split(cfg.data, "train", cfg.valid_fraction, [])
+        train = find_split(cfg, cfg.train_split, [])
         own = _class_starts(files)
         known = own if train.address == where.address else _class_starts(_index(train))
         #: The names of the classes, in the order of their labels.

@@ -24,4 +24,4 @@ class MaeImagePretrainingTask(CorpusTask):
     modality = Modality.IMAGE
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        self.datasets[split] = ImageDataset(self._dataset_config(task_cfg), split)
+        self.datasets[split] = ImageDataset(*self._dataset_arguments(task_cfg, split))

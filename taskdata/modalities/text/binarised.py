@@ -22,8 +22,9 @@ _REDO = "Binarise the text again, or point data at the raw text."
 class TokenFile:
     """A memory-mapped pair of `PREFIX.bin` and `PREFIX.idx`. Pickled as its path."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, known_fingerprint: str = "") -> None:
         self.prefix = prefix
+        self._known_fingerprint = known_fingerprint
         try:
             dtype, self.line_lengths = _read_idx(f"{prefix}.idx")
             count = int(self.line_lengths.sum(dtype=np.int64))
@@ -37,10 +38,12 @@ class TokenFile:
             raise DataError(f"{error.filename}: {summarise(error)}. {_REDO}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenFile, (self.prefix,)
+        return TokenFile, (self.prefix, self._known_fingerprint)
 
     def fingerprint(self) -> str:
         """Of evenly spaced pieces, so that it takes no longer for a large file."""
+        if self._known_fingerprint:
+            return self._known_fingerprint
         step = max(len(self.tokens) // _FINGERPRINT_PIECES, _PIECE_TOKENS)
         starts = range(0, len(self.tokens), step)
         pieces = (self.tokens[start : start + _PIECE_TOKENS].astype("<i8") for start in starts)

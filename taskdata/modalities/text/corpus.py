@@ -6,7 +6,7 @@ import itertools
 
 from taskdata.encodings import read_lines
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.modalities.splits import Split, find_split
+from taskdata.modalities.splits import CorpusConfig, Split, find_split
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.raw import DICTIONARY_FILE, RawText
@@ -15,8 +15,8 @@ from taskdata.storage.base import absolute, child, storage_for
 _SUFFIXES = (".idx", ".txt")
 
 
-def find_text(data: str | None, split: str, valid_fraction: float) -> Split:
-    return find_split(data, split, valid_fraction, _SUFFIXES)
+def find_text(cfg: CorpusConfig, split: str) -> Split:
+    return find_split(cfg, split, _SUFFIXES)
 
 
 def open_tokens(where: Split, dictionary: Dictionary) -> dict[str, TokenFile]:
@@ -47,15 +47,15 @@ def given_dictionary(data: str | None, named: str | None) -> Dictionary | None:
 
 
 def choose_dictionary(
-    data: str | None, named: str | None, max_words: int | None, shared: Dictionary | None = None
+    cfg: CorpusConfig, named: str | None, max_words: int | None, shared: Dictionary | None = None
 ) -> Dictionary:
     """The given dictionary, or else the `shared` one, or else one counted from the train split."""
-    dictionary = given_dictionary(data, named)
+    dictionary = given_dictionary(cfg.data, named)
     if dictionary is None:
-        train = find_text(data, "train", 0)
+        train = find_text(cfg, cfg.train_split)
         if train.address.endswith(".idx"):
             raise DataError(
-                f"{data} has binarised text but no {DICTIONARY_FILE}. Copy in the one that it "
+                f"{cfg.data} has binarised text but no {DICTIONARY_FILE}. Copy in the one that it "
                 "was made with, or set dictionary to its path."
             )
         dictionary = shared

@@ -67,13 +67,13 @@ class TextDataset(Dataset):
     """Each sample is `<s>` and a block of tokens."""
 
     mode = Modality.TEXT
-    too_long_advice = "cut them with {key}.shorten_method=random_crop"
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
         self.cfg = cfg
-        where = find_text(cfg.data, split, cfg.valid_fraction)
-        dictionary = dictionary or choose_dictionary(cfg.data, cfg.dictionary, cfg.max_words)
+        where = find_text(cfg, split)
+        where.voice_doubts()
+        dictionary = dictionary or choose_dictionary(cfg, cfg.dictionary, cfg.max_words)
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._bert = _bert_masking(cfg, dictionary)
         self._names, self._files = zip(*open_tokens(where, dictionary).items(), strict=True)
@@ -86,6 +86,11 @@ class TextDataset(Dataset):
             raise DataError(f"{where.address} holds no text: it is empty. Check the path.")
         self.sizes = self._shortened(self._blocks[:, 1] - self._blocks[:, 0] + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
+        self.too_long_advice = "lower {key}.tokens_per_sample"
+        if self._longest > cfg.tokens_per_sample:
+            self.too_long_advice = (
+                "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
+            )
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
         if (selected := where.select(lambda: np.arange(len(self._blocks)))) is not None:
             self.ids = np.flatnonzero(selected).astype(np.uint32)
@@ -160,9 +165,10 @@ def _bert_masking(cfg: TextConfig, dictionary: Dictionary) -> BertMasking | None
         raise ConfigError("precompute_mask_config replaces BERT's masks. Set skip_masking=true.")
     if cfg.skip_masking is False:
         return BertMasking(*probabilities, dictionary.mask(), len(dictionary))
-    if cfg.mask_prob != TextConfig.mask_prob:
-        raise ConfigError(
-            "mask_prob is for BERT's masks, which are off. Set skip_masking=false, or for "
-            "data2vec set model.modalities.text.mask_prob."
-        )
+    for key in ("mask_prob", "leave_unmasked_prob", "random_token_prob"):
+        if getattr(cfg, key) not in (0, getattr(TextConfig, key)):
+            raise ConfigError(
+                f"{key} is for BERT's masks, which are off. Set skip_masking=false. The keys of "
+                "data2vec's masks are under model.modalities.text."
+            )
     return None

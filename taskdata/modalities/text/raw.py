@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import hashlib
 import itertools
 import logging
 from collections import Counter
@@ -73,17 +74,19 @@ class RawText:
     def tokens(self, dictionary: Dictionary) -> TokenFile:
         def build(draft: Path) -> dict[str, Any]:
             dtype, line_lengths, unknown = token_type(len(dictionary)), array.array("q"), 0
+            hasher = hashlib.sha256()
             with open(draft / "text.bin", "wb") as file:
                 for text in self._pieces("binarising"):
                     ids, lengths = _encode(text, dictionary)
                     file.write(ids.astype(dtype).data)
+                    hasher.update(ids.astype("<i8", copy=False).data)
                     line_lengths.extend(lengths)
                     unknown += int((ids == UNK).sum())
             write_idx(draft / "text.idx", np.array(line_lengths), dtype)
-            return {"unknown": unknown}
+            return {"unknown": unknown, "fingerprint": hasher.hexdigest()}
 
         index = cached_index("text", [*self._identity, dictionary.fingerprint], build)
-        tokens = TokenFile(str(index.folder / "text"))
+        tokens = TokenFile(str(index.folder / "text"), index.facts["fingerprint"])
         if index.facts["unknown"] > _MANY_UNKNOWN * len(tokens.tokens):
             logger.warning(
                 "%s: %.0f%% of the tokens are not in the dictionary, and become <unk>",

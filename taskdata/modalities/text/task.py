@@ -31,21 +31,20 @@ class MaskedLMTask(CorpusTask):
     default_model = "masked_lm"
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg = self._dataset_config(task_cfg)
+        cfg, name = self._dataset_arguments(task_cfg, split)
         if cfg.skip_masking is None:
             is_subtask = self.context.earlier_subtasks is not None
             model_masks = getattr(self.context.model, "draws_masks", False)
             cfg = replace(cfg, skip_masking=is_subtask or model_masks)
-        self.datasets[split] = TextDataset(cfg, split, self.dictionary)
+        self.datasets[split] = TextDataset(cfg, name, self.dictionary)
 
     @cached_property
     def dictionary(self) -> Dictionary:
         # Text sub-tasks share an embedding, so raw text takes the dictionary of the first.
         texts = (t for t in self.context.earlier_subtasks or () if isinstance(t, MaskedLMTask))
         shared = next((task.dictionary for task in texts), None)
-        dictionary = choose_dictionary(
-            self.cfg.data, self.cfg.dictionary, self.cfg.max_words, shared
-        )
+        cfg, _ = self.context.own_split(self.cfg, "train")
+        dictionary = choose_dictionary(cfg, cfg.dictionary, cfg.max_words, shared)
         if dictionary is shared:
             logger.info("%s: using the dictionary of the first text sub-task", self.context.key)
         return dictionary
