@@ -24,7 +24,7 @@ TRAIN = str(Path(sys.executable).with_name("taskdata-train"))
 FAULTS = f"--user-dir={ROOT}/tests/support/faults.py"
 CUED = FAULTS, "model._name=cued"
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
-_TIMEOUT = 240
+_TIMEOUT = 600  # Only a guard against hangs: up to eight ranks share two cores.
 _started = []
 
 

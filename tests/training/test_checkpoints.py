@@ -120,18 +120,21 @@ def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run):
     assert "No space left on device. Checkpoints are unharmed" in train(*small_run).refused()
 
 
-def test_the_last_n_and_the_best_are_kept(train, small_run, tmp_path):
-    # With this learning rate, the validation loss goes up and down.
-    keys = "optimization={lr: 0.3, max_update: 14}", "lr_scheduler={min_lr: 0.3, warmup_updates: 0}"
-    saving = "checkpoint={save_interval_updates: 1, keep_interval_updates: 2}"
-    train(*small_run, *keys, saving, "dataset.validate_interval_updates=1").succeeded()
-    run, losses = tmp_path / "run", {}
-    for line in read_metrics(run, "valid"):
-        losses[line["update"]] = losses.get(line["update"], 0) + line["loss"]
-    best = min(losses, key=losses.get)
-    assert best < 13
-    assert sorted(map(int, kept(run))) == [best, 13, 14]
-    assert taskdata.load_model(run / "checkpoint_best").num_updates == best
+@pytest.mark.parametrize("saving", [1, 5])
+def test_the_last_n_and_the_best_are_kept(train, small_run, tmp_path, saving):
+    @taskdata.register_evaluator("lowest_at_the_third")
+    class Scripted(taskdata.Evaluator):
+        calls = 0  # Three for each validation: one for each sub-task.
+
+        def evaluate(self, results):
+            self.calls += 1
+            return {"loss": abs((self.calls + 2) // 3 - 3)}
+
+    keys = "evaluator=lowest_at_the_third", "dataset.validate_interval_updates=1"
+    keeping = f"checkpoint={{save_interval_updates: {saving}, keep_interval_updates: 2}}"
+    train(*small_run, *keys, keeping, "optimization.max_update=7").succeeded()
+    assert kept(tmp_path / "run") == ["3", "6" if saving == 1 else "5", "7"]
+    assert taskdata.load_model(tmp_path / "run/checkpoint_best").num_updates == 3
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_any_split_of_an_update_gives_the_same_losses(corpus, tmp_path, one_rank
 def test_a_checkpoint_resumes_under_the_other_backend_and_any_world_size(
     corpus, tmp_path, one_rank
 ):
-    launches = [(2, SHARDED, 1), (1, DDP, 9), (4, SHARDED, 16), (2, DDP, 24), (1, SHARDED, 30)]
+    launches = [(4, SHARDED, 1), (1, DDP, 9), (2, SHARDED, 16), (2, DDP, 24), (1, SHARDED, 30)]
     for ranks, backend, stop in launches:
         arguments = [*thirty_updates(corpus, tmp_path, ranks), backend]
         run_training(arguments, ranks, env={"SIGTERM": f"0:{stop}"}).succeeded()
