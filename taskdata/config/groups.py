@@ -9,6 +9,8 @@ from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.errors import ConfigError
 from taskdata.registry import EVALUATORS, MODELS, TASKS
 
+WorkerType = Literal["auto", "thread", "process"]
+
 
 @dataclass
 class CommonConfig:
@@ -16,6 +18,7 @@ class CommonConfig:
     log_interval: int = setting(10, "Log each sub-task every this many updates.", at_least=1)
     cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
     bf16: bool = setting(False, "Compute in bfloat16. Weights and the teacher stay float32.")
+    torch_compile: bool = setting(False, "Run the transformer's blocks through torch.compile.")
     no_progress_bar: bool = setting(False, "Print plain lines on a terminal too.")
     tensorboard_logdir: str | None = setting(
         None, "Also log to TensorBoard in this folder. Needs the tensorboard extra."
@@ -35,8 +38,8 @@ class DatasetConfig:
         False, "Leave out samples over max_tokens, and log how many, instead of stopping."
     )
     num_workers: int = setting(2, "Loading workers per rank. 0 loads in the caller.", at_least=0)
-    worker_type: Literal["thread", "process"] = setting(
-        "thread", "Use processes for datasets with a slow __getitem__ written in Python."
+    worker_type: WorkerType = setting(
+        "auto", "auto picks for each sub-task. The batches are the same with any."
     )
     data_buffer_size: int = setting(
         0, "Most batches loaded ahead. 0 means two per worker.", at_least=0

@@ -17,8 +17,12 @@ class Draw:
     """A batch's samples, and a key for each: the only source of chance for a transform."""
 
     ids: np.ndarray
-    keys: np.ndarray
+    pass_key: int
     training: bool
+
+    @property
+    def keys(self) -> np.ndarray:
+        return keys.derive_each(self.pass_key, self.ids)
 
     def uniform(self, count: int, purpose: str) -> np.ndarray:
         """`count` floats in [0, 1) for each sample. Each purpose has numbers of its own."""
@@ -40,6 +44,8 @@ class Dataset(ABC):
     too_long_advice = ""
     #: Such a dataset cannot share a process with other running threads.
     uses_global_generators = False
+    #: Its batches take less time to make than to hand from one thread to another.
+    is_instant = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -71,3 +77,10 @@ class Dataset(ABC):
 
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)
+
+
+class IndexedDataset(Dataset):
+    """Loads from a memory-mapped index, so a worker process needs no array of its own."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "ids": None, "sizes": None}

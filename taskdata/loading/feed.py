@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from taskdata import keys
 from taskdata.errors import DataError, SampleError, summarise
 from taskdata.loading.collators import is_numeric_array
 from taskdata.loading.dataset import Dataset, Draw
@@ -27,7 +27,7 @@ class Feed:
     def make_batch(self, ids: np.ndarray, sample_key: int) -> Batch:
         dataset = self.dataset
         try:
-            batch = dataset.read(Draw(ids, keys.derive_each(sample_key, ids), self.training))
+            batch = dataset.read(Draw(ids, sample_key, self.training))
             self._check_keys(batch, ids)
         except SampleError:
             raise
@@ -40,8 +40,9 @@ class Feed:
         batch["net_input"]["mode"] = self.mode
         if "ntokens" not in batch:
             batch["ntokens"] = len(ids) if dataset.sizes is None else dataset.sizes[ids]
-        ntokens = int(np.asarray(batch["ntokens"]).sum())
-        return {**batch, "id": ids, "nsentences": len(ids), "ntokens": ntokens}
+        if not isinstance(batch["ntokens"], int):
+            batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
+        return {**batch, "id": ids, "nsentences": len(ids)}
 
     def load_singly(self, ids: np.ndarray) -> None:
         """Raises an error that names the first of these samples that cannot be loaded."""
@@ -66,4 +67,15 @@ def as_tensors(batch: Batch) -> Batch:
         elif is_numeric_array(value):
             shareable = value.flags.writeable and value.flags.c_contiguous
             batch[key] = torch.from_numpy(value if shareable else value.copy())
+    return batch
+
+
+def as_arrays(batch: Batch) -> Batch:
+    """The reverse, for crossing between processes, which arrays do without being pickled."""
+    for key, value in batch.items():
+        if isinstance(value, dict):
+            as_arrays(value)
+        elif type(value).__name__ == "Tensor":
+            with suppress(RuntimeError, TypeError):  # NumPy lacks bfloat16, for one.
+                batch[key] = value.numpy()
     return batch

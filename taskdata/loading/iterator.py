@@ -7,10 +7,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
-from taskdata.errors import blame
+from taskdata.config.groups import WorkerType
+from taskdata.errors import SampleError, blame
 from taskdata.loading.accumulation import AccumulationCheck
 from taskdata.loading.feed import Batch, Feed, as_tensors
 from taskdata.loading.workers import Workers
@@ -19,11 +19,13 @@ from taskdata.planning.state import restore_position, save_position
 
 logger = logging.getLogger(__name__)
 
+_INSTANT_PER_PLACE = 64
+
 
 @dataclass(frozen=True)
 class Prefetch:
     num_workers: int
-    use_processes: bool
+    worker_type: WorkerType
     depth: int
 
 
@@ -57,7 +59,8 @@ class GroupedEpochBatchIterator:
         self._updates_delivered = 0
         self._workers: Workers | None = None
         self._deliveries: Iterator[Delivery] | None = None
-        self._loading: deque[tuple[Delivery, Callable[[], Batch]]] = deque()
+        self._loading: deque[tuple[Delivery, Callable[[], Batch], bool]] = deque()
+        self._in_buffer = 0
 
     @property
     def epoch(self) -> int:
@@ -133,6 +136,7 @@ class GroupedEpochBatchIterator:
         """End all threads and processes. The position stays, and a later loop starts new ones."""
         self._deliveries = None
         self._loading.clear()
+        self._in_buffer = 0
         if self._workers is not None:
             self._workers = None
             self._close_workers()
@@ -157,10 +161,14 @@ class GroupedEpochBatchIterator:
             if not self._loading:  # Fractional ratios can leave an epoch with no batch.
                 self._move_to(self._schedule.start_of(self._position.epoch + 1))
                 return None
-            delivery, wait = self._loading.popleft()
+            delivery, wait, took_room = self._loading.popleft()
+            self._in_buffer -= took_room
             self._load_ahead(self._prefetch.depth)
-            with blame(f'In "{delivery.subtask}"'):
+            try:
                 batch = as_tensors(wait())
+            except SampleError:
+                with blame(f'In "{delivery.subtask}"'):
+                    raise
         except BaseException:
             self.close()  # The position has not moved, so a later loop tries this batch again.
             raise
@@ -176,13 +184,18 @@ class GroupedEpochBatchIterator:
     def _load_ahead(self, depth: int) -> None:
         if self._workers is None:
             prefetch = self._prefetch
-            self._workers = Workers(self._feeds, prefetch.num_workers, prefetch.use_processes)
+            self._workers = Workers(self._feeds, prefetch.num_workers, prefetch.worker_type)
             self._close_workers = weakref.finalize(self, self._workers.close)
         if self._deliveries is None:
             self._report_dropped()
             self._deliveries = self._schedule.deliveries(self._position, self._rank)
-        for delivery in islice(self._deliveries, max(depth - len(self._loading), 0)):
-            self._loading.append((delivery, self._workers.start(delivery)))
+        # Instant batches take no room, or a run of them would leave the workers with nothing to do.
+        while self._in_buffer < depth and len(self._loading) < depth * _INSTANT_PER_PLACE:
+            if (delivery := next(self._deliveries, None)) is None:
+                return
+            takes_room = not self._workers.is_instant(delivery.subtask)
+            self._loading.append((delivery, self._workers.start(delivery), takes_room))
+            self._in_buffer += takes_room
 
     def _report_dropped(self) -> None:
         for name, share in self._schedule.rest_of_epoch(self._position).items():

@@ -10,21 +10,21 @@ import mmap
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from contextlib import contextmanager, suppress
 
 import cloudpickle
 import numpy as np
 
 from taskdata.errors import ConfigError, SampleError, summarise
 from taskdata.loading import tracing
-from taskdata.loading.feed import Batch, Feed
+from taskdata.loading.feed import Batch, Feed, as_arrays
+from taskdata.loading.messages import Message, encode, receive, send
 
 # A scheduler signals every process of a job, and a parent needs its workers to finish its update.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -39,26 +39,29 @@ class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the error that its parent raises."""
 
 
-def pack_feeds(feeds: Mapping[str, Feed]) -> dict[str, bytes]:
-    packed = {}
-    for name, feed in feeds.items():
-        try:
-            packed[name] = cloudpickle.dumps(feed)
-        except Exception as error:
-            raise ConfigError(
-                f'The dataset of "{name}" cannot be copied to a worker process: '
-                f"{summarise(error)}. Open files and clients on first use, or set "
-                "dataset.worker_type=thread."
-            ) from error
-    return packed
+class CannotCross(ConfigError):
+    def __init__(self, subtask: str, cause: str) -> None:
+        super().__init__(
+            f'The dataset of "{subtask}" cannot be copied to a worker process: {cause}. '
+            "Have it open its files and clients on first use, from a module that can be imported."
+        )
+
+
+def pack_feed(subtask: str, feed: Feed) -> bytes:
+    try:
+        return cloudpickle.dumps(feed)
+    except Exception as error:
+        raise CannotCross(subtask, summarise(error)) from error
 
 
 class WorkerProcess:
-    def __init__(self, feeds: Mapping[str, Feed], packed: Mapping[str, bytes]) -> None:
+    def __init__(self, feeds: Mapping[str, Feed]) -> None:
         self._feeds = feeds
-        self._unsent = dict(packed)
+        self._feeds_sent: set[str] = set()
         self._death: SampleError | None = None
-        self._connection, theirs = Pipe()
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # Whatever default time-out the user's program has set.
         with theirs, tempfile.TemporaryFile(buffering=0) as cell, _signals_held_back():
             cell.write(_STARTING.to_bytes(8, sys.byteorder, signed=True))
             self._current_sample = mmap.mmap(cell.fileno(), 8)
@@ -71,25 +74,29 @@ class WorkerProcess:
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
 
-    def load(self, subtask: str, ids: np.ndarray, sample_key: int) -> Batch:
+    def load(self, subtask: str, packed: bytes, ids: np.ndarray, sample_key: int) -> Batch:
         if self._death:
             raise self._death
+        news = None if subtask in self._feeds_sent else packed
         try:
-            self._connection.send((subtask, self._unsent.pop(subtask, None), ids, sample_key))
-            batch, message, trace = pickle.loads(self._connection.recv_bytes())
+            send(self._socket, encode((subtask, news, ids, sample_key)))
+            outcome, result, trace = receive(self._socket)
         except (EOFError, OSError):
             self._death = self._explain_death(self._feeds[subtask], ids)
             raise self._death from None
-        if batch is None:
-            raise SampleError(message) from WorkerTraceback(trace)
-        return batch
+        if outcome == "cannot cross":
+            raise CannotCross(subtask, result) from WorkerTraceback(trace)
+        self._feeds_sent.add(subtask)
+        if outcome == "error":
+            raise SampleError(result) from WorkerTraceback(trace)
+        return result
 
     def kill(self) -> None:
         self._process.kill()
 
     def close(self) -> None:
         self._process.wait()
-        self._connection.close()
+        self._socket.close()
         self._current_sample.close()
 
     def _explain_death(self, feed: Feed, ids: np.ndarray) -> SampleError:
@@ -120,28 +127,20 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
     os.set_inheritable(socket_descriptor, False)
-    connection, cell = Connection(socket_descriptor), mmap.mmap(cell_descriptor, 8)
+    parent, cell = socket.socket(fileno=socket_descriptor), mmap.mmap(cell_descriptor, 8)
     tracing.publish_current_sample(cell)
-    packed_feeds: dict[str, bytes] = {}
     feeds: dict[str, Feed] = {}
 
-    def answer(subtask: str, packed: bytes | None, ids: np.ndarray, sample_key: int) -> bytes:
-        if packed is not None:
-            packed_feeds[subtask] = packed
+    def answer(subtask: str, packed: bytes | None, ids: np.ndarray, sample_key: int) -> Message:
         try:
-            if subtask not in feeds:
-                feeds[subtask] = pickle.loads(packed_feeds[subtask])
-                del packed_feeds[subtask]
+            if packed is not None:
+                feeds[subtask] = pickle.loads(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
-            return cloudpickle.dumps((feeds[subtask].make_batch(ids, sample_key), "", ""))
+            return encode(("batch", as_arrays(feeds[subtask].make_batch(ids, sample_key)), ""))
         except Exception as error:
-            message = summarise(error)
-            if not isinstance(error, SampleError):
-                message = f"{message}, in a worker process. Try dataset.worker_type=thread."
-            return pickle.dumps((None, message, traceback.format_exc()))
+            outcome = "error" if isinstance(error, SampleError) else "cannot cross"
+            return encode((outcome, summarise(error), traceback.format_exc()))
 
-    try:
+    with suppress(EOFError, ConnectionError):
         while True:
-            connection.send_bytes(answer(*connection.recv()))
-    except (EOFError, ConnectionError):
-        pass
+            send(parent, answer(*receive(parent)))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from taskdata.errors import SampleError
-from taskdata.loading.dataset import Dataset
+from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.tracing import each_sample
 from taskdata.storage.file_list import FileList
 from taskdata.storage.folders import unreadable
@@ -17,7 +18,7 @@ from taskdata.storage.folders import unreadable
 logger = logging.getLogger(__name__)
 
 
-class FileDataset(Dataset):
+class FileDataset(IndexedDataset):
     def __init__(self, files: FileList, selected: np.ndarray | None) -> None:
         self.files = files
         if selected is not None and not selected.all():
@@ -27,7 +28,7 @@ class FileDataset(Dataset):
             logger.info("%s: passed over %d other files, such as %s", files.root, count, example)
 
     @abstractmethod
-    def decode(self, index: int) -> np.ndarray:
+    def decode(self, index: int) -> Any:
         """One file's content."""
 
     def __len__(self) -> int:
@@ -45,8 +46,21 @@ class FileDataset(Dataset):
             missing = missing[np.isin(missing, self.ids)]
         return np.concatenate([super().trial_ids(), missing])
 
-    def load(self, ids: np.ndarray) -> list[np.ndarray]:
-        return each_sample(ids, self._decode_or_explain, self.address)
+    def load(self, ids: np.ndarray) -> list[Any]:
+        return self.each_file(ids, self.decode)
+
+    def each_file(self, ids: np.ndarray, work: Callable[[int], Any]) -> list[Any]:
+        """`work` on each id, with any error taken for a fault of that file."""
+
+        def explained(index: int) -> Any:
+            try:
+                return work(index)
+            except SampleError:
+                raise
+            except Exception as error:
+                raise unreadable(self.address(index), error) from error
+
+        return each_sample(ids, explained, self.address)
 
     def changed(self, index: int) -> SampleError:
         """The error for a file that is no longer as the index has it."""
@@ -54,15 +68,3 @@ class FileDataset(Dataset):
         return SampleError(
             f"{self.address(index)} has changed since it was indexed. Run again to index it anew."
         )
-
-    def _decode_or_explain(self, index: int) -> np.ndarray:
-        try:
-            return self.decode(index)
-        except SampleError:
-            raise
-        except Exception as error:
-            raise unreadable(self.address(index), error) from error
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Workers need no arrays of their own: they are told the ids, and map the index.
-        return {**vars(self), "ids": None, "sizes": None}

@@ -13,9 +13,10 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import setting
 from taskdata.errors import ConfigError
+from taskdata.loading.collators import padding_mask
 
 _Settings = TypeVar("_Settings", bound="MaskSettings")
-_LAST = np.uint64(2**64 - 1)
+_LAST = np.uint32(2**32 - 1)
 
 
 @dataclass
@@ -69,22 +70,36 @@ def draw_masks(
     counts = np.clip((lengths * share).astype(np.int64), 1, lengths - 1)
     counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
 
-    scores = keys.bits(row_keys, width, "trim") >> np.uint64(2)
+    scores = random_scores(row_keys, width, "trim")
     if side > 1:
         area = side * side if grid else side
         blocks = (lengths * ((share + settings.mask_prob_adjust) / area)).astype(np.int64)
         uncovered = ~_lay_blocks(row_keys, lengths, blocks, side, grid or (1, width))
-        scores |= uncovered.astype(np.uint64) << np.uint64(62)
-    real = np.arange(width) < lengths[:, None]
-    chosen = lowest(scores, counts, real)
-    return real & ~chosen if inverse else chosen
+        scores |= uncovered * np.uint32(1 << 30)
+    padding = padding_mask(lengths, width) if lengths.min() < width else None
+    chosen = lowest(scores, counts, padding)
+    if not inverse:
+        return chosen
+    return ~chosen if padding is None else ~(chosen | padding)
 
 
-def lowest(scores: np.ndarray, counts: np.ndarray, allowed: np.ndarray) -> np.ndarray:
-    """True at the `counts[row]` allowed positions of each row with the lowest uint64 scores."""
-    scores = np.where(allowed, scores, _LAST)
-    last = np.sort(scores, axis=1)[np.arange(len(scores)), np.maximum(counts - 1, 0)]
-    return (scores <= last[:, None]) & allowed & (counts > 0)[:, None]
+def random_scores(row_keys: np.ndarray, width: int, purpose: str) -> np.ndarray:
+    """30 random bits for each position: sorting those is much faster than sorting 64."""
+    pairs = keys.bits(row_keys, (width + 1) // 2, purpose).astype("<u8", copy=False)
+    return pairs.view("<u4")[:, :width] >> np.uint32(2)
+
+
+def lowest(scores: np.ndarray, counts: np.ndarray, barred: np.ndarray | None) -> np.ndarray:
+    """True at each row's `counts` lowest scores, never where `barred`. Ties go to the left."""
+    if barred is not None:
+        scores = scores | barred * _LAST
+    rows, ranked = np.arange(len(scores)), np.sort(scores, axis=1)
+    last = ranked[rows, np.maximum(counts - 1, 0)]
+    chosen = scores <= last[:, None]
+    following = ranked[rows, np.minimum(counts, scores.shape[1] - 1)]
+    for row in np.flatnonzero(last == following):  # A tie at the edge, or a count of none or all.
+        chosen[row, np.argsort(scores[row], kind="stable")[counts[row] :]] = False
+    return chosen
 
 
 def _lay_blocks(
@@ -92,20 +107,21 @@ def _lay_blocks(
 ) -> np.ndarray:
     most = int(blocks.max())
     centres = (keys.uniform(row_keys, most, "blocks") * lengths[:, None]).astype(np.int64)
-    rows, numbers = np.nonzero(np.arange(most) < blocks[:, None])
-    covered = np.zeros((len(row_keys), grid[0] * grid[1]), bool)
-    covered[rows, centres[rows, numbers]] = True
-    covered = _spread(covered.reshape(-1, *grid), side)
-    if grid[0] > 1:
-        covered = _spread(covered.swapaxes(1, 2), side).swapaxes(1, 2)
-    return covered.reshape(len(row_keys), -1)
+    rows, drawn = len(row_keys), np.arange(most) < blocks[:, None]
+    # With rows as the last axis of a grid, each shift moves long runs of memory.
+    covered = np.zeros((grid[0] * grid[1], rows), bool, order="C" if grid[0] > 1 else "F")
+    covered[centres[drawn], np.nonzero(drawn)[0]] = True
+    if grid[0] == 1:
+        return _spread(covered, side).T
+    covered = _spread(_spread(covered.reshape(*grid, rows), side).swapaxes(0, 1), side)
+    return np.ascontiguousarray(covered.swapaxes(0, 1).reshape(-1, rows).T)
 
 
 def _spread(centres: np.ndarray, side: int) -> np.ndarray:
-    """Widens each true position of the last axis to `side` of them."""
-    covered = centres.copy()
+    """Widens each true position of the first axis to `side` of them."""
+    covered = centres.copy(order="K")
     for shift in range(1, side // 2 + 1):
-        covered[..., :-shift] |= centres[..., shift:]
+        covered[:-shift] |= centres[shift:]
     for shift in range(1, side - side // 2):
-        covered[..., shift:] |= centres[..., :-shift]
+        covered[shift:] |= centres[:-shift]
     return covered

@@ -66,15 +66,15 @@ def cut_sorted(sizes: np.ndarray, limits: Limits) -> np.ndarray:
         rows = limits.round_down(_most_rows(sizes[start:], limits.max_tokens, limits.batch_size))
         fitting = count_up_to(sizes, limits.max_tokens // rows) - start
         end = start + max(fitting // rows, 1) * rows
-        runs.append(np.arange(start, end, rows))
+        runs.append(np.arange(start, end, rows, dtype=np.uint32))
         start = end
-    return np.concatenate([*runs, [len(sizes)]])
+    return np.concatenate([*runs, np.array([len(sizes)], np.uint32)])
 
 
 def count_up_to(sizes: np.ndarray, limit: int) -> int:
     """How many of the rising `sizes` are at most `limit`."""
-    # A key of another type would make NumPy convert the whole array for each search.
-    return int(sizes.searchsorted(sizes.dtype.type(min(limit, int(sizes[-1]))), "right"))
+    # NumPy's searchsorted would copy a strided array for each search.
+    return bisect.bisect(sizes, limit, key=int)
 
 
 def _most_rows(sizes: np.ndarray, max_tokens: int, batch_size: int | None) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,11 @@ class Cursor(NamedTuple):
 
     pass_number: int
     batch: int
+
+
+@lru_cache(maxsize=256)
+def _sample_key(key: int, pass_number: int) -> int:
+    return keys.derive(key, "samples", pass_number)
 
 
 class Passes:
@@ -46,7 +52,7 @@ class Passes:
 
     def sample_key(self, pass_number: int) -> int:
         """The key from which each sample's own key in this pass is derived."""
-        return keys.derive(self._key, "samples", pass_number)
+        return _sample_key(self._key, pass_number)
 
     def cursor_after(self, passes: Fraction) -> Cursor:
         """The place after this many passes, rounded up to a batch."""

@@ -16,15 +16,28 @@ from taskdata.registry import register_sampler
 
 # Samples whose sizes differ by at most this share may change places from pass to pass.
 _LIKE_SIZE = 0.005
+_CHUNK = 1 << 16  # Samples whose temporaries stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
 class Samples:
-    """What a sampler draws from: rising `ids`, and `sizes` indexed by id, if there are any."""
+    """What a sampler draws from: `count` rising `ids`, and `sizes` indexed by id, if any."""
 
-    ids: np.ndarray
+    count: int
     sizes: np.ndarray | None = None
+    #: The ids, unless they are all of 0 to `count` - 1, which would be a waste of memory.
+    subset: np.ndarray | None = None
     dataset: Any = None
+
+    @property
+    def ids(self) -> np.ndarray:
+        """A new array each time, free to be shuffled."""
+        return self.ids_between(0, self.count)
+
+    def ids_between(self, start: int, end: int) -> np.ndarray:
+        if self.subset is None:
+            return np.arange(start, min(end, self.count), dtype=np.uint32)
+        return self.subset[start:end].copy()
 
 
 class Sampler(ABC):
@@ -79,12 +92,14 @@ class RandomSampler(Sampler):
     """A new shuffle for each pass."""
 
     def order(self, random: np.random.RandomState) -> np.ndarray:
-        return random.permutation(self.samples.ids)
+        ids = self.samples.ids
+        random.shuffle(ids)
+        return ids
 
     def fixed_count(self) -> int | None:
         if self.samples.sizes is not None and self.limits.max_tokens is not None:
             return None
-        return len(cut_evenly(len(self.samples.ids), self.limits)) - 1
+        return len(cut_evenly(self.samples.count, self.limits)) - 1
 
 
 @register_sampler("length")
@@ -116,25 +131,29 @@ class LengthSampler(Sampler):
     def _layout(self) -> tuple[Batches, list[slice]]:
         if self.samples.sizes is None:
             raise PluginError('The sampler "length" needs a dataset with sizes. Use "random".')
-        ids, sizes = _sort_by_size(self.samples.ids, self.samples.sizes)
+        # Sorting (size, id) as one 64-bit number, in place, is several times faster than argsort.
+        packed = _pack(self.samples, self.samples.sizes)
+        packed.sort()
+        sizes = packed.view("<u4")[1::2]
         bounds = cut_sorted(sizes, self.limits)
-        return Batches(ids, bounds), _buckets(sizes, bounds, self.limits.max_tokens)
+        buckets = _buckets(sizes, bounds, self.limits.max_tokens)
+        return Batches(packed.view("<u4")[::2].copy(), bounds), buckets
 
 
-def _sort_by_size(ids: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sorting (size, id) as one 64-bit number in place is several times faster than argsort."""
-    packed = np.empty(len(ids), "<u8")
-    halves = packed.view("<u4").reshape(-1, 2)
-    halves[:, 0] = ids
-    halves[:, 1] = sizes if len(ids) == len(sizes) else sizes[ids]
-    packed.sort()
-    return halves[:, 0].copy(), halves[:, 1].copy()
+def _pack(samples: Samples, sizes: np.ndarray) -> np.ndarray:
+    packed = np.empty(samples.count, "<u8")
+    for start in range(0, samples.count, _CHUNK):
+        ids = samples.ids_between(start, start + _CHUNK)
+        halves = packed[start : start + _CHUNK].view("<u4")
+        halves[::2] = ids
+        halves[1::2] = sizes[start : start + _CHUNK] if samples.subset is None else sizes[ids]
+    return packed
 
 
 def _buckets(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> list[slice]:
     buckets, start = [], 0
     while start < len(sizes):
-        batch = int(bounds.searchsorted(start, "right")) - 1
+        batch = int(bounds.searchsorted(bounds.dtype.type(start), "right")) - 1
         rows = int(bounds[batch + 1] - bounds[batch])
         # Reach at least into the middle of the next batch, or shuffling would change no batch.
         reach = int(bounds[batch + 1]) + (rows + 1) // 2

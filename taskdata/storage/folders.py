@@ -113,6 +113,7 @@ def index_folder(
         sizes = np.array([file.size for file in listing.files], np.int64)
         return {
             **pack_names(names),
+            "bytes": sizes,
             "headers": columns[:, 1:],
             "fingerprint": keys.digest("\0".join(names), sizes, columns[:, 0]),
             "signature": listing.signature(),

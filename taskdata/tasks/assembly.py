@@ -81,7 +81,9 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
     for part in parts:
         dataset = _as_dataset(part)
         limits = _limits(part, dataset, request)
-        samples = Samples(_usable_ids(part, dataset, limits, request), dataset.sizes, part.dataset)
+        subset = _usable_ids(part, dataset, limits, request)
+        count = len(dataset if subset is None else subset)
+        samples = Samples(count, dataset.sizes, subset, part.dataset)
         feeds[part.name] = Feed(dataset, part.mode, training=not request.evaluation)
         streams[part.name] = _stream(part, samples, limits, request)
         fingerprints[part.name] = _fingerprint(dataset, samples)
@@ -98,7 +100,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
 
     workers = request.num_workers
     depth = (request.buffer_size or 2 * workers) if workers else 0
-    prefetch = Prefetch(workers, request.defaults.worker_type == "process", depth)
+    prefetch = Prefetch(workers, request.defaults.worker_type, depth)
     return GroupedEpochBatchIterator(
         feeds,
         fingerprints,
@@ -175,16 +177,18 @@ def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
     return Limits(max_tokens, batch_size, request.batching(part, "required_batch_size_multiple"))
 
 
-def _usable_ids(part: Part, dataset: Dataset, limits: Limits, request: Request) -> np.ndarray:
+def _usable_ids(
+    part: Part, dataset: Dataset, limits: Limits, request: Request
+) -> np.ndarray | None:
+    """None where all of 0 to len - 1 are."""
     if not 0 < len(dataset) <= MAX_SAMPLES:
         raise DataError(
             f"{part.key} has {len(dataset):,} samples, and needs from 1 to {MAX_SAMPLES:,}. "
             "Check its data."
         )
-    ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
     if dataset.sizes is None:
-        return ids
-    sizes = dataset.sizes if dataset.ids is None else dataset.sizes[ids]
+        return dataset.ids
+    sizes = dataset.sizes if dataset.ids is None else dataset.sizes[dataset.ids]
     if sizes.dtype.kind not in "iu" or sizes.min() < 0:
         raise DataError(f"{part.key}: the dataset's sizes must be integers of at least 0.")
     most, limit_name = min(
@@ -193,7 +197,8 @@ def _usable_ids(part: Part, dataset: Dataset, limits: Limits, request: Request) 
         (MAX_SIZE, "the largest size supported"),
     )
     if sizes.max() <= most:
-        return ids
+        return dataset.ids
+    ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
     fits = sizes <= most
     too_long, longest = len(ids) - int(fits.sum()), int(sizes.argmax())
     if not request.ignore_invalid or too_long == len(ids):
@@ -244,8 +249,8 @@ def _stream(part: Part, samples: Samples, limits: Limits, request: Request) -> S
 
 
 def _fingerprint(dataset: Dataset, samples: Samples) -> str:
-    sizes = b"" if samples.sizes is None else samples.sizes.astype("<u4", copy=False)
-    # Most splits have every id, and then their number says it all.
-    all_ids = samples.ids[-1] == len(samples.ids) - 1
-    ids = str(len(samples.ids)) if all_ids else samples.ids.astype("<u4", copy=False)
-    return keys.digest(dataset.fingerprint(), ids, sizes)
+    arrays = (
+        b"" if array is None else array.astype("<u4", copy=False)
+        for array in (samples.subset, samples.sizes)
+    )
+    return keys.digest(dataset.fingerprint(), str(samples.count), *arrays)

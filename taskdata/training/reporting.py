@@ -119,14 +119,14 @@ class BottleneckWatch:
             return
         if (share := sum(self._waits.values()) / self._seconds) > self._TOO_MUCH:
             self._warned = True
-            processes = ", set dataset.worker_type=process for a __getitem__ dataset"
+            processes = ", try dataset.worker_type=process"
             logger.warning(
                 "The loader is the bottleneck: %.0f%% of the time goes to waiting for data, mostly "
                 'for "%s". Raise dataset.num_workers (now %d)%s, or put the data on a faster disk.',
                 100 * min(share, 1),
                 self._waits.most_common(1)[0][0],
                 self._cfg.num_workers,
-                processes if self._cfg.worker_type == "thread" else "",
+                processes if self._cfg.worker_type != "process" else "",
             )
         self._seconds, self._waits = 0.0, Counter()
 

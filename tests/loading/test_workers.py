@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import random
 import signal
@@ -12,8 +13,9 @@ import pytest
 import torch
 
 from taskdata import TaskdataError
+from taskdata.loading import workers
 from taskdata.loading.feed import Feed
-from taskdata.loading.processes import WorkerProcess, pack_feeds
+from taskdata.loading.processes import WorkerProcess, pack_feed
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
@@ -58,7 +60,9 @@ def all_modalities(corpus, *overrides):
     return make_task("multimodal_pretraining", *keys, *overrides)
 
 
-@pytest.mark.parametrize(("kind", "count"), [("thread", 1), ("thread", 3), ("process", 2)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("auto", 2), ("thread", 1), ("thread", 3), ("process", 2)]
+)
 def test_any_workers_give_the_same_tensors_and_close_leaves_none(corpus, kind, count):
     alone, before = iterator(all_modalities(corpus), num_workers=0), running()
     task = all_modalities(corpus, f"dataset.worker_type={kind}")
@@ -189,11 +193,47 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
 def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
     feeds = {"numbers": Feed(Numbers(4, None), "numbers", training=True)}
     before = running()[1]
-    worker = WorkerProcess(feeds, pack_feeds(feeds))
+    worker = WorkerProcess(feeds)
     try:
         (pid,) = running()[1] - before
         os.kill(pid, signal.SIGTERM)
-        assert worker.load("numbers", np.arange(4), 0)["nsentences"] == 4
+        assert (
+            worker.load("numbers", pack_feed("numbers", feeds["numbers"]), np.arange(4), 0)[
+                "nsentences"
+            ]
+            == 4
+        )
     finally:
         worker.kill()
         worker.close()
+
+
+class Slow(Noisy):
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return {**super().__getitem__(index), "half": torch.ones(2).bfloat16(), "pid": os.getpid()}
+
+
+class SlowAndLocked(Slow):
+    def __init__(self):
+        self.lock = threading.Lock()
+
+
+class SlowAndUnreadable(Slow):
+    def __reduce__(self):
+        return importlib.import_module, ("a_module_that_workers_lack",)
+
+
+@pytest.mark.parametrize("dataset", [Slow, SlowAndLocked, SlowAndUnreadable])
+def test_a_slow_getitem_moves_to_processes_if_it_can_and_its_batches_stay_the_same(
+    dataset, monkeypatch, caplog
+):
+    monkeypatch.setattr(workers, "_START_SECONDS", 0)
+    with iterator(task_of(dataset()), max_sentences=2) as batches:
+        delivered = list(batches)
+    assert (delivered[-1]["pid"][0] != os.getpid()) == (dataset is Slow)
+    assert caplog.text.count("cannot be copied to a worker process") == (dataset is not Slow)
+    expected = iterator(task_of(dataset()), max_sentences=2, num_workers=0)
+    for batch, reference in zip(delivered, expected, strict=True):
+        assert torch.equal(batch["source"], reference["source"])
+        assert torch.equal(batch["half"], reference["half"])

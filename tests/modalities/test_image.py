@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from taskdata import Draw, TaskdataError, keys
+from taskdata import Draw, TaskdataError
 from taskdata.modalities.image.crops import random_boxes
 from taskdata.modalities.image.decoding import decode
 from tests.support import files
@@ -19,7 +19,7 @@ def epoch(data, *overrides, **arguments):
 
 
 def boxes_for(width, height, count=4000):
-    draw = Draw(np.arange(count), keys.derive_each(1, np.arange(count)), training=True)
+    draw = Draw(np.arange(count), 1, training=True)
     return random_boxes(np.tile([width, height], (count, 1)), 0.2, draw).T
 
 
@@ -29,7 +29,9 @@ def test_validation_takes_a_normalised_centre_crop(tmp_path):
     crop = Image.open(path).crop((88, 16, 312, 240)).resize((112, 112), Image.Resampling.BICUBIC)
     expected = (np.asarray(crop) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     actual = batch["net_input"]["source"][0].permute(1, 2, 0).numpy()
-    assert np.abs(actual - expected).max() < 1e-5
+    levels = np.abs(actual - expected) * [0.229, 0.224, 0.225] * 255
+    assert levels.max() < 2.01  # torch and Pillow round their filters differently.
+    assert np.median(levels) < 1e-3
 
 
 def test_random_crops_span_the_scales_and_aspects_and_stay_inside():

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import keys
-from taskdata.modalities.masking import MaskSettings, draw_masks
+from taskdata.modalities.masking import MaskSettings, draw_masks, lowest
 
 
 def sample_keys(count):
@@ -60,3 +60,9 @@ def test_clones_have_masks_of_their_own():
     settings = MaskSettings(0.8, 3, 0.07, True, 16)
     mask = draw_masks(sample_keys(4), np.full(4, 196), 196, settings, (14, 14))
     assert len(np.unique(mask, axis=0)) == 64
+
+
+def test_counts_stay_exact_when_scores_tie():
+    scores = np.array([[5, 5, 5, 5], [7, 1, 7, 7], [3, 2, 1, 0], [3, 2, 1, 0]], np.uint32)
+    chosen = lowest(scores, np.array([2, 3, 0, 4]), None)
+    assert chosen.astype(int).tolist() == [[1, 1, 0, 0], [1, 1, 1, 0], [0] * 4, [1] * 4]

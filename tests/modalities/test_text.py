@@ -27,7 +27,7 @@ def words(data, *overrides, **arguments):
 def binarised(corpus, tmp_path):
     """A fairseq folder with the corpus's train split."""
     task = make_task("masked_lm", f"task.data={corpus}/text")
-    prefix = task.dataset("train")._files[0].prefix
+    prefix = task.dataset("train")._parts[0].file.prefix
     for extension in ("bin", "idx"):
         shutil.copy(f"{prefix}.{extension}", tmp_path / f"train.{extension}")
     (tmp_path / "dict.txt").write_text(

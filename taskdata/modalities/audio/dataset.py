@@ -114,9 +114,10 @@ class AudioDataset(FileDataset):
             lengths[:] = lengths.min()
         spare = available - lengths
         starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
-        source = np.zeros((len(loaded), lengths.max()), np.float32)
+        source = np.empty((len(loaded), lengths.max()), np.float32)
         for row, (start, length) in enumerate(zip(starts.astype(int), lengths, strict=True)):
             source[row, :length] = loaded[row][start : start + length]
+            source[row, length:] = 0
 
         net_input = {"source": source}
         if self.cfg.enable_padding:
@@ -170,5 +171,5 @@ def _normalize(source: np.ndarray, lengths: np.ndarray, padding: np.ndarray | No
     source -= source.sum(axis=1, keepdims=True) / counts
     if padding is not None:
         source[padding] = 0
-    variance = np.square(source).sum(axis=1, keepdims=True) / counts
+    variance = np.einsum("ij,ij->i", source, source)[:, None] / counts
     source *= 1 / np.sqrt(variance + np.float32(_VARIANCE_FLOOR))

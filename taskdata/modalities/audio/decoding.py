@@ -12,6 +12,7 @@ import soundfile
 import soxr
 
 from taskdata.errors import DataError
+from taskdata.modalities.audio import flac
 
 EXTENSIONS = frozenset(
     {".aif", ".aiff", ".au", ".caf", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph", ".wav"}
@@ -27,6 +28,8 @@ _Frames = TypeVar("_Frames", int, np.ndarray)
 
 def probe(source: str | BinaryIO) -> tuple[int, int]:
     """A file's number of frames and its sample rate."""
+    if header := flac.read_header(source):
+        return header.frames, header.rate
     with _opened(source) as sound:
         # An MP3 header's length is only an estimate.
         frames = len(sound.read(dtype="int16")) if sound.format == "MP3" else sound.frames
@@ -35,14 +38,19 @@ def probe(source: str | BinaryIO) -> tuple[int, int]:
 
 def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
     """A file's mean over channels, its sample rate, and the number of frames its header states."""
+    waveform, rate, stated = flac.decode(source) or _decode_with_libsndfile(source)
+    mono = waveform[:, 0] if waveform.shape[1] == 1 else waveform.mean(axis=1, dtype=np.float32)
+    return mono, rate, stated
+
+
+def _decode_with_libsndfile(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
     with _opened(source) as sound:
-        waveform = sound.read(dtype="float32")
+        waveform = sound.read(dtype="float32", always_2d=True)
         if len(waveform) != sound.frames and sound.format != "MP3":
             raise DataError(f"it is cut off after {len(waveform)} of {sound.frames} frames")
         if sound.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(waveform).all():
             raise DataError("it holds NaN or infinite values")
-        mono = waveform if waveform.ndim == 1 else waveform.mean(axis=1, dtype=np.float32)
-        return mono, sound.samplerate, sound.frames
+        return waveform, sound.samplerate, sound.frames
 
 
 def resampled_length(frames: _Frames, rate: _Frames | int, target_rate: int) -> _Frames:

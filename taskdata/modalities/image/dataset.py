@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from taskdata.config.schema import setting
 from taskdata.errors import ConfigError, DataError
@@ -17,6 +16,7 @@ from taskdata.modalities import Modality
 from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.crops import centre_boxes, random_boxes
+from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.splits import CorpusConfig, Split, find_split, labels_of
 from taskdata.registry import register_dataset
@@ -81,26 +81,35 @@ class ImageDataset(FileDataset):
     def encoder_settings(self) -> dict[str, Any]:
         return {"input_size": self.cfg.input_size}
 
-    def decode(self, index: int) -> np.ndarray:
-        pixels = decoding.decode(self.files.source(index))
-        if sorted(pixels.shape[:2]) != sorted(self.files.index["headers"][index]):
+    def decode(self, index: int) -> Picture:
+        width, height, orientation = self.files.index["headers"][index].tolist()
+        if orientation:
+            data = self.files.storage.read(self.address(index))
+            if len(data) != self.files.index["bytes"][index]:
+                raise self.changed(index)
+            return Jpeg(data, (width, height), orientation)
+        picture = Pixels(decoding.decode(self.files.source(index)))
+        if sorted(picture.size) != sorted((width, height)):
             raise self.changed(index)
-        return pixels
+        return picture
 
-    def transform(self, loaded: list[np.ndarray], draw: Draw) -> dict[str, Any]:
+    def transform(self, loaded: list[Picture], draw: Draw) -> dict[str, Any]:
         cfg, count = self.cfg, len(loaded)
-        sizes = np.array([pixels.shape[1::-1] for pixels in loaded])
+        sizes = np.array([picture.size for picture in loaded])
         if draw.training:
             boxes = random_boxes(sizes, cfg.min_crop_scale, draw)
             flips = draw.uniform(1, "flip")[:, 0] < cfg.flip_prob
         else:
             boxes, flips = centre_boxes(sizes), np.zeros(count, bool)
         crops = np.empty((count, 3, cfg.input_size, cfg.input_size), np.uint8)
-        for row, (left, top, width, height) in enumerate(boxes.tolist()):
-            part = Image.fromarray(loaded[row][top : top + height, left : left + width])
-            resized = np.asarray(part.resize((cfg.input_size,) * 2, Image.Resampling.BICUBIC))
-            crops[row] = (resized[:, ::-1] if flips[row] else resized).transpose(2, 0, 1)
+        rows = zip(crops, loaded, boxes.tolist(), flips, strict=True)
 
+        def fill_next_row(index: int) -> None:
+            row, picture, box, flip = next(rows)
+            crop = picture.crop(box, cfg.input_size)
+            row[:] = (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
+
+        self.each_file(draw.ids, fill_next_row)
         mean, std = (np.array(values, np.float32)[:, None, None] for values in (cfg.mean, cfg.std))
         source = np.multiply(crops, 1 / (255 * std), dtype=np.float32)
         source -= mean / std

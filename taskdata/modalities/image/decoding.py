@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from taskdata.errors import DataError
 
@@ -20,19 +20,25 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _BITS_PER_SAMPLE_TAG = 258
 
 
-def probe(source: str | BinaryIO) -> tuple[int, int]:
-    """A file's width and height, as stored."""
+def probe(source: str | BinaryIO) -> tuple[int, int, int]:
+    """A file's width and height as stored, and a plain JPEG's EXIF orientation, or else 0."""
     with _opened(source) as image:
-        return image.size
+        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+            return *image.size, 0
+        orientation = 1
+        with suppress(Exception):
+            orientation = int(image.getexif()[ExifTags.Base.Orientation])
+        return *image.size, orientation if 1 <= orientation <= 8 else 1
 
 
-def decode(source: str | BinaryIO) -> np.ndarray:
+def decode(source: str | BinaryIO, upright: bool = True) -> np.ndarray:
     """The first frame, as (height, width, 3) uint8. Transparent parts are white."""
     with _opened(source) as image:
         image.load()
         bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE_TAG, (16,))[0]
-        with suppress(Exception):  # Damaged EXIF data says nothing about the pixels.
-            ImageOps.exif_transpose(image, in_place=True)
+        if upright:
+            with suppress(Exception):  # Damaged EXIF data says nothing about the pixels.
+                ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             return _deep_grey(np.asarray(image), min(bits, 16))
         if image.has_transparency_data:

@@ -40,6 +40,11 @@ class TokenFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenFile, (self.prefix, self._known_fingerprint)
 
+    def identity(self) -> tuple[object, ...]:
+        """Changes when the lines do."""
+        status = os.stat(f"{self.prefix}.idx")
+        return os.path.realpath(self.prefix), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
     def fingerprint(self) -> str:
         """Of evenly spaced pieces, so that it takes no longer for a large file."""
         if self._known_fingerprint:

@@ -6,15 +6,53 @@ from typing import Literal
 
 import numpy as np
 
+from taskdata.modalities.text.binarised import TokenFile
+from taskdata.storage.index_cache import Index, cached_index
+
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 
 
-def cut_blocks(line_lengths: np.ndarray, size: int, mode: BreakMode) -> np.ndarray:
-    """The (start, end) of each block, in tokens. Only `none` ever cuts a line."""
-    if mode == "none":
-        total = int(line_lengths.sum(dtype=np.int64))
-        starts = np.arange(0, total, size)
-        return np.column_stack([starts, np.minimum(starts + size, total)])
+class Blocks:
+    """One file's blocks. Even ones are worked out, and others are mapped from an index."""
+
+    def __init__(self, file: TokenFile, size: int, mode: BreakMode) -> None:
+        self.file = file
+        self._size = size
+        self._index: Index | None = None
+        if mode != "none":
+            identity = [*file.identity(), size, mode]
+            self._index = cached_index(
+                "blocks",
+                identity,
+                lambda draft: {"spans": _whole_lines(file.line_lengths, size, mode)},
+            )
+
+    def __len__(self) -> int:
+        return len(self._index["spans"]) if self._index else -(-len(self.file.tokens) // self._size)
+
+    def lengths(self) -> np.ndarray:
+        if self._index:
+            return np.diff(self._index["spans"])[:, 0]
+        lengths = np.full(len(self), self._size, np.uint32)
+        lengths[-1:] = (len(self.file.tokens) - 1) % self._size + 1
+        return lengths
+
+    def span(self, number: int) -> tuple[int, int]:
+        """Where a block starts and ends, in tokens."""
+        if self._index:
+            return tuple(self._index["spans"][number].tolist())
+        return number * self._size, min((number + 1) * self._size, len(self.file.tokens))
+
+    def gather(self, numbers: np.ndarray) -> np.ndarray | None:
+        """The blocks as rows, in one step. None unless all of them are even and whole."""
+        tokens, whole = self.file.tokens, len(self.file.tokens) // self._size
+        if self._index or max(numbers.tolist()) >= whole:
+            return None
+        return tokens[: whole * self._size].reshape(whole, self._size).take(numbers, axis=0)
+
+
+def _whole_lines(line_lengths: np.ndarray, size: int, mode: BreakMode) -> np.ndarray:
+    """The (start, end) of each block, in tokens."""
     offsets = np.concatenate([[0], np.cumsum(line_lengths, dtype=np.int64)])
     if mode == "eos":
         return np.column_stack([offsets[:-1], offsets[1:]])

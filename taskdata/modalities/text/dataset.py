@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,12 +13,12 @@ from taskdata import keys
 from taskdata.config.schema import setting
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
-from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.dataset import Draw, IndexedDataset
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.splits import CorpusConfig
 from taskdata.modalities.text.bert import BertMasking
-from taskdata.modalities.text.blocks import BreakMode, cut_blocks
+from taskdata.modalities.text.blocks import Blocks, BreakMode
 from taskdata.modalities.text.corpus import choose_dictionary, find_text, open_tokens
 from taskdata.modalities.text.dictionary import BOS, PAD, Dictionary
 from taskdata.planning.batching import Limits
@@ -63,10 +65,11 @@ class TextConfig(CorpusConfig):
 
 
 @register_dataset("text", dataclass=TextConfig)
-class TextDataset(Dataset):
+class TextDataset(IndexedDataset):
     """Each sample is `<s>` and a block of tokens."""
 
     mode = Modality.TEXT
+    is_instant = True
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -76,15 +79,14 @@ class TextDataset(Dataset):
         dictionary = dictionary or choose_dictionary(cfg, cfg.dictionary, cfg.max_words)
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._bert = _bert_masking(cfg, dictionary)
-        self._names, self._files = zip(*open_tokens(where, dictionary).items(), strict=True)
-
+        files = open_tokens(where, dictionary)
         size, mode = cfg.tokens_per_sample - 1, cfg.sample_break_mode
-        blocks = [cut_blocks(file.line_lengths, size, mode) for file in self._files]
-        self._blocks = np.concatenate(blocks)
-        self._first_blocks = np.cumsum([0, *map(len, blocks)])
-        if not len(self._blocks):
+        self._names = list(files)
+        self._parts = [Blocks(file, size, mode) for file in files.values()]
+        self._first_ids = list(itertools.accumulate(map(len, self._parts), initial=0))
+        if not self._first_ids[-1]:
             raise DataError(f"{where.address} holds no text: it is empty. Check the path.")
-        self.sizes = self._shortened(self._blocks[:, 1] - self._blocks[:, 0] + 1)
+        self.sizes = self._shortened(np.concatenate([part.lengths() for part in self._parts]) + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
         if self._longest > cfg.tokens_per_sample:
@@ -92,19 +94,18 @@ class TextDataset(Dataset):
                 "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
             )
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
-        if (selected := where.select(lambda: np.arange(len(self._blocks)))) is not None:
+        if (selected := where.select(lambda: np.arange(self._first_ids[-1]))) is not None:
             self.ids = np.flatnonzero(selected).astype(np.uint32)
 
     def __len__(self) -> int:
-        return len(self._blocks if self.ids is None else self.ids)
+        return self._first_ids[-1] if self.ids is None else len(self.ids)
 
     def address(self, index: int) -> str:
-        start, end = self._blocks[index]
-        part = self._first_blocks.searchsorted(index, "right") - 1
+        part, start, end = self._locate(index)
         return f"{self._names[part]}[tokens {start}:{end}]"
 
     def fingerprint(self) -> str:
-        return keys.digest(self._vocabulary, *(file.fingerprint() for file in self._files))
+        return keys.digest(self._vocabulary, *(part.file.fingerprint() for part in self._parts))
 
     def encoder_settings(self) -> dict[str, Any]:
         return {
@@ -114,29 +115,34 @@ class TextDataset(Dataset):
             "skip_masking": self._bert is None,
         }
 
-    def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The padded blocks and their lengths."""
-        starts, ends = self._blocks[ids].T
-        lengths = ends - starts + 1
-        tokens = np.full((len(ids), lengths.max()), PAD, np.int64)
-        tokens[:, 0] = BOS
-        parts = self._first_blocks.searchsorted(ids, "right") - 1
-        spans = zip(tokens, parts.tolist(), starts.tolist(), ends.tolist(), strict=True)
-        for row, part, start, end in spans:
-            row[1 : end - start + 1] = self._files[part].tokens[start:end]
-        unsigned = tokens.view(np.uint64)  # So that one comparison finds negative ids too.
-        if unsigned.max() >= self._vocabulary_size:
-            worst = int(unsigned.max(axis=1).argmax())
+    def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """The padded blocks, and their lengths unless no block is padded."""
+        blocks = self._parts[0].gather(ids) if len(self._parts) == 1 else None
+        lengths = None
+        if blocks is None:
+            blocks, lengths = self._gather_unevenly(ids)
+        if blocks.max() >= self._vocabulary_size or (blocks.dtype.kind == "i" and blocks.min() < 0):
+            row, place = np.argwhere(
+                (blocks < 0) | (blocks.astype(np.int64) >= self._vocabulary_size)
+            )[0]
             raise SampleError(
-                f"{self.address(int(ids[worst]))} has the id {unsigned.max()}, but the dictionary "
-                f"has {self._vocabulary_size} tokens. Use the dict.txt that it was binarised with."
+                f"{self.address(int(ids[row]))} has the id {blocks[row, place]}, but the "
+                f"dictionary has {self._vocabulary_size} tokens. "
+                "Use the dict.txt that it was binarised with."
             )
-        return tokens, lengths
+        return blocks, lengths
 
-    def transform(self, loaded: tuple[np.ndarray, np.ndarray], draw: Draw) -> dict[str, Any]:
-        tokens, whole_lengths = loaded
-        lengths = self._shortened(whole_lengths)
-        padding = padding_mask(lengths)
+    def transform(self, loaded: tuple[np.ndarray, np.ndarray | None], draw: Draw) -> dict[str, Any]:
+        blocks, block_lengths = loaded
+        tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
+        tokens[:, 0], tokens[:, 1:] = BOS, blocks
+        if block_lengths is None:
+            whole_lengths = lengths = np.full(len(tokens), tokens.shape[1])
+            padding: np.ndarray = np.zeros(tokens.shape, bool)
+        else:
+            whole_lengths = block_lengths + 1
+            lengths = self._shortened(whole_lengths)
+            padding = padding_mask(lengths)
         if padding.shape != tokens.shape:
             crops = self.cfg.shorten_method == "random_crop" and draw.training
             starts = draw.uniform(1, "crop") * (whole_lengths - lengths + 1)[:, None] * crops
@@ -145,13 +151,26 @@ class TextDataset(Dataset):
             tokens = np.take_along_axis(tokens, places, axis=1)
 
         net_input = {"source": tokens, "padding_mask": padding}
-        batch = {"net_input": net_input, "ntokens": lengths.sum()}
+        batch = {"net_input": net_input, "ntokens": sum(lengths.tolist())}
         if self._bert is not None:
-            net_input["source"], target = self._bert(tokens, padding, draw.keys)
+            net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
             batch["target"] = net_input["target"] = target
         elif masks := self.cfg.precompute_mask_config:
             net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, tokens.shape[1], masks)
         return batch
+
+    def _locate(self, index: int) -> tuple[int, int, int]:
+        """A block's file, and its start and end there."""
+        part = bisect.bisect(self._first_ids, index) - 1
+        return part, *self._parts[part].span(index - self._first_ids[part])
+
+    def _gather_unevenly(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        spans = [self._locate(index) for index in ids.tolist()]
+        lengths = np.array([end - start for _, start, end in spans])
+        blocks = np.full((len(ids), lengths.max()), PAD, np.int64)
+        for row, (part, start, end) in zip(blocks, spans, strict=True):
+            row[: end - start] = self._parts[part].file.tokens[start:end]
+        return blocks, lengths
 
     def _shortened(self, lengths: np.ndarray) -> np.ndarray:
         if self.cfg.shorten_method == "none":

@@ -1,0 +1,83 @@
+"""A loaded image, and how to get a resized crop of it."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+
+from taskdata.errors import DataError
+from taskdata.modalities.image import decoding
+
+# libjpeg's warnings that pixels are lost. Pillow would fill them in with grey, and say nothing.
+_LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+
+
+@dataclass(frozen=True)
+class Pixels:
+    pixels: np.ndarray
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
+        """The box (left, top, width, height), resized to (side, side, 3)."""
+        left, top, width, height = box
+        return _resize(self.pixels[top : top + height, left : left + width], side)
+
+
+@dataclass(frozen=True)
+class Jpeg:
+    """Stays encoded until its crop is known: a large crop needs only a fraction of the pixels."""
+
+    data: bytes
+    size: tuple[int, int]  # As stored. Crops are drawn there, and turned upright when small.
+    orientation: int
+
+    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
+        shrink = next(
+            factor for factor in (8, 4, 2, 1) if factor == 1 or min(box[2:]) >= side * factor
+        )
+        width, height = (-(-length // shrink) for length in self.size)
+        try:
+            pixels = simplejpeg.decode_jpeg(
+                self.data, min_width=width, min_height=height, min_factor=shrink
+            )
+        except ValueError as error:
+            if _LOST_PIXELS.search(str(error)):
+                raise DataError(f"it is damaged or truncated ({error})") from None
+            pixels, shrink = decoding.decode(io.BytesIO(self.data), upright=False), 1
+        else:
+            if pixels.shape[:2] != (height, width):  # Too few pixels to tell the scales apart.
+                pixels, shrink = simplejpeg.decode_jpeg(self.data), 1
+        return _upright(
+            Pixels(pixels).crop([edge // shrink for edge in box], side), self.orientation
+        )
+
+
+Picture = Pixels | Jpeg
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in (3, 4, 6, 7):
+        pixels = pixels[::-1]
+    if orientation in (2, 3, 7, 8):
+        pixels = pixels[:, ::-1]
+    return pixels.swapaxes(0, 1) if orientation > 4 else pixels
+
+
+def _resize(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Antialiased bicubic, as Pillow's, in torch's vectorised kernel for channels-last bytes."""
+    import torch
+
+    # NumPy makes the copy: torch would start a team of threads for it in each loader thread.
+    # `[None]` in place of `reshape` would give strides that torch does not take for channels-last.
+    copied = np.array(pixels, order="C").reshape(1, *pixels.shape)
+    image = torch.from_numpy(copied).permute(0, 3, 1, 2)
+    resized = torch.nn.functional.interpolate(image, (side, side), mode="bicubic", antialias=True)
+    return resized.numpy()[0].transpose(1, 2, 0)
