@@ -52,6 +52,10 @@ class Model(nn.Module):
         """The modules that FSDP gathers one at a time. Each is called, never reached into."""
         return ()
 
+    def compile_units(self) -> Iterable[nn.Module]:
+        """The modules that `common.torch_compile` compiles: by default, the whole model."""
+        return [self]
+
 
 def model_class(name: str) -> type[Model]:
     cls = MODELS.get(name).cls

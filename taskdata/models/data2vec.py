@@ -161,9 +161,12 @@ class Data2VecMultiModel(Model):
                 "data is not silent or blank."
             )
 
+    def compile_units(self) -> Iterator[nn.Module]:
+        return (module for module in self.modules() if isinstance(module, Block))
+
     def shard_units(self) -> Iterator[nn.Module]:
         # The teacher is cut up exactly as the student is, so that their shards line up.
-        yield from (module for module in self.modules() if isinstance(module, Block))
+        yield from self.compile_units()
         for encoder in self.encoders.values():
             yield from encoder.children()
         yield from self.teacher.contexts.values()

@@ -94,5 +94,8 @@ class MaskedLMModel(Model):
         x, _ = self.blocks(self.frontend(source), padding_bias(padding), self.num_updates)
         return {"x": x, "padding_mask": padding}
 
+    def compile_units(self) -> Iterable[nn.Module]:
+        return self.blocks
+
     def shard_units(self) -> Iterable[nn.Module]:
         return self.blocks  # The embedding is also the output layer, so it stays with the root.

@@ -89,6 +89,9 @@ def _build_trainer(
     seed_generators(keys.derive(seed, "weights"), ranks.device)
     model = cls(cls.config_for(cfg.model, task))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if cfg.common.torch_compile:
+        for unit in model.compile_units():
+            unit.compile(dynamic=True)  # Token budgets give each batch a shape of its own.
     parallel = ParallelModel(model, ranks, _is_sharded(cfg), cfg.common.bf16)
     optimizer = Optimizer(model, cfg.optimizer, ranks.device)
     evaluator = build_component(EVALUATORS, cfg.evaluator)

@@ -1,5 +1,7 @@
 """bfloat16 on the CPU, and the CUDA paths wherever there is a GPU."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -92,3 +94,27 @@ def test_forward_and_backward_never_wait_for_the_device(corpus, device, model_na
         finally:
             if device == "cuda":
                 torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_blocks_give_the_same_loss(corpus, tmp_path):
+    keys = [f"task.data={corpus}/text", "task.tokens_per_sample=24", "task.batch_size=4"]
+    keys += [
+        "model={embed_dim: 16, depth: 2}",
+        "optimization.max_update=3",
+        "dataset.disable_validation=true",
+    ]
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    for name in ("true", "false"):
+        own = (
+            f"common={{torch_compile: {name}, log_interval: 1}}",
+            f"checkpoint.save_dir={tmp_path / name}",
+        )
+        run_training(["--task=masked_lm", *keys, *own], env=env).succeeded()
+    compiled, eager = (
+        [line["loss"] for line in read_metrics(tmp_path / name)] for name in ("true", "false")
+    )
+    assert compiled == pytest.approx(eager, rel=1e-4)
+    assert any((tmp_path / "kernels").rglob("*.py"))
+    assert saved_tensors(tmp_path / "true").keys() == saved_tensors(tmp_path / "false").keys()
