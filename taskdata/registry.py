@@ -55,6 +55,9 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self._installed().names, *(name for name, _ in self._decorated)})
 
+    def installed(self) -> list[importlib_metadata.EntryPoint]:
+        return sorted(self._installed(), key=lambda entry_point: entry_point.name)
+
     def name_of(self, cls: type) -> str | None:
         """The name under which a class, or a config class, was registered."""
         known = self._decorated.values()
@@ -121,6 +124,7 @@ STORAGE = Registry("storage", "taskdata.storage")
 MODELS = Registry("model", "taskdata.models")
 ENCODERS = Registry("encoder", "taskdata.encoders")
 EVALUATORS = Registry("evaluator", "taskdata.evaluators")
+REGISTRIES = (TASKS, DATASETS, SAMPLERS, COLLATORS, STORAGE, MODELS, ENCODERS, EVALUATORS)
 
 register_task = TASKS.register
 register_dataset = DATASETS.register

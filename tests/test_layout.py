@@ -19,7 +19,7 @@ LAYERS = [
     {"training"},
     {"demo"},
     {"cli"},
-    {"train", "__init__"},
+    {"train", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -55,6 +55,7 @@ def test_planning_needs_no_library_but_numpy():
     "code",
     [
         "import taskdata",
+        "from taskdata.cli.main import main; main(['plugins'])",
         "from taskdata.cli.train import main; main(['--task', 'multimodal_pretraining', '--help'])",
     ],
 )

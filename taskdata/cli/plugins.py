@@ -1,0 +1,31 @@
+"""`taskdata plugins`: the installed components, read from entry points without importing any."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from taskdata.registry import REGISTRIES
+
+
+def run(arguments: argparse.Namespace) -> None:
+    components = [
+        {
+            "kind": registry.kind,
+            "name": entry_point.name,
+            "provider": entry_point.dist.name if entry_point.dist else "",
+            "version": entry_point.dist.version if entry_point.dist else "",
+        }
+        for registry in REGISTRIES
+        for entry_point in registry.installed()
+    ]
+    if arguments.json:
+        print(json.dumps(components, indent=1))
+        return
+    rows = [
+        ["KIND", "NAME", "PROVIDER", "VERSION"],
+        *(list(entry.values()) for entry in components),
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
