@@ -3,7 +3,7 @@ BIN := .venv/bin
 # .ci/run passes an empty selection, which takes in the slow tests.
 TESTS ?= not slow
 
-.PHONY: install demo test lint docs soak
+.PHONY: install demo test lint docs soak bench
 
 install: .venv/installed
 
@@ -28,3 +28,16 @@ docs: install
 
 soak: install
 	$(BIN)/python -m tests.soak --kills 50
+
+bench: install .bench/peers .bench/fairseq
+	$(BIN)/python -m benchmarks
+
+.bench/peers:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
+		lhotse==1.33.0 soundfile psutil urllib3 || (rm -r $@; false)
+
+# fairseq no longer builds with a current pip or Python, but conda-forge has it ready.
+.bench/fairseq:
+	micromamba create --yes --prefix $(CURDIR)/$@ --channel conda-forge python=3.10 fairseq=0.12.3 \
+		'pytorch=*=cpu*' pysoundfile psutil

@@ -1,0 +1,54 @@
+"""Runs one contestant, and measures it whenever the driver asks.
+
+python -m benchmarks.contestant MODULE FUNCTION JSON_ARGUMENTS
+
+The function returns an endless iterator of each batch's amount of work, or a dict of figures.
+"""
+
+import importlib
+import json
+import os
+import sys
+import time
+
+import psutil
+
+
+def cpu_seconds():
+    """Of this process and its workers."""
+    children = psutil.Process().children(recursive=True)
+    return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+
+
+def drain(amounts, seconds):
+    started, total = time.perf_counter(), 0
+    while time.perf_counter() - started < seconds:
+        total += next(amounts)
+    return total, time.perf_counter() - started
+
+
+def measure(amounts, warm_up, window):
+    drain(amounts, warm_up)  # This also uses up what was prefetched while others ran.
+    cpu_before = cpu_seconds()
+    total, seconds = drain(amounts, window)
+    return {"rate": total / seconds, "cpu": (cpu_seconds() - cpu_before) / total}
+
+
+def main():
+    module, function, arguments = sys.argv[1:]
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever a library prints is no answer.
+    contestants = importlib.import_module(f"benchmarks.contestants.{module}")
+    result = getattr(contestants, function)(**json.loads(arguments))
+    if not isinstance(result, dict):
+        next(result)
+    print(json.dumps(result if isinstance(result, dict) else {}), file=answers)
+    for request in sys.stdin:
+        print(json.dumps(measure(result, **json.loads(request))), file=answers)
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    os._exit(0)  # Some peers' pipelines never shut down by themselves.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""taskdata, through its public iterator, with its default workers and all checks."""
+
+import itertools
+import time
+
+import torch  # noqa: F401  (Importing it is not part of any figure.)
+
+import taskdata
+from benchmarks.contestants import work
+
+KEYS = {
+    "image": [f"batch_size={work.IMAGE_BATCH}"],
+    "audio": [f"min_sample_size={work.MIN_SAMPLES}", f"max_sample_size={work.MAX_SAMPLES}"],
+    "text": [f"batch_size={work.TEXT_BATCH}", f"tokens_per_sample={work.TEXT_BLOCK}"],
+}
+AMOUNT = {
+    "image": lambda batch: batch["nsentences"],
+    "audio": lambda batch: batch["ntokens"] / work.RATE,
+    "text": lambda batch: batch["ntokens"],
+}
+
+
+def open_iterator(folders, *overrides):
+    keys = [
+        f"task.{mode}.{key}" for mode in folders for key in [f"data={folders[mode]}", *KEYS[mode]]
+    ]
+    # The base preset has the paper's masks: 16 clones of an image, and 8 of a waveform.
+    named = ["task._name=multimodal_pretraining", "model.preset=base"]
+    task = taskdata.setup_task(taskdata.load_config(None, [*named, *keys, *overrides]))
+    task.load_dataset("train")
+    return task.get_batch_iterator(task.dataset("train"))
+
+
+def batches(folder, mode, keys=()):
+    own = (f"task.{mode}.{key}" for key in keys)
+    return map(AMOUNT[mode], work.endless(open_iterator({mode: folder}, *own)))
+
+
+def mixed(folders, rounds=3):
+    """Seconds for an epoch of all three, and for an epoch of each alone, in turns."""
+    ratios = {"image": 0.08, "audio": 0.05, "text": 0.25}
+    iterators = {
+        name: open_iterator(
+            {mode: folders[mode] for mode in modes}, *(f"task.{m}.ratio={ratios[m]}" for m in modes)
+        )
+        for name, modes in {"mixed": list(folders), **{mode: [mode] for mode in folders}}.items()
+    }
+    seconds = dict.fromkeys(iterators, 0.0)
+    for number, name in itertools.product(range(rounds + 1), iterators):
+        started = time.perf_counter()
+        for _ in iterators[name]:
+            pass
+        seconds[name] += (time.perf_counter() - started) / rounds if number else 0
+    return {"mixed": seconds.pop("mixed"), "parts": sum(seconds.values())}
+
+
+class Sized(taskdata.Dataset):
+    def __init__(self, sizes):
+        self.sizes = sizes
+
+    def __len__(self):
+        return len(self.sizes)
+
+    def load(self, ids):
+        return None
+
+    def transform(self, loaded, draw):
+        return {}
+
+
+def task_with(dataset, *overrides):
+    @taskdata.register_task("given")
+    class Given(taskdata.Task):
+        def load_dataset(self, split):
+            self.datasets[split] = dataset
+
+    task = taskdata.setup_task(taskdata.load_config(None, ["task._name=given", *overrides]))
+    task.load_dataset("train")
+    return task
+
+
+def plain(folder, dataset):
+    task = task_with(getattr(work, dataset)(folder), f"task.batch_size={work.IMAGE_BATCH}")
+    iterator = work.endless(task.get_batch_iterator(task.dataset("train")))
+    # The steady state: by now, a slow dataset has moved to processes.
+    for _ in itertools.islice(iterator, 80):
+        pass
+    return (batch["nsentences"] for batch in iterator)
+
+
+def planning(count, ranks):
+    task = task_with(Sized(work.speech_like_sizes(count)), f"task.max_tokens={work.MAX_TOKENS}")
+
+    def open_on(ranks):
+        return task.get_batch_iterator(task.dataset("train"), num_shards=ranks, shard_id=ranks - 1)
+
+    meter = work.Meter()
+    first = open_on(ranks)
+    next(iter(first))
+    meter.lap("first batch")
+    state = first.state_dict()
+    state["epoch"] = 2
+    state["subtasks"]["given"].update({"pass": 1, "batch": 0})
+    first.load_state_dict(state)  # Stands in for running the first epoch to its end.
+    meter.restart()
+    next(iter(first))
+    meter.lap("later epoch")
+    first.close()
+    del first
+
+    state["epoch"] = 1000
+    state["subtasks"]["given"].update({"pass": 999, "batch": count // 7})
+    meter.restart()
+    resumed = open_on(ranks + 7)
+    resumed.load_state_dict(state)
+    next(iter(resumed))
+    meter.lap("resume")
+    return meter.figures

@@ -1,0 +1,129 @@
+"""DataLoader with torchvision, SPDL, Grain and Lhotse."""
+
+import random
+
+import numpy as np
+import soundfile
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import io, transforms
+from torchvision.transforms import v2
+
+from benchmarks.contestants import work
+
+torch.set_num_threads(1)  # The workers are what fills the cores.
+
+_CROP = {"scale": (0.2, 1), "interpolation": transforms.InterpolationMode.BICUBIC}
+_ON_PILLOW = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(work.IMAGE_SIDE, **_CROP),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(work.MEAN, work.STD),
+    ]
+)
+_ON_BYTES = v2.Compose(
+    [
+        v2.RandomResizedCrop(work.IMAGE_SIDE, antialias=True, **_CROP),
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(work.MEAN, work.STD, inplace=True),
+    ]
+)
+
+
+def with_pillow(path):
+    with Image.open(path) as image:
+        return _ON_PILLOW(image.convert("RGB"))
+
+
+def with_v2(path):
+    return _ON_BYTES(io.decode_jpeg(io.read_file(path), mode=io.ImageReadMode.RGB)).numpy()
+
+
+def speech_batch(rows):
+    waveforms = [soundfile.read(path, dtype="float32")[0] for path, _ in rows]
+    length = min(work.MAX_SAMPLES, *map(len, waveforms))
+    starts = (random.randint(0, len(waveform) - length) for waveform in waveforms)
+    batch = np.stack([wave[at : at + length] for wave, at in zip(waveforms, starts, strict=True)])
+    return torch.nn.functional.layer_norm(torch.from_numpy(batch), (length,))
+
+
+class Mapped:
+    def __init__(self, function, items):
+        self.function, self.items = function, items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.function(self.items[index])
+
+
+def _dataloader(dataset, workers, batch_size):
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    return work.endless(DataLoader(dataset, batch_size, shuffle=True, **options))
+
+
+def _spdl(function, items, workers, batch_size=None):
+    from spdl.pipeline import PipelineBuilder
+
+    random.shuffle(items)
+    builder = PipelineBuilder().add_source(work.endless(items)).pipe(function, concurrency=workers)
+    if batch_size:
+        builder = builder.aggregate(batch_size).pipe(np.stack)
+    pipeline = builder.add_sink(4).build(num_threads=workers + 1)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+def _grain(function, items, workers, batch_size=None):
+    import grain
+
+    dataset = grain.MapDataset.source(items).shuffle(seed=0).repeat().map(function)
+    dataset = dataset.batch(batch_size) if batch_size else dataset
+    return iter(dataset.to_iter_dataset(grain.ReadOptions(workers, 2 * workers)))
+
+
+def _torch(function, items, workers, batch_size=None):
+    return _dataloader(Mapped(function, items), workers, batch_size)
+
+
+_LOADERS = {"dataloader": _torch, "spdl": _spdl, "grain": _grain}
+
+
+def photos(folder, loader, workers, pillow=False):
+    function = with_pillow if pillow else with_v2
+    return map(len, _LOADERS[loader](function, work.photo_paths(folder), workers, work.IMAGE_BATCH))
+
+
+def speech(folder, loader, workers):
+    if loader == "lhotse":
+        batches = _lhotse(work.speech_batches(folder), workers)
+    else:
+        batches = _LOADERS[loader](speech_batch, work.speech_batches(folder), workers)
+    return (batch.numel() / work.RATE for batch in batches)
+
+
+def _lhotse(batches, workers):
+    from lhotse import CutSet, Recording
+    from lhotse.dataset.collation import collate_audio
+
+    paths = {path for rows in batches for path, _ in rows}
+    cuts = {path: Recording.from_file(path).to_cut() for path in paths}
+
+    def cropped(rows):
+        seconds = min(work.MAX_SAMPLES, *(frames for _, frames in rows)) / work.RATE
+        return CutSet.from_cuts(cuts[path].truncate(duration=seconds) for path, _ in rows)
+
+    def load(cut_set):
+        audio, _ = collate_audio(cut_set)
+        return torch.nn.functional.layer_norm(audio, audio.shape[1:])
+
+    return _torch(load, list(map(cropped, batches)), workers)
+
+
+def plain(folder, dataset, workers):
+    batches = _dataloader(getattr(work, dataset)(folder), workers, work.IMAGE_BATCH)
+    return (len(batch["target"]) for batch in batches)

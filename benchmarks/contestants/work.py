@@ -1,0 +1,98 @@
+"""What all contestants agree on."""
+
+import itertools
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+IMAGE_BATCH, IMAGE_SIDE = 16, 224
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+RATE, MIN_SAMPLES, MAX_SAMPLES, MAX_TOKENS = 16_000, 32_000, 320_000, 1_000_000
+TEXT_BATCH, TEXT_BLOCK = 32, 512
+
+
+def photo_paths(folder):
+    return sorted(map(str, Path(folder).rglob("*.jpg")))
+
+
+def speech_rows(folder):
+    """The (path, frames) of a manifest's files that are long enough."""
+    root, *lines = (Path(folder) / "train.tsv").read_text().splitlines()
+    rows = [(f"{root}/{name}", int(frames)) for name, frames in (row.split("\t") for row in lines)]
+    return [row for row in rows if row[1] >= MIN_SAMPLES]
+
+
+def speech_batches(folder):
+    """Batches of like length, for peers that have no token budget. Planning is not timed."""
+    batches = [[]]
+    for path, frames in sorted(speech_rows(folder), key=lambda row: (row[1], np.random.rand())):
+        if (len(batches[-1]) + 1) * min(frames, MAX_SAMPLES) > MAX_TOKENS:
+            batches.append([])
+        batches[-1].append((path, frames))
+    return [batches[number] for number in np.random.permutation(len(batches))]
+
+
+def speech_like_sizes(count):
+    """2 to 30 seconds, capped. Made in place, so that no temporary sets the peak of memory."""
+    sizes, random = np.empty(count, np.int64), np.random.RandomState(0)
+    for part in np.array_split(sizes, count // 100_000):
+        part[:] = np.minimum(random.randint(2 * RATE, 30 * RATE, len(part)), MAX_SAMPLES)
+    return sizes
+
+
+def endless(loader):
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+class Meter:
+    """Seconds for each stage of planning, and the peak of memory above the start."""
+
+    def __init__(self):
+        self.figures = {}
+        self._memory = psutil.Process().memory_info().rss
+        self._since = time.perf_counter()
+
+    def restart(self):
+        self._since = time.perf_counter()
+
+    def lap(self, name):
+        self.figures[name] = time.perf_counter() - self._since
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KB.
+        self.figures[f"{name} MB"] = (peak - self._memory) / 1e6
+        self.restart()
+
+
+class PlainPhotos:
+    """A dataset as users write them, for DataLoader and taskdata alike."""
+
+    def __init__(self, folder):
+        self.paths = photo_paths(folder)
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        import torch
+        from PIL import Image
+
+        with Image.open(self.paths[index]) as image:
+            left, top = (np.random.rand(2) * image.size / 4).astype(int)
+            crop = image.convert("RGB").crop((left, top, image.width, image.height))
+        pixels = np.array(crop.resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BICUBIC))
+        return {"source": torch.from_numpy(pixels).permute(2, 0, 1).float() / 255, "target": index}
+
+
+class PlainRows:
+    """The opposite: a sample costs almost nothing, so only the loader's own overhead shows."""
+
+    def __init__(self, folder):
+        self.rows = np.zeros((100_000, 64), np.float32)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return {"source": self.rows[index], "target": index}
