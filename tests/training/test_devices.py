@@ -31,6 +31,7 @@ def on_cpu(corpus, tmp_path_factory):
     return losses(corpus, tmp_path_factory.mktemp("cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=cuda)])
 def test_bf16_stays_near_float32(corpus, tmp_path, on_cpu, cpu):
     in_bf16 = losses(corpus, tmp_path, "common.bf16=true", f"common.cpu={cpu}")

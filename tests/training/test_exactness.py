@@ -54,7 +54,7 @@ def assert_same_figures(run_dir, expected_dir):
     ("ranks", "backend"),
     [
         (2, DDP),
-        (2, SHARDED),
+        pytest.param(2, SHARDED, marks=slow),
         pytest.param(1, SHARDED, marks=slow),
         pytest.param(4, DDP, marks=slow),
         pytest.param(4, SHARDED, marks=slow),
@@ -82,10 +82,8 @@ def test_a_checkpoint_resumes_under_the_other_backend_and_any_world_size(
     torch.testing.assert_close(saved_tensors(tmp_path), expected, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "backend"),
-    [(1, DDP), pytest.param(3, DDP, marks=slow), pytest.param(2, SHARDED, marks=slow)],
-)
+@slow
+@pytest.mark.parametrize(("ranks", "backend"), [(1, DDP), (3, DDP), (2, SHARDED)])
 def test_a_chain_of_resumes_ends_on_the_same_bits(corpus, tmp_path, ranks, backend):
     def arguments(name):
         keys = "optimization={max_update: 32, update_freq: [2, 1, 3]}", "common.log_interval=4"
@@ -101,6 +99,7 @@ def test_a_chain_of_resumes_ends_on_the_same_bits(corpus, tmp_path, ranks, backe
     assert figures(tmp_path / "chain") == figures(tmp_path / "whole")
 
 
+@slow
 def test_a_resume_with_another_width_sees_each_sample_once(tmp_path):
     notes = {"NOTE_SAMPLES": str(tmp_path / "notes")}
     for ranks, update_freq, last_update in [(3, 1, 2), (1, 1, 5), (2, 4, 0)]:

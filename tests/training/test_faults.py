@@ -43,7 +43,11 @@ def assert_saved_on_stopping(run_dir):
 
 @pytest.mark.parametrize(
     ("number", "rank"),
-    [(signal.SIGTERM, 1), pytest.param(signal.SIGUSR1, 0, marks=slow), (signal.SIGINT, 1)],
+    [
+        (signal.SIGTERM, 1),
+        pytest.param(signal.SIGUSR1, 0, marks=slow),
+        pytest.param(signal.SIGINT, 1, marks=slow),
+    ],
 )
 def test_a_signal_to_one_rank_has_all_save_and_exit_0(small_run, tmp_path, number, rank):
     ranks = start_ranks([*small_run, ENDLESS], 2)
@@ -80,6 +84,7 @@ def test_the_time_limit_saves_and_exits_0(train, small_run, tmp_path):
     assert_saved_on_stopping(tmp_path / "run")
 
 
+@slow
 def test_a_stop_during_validation_cuts_it_short_and_the_next_launch_makes_it_up(
     small_run, tmp_path
 ):
@@ -93,6 +98,7 @@ def test_a_stop_during_validation_cuts_it_short_and_the_next_launch_makes_it_up(
         assert (tmp_path / "run/finished").exists()
 
 
+@slow
 def test_an_error_on_one_rank_ends_all_with_its_message(small_run, monkeypatch):
     # Rank 2 is in no collective, so no closed socket can be what ends it.
     monkeypatch.setenv("RAISE", "1:3")
@@ -103,6 +109,7 @@ def test_an_error_on_one_rank_ends_all_with_its_message(small_run, monkeypatch):
     assert ["Traceback" in output for _, output in results] == [False, True, False]
 
 
+@slow
 def test_a_second_run_on_the_same_folder_is_refused_on_all_its_ranks(small_run, tmp_path):
     first = start_training([*small_run, *CUED], env={"HANG": "0:2"})
     first.wait_for("hanging")
