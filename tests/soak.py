@@ -28,10 +28,13 @@ def kill_once(job, run_dir, chance):
         chance.choice(["start", "any", "any", "save"]),
     )
     if moment == "start":
-        time.sleep(chance.uniform(0, 6))
+        deadline = time.monotonic() + chance.uniform(0, 6)
+        job.wait_until(lambda: time.monotonic() > deadline or "train | update" in job.output)
     else:
-        job.wait_for("train | update")
-        time.sleep(chance.uniform(0, 0.4))
+        # Counted in updates, so that the run moves on however busy the machine is.
+        updates = chance.randint(1, 7)
+        job.wait_until(lambda: job.output.count("train | update") >= updates)
+        time.sleep(chance.uniform(0, 0.05))
     if moment == "save":
         job.wait_until(lambda: is_saving() or job.process.poll() is not None)
         time.sleep(chance.uniform(0, 0.05))
@@ -47,7 +50,7 @@ def kill_once(job, run_dir, chance):
 
 def soak(root, kills, ranks, backend, seed):
     corpus, chance = files.write_corpus(root / "corpus"), random.Random(seed)
-    updates = 20 + UPDATES_PER_KILL * kills
+    updates = 40 + UPDATES_PER_KILL * kills
 
     def arguments(name):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
@@ -63,6 +66,7 @@ def soak(root, kills, ranks, backend, seed):
         assert moment, "the run finished before all kills were made"
         moments[moment] += 1
         print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
+    assert commands.newest_update(root / "killed") > 0, "no kill came after a checkpoint"
     commands.run_training(arguments("killed"), ranks).succeeded()
 
     logged = [line["update"] for line in commands.read_metrics(root / "killed")]
