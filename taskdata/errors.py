@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class TaskdataError(Exception):
@@ -67,6 +69,17 @@ def blame(subject: str) -> Iterator[None]:
         if not str(error).startswith(subject):
             error.args = (f"{subject}: {error}",)
         raise
+
+
+def import_extra(module: str, extra: str, needed_by: str, package: str = "") -> Any:
+    """An optional dependency, or an error that says how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise ConfigError(
+            f'{needed_by} needs the {extra} extra ({error}): "pip install {package}".'
+        ) from None
 
 
 def exit_code_for(error: BaseException) -> int:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from taskdata.config.groups import CommonConfig, DatasetConfig
-from taskdata.errors import ConfigError, summarise
+from taskdata.errors import ConfigError, import_extra, summarise
 from taskdata.training.metrics import Line, MetricsFile
 from taskdata.training.step import Outcome
 
@@ -71,13 +71,8 @@ class Reporter(ExitStack):
 
 
 def summary_writer_class() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise ConfigError(
-            'common.tensorboard_logdir needs the tensorboard extra: "pip install tensorboard".'
-        ) from None
-    return SummaryWriter
+    key = "common.tensorboard_logdir"
+    return import_extra("torch.utils.tensorboard", "tensorboard", key, "tensorboard").SummaryWriter
 
 
 def _as_text(line: Line) -> str:
