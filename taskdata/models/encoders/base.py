@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from taskdata.config.schema import ComponentConfig, setting
+from taskdata.modalities.masking import draw_masks
 from taskdata.models.decoder import Decoder, DecoderConfig
 from taskdata.models.encoders.context import Context
 from taskdata.models.transformer import TransformerConfig, rate
@@ -73,6 +74,10 @@ class Encoder(nn.Module, ABC):
     def grid(self) -> tuple[int, int] | None:
         """The (height, width) that positions form, row by row, if masks are to be 2-D."""
         return None
+
+    def draw_masks(self, sample_keys: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+        """The masks of a batch that brings none, in the form that `taskdata.draw_masks` gives."""
+        return draw_masks(sample_keys, lengths, width, self.cfg, self.grid())
 
     def needs_norm(self) -> bool:
         """Whether features are normalised once positions are added."""
