@@ -63,6 +63,11 @@ class Key:
 
 def keys_of(cls: Any) -> dict[str, Key]:
     """The keys of a config class. A subclass that only changes a default keeps help and bounds."""
+    return dict(_declared_keys(cls))
+
+
+@functools.cache
+def _declared_keys(cls: Any) -> dict[str, Key]:
     hints = typing.get_type_hints(cls)
     keys = {}
     for own in dataclasses.fields(cls):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import os
 import typing
@@ -29,6 +30,8 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
+# OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
+_NO_COPIES = "no_deepcopy_set_nodes"
 
 
 def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictConfig:
@@ -39,7 +42,7 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
         with blame(path):
             given = expand(given)
     with _our_errors(path):
-        node = OmegaConf.structured(schema)
+        node = OmegaConf.structured(schema, flags={_NO_COPIES: True})
     for name, value in given.items():
         key_path = join(path, name)
         if name not in keys:
@@ -54,6 +57,7 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
         converted = _convert_key(key, value, key_path, _default_instance(schema, name))
         with _our_errors(_place(value) + key_path):
             OmegaConf.update(node, name, converted, merge=False)
+    node._set_flag(_NO_COPIES, None)
     return node
 
 
@@ -140,7 +144,9 @@ def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
             f"{_place(value)}{path} takes one value, not a list or keys. "
             "If the brackets are part of it, put it in quotes."
         )
-    return _convert_scalar(hint, value, path) if isinstance(value, Scalar) else value
+    if isinstance(value, Scalar):
+        return _convert_scalar(hint, value, path)
+    return copy.deepcopy(value) if OmegaConf.is_config(value) else value  # It is the caller's.
 
 
 def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
