@@ -17,6 +17,7 @@ import torch
 from taskdata.cli.train import main
 from taskdata.training import tensor_files
 from taskdata.training.checkpoints import list_checkpoints
+from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -48,15 +49,12 @@ class Job:
 
     def __init__(self, command, env=None, **options):
         self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = psutil.Popen(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            stdout=self.log,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, **(env or {})},
-            **options,
-        )
+        self.process = self._start(list(map(str, command)), {**os.environ, **(env or {})}, options)
         _started.append(self)
+
+    def _start(self, command, env, options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": subprocess.STDOUT}
+        return psutil.Popen(command, env=env, **streams, **options)
 
     @property
     def output(self):
@@ -73,7 +71,8 @@ class Job:
         self.wait_until(lambda: text in self.output)
 
     def finish(self):
-        return Result(subprocess.Popen.wait(self.process, _TIMEOUT), self.output)
+        self.wait_until(lambda: self.process.poll() is not None)
+        return Result(self.process.poll(), self.output)
 
     def kill(self):
         """SIGKILL to the process and all below it, as when a node is lost."""
@@ -83,6 +82,29 @@ class Job:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()
         return self.finish()
+
+
+class PythonJob(Job):
+    """`python ARGUMENTS`, alone or on several ranks, from the fork server wherever that is safe.
+
+    The arguments start with a script, `-m` or `-c`. `fresh` is for tests of the start itself: it
+    gives each rank a new interpreter with a hash seed of its own, under the real torchrun.
+    """
+
+    def __init__(self, arguments, ranks=1, fresh=False, **options):
+        self._ranks, self._fresh = ranks, fresh
+        super().__init__(arguments, **options)
+
+    def _start(self, arguments, env, options):
+        ranks = self._ranks if self._ranks > 1 else None
+        forks = fork_server.can_fork(env, options)
+        if ranks and (self._fresh or not forks):
+            arguments, ranks = [*map(str, torchrun(ranks)[1:]), *arguments], None
+        elif self._fresh:
+            forks = False
+        if forks:
+            return fork_server.Fork(arguments, ranks, self.log.name, env, **options)
+        return super()._start([sys.executable, *arguments], env, options)
 
 
 def end_leftovers():
@@ -105,18 +127,23 @@ def torchrun(ranks, *options, port=None):
 
 
 def start_training(arguments, ranks=1, **options):
-    launcher = [TRAIN] if ranks == 1 else [*torchrun(ranks), "-m", "taskdata.train"]
-    return Job([*launcher, *arguments], **options)
+    program = [TRAIN] if ranks == 1 else ["-m", "taskdata.train"]
+    return PythonJob([*program, *arguments], ranks, **options)
 
 
 def start_ranks(arguments, ranks):
     """Ranks with no torchrun above them, so that each one's own exit code and output show."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-    return [Job([TRAIN, *arguments], {**shared, "RANK": str(rank)}) for rank in range(ranks)]
+    return [start_training(arguments, env={**shared, "RANK": str(rank)}) for rank in range(ranks)]
 
 
 def run_training(arguments, ranks=1, **options):
     return start_training(arguments, ranks, **options).finish()
+
+
+def run_taskdata(arguments, ranks=1, **options):
+    """`taskdata COMMAND ...`."""
+    return PythonJob(["-m", "taskdata", *arguments], ranks, **options).finish()
 
 
 def train_here(arguments, capsys):

@@ -32,7 +32,7 @@ ENDLESS = "optimization.max_update=1000000"
 @pytest.fixture(scope="module")
 def two_ranks(corpus, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("two_ranks")
-    run_training([*commands.small_run(corpus, run_dir), *CUED], ranks=2).succeeded()
+    run_training([*commands.small_run(corpus, run_dir), *CUED], 2, fresh=True).succeeded()
     return run_dir
 
 
@@ -61,7 +61,7 @@ def test_a_signal_to_one_rank_has_all_save_and_exit_0(small_run, tmp_path, numbe
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
 def test_ctrl_c_reaches_the_whole_group_and_still_saves(small_run, tmp_path, ranks):
     arguments = [*small_run, ENDLESS, "dataset.worker_type=process"]
-    job = start_training(arguments, ranks, start_new_session=True)
+    job = start_training(arguments, ranks, fresh=ranks > 1, start_new_session=True)
     job.wait_for("update 3 ")
     everyone = job.process.children(recursive=True)
     os.killpg(job.process.pid, signal.SIGINT)
@@ -184,7 +184,7 @@ def test_an_elastic_restart_after_a_killed_worker_changes_nothing(
 
 @slow
 def test_ranks_do_not_outlive_a_killed_torchrun(small_run):
-    job = start_training([*small_run, ENDLESS], ranks=2)
+    job = start_training([*small_run, ENDLESS], ranks=2, fresh=True)
     job.wait_for("update 3 ")
     ranks = job.process.children()
     job.process.kill()
