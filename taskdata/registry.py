@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import importlib_metadata
 
 from taskdata.errors import PluginError, suggest, summarise
 
 _Class = TypeVar("_Class", bound=type)
+_CLASS_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
+_names_are_stored = ContextVar("names_are_stored", default=False)
+
+
+class Provider(NamedTuple):
+    """An installed distribution, or with no version, a module that was only imported."""
+
+    name: str
+    version: str = ""
 
 
 @dataclass(frozen=True)
@@ -19,23 +34,32 @@ class Component:
     name: str
     cls: Any
     config_class: type | None
+    provider: Provider
+
+
+class _Installed(NamedTuple):
+    entry_point: importlib_metadata.EntryPoint
+    provider: Provider
 
 
 class Registry:
     """All components of one kind. Nothing is imported until its name is asked for."""
 
-    def __init__(self, kind: str, group: str) -> None:
+    def __init__(self, kind: str, group: str, base: str | None = None) -> None:
         self.kind = kind
         self.group = group
-        # Keyed by where a class is defined, so that defining it again replaces it.
+        self._base = base
+        # Keyed by name and by where the class is defined, so that defining it again replaces it.
         self._decorated: dict[tuple[str, str], Component] = {}
-        self._entry_points: importlib_metadata.EntryPoints | None = None
+        self._adopted: dict[str, type] = {}
+        self._found: list[_Installed] | None = None
+        self._unreadable: dict[str, str] = {}
 
     def register(self, name: str, dataclass: type | None = None) -> Callable[[_Class], _Class]:
         """Decorate a class to register it as `name`. `dataclass` declares its config keys."""
-        if not isinstance(name, str) or not name or "/" in name:
+        if not isinstance(name, str) or not name or "/" in name or ":" in name:
             raise PluginError(
-                f"A {self.kind} needs a name without a slash, not {name!r}: "
+                f"A {self.kind} needs a name without a slash or colon, not {name!r}: "
                 f'write @register_{self.kind}("my_{self.kind}").'
             )
         if dataclass is not None and not (
@@ -47,16 +71,33 @@ class Registry:
             )
 
         def decorate(cls: _Class) -> _Class:
-            self._decorated[name, _path_of(cls)] = Component(name, cls, dataclass)
+            # A module that is run from its file need not be in sys.modules.
+            namespace = sys._getframe(1).f_globals
+            own = namespace if namespace.get("__name__") == cls.__module__ else None
+            component = Component(name, cls, dataclass, Provider(cls.__module__))
+            self._decorated[name, _origin(cls, own)] = component
             return cls
 
         return decorate
 
-    def names(self) -> list[str]:
-        return sorted({*self._installed().names, *(name for name, _ in self._decorated)})
+    def adopt(self, cls: type) -> str:
+        """A name for a class that is at hand, even one defined inside a function."""
+        self._adopted[_path_of(cls)] = cls
+        return _path_of(cls)
 
-    def installed(self) -> list[importlib_metadata.EntryPoint]:
-        return sorted(self._installed(), key=lambda entry_point: entry_point.name)
+    def names(self) -> list[str]:
+        return sorted({name for name, _ in self.providers()})
+
+    def providers(self) -> list[tuple[str, Provider]]:
+        """Each name with each of its providers, found without importing any."""
+        installed = self._installed()
+        declared = {(point.name, point.module.partition(".")[0]) for point, _ in installed}
+        imported = {
+            (entry.name, entry.provider)
+            for entry in self._decorated.values()
+            if (entry.name, entry.provider.name.partition(".")[0]) not in declared
+        }
+        return sorted({(point.name, provider) for point, provider in installed} | imported)
 
     def name_of(self, cls: type) -> str | None:
         """The name under which a class, or a config class, was registered."""
@@ -64,66 +105,176 @@ class Registry:
         return next((entry.name for entry in known if cls in (entry.cls, entry.config_class)), None)
 
     def get(self, name: str) -> Component:
-        """The component called `name`, or `distribution/name` where two have one name."""
-        providers = self._providers(name)
-        if not providers:
-            self._entry_points = None  # It may have been installed since we looked.
-            providers = self._providers(name)
-        if not providers:
-            raise PluginError(f'There is no {self.kind} "{name}". {suggest(name, self.names())}')
-        if len(providers) > 1:
-            raise PluginError(
-                f'{len(providers)} providers have a {self.kind} "{name}": '
-                f"{', '.join(sorted(providers))}. Rename one, or pick one as DISTRIBUTION/{name}."
+        """The component called `name`, `distribution/name` or `package.module:Class`."""
+        if ":" in name:
+            return self._by_path(name)
+        found = self._by_name(name)
+        if found is None:
+            self._found = None  # It may have been installed since we looked.
+            importlib.invalidate_caches()
+            found = self._by_name(name)
+        if found is None:
+            choices = self.names()
+            if "/" in name:
+                choices = [f"{by.name}/{point.name}" for point, by in self._installed()]
+            unread = "".join(
+                f" The entry points of {owner} cannot be read: {cause}."
+                for owner, cause in self._unreadable.items()
             )
-        return next(iter(providers.values()))
+            raise PluginError(f'There is no {self.kind} "{name}". {suggest(name, choices)}{unread}')
+        return found
 
-    def _providers(self, wanted: str) -> dict[str, Component]:
+    def _by_name(self, wanted: str) -> Component | None:
         distribution, _, name = wanted.rpartition("/")
-        providers = {}
-        for entry_point in self._installed().select(name=name):
-            owner = entry_point.dist.name if entry_point.dist else entry_point.module
-            if distribution in ("", owner):
-                providers[f"{owner}/{name}"] = self._load(entry_point, owner)
+        installed = [
+            entry
+            for entry in self._installed()
+            if entry.entry_point.name == name
+            and (not distribution or _canonical(distribution) == _canonical(entry.provider.name))
+        ]
+        if len(installed) > 1:
+            raise self._ambiguous(name, [f"{by.name}/{name}" for _, by in installed])
+        found = {f"{entry.provider.name}/{name}": self._load(entry) for entry in installed}
         if not distribution:
-            installed = {_path_of(component.cls) for component in providers.values()}
-            for (decorated_name, path), component in self._decorated.items():
-                if decorated_name == name and path not in installed:
-                    providers[path] = component
-        return providers
+            origins = {_origin(component.cls) for component in found.values()}
+            for (decorated_name, origin), component in self._decorated.items():
+                if decorated_name == name and origin not in origins:
+                    found[_path_of(component.cls)] = component
+        if len(found) > 1:
+            raise self._ambiguous(name, list(found))
+        return next(iter(found.values()), None)
 
-    def _load(self, entry_point: importlib_metadata.EntryPoint, owner: str) -> Component:
-        name = entry_point.name
+    def _ambiguous(self, name: str, spellings: list[str]) -> PluginError:
+        return PluginError(
+            f'{len(spellings)} providers have a {self.kind} "{name}": '
+            f"{', '.join(sorted(spellings))}. Write one of those in place of the name."
+        )
+
+    def _load(self, installed: _Installed) -> Component:
+        entry_point, provider = installed
+        name, owner = entry_point.name, provider.name
         subject = f'The {self.kind} "{name}" from {owner} ({entry_point.value})'
         try:
             target = entry_point.load()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise PluginError(
                 f"{subject} cannot be imported: {summarise(error)}. Mend or reinstall {owner}."
             ) from error
         if not isinstance(target, type):
             raise PluginError(f'{subject} is not a class. Write its entry point as "module:Class".')
-        decorated = (entry for entry in self._decorated.values() if entry.cls is target)
-        return Component(name, target, next((entry.config_class for entry in decorated), None))
+        return Component(name, target, self._config_class(target), provider)
 
-    def _installed(self) -> importlib_metadata.EntryPoints:
-        if self._entry_points is None:
-            self._entry_points = importlib_metadata.entry_points(group=self.group)
-        return self._entry_points
+    def _by_path(self, path: str) -> Component:
+        subject = f'The {self.kind} "{path}"'
+        target = self._adopted.get(path) or _follow(path, subject)
+        if not self._is_of_kind(target):
+            wanted = f"derived from taskdata.{self._base}" if self._base else "with __len__"
+            raise PluginError(f"{subject} must be a class {wanted}.")
+        provider = Provider(path.partition(":")[0])
+        return Component(short_name(path), target, self._config_class(target), provider)
+
+    def _is_of_kind(self, target: Any) -> bool:
+        if not isinstance(target, type):
+            return False
+        if self._base is None:
+            return hasattr(target, "__len__")
+        # By name, since the base classes are in the layers below this one.
+        ours = (base for base in target.__mro__ if base.__module__.startswith("taskdata."))
+        return any(base.__name__ == self._base for base in ours)
+
+    def _config_class(self, cls: type) -> type | None:
+        decorated = (entry for entry in self._decorated.values() if entry.cls is cls)
+        return next((entry.config_class for entry in decorated), None)
+
+    def _installed(self) -> list[_Installed]:
+        """One distribution at a time, so that a malformed one takes no other with it."""
+        if self._found is None:
+            by_owner: dict[str, list[_Installed]] = {}
+            unreadable = {}
+            for distribution in importlib_metadata.distributions():
+                try:
+                    if self.group not in (distribution.read_text("entry_points.txt") or ""):
+                        continue
+                    provider = Provider(distribution.name, distribution.version)
+                    points = distribution.entry_points.select(group=self.group)
+                    entries = [_Installed(point, provider) for point in points if point.module]
+                except Exception as error:
+                    unreadable[_folder_name(distribution)] = summarise(error)
+                else:  # Of two copies, the first on sys.path is the one that is imported.
+                    by_owner.setdefault(_canonical(provider.name), entries)
+            self._unreadable = unreadable
+            self._found = [entry for entries in by_owner.values() for entry in entries]
+        return self._found
+
+
+@contextmanager
+def stored_names() -> Iterator[None]:
+    """For names read from a checkpoint or a run's folder: a class's path then imports nothing."""
+    token = _names_are_stored.set(True)
+    try:
+        yield
+    finally:
+        _names_are_stored.reset(token)
+
+
+def short_name(name: str) -> str:
+    """A component's name without its distribution or module."""
+    return re.split("[/:]", name)[-1]
 
 
 def _path_of(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-TASKS = Registry("task", "taskdata.tasks")
+def _follow(path: str, subject: str) -> Any:
+    if not _CLASS_PATH.fullmatch(path):
+        raise PluginError(f"{subject} is no name. Write a class as package.module:Class.")
+    module, _, qualified = path.partition(":")
+    is_stored = _names_are_stored.get()
+    if is_stored and module not in sys.modules:
+        raise PluginError(
+            f"{subject} is named by a saved file, which never imports anything. If you trust "
+            f"{module}, import it first, or pass its file as --user-dir."
+        )
+    try:
+        target: Any = sys.modules[module] if is_stored else importlib.import_module(module)
+        for part in qualified.split("."):
+            # A module's __getattr__ may import.
+            target = vars(target)[part] if is_stored else getattr(target, part)
+    except (Exception, SystemExit) as error:
+        raise PluginError(
+            f"{subject} cannot be imported: {summarise(error)}. Check the spelling, and that "
+            "its package is installed, on PYTHONPATH or given as --user-dir."
+        ) from error
+    return target
+
+
+def _origin(cls: type, namespace: dict[str, Any] | None = None) -> str:
+    """Where a class is defined: the same under whatever name its file was imported."""
+    if namespace is None:
+        namespace = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+    if file := namespace.get("__file__"):
+        return f"{os.path.realpath(file)}:{cls.__qualname__}"
+    return cls.__module__  # In a notebook, the cell that ran last wins, even with a new class.
+
+
+def _canonical(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def _folder_name(distribution: object) -> str:
+    """Names a distribution whose metadata may be what is broken."""
+    return os.path.basename(str(getattr(distribution, "_path", "a distribution")))
+
+
+TASKS = Registry("task", "taskdata.tasks", "Task")
 DATASETS = Registry("dataset", "taskdata.datasets")
-SAMPLERS = Registry("sampler", "taskdata.samplers")
-COLLATORS = Registry("collator", "taskdata.collators")
-STORAGE = Registry("storage", "taskdata.storage")
-MODELS = Registry("model", "taskdata.models")
-ENCODERS = Registry("encoder", "taskdata.encoders")
-EVALUATORS = Registry("evaluator", "taskdata.evaluators")
+SAMPLERS = Registry("sampler", "taskdata.samplers", "Sampler")
+COLLATORS = Registry("collator", "taskdata.collators", "Collator")
+STORAGE = Registry("storage", "taskdata.storage", "Storage")
+MODELS = Registry("model", "taskdata.models", "Model")
+ENCODERS = Registry("encoder", "taskdata.encoders", "Encoder")
+EVALUATORS = Registry("evaluator", "taskdata.evaluators", "Evaluator")
 REGISTRIES = (TASKS, DATASETS, SAMPLERS, COLLATORS, STORAGE, MODELS, ENCODERS, EVALUATORS)
 
 register_task = TASKS.register

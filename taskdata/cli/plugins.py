@@ -10,14 +10,9 @@ from taskdata.registry import REGISTRIES
 
 def run(arguments: argparse.Namespace) -> None:
     components = [
-        {
-            "kind": registry.kind,
-            "name": entry_point.name,
-            "provider": entry_point.dist.name if entry_point.dist else "",
-            "version": entry_point.dist.version if entry_point.dist else "",
-        }
+        {"kind": registry.kind, "name": name, "provider": by.name, "version": by.version}
         for registry in REGISTRIES
-        for entry_point in registry.installed()
+        for name, by in registry.providers()
     ]
     if arguments.json:
         print(json.dumps(components, indent=1))

@@ -12,7 +12,7 @@ from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, PluginError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.registry import TASKS
+from taskdata.registry import TASKS, short_name
 from taskdata.tasks.assembly import Part, Request, assemble_iterator, first_given
 from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
 
@@ -61,7 +61,7 @@ class Task:
     @property
     def name(self) -> str:
         """The name under which it was registered."""
-        return (self.cfg._name or TASKS.name_of(type(self)) or "task").rpartition("/")[2]
+        return short_name(self.cfg._name or TASKS.name_of(type(self)) or "task")
 
     @property
     def supported_modalities(self) -> list[str]:
