@@ -25,6 +25,7 @@ from taskdata.registry import (
 from taskdata.storage.base import Entry, Storage
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskConfig
+from taskdata.tasks.loader import build_loader
 from taskdata.tasks.setup import setup_task
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ __all__ = [
     "Task",
     "TaskConfig",
     "TaskdataError",
+    "build_loader",
     "load_config",
     "load_model",
     "register_collator",

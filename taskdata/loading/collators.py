@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,16 +14,27 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import DataError
+from taskdata.planning.batching import Limits
 from taskdata.registry import register_collator
 
 
 class Collator(ABC):
+    #: The limits that hold when the config has none, if not the dataset's.
+    default_limits: Limits | None = None
+
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
 
     @abstractmethod
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The keys that these samples give to their batch."""
+        """The keys that these samples give to their batch.
+
+        It may use the global generators, which are seeded, but must not change the samples.
+        """
+
+    def join(self, samples: Sequence[Any]) -> dict[str, Any]:
+        """The batch of whatever `__getitem__` returned."""
+        return self(list(map(as_keys, samples)))
 
 
 @dataclass
@@ -63,15 +76,75 @@ class DefaultCollator(Collator):
         if () in shapes or len({shape[1:] for shape in shapes}) > 1:
             raise DataError(
                 f'"{key}" has shapes {min(shapes)} and {max(shapes)}, and only the first axis is '
-                "padded. Put the length first, or register a collator."
+                'padded. Put the length first, or use the collator "pad" with its axes.'
             )
         lengths = np.array([len(array) for array in arrays])
         shape = (len(arrays), *max(shapes))
         padded = library.full(shape, self.cfg.pad_value, dtype=arrays[0].dtype)
         for row, array in enumerate(arrays):
             padded[row, : len(array)] = array
-        mask_key = "padding_mask" if key == "source" else f"{key}_padding_mask"
-        return {key: padded, mask_key: padding_mask(lengths)}
+        return {key: padded, mask_key(key): padding_mask(lengths)}
+
+
+@register_collator("passthrough")
+class PassthroughCollator(Collator):
+    """For a dataset whose every sample is already a batch."""
+
+    default_limits = Limits(batch_size=1)
+
+    def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        if len(samples) != 1:
+            raise DataError(
+                f'the collator "passthrough" takes one sample as a batch, not {len(samples)}. '
+                "Set batch_size=1, or leave the limits out."
+            )
+        return _copied(samples[0])
+
+
+@dataclass
+class FunctionCollatorConfig(ComponentConfig):
+    function: Callable[[list[Any]], Any] = list
+
+
+class FunctionCollator(Collator):
+    """A `DataLoader`'s `collate_fn`, which expects the samples as `__getitem__` gave them."""
+
+    def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
+        return dict(as_keys(self.cfg.function(list(samples))))
+
+    def join(self, samples: Sequence[Any]) -> dict[str, Any]:
+        return self(samples)
+
+
+def as_keys(sample: Any) -> Mapping[str, Any]:
+    """A sample as a dict: (x, y) is `source` and `target`, and a lone value is `source`."""
+    if isinstance(sample, Mapping):
+        return sample
+    if sample is None:
+        raise DataError('a sample is None. Return (x, y), or a dict such as {"source": x}.')
+    if dataclasses.is_dataclass(sample):
+        return {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
+    if isinstance(sample, tuple) and hasattr(sample, "_asdict"):
+        return sample._asdict()
+    if isinstance(sample, list) and all(isinstance(item, numbers.Number) for item in sample):
+        return {"source": np.array(sample)}  # A row of tokens, not a pair.
+    if isinstance(sample, (tuple, list)):
+        names = ["source", "target", *(f"item_{place}" for place in range(2, len(sample)))]
+        return dict(zip(names, sample, strict=False))
+    return {"source": sample}
+
+
+def _copied(value: Any) -> Any:
+    """So that work on a batch, in place, cannot reach what its dataset keeps."""
+    if isinstance(value, Mapping):
+        return {key: _copied(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_copied, value))
+    return value.clone() if hasattr(value, "clone") else copy.copy(value)
+
+
+def mask_key(key: str) -> str:
+    return "padding_mask" if key == "source" else f"{key}_padding_mask"
 
 
 def padding_mask(lengths: np.ndarray, width: int | None = None) -> np.ndarray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,7 @@ class PlainDataset(Dataset):
             )
         self.samples = samples
         self.collator = collator
+        self.default_limits = collator.default_limits or self.default_limits
         if (sizes := getattr(samples, "sizes", None)) is not None:
             self.sizes = np.asarray(sizes)
             if self.sizes.shape != (len(samples),):
@@ -58,21 +59,15 @@ class PlainDataset(Dataset):
 
         sample_keys = iter(draw.keys.tolist())
 
-        def get(index: int) -> Mapping[str, Any]:
+        def get(index: int) -> Any:
             key = next(sample_keys)
             random.seed(key)
             np.random.seed(key >> 32)
             torch.default_generator.manual_seed(key)
-            sample = self.samples[index]
-            if not isinstance(sample, Mapping):
-                raise DataError(
-                    f"__getitem__ returned a {type(sample).__name__}. "
-                    'Return a dict, such as {"source": x, "target": y}.'
-                )
-            return sample
+            return self.samples[index]
 
         with _global_generators_borrowed():
-            return self.collator(each_sample(draw.ids, get, self.address))
+            return self.collator.join(each_sample(draw.ids, get, self.address))
 
 
 @contextmanager

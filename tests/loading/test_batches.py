@@ -53,7 +53,7 @@ def test_sources_of_unequal_length_are_padded_for_the_model(ones):
 @pytest.mark.parametrize(
     ("samples", "sizes", "message"),
     [
-        ([(1, 2)], None, r"Listed\[0\]: __getitem__ returned a tuple"),
+        ([None], None, r"Listed\[0\]: a sample is None"),
         ([{"a": 1}, {"a": 1, "b": 2}], None, r"only some samples have \['b'\]"),
         ([{"a": np.ones((1, 2))}, {"a": np.ones((1, 3))}], None, "only the first axis"),
         ([{"filler": 1}], None, '"filler" is the iterator\'s own'),

@@ -1,0 +1,130 @@
+"""An iterator over one dataset, with no task or YAML."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from taskdata.config.groups import CommonConfig, DatasetConfig, OptimizationConfig
+from taskdata.config.schema import keys_of
+from taskdata.config.sources import Scalar
+from taskdata.config.typed import checked_object, component_node, typed_node
+from taskdata.errors import ConfigError, suggest
+from taskdata.loading.collators import FunctionCollator, FunctionCollatorConfig
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.registry import COLLATORS, SAMPLERS, Registry
+from taskdata.tasks.base import Task
+from taskdata.tasks.config import Context, TaskConfig
+
+Choice = str | Mapping[str, Any] | type
+# Keys that say where data is or when to validate, which is the caller's business here.
+_MOOT = re.compile(r"_name|data|\w+_subset|\w*validat\w+")
+_INSTEAD = {
+    "shuffle": 'It shuffles unless sampler="sequential".',
+    "collate_fn": "Pass the function as collator.",
+    "drop_last": "skip_remainder_batch drops an incomplete update.",
+}
+# OmegaConf makes an object of each entry, which is too slow for a weight per sample.
+_LONGEST_LIST = 1000
+
+
+def build_loader(
+    dataset: Any,
+    batch_size: int | None = None,
+    *,
+    sampler: Choice | None = None,
+    collator: Choice | Callable[[list[Any]], Any] | None = None,
+    evaluation: bool = False,
+    seed: int = CommonConfig.seed,
+    update_freq: int | Sequence[int] = 1,
+    skip_remainder_batch: bool = False,
+    num_shards: int | None = None,
+    shard_id: int | None = None,
+    epoch: int = 1,
+    **settings: Any,
+) -> GroupedEpochBatchIterator:
+    """One rank's batches of a map-style dataset, with every guarantee that a task's have.
+
+    `sampler` and `collator` are a name, `{"_name": name, ...}` with their keys, or a class.
+    `collator` may also be a function, as a `DataLoader`'s `collate_fn` is. `settings` are the keys
+    that every task has and those of the `dataset` group, such as `max_tokens` and `num_workers`.
+    With `evaluation`, each sample comes once, the same every time.
+    """
+    own, general = _sort_keys({**settings, "batch_size": batch_size})
+    cfg = _checked(TaskConfig, own)
+    cfg.sampler = _component(SAMPLERS, sampler)
+    if callable(collator) and not isinstance(collator, type):
+        cfg.collator = FunctionCollatorConfig(COLLATORS.adopt(FunctionCollator), collator)
+    else:
+        cfg.collator = _component(COLLATORS, collator)
+    task = Task(replace(cfg, _name="dataset"))
+    task.context = Context(
+        key="build_loader",
+        seed=_checked(CommonConfig, {"seed": seed}).seed,
+        dataset=_checked(DatasetConfig, general),
+        update_freq=tuple(_checked(OptimizationConfig, {"update_freq": update_freq}).update_freq),
+        skip_remainder_batch=skip_remainder_batch,
+    )
+    return task.get_batch_iterator(
+        dataset, num_shards=num_shards, shard_id=shard_id, epoch=epoch, evaluation=evaluation
+    )
+
+
+def _sort_keys(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that belong to the task, and those that belong to the `dataset` group."""
+    own = keys_of(TaskConfig)
+    known = [name for name in {**own, **keys_of(DatasetConfig)} if not _MOOT.fullmatch(name)]
+    for name in settings.keys() - known:
+        advice = _INSTEAD.get(name) or suggest(name, known)
+        raise ConfigError(f'build_loader has no argument "{name}". {advice}')
+    return (
+        {name: value for name, value in settings.items() if name in own},
+        {name: value for name, value in settings.items() if name not in own},
+    )
+
+
+def _component(registry: Registry, choice: Any) -> Any:
+    if choice is None:
+        return None
+    given = dict(choice) if isinstance(choice, Mapping) else {"_name": choice}
+    if isinstance(given.get("_name"), type):
+        given["_name"] = registry.adopt(given["_name"])
+    elif not isinstance(given.get("_name", ""), str):
+        raise ConfigError(
+            f"build_loader takes a {registry.kind}'s name or class, not a "
+            f"{type(given['_name']).__name__} object. {suggest('', registry.names())}"
+        )
+    long = {name: value for name, value in given.items() if _is_long(value)}
+    given.update({name: value[:1] for name, value in long.items()})
+    path = f"build_loader.{registry.kind}"
+    cfg = checked_object(component_node(registry, _as_written(given), path, None), path)
+    for name, value in long.items():
+        setattr(cfg, name, np.array(np.asarray(value)))
+    return cfg
+
+
+def _is_long(value: Any) -> bool:
+    is_row = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+    return is_row and len(value) > _LONGEST_LIST
+
+
+def _checked(schema: type, given: Mapping[str, Any]) -> Any:
+    return checked_object(typed_node(schema, _as_written(given), "build_loader"), "build_loader")
+
+
+def _as_written(value: Any) -> Any:
+    """Python's values as a config file would give them, so that they get the same checks."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _as_written(entry) for name, entry in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return list(map(_as_written, value))
+    if isinstance(value, (str, os.PathLike)):
+        return Scalar(os.fspath(value), quoted=True)
+    return Scalar(str(value)) if isinstance(value, (int, float)) else value
