@@ -17,7 +17,7 @@ LAYERS = [
     {"modalities"},
     {"models"},
     {"training"},
-    {"demo"},
+    {"demo", "testing"},
     {"cli"},
     {"train", "__init__", "__main__"},
 ]
