@@ -53,9 +53,7 @@ class DefaultCollator(Collator):
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         import torch
 
-        if any(sample.keys() != samples[0].keys() for sample in samples):
-            uneven = set().union(*samples) - set(samples[0]).intersection(*samples)
-            raise DataError(f"only some samples have {sorted(uneven)}. Give all the same keys.")
+        require_same_keys(samples)
         batch: dict[str, Any] = {}
         for key, first in samples[0].items():
             values = [sample[key] for sample in samples]
@@ -141,6 +139,12 @@ def _copied(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_copied, value))
     return value.clone() if hasattr(value, "clone") else copy.copy(value)
+
+
+def require_same_keys(samples: Sequence[Mapping[str, Any]]) -> None:
+    if any(sample.keys() != samples[0].keys() for sample in samples):
+        uneven = set().union(*samples) - set(samples[0]).intersection(*samples)
+        raise DataError(f"only some samples have {sorted(uneven)}. Give all the same keys.")
 
 
 def mask_key(key: str) -> str:
