@@ -19,6 +19,8 @@ class Draw:
     ids: np.ndarray
     pass_key: int
     training: bool
+    #: The (height, width) that the batch's images are to have, if the sampler decides that.
+    shape: tuple[int, int] | None = None
 
     @property
     def keys(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -23,11 +24,13 @@ class Feed:
     dataset: Dataset
     mode: str
     training: bool
+    batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
 
     def make_batch(self, ids: np.ndarray, sample_key: int) -> Batch:
         dataset = self.dataset
+        shape = self.batch_shape(ids, sample_key, self.training) if self.batch_shape else None
         try:
-            batch = dataset.read(Draw(ids, sample_key, self.training))
+            batch = dataset.read(Draw(ids, sample_key, self.training, shape=shape))
             self._check_keys(batch, ids)
         except SampleError:
             raise

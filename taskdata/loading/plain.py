@@ -64,10 +64,20 @@ class PlainDataset(Dataset):
             random.seed(key)
             np.random.seed(key >> 32)
             torch.default_generator.manual_seed(key)
-            return self.samples[index]
+            return self._item(index, draw.shape)
 
         with _global_generators_borrowed():
             return self.collator.join(each_sample(draw.ids, get, self.address))
+
+    def _item(self, index: int, shape: tuple[int, int] | None) -> Any:
+        if shape is None:
+            return self.samples[index]
+        if not hasattr(self.samples, "resized"):
+            raise DataError(
+                "the sampler picks each batch's size. Give the dataset a method "
+                "resized(index, height, width), which returns the sample at that size."
+            )
+        return self.samples.resized(index, *shape)
 
 
 @contextmanager

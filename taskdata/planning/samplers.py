@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,12 +40,22 @@ class Samples:
             return np.arange(start, min(end, self.count), dtype=np.uint32)
         return self.subset[start:end].copy()
 
+    def only(self, ids: Any) -> Samples:
+        """Those among `ids`. A sampler that selects keeps this, and validation then agrees."""
+        own = self.ids
+        kept = own[np.isin(own, ids)]
+        if not len(kept):
+            raise PluginError("The sampler selects none of the samples. Check its keys.")
+        return replace(self, count=len(kept), subset=kept)
+
 
 class Sampler(ABC):
     """Subclasses give the `order` of a pass. Batching, sharding and resuming are done for them."""
 
     # Whether batches come in the order in which they were cut, instead of shuffled.
     keeps_order = False
+    # From a batch's ids, its pass's key and whether it is for training, to its `Draw.shape`.
+    batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
 
     def __init__(self, cfg: Any, samples: Samples, limits: Limits) -> None:
         self.cfg = cfg
@@ -70,6 +81,10 @@ class Sampler(ABC):
     def fixed_count(self) -> int | None:
         """The number of batches, if all passes have the same: planning then builds fewer."""
         return None
+
+    def fingerprint(self, training: bool) -> str:
+        """A short text that changes when the batches would, so that a resume can refuse that."""
+        return ",".join(f"{value}" for value in vars(self.cfg).values())
 
     def _in_order(self, ids: np.ndarray) -> Batches:
         if self.samples.sizes is None:

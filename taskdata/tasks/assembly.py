@@ -22,7 +22,7 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator, Prefetch
 from taskdata.loading.plain import PlainDataset
 from taskdata.planning.batching import Limits
 from taskdata.planning.passes import EvaluationPasses, Passes
-from taskdata.planning.samplers import Samples
+from taskdata.planning.samplers import Sampler, Samples
 from taskdata.planning.schedule import Schedule, Stream
 from taskdata.registry import COLLATORS, SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskConfig
@@ -84,8 +84,10 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         subset = _usable_ids(part, dataset, limits, request)
         count = len(dataset if subset is None else subset)
         samples = Samples(count, dataset.sizes, subset, part.dataset)
-        feeds[part.name] = Feed(dataset, part.mode, training=not request.evaluation)
-        streams[part.name] = _stream(part, samples, limits, request)
+        chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
+        sampler = build_component(SAMPLERS, chosen, samples, limits)
+        feeds[part.name] = Feed(dataset, part.mode, not request.evaluation, sampler.batch_shape)
+        streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset, samples)
     if request.evaluation:
         schedule = Schedule(streams, world_size)
@@ -229,15 +231,13 @@ def _max_positions(part: Part, request: Request) -> int | None:
     return limit[0] if isinstance(limit, Sequence) else limit
 
 
-def _stream(part: Part, samples: Samples, limits: Limits, request: Request) -> Stream:
-    chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
-    sampler = build_component(SAMPLERS, chosen, samples, limits)
+def _stream(part: Part, sampler: Sampler, limits: Limits, request: Request) -> Stream:
     key = keys.derive(request.seed, part.name)
     rebuild = first_given(request.batching(part, "rebuild_batches"), True)
     settings: dict[str, Any] = {
         "evaluation": request.evaluation,
         "seed": int(request.seed),
-        "sampler": ",".join(f"{value}" for value in vars(sampler.cfg).values()),
+        "sampler": sampler.fingerprint(not request.evaluation),
         "max_tokens": limits.max_tokens and int(limits.max_tokens),
         "batch_size": limits.batch_size and int(limits.batch_size),
         "required_batch_size_multiple": int(limits.multiple),
