@@ -8,7 +8,8 @@ import soundfile
 from PIL import Image
 
 from taskdata.modalities.text.binarised import write_idx
-from taskdata.modalities.text.dictionary import EOS, Dictionary, dictionary_lines
+from taskdata.modalities.text.dictionary import EOS, dictionary_lines
+from taskdata.modalities.text.dictionary_file import parse_dictionary
 
 REPEATS = 60
 TEXT_TOKENS = 100_000_000
@@ -58,7 +59,7 @@ def _text(corpora, folder):
     text = "".join(path.read_text() for path in sorted(corpora.glob("text/wikitext-2/*.txt")))
     entries = dictionary_lines(Counter(text.split()), None)
     (folder / "dict.txt").write_text("\n".join(entries) + "\n")
-    dictionary = Dictionary.from_lines(entries, "dict.txt")
+    dictionary = parse_dictionary(entries, "dict.txt")
     lines = [[*map(dictionary.index, line.split()), EOS] for line in text.splitlines()]
     tokens = np.concatenate(lines).astype("<u2")
     repeats = TEXT_TOKENS // len(tokens)

@@ -1,60 +1,79 @@
-"""Text files as editors save them: UTF-8, or UTF-16 and UTF-32 with a byte-order mark."""
+"""Text files as editors save them: UTF-8, UTF-16 or UTF-32, with any line ends."""
 
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 from taskdata.errors import DataError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+MAX_LINE_CHARACTERS = 1 << 27  # The corpus text8 is one line of 100 million.
+
+_OPENINGS = (
+    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),  # Before UTF-16's mark, its first half.
+    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
+    # With no mark, the zeros in two ASCII characters tell.
+    (re.compile(rb"(?:[\t\n\r -~]\0){2}"), "utf-16-le"),
+    (re.compile(rb"(?:\0[\t\n\r -~]){2}"), "utf-16-be"),
 )
 _CHUNK_BYTES = 1 << 20
 
 
-def read_text(file: BinaryIO, name: str) -> Iterator[str]:
+def read_text(file: BinaryIO, name: str, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """The file's text in pieces that end at line ends, with every line end as a line feed.
 
     Only LF, CRLF and CR end a line: U+0085 and U+2028 may be parts of tokens or paths.
     """
-    chunk = file.read(_CHUNK_BYTES)
-    encoding = next((codec for mark, codec in _MARKS if chunk.startswith(mark)), "utf-8-sig")
-    decoder = codecs.getincrementaldecoder(encoding)()
-    lines_done, after_cr = 0, False
+    lines_done = open_length = 0
     open_line: list[str] = []
-    while True:
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            line = lines_done + error.object.count(b"\n", 0, error.start) + 1
-            raise DataError(f"{name}:{line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    for text in _decoded(file):
         if "\0" in text:
             line = lines_done + text.count("\n", 0, text.index("\0")) + 1
-            raise DataError(f"{name}:{line}: a zero byte, so this is not text. Save it as UTF-8.")
-        if after_cr:
-            text = text.removeprefix("\n")
-        after_cr = text.endswith("\r")
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
+            raise DataError(f"{name}:{line}: this is not UTF-8 text. Save it as UTF-8.")
         whole, line_end, rest = text.rpartition("\n")
+        if open_length + (text.index("\n") if line_end else len(text)) > longest:
+            raise DataError(
+                f"{name}:{lines_done + 1}: a line may have {longest:,} characters. Break it up."
+            )
         if line_end:
-            yield "".join([*open_line, whole, line_end])
+            open_line += whole, line_end
+            piece, open_line, open_length = "".join(open_line), [], 0
+            yield piece
             lines_done += whole.count("\n") + 1
-            open_line.clear()
         open_line.append(rest)
-        if not chunk:
-            break
-        chunk = file.read(_CHUNK_BYTES)
-    if any(open_line):
-        yield "".join(open_line) + "\n"
+        open_length += len(rest)
+    if open_length:
+        piece, open_line = "".join([*open_line, "\n"]), []
+        yield piece
 
 
-def read_lines(file: BinaryIO, name: str) -> Iterator[str]:
+def read_lines(file: BinaryIO, name: str, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """The file's lines, without their ends."""
-    for text in read_text(file, name):
-        yield from text[:-1].split("\n")
+    for text in read_text(file, name, longest):
+        lines = text.split("\n")
+        lines.pop()
+        yield from lines
+
+
+def _decoded(file: BinaryIO) -> Iterator[str]:
+    """Chunks with plain line feeds. Where the bytes are not text, the last ends in a zero."""
+    chunk = file.read(_CHUNK_BYTES)
+    encoding = next((codec for opening, codec in _OPENINGS if opening.match(chunk)), "utf-8")
+    decoder = codecs.getincrementaldecoder(encoding)()
+    chunk = chunk.removeprefix(codecs.BOM_UTF8)
+    held = ""  # A carriage return, whose line feed may open the next chunk.
+    while True:
+        following = file.read(_CHUNK_BYTES)
+        try:
+            text = held + decoder.decode(chunk, final=not following)
+        except UnicodeDecodeError as error:
+            text = held + error.object[: error.start].decode(error.encoding, "replace") + "\0"
+        held = "\r" if following and text.endswith("\r") else ""
+        if "\r" in text:
+            text = text.removesuffix(held).replace("\r\n", "\n").replace("\r", "\n")
+        yield text
+        if not following:
+            return
+        chunk = following

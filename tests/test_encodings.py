@@ -1,4 +1,5 @@
 import io
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from taskdata import encodings
 from taskdata.errors import DataError
+from tests.support.damage import damaged
 
 
 def lines_of(data):
@@ -26,7 +28,26 @@ def test_any_saved_form_gives_the_same_lines(lines, end, encoding, last_end, chu
         assert lines_of(text.encode(encoding)) == lines
 
 
-@pytest.mark.parametrize("data", [b"one\ncaf\xe9 x\n", b"one\nt\0w\0o\0"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_mark_if_it_starts_with_ascii(encoding):
+    assert lines_of("one\r\ntwö".encode(encoding)) == ["one", "twö"]
+
+
+@given(damaged(*("ab\r\né𝄞\n".encode(name) for name in ("utf-8-sig", "utf-16", "utf-32"))))
+def test_any_bytes_give_lines_or_our_error(data):
+    with suppress(DataError):
+        assert not set("".join(lines_of(data))) & set("\r\n\0")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"one\ncaf\xe9 x\n",
+        b"one\rcaf\xc3",
+        b"one\nt\0w\0o\0",
+        "\u0a0a\nx".encode("utf-16") + b"\0\xdc",
+    ],
+)
 def test_other_bytes_are_refused_with_their_line(data):
     with pytest.raises(DataError, match=r"file:2: .*UTF-8"):
         lines_of(data)

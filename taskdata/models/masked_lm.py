@@ -30,6 +30,7 @@ class MaskedLMModelConfig(EmbeddingConfig, TransformerConfig):
     preset: Literal["tiny", "base", "large"] = setting(
         "tiny", "The defaults of the other keys. Those shown are tiny's."
     )
+    pad_index: int | None = setting(None, "Taken from the task.", at_least=0)
 
     @classmethod
     def expand(cls, given: Mapping[str, Any]) -> Tree:
@@ -59,6 +60,7 @@ class MaskedLMModel(Model):
     def __init__(self, cfg: MaskedLMModelConfig) -> None:
         super().__init__(cfg)
         width = cfg.embed_dim
+        self._pad_index = PAD if cfg.pad_index is None else cfg.pad_index
         self.frontend = TokenFrontend(cfg, width)
         self.blocks = Blocks(cfg, cfg.depth, cfg.layerdrop, "shared")
         self.head = nn.Sequential(linear(width, width), nn.GELU(), nn.LayerNorm(width))
@@ -73,7 +75,7 @@ class MaskedLMModel(Model):
     ) -> Loss:
         """The cross-entropy in nats, summed over the positions where `target` is not `<pad>`."""
         flat_target = on_host(target).ravel()
-        chosen = np.flatnonzero(flat_target != PAD)
+        chosen = np.flatnonzero(flat_target != self._pad_index)
         expected = on_device(flat_target[chosen], source.device)
         x = self.extract_features(source, mode, padding_mask)["x"].flatten(0, 1)
         x = self.head(x.index_select(0, on_device(chosen, source.device)))

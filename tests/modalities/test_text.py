@@ -9,18 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError
-from taskdata.modalities.text.binarised import TokenFile
-from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text import raw
+from taskdata.modalities.text.binarised import TokenFile, write_idx
+from taskdata.modalities.text.shards import split_shards
 from tests.support import files
+from tests.support.damage import damaged
 from tests.support.loading import iterator, make_task, one_epoch, sources_by_id
+from tests.support.text import UNMASKED, words
 
-UNMASKED = "task.skip_masking=true"
 
-
-def words(data, *overrides, **arguments):
-    task = make_task("masked_lm", f"task.data={data}", UNMASKED, *overrides)
-    blocks = sources_by_id(iterator(task, **arguments)).values()
-    return [task.source_dictionary.string(block) for block in blocks]
+def overwrite(path, place, data):
+    with open(path, "r+b") as file:
+        file.seek(place, os.SEEK_END if place < 0 else os.SEEK_SET)
+        file.write(data)
 
 
 @pytest.fixture
@@ -141,6 +142,8 @@ def test_numbered_shards_continue_a_split(binarised, corpus):
         (lambda root: os.truncate(root / "train.bin", 100), r"train\.bin has 100 bytes"),
         (lambda root: os.truncate(root / "train.idx", 100), r"train\.idx is too short"),
         (lambda root: (root / "train.idx").write_text("text"), "not an index in fairseq's"),
+        (lambda root: overwrite(root / "train.idx", 0, b"TNTIDX"), "lazy or cached"),
+        (lambda root: overwrite(root / "train.idx", -8, b"\1"), "offsets that disagree"),
         (lambda root: (root / "train.bin").unlink(), r"train\.bin: No such file"),
         (lambda root: (root / "dict.txt").unlink(), r"no dict\.txt"),
         (lambda root: (root / "dict.txt").write_text("a 1\n"), "the dictionary has 6 tokens"),
@@ -154,18 +157,72 @@ def test_damaged_binarised_text_is_named(binarised, damage, message):
         words(binarised)
 
 
-def test_overwrite_keeps_fairseqs_numbering():
-    dictionary = Dictionary.from_lines(["<s> 0 #fairseq:overwrite", "a 1", " 1"], "dict.txt")
-    assert (dictionary.index("<s>"), dictionary.index("a"), dictionary.index("")) == (4, 5, 6)
+def test_all_of_a_b_c_are_read_and_validation_comes_from_those_that_have_it(tmp_path):
+    for name, text in {
+        "a/train": "one",
+        "b:2/train": "two",
+        "b:2/valid": "two one",
+        "c": "six",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.txt").write_text(text)
+    data = f"{tmp_path}/a:{tmp_path}/b:2:{tmp_path}/c.txt"
+    assert words(data) == ["<s> one </s>", "<s> two </s>", "<s> six </s>"]
+    assert words(data, split="valid") == ["<s> two one </s>"]
+    with pytest.raises(TaskdataError, match="/typo does not exist"):
+        words(f"{data}:{tmp_path}/typo")
 
 
-@given(st.integers(9, 60), st.binary(min_size=1, max_size=8))
-def test_any_damage_to_an_index_gives_tokens_or_our_error(binarised, place, data):
-    for extension in ("bin", "idx"):
-        shutil.copy(binarised / f"train.{extension}", binarised / f"any.{extension}")
-    with open(binarised / "any.idx", "r+b") as file:
-        file.seek(place)
-        file.write(data)
+def test_binarised_shards_need_the_same_dictionary_or_none(binarised, tmp_path_factory):
+    other = shutil.copytree(binarised, tmp_path_factory.mktemp("other") / "bin")
+    (other / "dict.txt").unlink()
+    assert words(f"{binarised}:{other}:{binarised}") == 3 * words(binarised)
+    lines = (binarised / "dict.txt").read_text().splitlines()
+    (other / "dict.txt").write_text("\n".join(reversed(lines)))
+    with pytest.raises(TaskdataError, match="bin was binarised with its own dict"):
+        words(f"{binarised}:{other}")
+
+
+@pytest.mark.parametrize(
+    "shards",
+    [
+        ["s3://host:9000/x"],
+        ["https://me:secret@[::1]:80/2024-01-01T10:00/x"],
+        ["s3://bucket", "gs://host:1/y", "/local", "relative", "s3://z"],
+        ["simplecache::s3://bucket/x", "~/y", "./z"],
+        ["run:1", "run", "run:1"],
+    ],
+)
+def test_colons_that_belong_to_an_address_stay_in_it(shards):
+    assert split_shards(":".join(shards), {"run:1", "run"}.__contains__) == shards
+
+
+def test_urls_may_be_parted_by_bars_as_in_fairseq():
+    assert split_shards("s3://a/x|s3://b/y|z", lambda path: False) == ["s3://a/x", "s3://b/y", "z"]
+
+
+def test_a_long_line_gives_the_same_tokens_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(raw, "_PART_CHARACTERS", 5)
+    monkeypatch.setattr(raw, "_BATCH_CHARACTERS", 12)
+    line = " ".join(f"w{n}" for n in range(40))
+    (tmp_path / "a.txt").write_text(f"{line}\nx\n\n{line}")
+    expected = [f"<s> {line} </s>", "<s> x </s>", "<s> </s>", f"<s> {line} </s>"]
+    assert words(tmp_path, "task.sample_break_mode=eos") == expected
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<i2", "<i4", "<i8", "<u4", "<u8"])
+def test_ids_of_any_of_fairseqs_types_are_read(binarised, dtype):
+    expected, file = words(binarised), TokenFile(str(binarised / "train"))
+    tokens, lengths = file.tokens.astype(dtype), file.line_lengths.copy()
+    tokens.tofile(binarised / "train.bin")
+    write_idx(binarised / "train.idx", lengths, tokens.dtype)
+    assert words(binarised) == expected
+
+
+@given(data=st.data())
+def test_any_damage_to_an_index_gives_tokens_or_our_error(binarised, data):
+    shutil.copy(binarised / "train.bin", binarised / "any.bin")
+    (binarised / "any.idx").write_bytes(data.draw(damaged((binarised / "train.idx").read_bytes())))
     with suppress(TaskdataError):
         tokens = TokenFile(str(binarised / "any"))
         assert tokens.line_lengths.sum() == len(tokens.tokens)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from taskdata import keys
+from taskdata.loading.collators import padding_mask
 from taskdata.modalities.masking import lowest, random_scores
-from taskdata.modalities.text.dictionary import PAD, SPECIALS
+from taskdata.modalities.text.words import Words
 
 
 @dataclass(frozen=True)
@@ -17,25 +18,41 @@ class BertMasking:
     leave_unmasked_prob: float
     random_token_prob: float
     mask_index: int
-    vocabulary_size: int
+    pad_index: int
+    #: The ids that a random token is one of.
+    ordinary_ids: np.ndarray
+    #: If given, a word's tokens are chosen together, and share their fate.
+    words: Words | None
 
     def __call__(
         self, tokens: np.ndarray, lengths: np.ndarray, padding: np.ndarray, sample_keys: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The corrupted tokens, and a target that is `<pad>` except at the chosen positions."""
-        barred = padding.copy()
+        scores = random_scores(sample_keys, tokens.shape[1], "positions")
+        if self.words is None:
+            chosen = np.flatnonzero(self._choose(scores, lengths, padding.copy(), sample_keys))
+            fate_keys = position_keys = keys.derive_each(0, scores.ravel()[chosen])
+        else:
+            numbers, counts = self.words.number(tokens, lengths)
+            words = self._choose(scores, counts, padding_mask(counts, tokens.shape[1]), sample_keys)
+            chosen = np.flatnonzero(np.take_along_axis(words, numbers, 1) & ~padding)
+            fate_keys = keys.derive_each(0, np.take_along_axis(scores, numbers, 1).ravel()[chosen])
+            own_scores = random_scores(sample_keys, tokens.shape[1], "pieces")
+            position_keys = keys.derive_each(0, own_scores.ravel()[chosen])
+
+        source, target = tokens.copy(), np.full_like(tokens, self.pad_index)
+        originals = target.ravel()[chosen] = tokens.ravel()[chosen]
+        fate = keys.uniform(fate_keys, 1, "fate")[:, 0]
+        picks = keys.uniform(position_keys, 1, "word")[:, 0] * len(self.ordinary_ids)
+        others = self.ordinary_ids[picks.astype(np.int64)]
+        replaced = np.where(fate >= 1 - self.random_token_prob, others, self.mask_index)
+        source.ravel()[chosen] = np.where(fate < self.leave_unmasked_prob, originals, replaced)
+        return source, target
+
+    def _choose(
+        self, scores: np.ndarray, lengths: np.ndarray, barred: np.ndarray, sample_keys: np.ndarray
+    ) -> np.ndarray:
         barred[:, 0] = True  # <s> is the same in every sample.
         # Rounding by chance keeps the expected share exact in short samples too.
         counts = (lengths - 1) * self.mask_prob + keys.uniform(sample_keys, 1, "count")[:, 0]
-        scores = random_scores(sample_keys, tokens.shape[1], "positions")
-        chosen = np.flatnonzero(lowest(scores, counts.astype(np.int64), barred))
-
-        source, target = tokens.copy(), np.full_like(tokens, PAD)
-        originals = target.ravel()[chosen] = tokens.ravel()[chosen]
-        position_keys = keys.derive_each(0, scores.ravel()[chosen])
-        fate, pick = (keys.uniform(position_keys, 1, name)[:, 0] for name in ("fate", "word"))
-        words = (pick * (self.vocabulary_size - len(SPECIALS) - 1)).astype(np.int64) + len(SPECIALS)
-        words += words >= self.mask_index
-        replaced = np.where(fate >= 1 - self.random_token_prob, words, self.mask_index)
-        source.ravel()[chosen] = np.where(fate < self.leave_unmasked_prob, originals, replaced)
-        return source, target
+        return lowest(scores, counts.astype(np.int64), barred)

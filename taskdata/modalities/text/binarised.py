@@ -15,6 +15,7 @@ from taskdata.errors import DataError, summarise
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_CHECKED_PIECES, _PIECE_LINES = 64, 16_384
 _FINGERPRINT_PIECES, _PIECE_TOKENS = 64, 8192
 _REDO = "Binarise the text again, or point data at the raw text."
 
@@ -71,6 +72,8 @@ def write_idx(path: Path, line_lengths: np.ndarray, dtype: np.dtype) -> None:
 def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
     with open(path, "rb") as file:
         header = file.read(_HEADER.size)
+    if header.startswith(b"TNTIDX"):
+        raise DataError(f"{path} was written with --dataset-impl lazy or cached, not mmap. {_REDO}")
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
         raise DataError(f"{path} is not an index in fairseq's mmap format. {_REDO}")
     _, version, code, lines = _HEADER.unpack(header)
@@ -81,7 +84,24 @@ def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
     lengths = _map(path, np.dtype("<i4"), _HEADER.size, lines)
     if lines and lengths.min() < 0:
         raise DataError(f"{path} gives a line a negative length. {_REDO}")
-    return np.dtype(_TYPES[code]), lengths
+    dtype = np.dtype(_TYPES[code])
+    offsets = _map(path, np.dtype("<i8"), _HEADER.size + 4 * lines, lines)
+    if not _lie_end_to_end(offsets, lengths, dtype.itemsize):
+        raise DataError(
+            f"{path} has offsets that disagree with its lengths: it is damaged, or is not "
+            f"fairseq's (Megatron's starts the same). {_REDO}"
+        )
+    return dtype, lengths
+
+
+def _lie_end_to_end(offsets: np.ndarray, lengths: np.ndarray, token_bytes: int) -> bool:
+    """Only the lengths are used later, so in a large file spread pieces are enough to check."""
+    step = max(len(offsets) // _CHECKED_PIECES, _PIECE_LINES)
+    for start in range(0, len(offsets), step):
+        gaps = np.diff(offsets[start : start + _PIECE_LINES + 1])
+        if (gaps != lengths[start : start + len(gaps)].astype(np.int64) * token_bytes).any():
+            return False
+    return not offsets[:1].any()
 
 
 def _map(path: str, dtype: np.dtype, offset: int, count: int) -> np.ndarray:

@@ -68,5 +68,5 @@ def _whole_lines(line_lengths: np.ndarray, size: int, mode: BreakMode) -> np.nda
         firsts.append(line)
         line = int(ends[line])
     kept = np.array(firsts, np.int64)
-    kept = kept[~is_blank[kept]]
+    kept = kept[~is_blank[kept] & (offsets[kept] < offsets[ends[kept]])]
     return np.column_stack([offsets[kept], offsets[ends[kept]]])

@@ -2,65 +2,187 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import BinaryIO
 
-from taskdata.encodings import read_lines
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.config.schema import setting
+from taskdata.encodings import read_lines, read_text
+from taskdata.errors import ConfigError, DataError, MissingSplitError, summarise
 from taskdata.modalities.splits import CorpusConfig, Split, find_split
 from taskdata.modalities.text.binarised import TokenFile
+from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.raw import DICTIONARY_FILE, RawText
-from taskdata.storage.base import absolute, child, storage_for
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
+from taskdata.modalities.text.raw import binarise, count_dictionary
+from taskdata.modalities.text.shards import split_shards
+from taskdata.modalities.text.sources import EXTENSIONS, TextFiles, TextSource
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
+from taskdata.storage.base import Entry, Storage, absolute, child, is_absolute, storage_for
 
-_SUFFIXES = (".idx", ".txt")
-
-
-def find_text(cfg: CorpusConfig, split: str) -> Split:
-    return find_split(cfg, split, _SUFFIXES)
-
-
-def open_tokens(where: Split, dictionary: Dictionary) -> dict[str, TokenFile]:
-    """The split's tokens, by where they came from. `train1.idx` and so on continue `train.idx`."""
-    if not where.address.endswith(".idx"):
-        return {where.address: RawText(where).tokens(dictionary)}
-    prefix = where.storage.local_path(where.address.removesuffix(".idx"))
-    if prefix is None:
-        raise DataError(f"{where.address}: binarised text is memory-mapped. Copy it to a disk.")
-    numbered = (f"{prefix}{number or ''}" for number in itertools.count())
-    parts = itertools.takewhile(lambda part: where.storage.is_file(f"{part}.idx"), numbered)
-    return {f"{part}.bin": TokenFile(part) for part in parts}
+_SUFFIXES = (".idx", *(extension + packed for extension in EXTENSIONS for packed in ("", ".gz")))
+_LONGEST_DICTIONARY_LINE = 1 << 20
 
 
-def given_dictionary(data: str | None, named: str | None) -> Dictionary | None:
-    """The dictionary that the config names, or else the `dict.txt` of the data's folder."""
-    if not named and not data:
-        return None
-    address = absolute(named) if named else child(absolute(str(data)), DICTIONARY_FILE)
-    storage = storage_for(address)
-    try:
-        if not named and not storage.is_file(address):
-            return None
-        with storage.open(address) as file:
-            return Dictionary.from_lines(read_lines(file, address), address)
-    except OSError as error:
-        raise DataError(f"{address}: {summarise(error)}. Check the dictionary's path.") from error
+@dataclass
+class TextCorpusConfig(CorpusConfig):
+    data: str | None = setting(
+        None, "A .txt, .jsonl or .csv file, a folder of them or with train.idx, or several as a:b."
+    )
+    text_column: str | None = setting(
+        None, 'The column of JSON Lines or CSV, "text" by default. With no header, its number.'
+    )
+    tokenizer: str | None = setting(
+        None, "A tokenizer.json or a Hugging Face name. By default text is split at white space."
+    )
+    dictionary: str | None = setting(
+        None, "A dict.txt. By default the data's own, or one counted from the raw train split."
+    )
+    max_words: int | None = setting(
+        None, "When counting a dictionary, keep this many of the commonest words.", at_least=1
+    )
+    sample_break_mode: BreakMode = setting(
+        "none", "Cut anywhere, pack whole lines, pack them up to blank lines, or take each alone."
+    )
+
+    def check(self) -> None:
+        if self.tokenizer and self.dictionary:
+            raise ConfigError("tokenizer and dictionary are both set. Keep one.")
 
 
-def choose_dictionary(
-    cfg: CorpusConfig, named: str | None, max_words: int | None, shared: Dictionary | None = None
-) -> Dictionary:
+def find_text(cfg: TextCorpusConfig, split: str) -> list[Split]:
+    """The split in each of `a:b:c` that has it."""
+    found, missing = [], []
+    for shard in _shards(cfg):
+        try:
+            found.append(find_split(replace(cfg, data=shard), split, _SUFFIXES))
+        except MissingSplitError as error:
+            missing.append(error)
+    if not found:
+        raise missing[0]
+    return found
+
+
+def open_tokens(
+    cfg: TextCorpusConfig, split: str, places: list[Split], dictionary: Dictionary
+) -> list[tuple[str, TokenFile]]:
+    """The split's tokens, each with where they came from."""
+    sources = [None if _is_binarised(where) else _source(cfg, where) for where in places]
+    has_columns = any(source.has_columns for source in sources if source)
+    if cfg.text_column and split == cfg.train_split and not has_columns:
+        raise ConfigError(f"text_column is set, but {cfg.data} has no columns. Remove text_column.")
+    files = []
+    for where, source in zip(places, sources, strict=True):
+        files += [(where.address, binarise(source, dictionary))] if source else _mapped(where)
+    return files
+
+
+def choose_dictionary(cfg: TextCorpusConfig, shared: Dictionary | None = None) -> Dictionary:
     """The given dictionary, or else the `shared` one, or else one counted from the train split."""
-    dictionary = given_dictionary(cfg.data, named)
+    dictionary = _given_dictionary(cfg)
     if dictionary is None:
         train = find_text(cfg, cfg.train_split)
-        if train.address.endswith(".idx"):
+        if any(map(_is_binarised, train)):
             raise DataError(
                 f"{cfg.data} has binarised text but no {DICTIONARY_FILE}. Copy in the one that it "
                 "was made with, or set dictionary to its path."
             )
         dictionary = shared
         if dictionary is None:
-            return RawText(train).dictionary(max_words)
-    if max_words is not None:
+            return count_dictionary([_source(cfg, where) for where in train], cfg.max_words)
+    if cfg.max_words is not None:
         raise ConfigError("max_words is set, but there is a dictionary already. Remove max_words.")
     return dictionary
+
+
+def _source(cfg: TextCorpusConfig, where: Split) -> TextSource:
+    return TextFiles(where, cfg.text_column, as_documents=cfg.sample_break_mode == "complete_doc")
+
+
+def _is_binarised(where: Split) -> bool:
+    return where.address.endswith(".idx")
+
+
+def _mapped(where: Split) -> list[tuple[str, TokenFile]]:
+    """`train1.idx` and so on continue `train.idx`."""
+    prefix = where.storage.local_path(where.address.removesuffix(".idx"))
+    if prefix is None:
+        raise DataError(f"{where.address}: binarised text is memory-mapped. Copy it to a disk.")
+    numbered = (f"{prefix}{number or ''}" for number in itertools.count())
+    parts = itertools.takewhile(lambda part: where.storage.is_file(f"{part}.idx"), numbered)
+    return [(f"{part}.bin", TokenFile(part)) for part in parts]
+
+
+def _shards(cfg: TextCorpusConfig) -> list[str]:
+    shards = split_shards(cfg.data or "", lambda path: _stat(cfg, absolute(path)) is not None)
+    if not shards:
+        raise ConfigError("data is not set. Point it at the files.")
+    return [absolute(shard) for shard in shards]
+
+
+def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
+    """The one that the config names, or else the `dict.txt` in the data's folders."""
+    if cfg.dictionary:
+        return _read(cfg, absolute(cfg.dictionary), _dictionary_in)
+    chosen, origin = (
+        (_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
+    )
+    for shard in _shards(cfg):
+        address = child(shard, DICTIONARY_FILE)
+        if _stat(cfg, address) is None:
+            continue
+        if chosen is None:
+            chosen, origin = _read(cfg, address, _dictionary_in), address
+        elif _stat(cfg, child(shard, f"{cfg.train_split}.idx")):
+            own = _read(cfg, address, _dictionary_in)
+            # RoBERTa's dict.txt spells its tokens as numbers, so only the sizes can be compared.
+            if len(own) != len(chosen) if cfg.tokenizer else own.symbols != chosen.symbols:
+                raise DataError(
+                    f"{shard} was binarised with its own {DICTIONARY_FILE} ({len(own):,} tokens), "
+                    f"which differs from {origin} ({len(chosen):,}). Binarise it with that one."
+                )
+    return chosen
+
+
+def _tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
+    address = absolute(name)
+    entry = _stat(cfg, address)
+    is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
+    if entry is None and not is_path:
+        return fetch_tokenizer(name)
+    if entry and entry.is_folder:
+        address = child(address, TOKENIZER_FILE)
+    return _read(cfg, address, _tokenizer_in)
+
+
+def _dictionary_in(file: BinaryIO, name: str) -> Dictionary:
+    return parse_dictionary(read_lines(file, name, _LONGEST_DICTIONARY_LINE), name)
+
+
+def _tokenizer_in(file: BinaryIO, name: str) -> Dictionary:
+    return parse_tokenizer("".join(read_text(file, name)), name)
+
+
+def _read(
+    cfg: TextCorpusConfig, address: str, parse: Callable[[BinaryIO, str], Dictionary]
+) -> Dictionary:
+    try:
+        with _storage(cfg, address).open(address) as file:
+            return parse(file, address)
+    except OSError as error:
+        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
+
+
+def _stat(cfg: TextCorpusConfig, address: str) -> Entry | None:
+    try:
+        return _storage(cfg, address).stat(address)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:  # Many shards, tried as one name.
+            return None
+        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
+
+
+def _storage(cfg: TextCorpusConfig, address: str) -> Storage:
+    return storage_for(address)

@@ -16,11 +16,16 @@ from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw, IndexedDataset
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.splits import CorpusConfig
 from taskdata.modalities.text.bert import BertMasking
-from taskdata.modalities.text.blocks import Blocks, BreakMode
-from taskdata.modalities.text.corpus import choose_dictionary, find_text, open_tokens
-from taskdata.modalities.text.dictionary import BOS, PAD, Dictionary
+from taskdata.modalities.text.blocks import Blocks
+from taskdata.modalities.text.corpus import (
+    TextCorpusConfig,
+    choose_dictionary,
+    find_text,
+    open_tokens,
+)
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.words import Words, find_words
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
 
@@ -28,20 +33,8 @@ _DEFAULT_MAX_TOKENS = 4096
 
 
 @dataclass
-class TextConfig(CorpusConfig):
-    data: str | None = setting(
-        None, "A .txt file, or a folder with train.idx, train.txt, train/ or any .txt files."
-    )
-    dictionary: str | None = setting(
-        None, "A dict.txt. By default the data's own, or one counted from the raw train split."
-    )
-    max_words: int | None = setting(
-        None, "When counting a dictionary, keep this many of the commonest words.", at_least=1
-    )
+class TextConfig(TextCorpusConfig):
     tokens_per_sample: int = setting(512, "The length of a block, with its <s>.", at_least=2)
-    sample_break_mode: BreakMode = setting(
-        "none", "Cut anywhere, pack whole lines, pack them up to blank lines, or take each alone."
-    )
     shorten_method: Literal["none", "truncate", "random_crop"] = setting(
         "none", "What to do with a whole line that is longer than tokens_per_sample."
     )
@@ -55,11 +48,15 @@ class TextConfig(CorpusConfig):
     random_token_prob: float = setting(
         0.1, "The share of those replaced by a random word.", at_least=0, at_most=1
     )
+    mask_whole_words: bool = setting(
+        False, "Mask all of a word's tokens or none. The loader then draws data2vec's masks too."
+    )
     precompute_mask_config: MaskSettings | None = setting(
         None, "Draw data2vec's masks in the loader. Keys left out, or all with {}, are the model's."
     )
 
     def check(self) -> None:
+        super().check()
         if self.leave_unmasked_prob + self.random_token_prob > 1:
             raise ConfigError("leave_unmasked_prob and random_token_prob add up to over 1.")
 
@@ -74,18 +71,21 @@ class TextDataset(IndexedDataset):
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
         self.cfg = cfg
-        where = find_text(cfg, split)
-        where.voice_doubts()
-        dictionary = dictionary or choose_dictionary(cfg, cfg.dictionary, cfg.max_words)
+        places = find_text(cfg, split)
+        for where in places:
+            where.voice_doubts()
+        dictionary = dictionary or choose_dictionary(cfg)
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
-        self._bert = _bert_masking(cfg, dictionary)
-        files = open_tokens(where, dictionary)
+        self._bos, self._pad = dictionary.bos(), dictionary.pad()
+        self._words = find_words(dictionary) if cfg.mask_whole_words else None
+        self._bert = _bert_masking(cfg, dictionary, self._words)
+        files = open_tokens(cfg, split, places, dictionary)
         size, mode = cfg.tokens_per_sample - 1, cfg.sample_break_mode
-        self._names = list(files)
-        self._parts = [Blocks(file, size, mode) for file in files.values()]
+        self._names = [name for name, _ in files]
+        self._parts = [Blocks(file, size, mode) for _, file in files]
         self._first_ids = list(itertools.accumulate(map(len, self._parts), initial=0))
         if not self._first_ids[-1]:
-            raise DataError(f"{where.address} holds no text: it is empty. Check the path.")
+            raise DataError(f"{places[0].address} holds no text: it is empty. Check the path.")
         self.sizes = self._shortened(np.concatenate([part.lengths() for part in self._parts]) + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
@@ -94,7 +94,7 @@ class TextDataset(IndexedDataset):
                 "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
             )
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
-        if (selected := where.select(lambda: np.arange(self._first_ids[-1]))) is not None:
+        if (selected := places[0].select(lambda: np.arange(self._first_ids[-1]))) is not None:
             self.ids = np.flatnonzero(selected).astype(np.uint32)
 
     def __len__(self) -> int:
@@ -111,6 +111,7 @@ class TextDataset(IndexedDataset):
         return {
             "vocab_size": self._vocabulary_size,
             "dictionary_fingerprint": self._vocabulary,
+            "pad_index": self._pad,
             "max_source_positions": self._longest,
             "skip_masking": self._bert is None,
         }
@@ -135,7 +136,7 @@ class TextDataset(IndexedDataset):
     def transform(self, loaded: tuple[np.ndarray, np.ndarray | None], draw: Draw) -> dict[str, Any]:
         blocks, block_lengths = loaded
         tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
-        tokens[:, 0], tokens[:, 1:] = BOS, blocks
+        tokens[:, 0], tokens[:, 1:] = self._bos, blocks
         if block_lengths is None:
             whole_lengths = lengths = np.full(len(tokens), tokens.shape[1])
             padding: np.ndarray = np.zeros(tokens.shape, bool)
@@ -156,8 +157,18 @@ class TextDataset(IndexedDataset):
             net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
             batch["target"] = net_input["target"] = target
         elif masks := self.cfg.precompute_mask_config:
-            net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, tokens.shape[1], masks)
+            net_input["precomputed_mask"] = self._draw_masks(tokens, lengths, draw, masks)
         return batch
+
+    def _draw_masks(
+        self, tokens: np.ndarray, lengths: np.ndarray, draw: Draw, masks: MaskSettings
+    ) -> np.ndarray:
+        if self._words is None:
+            return draw_masks(draw.keys, lengths, tokens.shape[1], masks)
+        numbers, counts = self._words.number(tokens, lengths)
+        words = draw_masks(draw.keys, counts, tokens.shape[1], masks)
+        # Each <pad> counts as a word past the row's last, and those are never masked.
+        return np.take_along_axis(words, np.repeat(numbers, len(words) // len(tokens), 0), 1)
 
     def _locate(self, index: int) -> tuple[int, int, int]:
         """A block's file, and its start and end there."""
@@ -167,7 +178,7 @@ class TextDataset(IndexedDataset):
     def _gather_unevenly(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         spans = [self._locate(index) for index in ids.tolist()]
         lengths = np.array([end - start for _, start, end in spans])
-        blocks = np.full((len(ids), lengths.max()), PAD, np.int64)
+        blocks = np.full((len(ids), lengths.max()), self._pad, np.int64)
         for row, (part, start, end) in zip(blocks, spans, strict=True):
             row[: end - start] = self._parts[part].file.tokens[start:end]
         return blocks, lengths
@@ -178,12 +189,22 @@ class TextDataset(IndexedDataset):
         return np.minimum(lengths, self.cfg.tokens_per_sample)
 
 
-def _bert_masking(cfg: TextConfig, dictionary: Dictionary) -> BertMasking | None:
+def _bert_masking(
+    cfg: TextConfig, dictionary: Dictionary, words: Words | None
+) -> BertMasking | None:
     probabilities = cfg.mask_prob, cfg.leave_unmasked_prob, cfg.random_token_prob
     if cfg.skip_masking is False and cfg.precompute_mask_config is not None:
         raise ConfigError("precompute_mask_config replaces BERT's masks. Set skip_masking=true.")
     if cfg.skip_masking is False:
-        return BertMasking(*probabilities, dictionary.mask(), len(dictionary))
+        ordinary = np.delete(np.arange(len(dictionary)), dictionary.special_ids())
+        if not len(ordinary):
+            raise DataError("The dictionary has only special tokens. Use one with words.")
+        return BertMasking(*probabilities, dictionary.mask(), dictionary.pad(), ordinary, words)
+    if words is not None and cfg.precompute_mask_config is None:
+        raise ConfigError(
+            "mask_whole_words is set, but no masks are drawn here. "
+            "Set skip_masking=false or precompute_mask_config."
+        )
     for key in ("mask_prob", "leave_unmasked_prob", "random_token_prob"):
         if getattr(cfg, key) not in (0, getattr(TextConfig, key)):
             raise ConfigError(

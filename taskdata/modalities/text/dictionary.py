@@ -3,52 +3,32 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+import numpy as np
+
 from taskdata import keys
-from taskdata.errors import DataError
 
 BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 MASK_SYMBOL = "<mask>"
 _SIZE_MULTIPLE = 8
-_ENTRY = re.compile(r"(.*)[ \t](-?\d+)( #fairseq:overwrite)?", re.DOTALL)
 
 
 class Dictionary:
     """`<s>`, `<pad>`, `</s>` and `<unk>`, then the words, then `<mask>` unless it is among them."""
+
+    #: Whether `encode` cuts words into pieces.
+    splits_words = False
 
     def __init__(self, words: Iterable[str]) -> None:
         self.symbols = [*SPECIALS, *words]
         if MASK_SYMBOL not in self.symbols:
             self.symbols.append(MASK_SYMBOL)
         self.indices = {symbol: index for index, symbol in enumerate(self.symbols)}
-
-    @classmethod
-    def from_lines(cls, lines: Iterable[str], name: str) -> Dictionary:
-        """Reads a `dict.txt`: lines of a token, a space and a count."""
-        words, seen = [], set(SPECIALS)
-        for number, line in enumerate(lines, 1):
-            if not line.strip(" \t"):
-                continue
-            entry = _ENTRY.fullmatch(line.rstrip(" \t"))
-            if entry is None:
-                raise DataError(
-                    f'{name}:{number}: expected "token count", found {line[:80]!r}. Mend the line.'
-                )
-            word = entry[1].strip(" \t")
-            if word in seen and not entry[3]:
-                raise DataError(
-                    f'{name}:{number}: "{word}" already has an id. Remove the line, or end it '
-                    'with " #fairseq:overwrite" to give the token a new one.'
-                )
-            seen.add(word)
-            words.append(word)
-        if not words:
-            raise DataError(f'{name} lists no tokens. Write one "token count" on each line.')
-        return cls(words)
+        self._bos, self._pad, self._eos, self._unk = BOS, PAD, EOS, UNK
+        self._mask = self.indices[MASK_SYMBOL]
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -60,30 +40,45 @@ class Dictionary:
         return symbol in self.indices
 
     def index(self, symbol: str) -> int:
-        return self.indices.get(symbol, UNK)
+        return self.indices.get(symbol, self._unk)
 
     def string(self, ids: Iterable[int]) -> str:
         """The tokens with these ids, special ones too, joined by spaces."""
         return " ".join(self.symbols[int(index)] for index in ids)
 
     def bos(self) -> int:
-        return BOS
+        return self._bos
 
     def pad(self) -> int:
-        return PAD
+        return self._pad
 
     def eos(self) -> int:
-        return EOS
+        return self._eos
 
     def unk(self) -> int:
-        return UNK
+        return self._unk
 
     def mask(self) -> int:
-        return self.indices[MASK_SYMBOL]
+        return self._mask
+
+    def special_ids(self) -> list[int]:
+        return [self._bos, self._pad, self._eos, self._unk, self._mask]
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The texts' ids end to end, and how many each has."""
+        split = [text.split() for text in texts]
+        words = itertools.chain.from_iterable(split)
+        ids = np.fromiter(map(self.indices.get, words, itertools.repeat(UNK)), np.int64)
+        return ids, np.fromiter(map(len, split), np.int64, len(split))
 
     @cached_property
     def fingerprint(self) -> str:
+        """Changes when an id's meaning does."""
         return keys.digest("\n".join(self.symbols))
+
+    def encoding_identity(self) -> str:
+        """Changes when `encode` may."""
+        return self.fingerprint
 
 
 def dictionary_lines(counts: Mapping[str, int], max_words: int | None) -> list[str]:

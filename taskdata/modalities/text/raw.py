@@ -1,118 +1,107 @@
-"""Raw text, split at white space and binarised into the cache on first use."""
+"""Raw text, counted and binarised into the cache on first use."""
 
 from __future__ import annotations
 
 import array
 import hashlib
-import itertools
 import logging
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from taskdata.encodings import read_lines, read_text
-from taskdata.errors import DataError, summarise
-from taskdata.modalities.splits import Split
+from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
-from taskdata.modalities.text.dictionary import EOS, UNK, Dictionary, dictionary_lines
-from taskdata.storage.base import child
-from taskdata.storage.folders import extension_of, list_folder, require_files
+from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.modalities.text.sources import TextSource
 from taskdata.storage.index_cache import cached_index
 
 logger = logging.getLogger(__name__)
 
-EXTENSIONS = frozenset({".txt"})
-DICTIONARY_FILE = "dict.txt"
-# Read as plain text, their markup would be trained on.
-_NOT_PLAIN = frozenset({".bin", ".csv", ".gz", ".json", ".jsonl", ".parquet", ".tsv", ".zip"})
 _MANY_UNKNOWN = 0.2
+# Words and tokens take far more memory than their text, so only this much is split at a time.
+_BATCH_CHARACTERS, _BATCH_LINES, _PART_CHARACTERS = 1 << 20, 1 << 15, 1 << 17
+_BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 
 
-class RawText:
-    """One file, or the `.txt` files below a folder in order of path."""
+def count_dictionary(sources: Sequence[TextSource], max_words: int | None) -> Dictionary:
+    def build(draft: Path) -> dict[str, Any]:
+        counts: Counter[str] = Counter()
+        for source in sources:
+            for texts, _ in _batches(source, "counting words"):
+                counts.update(" ".join(texts).split())
+        if not counts:
+            raise DataError(f"{sources[0].address} holds no words: it is empty. Check the path.")
+        lines = dictionary_lines(counts, max_words)
+        (draft / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return {}
 
-    def __init__(self, where: Split) -> None:
-        self._storage = where.storage
-        self.address = where.address
-        if where.is_folder:
-            listing = list_folder(where.storage, where.address, EXTENSIONS)
-            listing.files[:] = [file for file in listing.files if file.name != DICTIONARY_FILE]
-            require_files(listing, where.address, "text", EXTENSIONS)
-            self._files = {child(where.address, file.name): file for file in listing.files}
-            if others := listing.other_files:
-                logger.info(
-                    "%s: passed over %d other files, such as %s",
-                    *(where.address, len(others), min(others)),
-                )
-        elif extension_of(where.address) in _NOT_PLAIN:
-            raise DataError(f"{where.address} is not plain text. Put its text into a .txt file.")
-        else:
-            entry = where.storage.stat(where.address)
-            assert entry is not None
-            self._files = {where.address: entry}
-        self._identity = [where.storage.identity(where.address), *self._files.values()]
-
-    def dictionary(self, max_words: int | None) -> Dictionary:
-        def build(draft: Path) -> dict[str, Any]:
-            counts: Counter[str] = Counter()
-            for text in self._pieces("counting words"):
-                counts.update(text.split())
-            if not counts:
-                raise DataError(f"{self.address} holds no words: it is empty. Check the path.")
-            lines = dictionary_lines(counts, max_words)
-            (draft / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
-            return {}
-
-        index = cached_index("dictionary", [*self._identity, max_words], build)
-        with open(index.folder / DICTIONARY_FILE, "rb") as file:
-            return Dictionary.from_lines(read_lines(file, file.name), file.name)
-
-    def tokens(self, dictionary: Dictionary) -> TokenFile:
-        def build(draft: Path) -> dict[str, Any]:
-            dtype, line_lengths, unknown = token_type(len(dictionary)), array.array("q"), 0
-            hasher = hashlib.sha256()
-            with open(draft / "text.bin", "wb") as file:
-                for text in self._pieces("binarising"):
-                    ids, lengths = _encode(text, dictionary)
-                    file.write(ids.astype(dtype).data)
-                    hasher.update(ids.astype("<i8", copy=False).data)
-                    line_lengths.extend(lengths)
-                    unknown += int((ids == UNK).sum())
-            write_idx(draft / "text.idx", np.array(line_lengths), dtype)
-            return {"unknown": unknown, "fingerprint": hasher.hexdigest()}
-
-        index = cached_index("text", [*self._identity, dictionary.fingerprint], build)
-        tokens = TokenFile(str(index.folder / "text"), index.facts["fingerprint"])
-        if index.facts["unknown"] > _MANY_UNKNOWN * len(tokens.tokens):
-            logger.warning(
-                "%s: %.0f%% of the tokens are not in the dictionary, and become <unk>",
-                *(self.address, 100 * index.facts["unknown"] / len(tokens.tokens)),
-            )
-        return tokens
-
-    def _pieces(self, label: str) -> Iterator[str]:
-        total = sum(entry.size for entry in self._files.values())
-        with tqdm(
-            desc=label, total=total, unit="B", unit_scale=True, delay=2, disable=None, leave=False
-        ) as bar:
-            for address in self._files:
-                try:
-                    with self._storage.open(address) as file:
-                        for text in read_text(file, address):
-                            bar.update(len(text))
-                            yield text
-                except OSError as error:
-                    raise DataError(f"{address}: {summarise(error)}. Make it readable.") from error
+    identity = [*(part for source in sources for part in source.identity), max_words]
+    index = cached_index("dictionary", identity, build)
+    # Words and counts alternate, as no word holds white space.
+    return Dictionary((index.folder / DICTIONARY_FILE).read_text(encoding="utf-8").split()[::2])
 
 
-def _encode(text: str, dictionary: Dictionary) -> tuple[np.ndarray, list[int]]:
-    """The ids of whole lines, each ended by `</s>`, and the lines' lengths."""
-    lines = [line.split() for line in text[:-1].split("\n")]
-    words = itertools.chain.from_iterable(lines)
-    ids = np.fromiter(map(dictionary.indices.get, words, itertools.repeat(UNK)), np.int64)
-    counts = np.fromiter(map(len, lines), np.int64, len(lines))
-    return np.insert(ids, np.cumsum(counts), EOS), (counts + 1).tolist()
+def binarise(source: TextSource, dictionary: Dictionary) -> TokenFile:
+    def build(draft: Path) -> dict[str, Any]:
+        dtype, hasher = token_type(len(dictionary)), hashlib.sha256()
+        offsets, written, unknown = array.array("q", [0]), 0, 0
+        with open(draft / "text.bin", "wb") as file:
+            for texts, unfinished in _batches(source, "binarising"):
+                ids, counts = dictionary.encode(texts)
+                ends = np.delete(np.cumsum(counts), unfinished)
+                ids = np.insert(ids, ends, dictionary.eos())
+                file.write(ids.astype(dtype).data)
+                hasher.update(ids.astype("<i8", copy=False).data)
+                offsets.frombytes((written + ends + np.arange(1, len(ends) + 1)).tobytes())
+                written += len(ids)
+                unknown += int((ids == dictionary.unk()).sum())
+        write_idx(draft / "text.idx", np.diff(offsets), dtype)
+        return {"unknown": unknown, "fingerprint": hasher.hexdigest()}
+
+    index = cached_index("text", [*source.identity, dictionary.encoding_identity()], build)
+    tokens = TokenFile(str(index.folder / "text"), index.facts["fingerprint"])
+    if index.facts["unknown"] > _MANY_UNKNOWN * len(tokens.tokens):
+        logger.warning(
+            "%s: %.0f%% of the tokens are not in the dictionary, and become <unk>",
+            *(source.address, 100 * index.facts["unknown"] / len(tokens.tokens)),
+        )
+    return tokens
+
+
+def _batches(source: TextSource, label: str) -> Iterator[tuple[list[str], list[int]]]:
+    """Stripped lines, long ones in parts, and the places of the parts that do not end a line."""
+    texts: list[str] = []
+    unfinished: list[int] = []
+    size = 0
+    with tqdm(
+        desc=label, total=source.size, unit="B", unit_scale=True, delay=2, disable=None, leave=False
+    ) as bar:
+        for line in source.lines():
+            line, start = line.strip(), 0
+            while True:
+                end = len(line) if len(line) - start <= _PART_CHARACTERS else _cut(line, start)
+                if end < len(line):
+                    unfinished.append(len(texts))
+                texts.append(line[start:end])
+                size += end - start + 1
+                if size >= _BATCH_CHARACTERS or len(texts) >= _BATCH_LINES:
+                    yield texts, unfinished
+                    bar.update(size)
+                    texts, unfinished, size = [], [], 0
+                if (start := end) == len(line):
+                    break
+    if texts:
+        yield texts, unfinished
+
+
+def _cut(line: str, start: int) -> int:
+    """Where a long line's part ends: after a word if there is a gap, so its tokens stay as is."""
+    latest = min(start + 2 * _PART_CHARACTERS, len(line))
+    gap = _BETWEEN_WORDS.search(line, start + _PART_CHARACTERS, latest)
+    return gap.start() if gap else latest

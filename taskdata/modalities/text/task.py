@@ -9,6 +9,7 @@ from typing import Any
 
 from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
+from taskdata.modalities.masking import MaskSettings
 from taskdata.modalities.text.corpus import choose_dictionary
 from taskdata.modalities.text.dataset import TextConfig, TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
@@ -31,11 +32,14 @@ class MaskedLMTask(CorpusTask):
     default_model = "masked_lm"
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg, name = self._dataset_arguments(task_cfg, split)
+        cfg = task_cfg or self.cfg
         if cfg.skip_masking is None:
             is_subtask = self.context.earlier_subtasks is not None
             model_masks = getattr(self.context.model, "draws_masks", False)
             cfg = replace(cfg, skip_masking=is_subtask or model_masks)
+        if cfg.mask_whole_words and cfg.skip_masking and cfg.precompute_mask_config is None:
+            cfg = replace(cfg, precompute_mask_config=MaskSettings())  # The model knows no words.
+        cfg, name = self._dataset_arguments(cfg, split)
         self.datasets[split] = TextDataset(cfg, name, self.dictionary)
 
     @cached_property
@@ -44,7 +48,7 @@ class MaskedLMTask(CorpusTask):
         texts = (t for t in self.context.earlier_subtasks or () if isinstance(t, MaskedLMTask))
         shared = next((task.dictionary for task in texts), None)
         cfg, _ = self.context.own_split(self.cfg, "train")
-        dictionary = choose_dictionary(cfg, cfg.dictionary, cfg.max_words, shared)
+        dictionary = choose_dictionary(cfg, shared)
         if dictionary is shared:
             logger.info("%s: using the dictionary of the first text sub-task", self.context.key)
         return dictionary

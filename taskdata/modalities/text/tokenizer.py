@@ -1,0 +1,128 @@
+"""A Hugging Face tokenizer, as a dictionary."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import DataError, import_extra, summarise
+from taskdata.modalities.text.dictionary import Dictionary
+
+TOKENIZER_FILE = "tokenizer.json"
+# A tokenizer.json does not say which token has which job. One that lacks a token gets the first.
+_USUAL_NAMES = {
+    "bos": ("<s>", "[CLS]", "<bos>", "<cls>", "<|startoftext|>", "<|endoftext|>"),
+    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+    "eos": ("</s>", "[SEP]", "<eos>", "<sep>", "<|end_of_text|>", "<|endoftext|>"),
+    "unk": ("<unk>", "[UNK]"),
+    "mask": ("<mask>", "[MASK]", "<|mask|>"),
+}
+
+
+class TokenizerDictionary(Dictionary):
+    """Its ids are the tokenizer's. Special tokens that the tokenizer lacks come after those."""
+
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        self._tokenizer, self._name = tokenizer, name
+        stated_pad = (tokenizer.padding or {}).get("pad_token")
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None  # It draws from a generator that we cannot key.
+        self.splits_words = type(tokenizer.model).__name__ != "WordLevel"
+
+        self.indices = tokenizer.get_vocab()
+        size = max(self.indices.values(), default=0) + 1
+        if size > 2 * len(self.indices) + 1000:
+            raise DataError(
+                f"{name} has {len(self.indices):,} tokens, but ids up to {size - 1:,}. "
+                "Number them without such gaps."
+            )
+        self.symbols = [""] * size
+        for symbol, index in self.indices.items():
+            self.symbols[index] = symbol
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._marked_special = [index for index, token in added if token.special]
+
+        first, last = self._template_ends()
+        self._bos, self._eos = self._special("bos", first), self._special("eos", last)
+        self._unk = self._special("unk", getattr(tokenizer.model, "unk_token", None))
+        self._mask = self._special("mask", None)
+        # Padding marks "no target", so it cannot be a token that the text has too.
+        is_shared = self.indices.get(stated_pad) in (self._bos, self._eos, self._unk)
+        self._pad = self._special("pad", None if is_shared else stated_pad)
+
+    def string(self, ids: Iterable[int]) -> str:
+        """The text with these ids, special tokens too."""
+        tokens = [self.symbols[int(index)] for index in ids]
+        decoder = self._tokenizer.decoder
+        return decoder.decode(tokens) if decoder else " ".join(tokens)
+
+    def special_ids(self) -> list[int]:
+        return [*super().special_ids(), *self._marked_special]
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        try:
+            results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:  # The library has no error class of its own.
+            raise DataError(f"{self._name} cannot encode the text ({error}). Mend it.") from None
+        ids = np.fromiter(itertools.chain.from_iterable(result.ids for result in results), np.int64)
+        return ids, np.fromiter(map(len, results), np.int64, len(results))
+
+    def encoding_identity(self) -> str:
+        description = json.dumps(json.loads(self._tokenizer.to_str()), sort_keys=True)
+        return keys.digest(description, str(self._eos))
+
+    def _template_ends(self) -> tuple[str | None, str | None]:
+        """The tokens that the tokenizer itself puts before and after a text."""
+        marker = _library().Encoding.merge([])
+        marker.pad(1, pad_id=len(self.symbols), pad_token="")
+        ids = self._tokenizer.post_process(marker).ids
+        place = ids.index(len(self.symbols))
+        before, after = ids[:place], ids[place + 1 :]
+        first, last = (
+            self._tokenizer.id_to_token(end[0]) if end else None for end in (before, after)
+        )
+        return first, last
+
+    def _special(self, job: str, stated: str | None) -> int:
+        names = _USUAL_NAMES[job]
+        known = (self.indices[name] for name in (stated, *names) if name in self.indices)
+        if (index := next(known, None)) is None:
+            index = self.indices[names[0]] = len(self.symbols)
+            self.symbols.append(names[0])
+        return index
+
+
+def parse_tokenizer(text: str, name: str) -> TokenizerDictionary:
+    library = _library()
+    try:
+        tokenizer = library.Tokenizer.from_str(text)
+    except Exception as error:
+        raise DataError(
+            f"{name} is not a {TOKENIZER_FILE} ({str(error)[:200]}). "
+            'A tokenizer of transformers writes one with "save_pretrained".'
+        ) from None
+    return TokenizerDictionary(tokenizer, name)
+
+
+def fetch_tokenizer(name: str) -> TokenizerDictionary:
+    library = _library()
+    try:
+        tokenizer = library.Tokenizer.from_pretrained(name)
+    except Exception as error:
+        raise DataError(
+            f'The tokenizer "{name}" is no file here, and Hugging Face gives no {TOKENIZER_FILE} '
+            f"for it ({summarise(error).splitlines()[0][:200]}). Check the name, or set tokenizer "
+            "to the path of a copy."
+        ) from None
+    return TokenizerDictionary(tokenizer, name)
+
+
+def _library() -> Any:
+    return import_extra("tokenizers", "tokenizers", "The key tokenizer")

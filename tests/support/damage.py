@@ -1,0 +1,20 @@
+"""Bytes for the property tests of parsers."""
+
+from hypothesis import strategies as st
+
+
+def damaged(*samples):
+    """Arbitrary bytes, or one of `samples` with parts replaced, repeated, added or cut off."""
+    return st.one_of(st.binary(max_size=200), *(_mutated(sample) for sample in 3 * samples))
+
+
+@st.composite
+def _mutated(draw, sample):
+    data = bytearray(sample)
+    for _ in range(draw(st.integers(1, 4))):
+        start = draw(st.integers(0, min(len(data), 64)) | st.integers(0, len(data)))
+        moved = st.integers(0, len(sample)).map(lambda place: sample[place : place + 6])
+        new = draw(st.binary(max_size=6) | st.sampled_from([b"\xff" * 4, bytes(4)]) | moved)
+        length = draw(st.sampled_from([len(new), len(new), len(new), 0, 1, len(data)]))
+        data[start : start + length] = new
+    return bytes(data)

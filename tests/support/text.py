@@ -1,0 +1,17 @@
+"""Shortcuts from text files to their blocks."""
+
+from tests.support.loading import iterator, make_task, sources_by_id
+
+UNMASKED = "task.skip_masking=true"
+
+
+def blocks(data, *overrides, split="train", **arguments):
+    """The dictionary, and each block's ids."""
+    task = make_task("masked_lm", f"task.data={data}", UNMASKED, *overrides, splits=[split])
+    found = sources_by_id(iterator(task, split, **arguments)).values()
+    return task.source_dictionary, [block.tolist() for block in found]
+
+
+def words(data, *overrides, **arguments):
+    dictionary, found = blocks(data, *overrides, **arguments)
+    return [dictionary.string(block) for block in found]
