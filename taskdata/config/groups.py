@@ -85,13 +85,36 @@ class OptimizationConfig:
 
 
 @dataclass
+class ParameterGroupConfig:
+    """A key left out takes the value in `optimization`, `optimizer` or `lr_scheduler`."""
+
+    weights: list[str] = setting([], "Patterns of weights' names, such as *.decoder.*.")
+    lr: float | None = setting(None, "The peak learning rate.", at_least=0)
+    adam_betas: tuple[float, float] | None = setting(None, "Adam's betas.", at_least=0, below=1)
+    adam_eps: float | None = setting(None, "Adam's epsilon.", above=0)
+    weight_decay: float | None = setting(None, "The weight decay.", at_least=0)
+    warmup_updates: int | None = setting(None, "Length of the warm-up.", at_least=0)
+    warmup_init_lr: float | None = setting(None, "Where the warm-up starts.", at_least=0)
+    max_update: int | None = setting(None, "Length of the schedule.", at_least=1)
+    min_lr: float | None = setting(None, "Where the decay ends.", at_least=0)
+
+    def check(self) -> None:
+        if not self.weights:
+            raise ConfigError('weights is empty. Give patterns of names, such as ["*.decoder.*"].')
+
+
+@dataclass
 class OptimizerConfig:
     _name: Literal["adam"] = setting("adam", "Adam with decoupled weight decay (AdamW).")
     adam_betas: tuple[float, float] = setting(
         (0.9, 0.98), "Decay of the two moments.", at_least=0, below=1
     )
     adam_eps: float = setting(1e-6, "Added to the denominator.", above=0)
-    weight_decay: float = setting(0.01, "Applies to matrices, not biases or norms.", at_least=0)
+    weight_decay: float = setting(0.01, "Applies to matrices.", at_least=0)
+    decay_vectors: bool = setting(False, "It applies to biases and norms too.")
+    groups: dict[str, ParameterGroupConfig] = setting(
+        {}, "Weights with their own settings, as NAME: {weights: [PATTERN], lr: ...}."
+    )
 
 
 @dataclass
@@ -99,6 +122,9 @@ class LRSchedulerConfig:
     _name: Literal["cosine"] = setting("cosine", "A linear warm-up, then half a cosine.")
     warmup_updates: int | None = setting(
         None, "Length of the warm-up. By default a tenth of the schedule.", at_least=0
+    )
+    warmup_init_lr: float | None = setting(
+        None, "The first update's rate. By default one step of the warm-up above 0.", at_least=0
     )
     max_update: int | None = setting(
         None, "Length of the schedule. By default that of the run.", at_least=1
@@ -121,7 +147,7 @@ class CheckpointConfig:
     reset_dataloader: bool = setting(False, "On resuming, start the data from epoch 1, once.")
     reset_optimizer: bool = setting(False, "On resuming, forget Adam's moments, once.")
     finetune_from_model: str | None = setting(
-        None, "Start a new run from the weights of this run or checkpoint."
+        None, "Start a new run from the weights of this run, checkpoint or fairseq .pt file."
     )
 
     def check(self) -> None:

@@ -26,7 +26,7 @@ from taskdata.training import run_folder
 from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
 from taskdata.training.metrics import read_metrics
-from taskdata.training.optimizer import CosineSchedule, Optimizer
+from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_generators
 from taskdata.training.ranks import Ranks, join_ranks
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
@@ -125,8 +125,8 @@ def _build_trainer(
     if valid_batches is not None:
         progress.validate_on(keys.digest(json.dumps(valid_batches.state_dict(), sort_keys=True)))
         validator = partial(validate, parallel, valid_batches, evaluator, ranks, stop, seed)
-    schedule = _learning_rate(cfg, last_update)
-    return Trainer(cfg, stepper, schedule, last_update, state, progress, validator, reporter)
+    schedules = schedules_for(cfg, last_update)
+    return Trainer(cfg, stepper, schedules, last_update, state, progress, validator, reporter)
 
 
 def _check_run(cfg: RunConfig) -> None:
@@ -184,10 +184,3 @@ def _last_update(cfg: RunConfig, batches: GroupedEpochBatchIterator, update: int
     if cfg.optimization.max_epoch:
         limits.append(update + updates_left(batches, cfg.optimization.max_epoch))
     return min(limits, default=DEFAULT_MAX_UPDATE)
-
-
-def _learning_rate(cfg: RunConfig, last_update: int) -> CosineSchedule:
-    schedule = cfg.lr_scheduler
-    length = schedule.max_update or cfg.optimization.max_update or last_update
-    warmup = length // 10 if schedule.warmup_updates is None else schedule.warmup_updates
-    return CosineSchedule(cfg.optimization.lr[0], schedule.min_lr, warmup, length)

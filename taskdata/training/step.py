@@ -58,7 +58,7 @@ class Stepper:
     #: The wait for this update's first batch, which the update before it sat through.
     _waited_ahead: float = 0.0
 
-    def run(self, update: int, lr: float) -> Outcome:
+    def run(self, update: int, rates: list[float]) -> Outcome:
         started, ranks, model = time.perf_counter(), self.ranks, self.parallel.model
         model.train()
         model.num_updates = update - 1
@@ -91,7 +91,7 @@ class Stepper:
             skipped = "a non-finite loss or gradient"
         if not skipped:
             clipping = min(self.clip_norm / (norm + 1e-6), 1) if self.clip_norm else 1
-            self.optimizer.step(lr, scale * clipping)
+            self.optimizer.step(rates, scale * clipping)
             model.finish_update()
         self.optimizer.clear_gradients()
         self.parallel.share_buffers()
@@ -108,7 +108,7 @@ class Stepper:
             subtask=batch["subtask"],
             mode=batch["net_input"]["mode"],
             iterator_state=staged.state,
-            lr=lr,
+            lr=rates[0],
             sums={**sums, "seconds": max(seconds, waited, 1e-9)},
             stat_sums=dict(zip(loss.stats, stats, strict=True)),
             skipped=skipped,

@@ -25,7 +25,7 @@ _ADDRESSES_SHOWN = 4
 class Trainer:
     cfg: RunConfig
     stepper: Stepper
-    learning_rate: CosineSchedule
+    schedules: list[CosineSchedule]
     last_update: int
     state: RunState
     progress: Progress
@@ -41,7 +41,7 @@ class Trainer:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
             update = progress.update + 1
-            outcome = self.stepper.run(update, self.learning_rate(update))
+            outcome = self.stepper.run(update, [schedule(update) for schedule in self.schedules])
             self._record(outcome)
             bottleneck.add(outcome)
             self._check_health(outcome)
