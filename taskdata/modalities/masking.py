@@ -1,12 +1,13 @@
 """data2vec 2.0's masks, drawn for a whole batch at once. True means masked.
 
-A row depends on its key and its own length, never on the batch's width or the other rows.
+A row depends on its key and its own length, never on the batch's width. Only the method `spans`
+looks at the other rows.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from taskdata import keys
 from taskdata.config.schema import setting
 from taskdata.errors import ConfigError
 from taskdata.loading.collators import padding_mask
+
+MaskMethod = Literal["blocks", "spans"]
+MASK_METHOD_HELP = "blocks masks an exact share. spans, as in wav2vec 2.0, overlap and mask less."
 
 _Settings = TypeVar("_Settings", bound="MaskSettings")
 _LAST = np.uint32(2**32 - 1)
@@ -30,6 +34,7 @@ class MaskSettings:
     )
     inverse_mask: bool | None = setting(None, "The blocks are what stays visible.")
     clone_batch: int | None = setting(None, "Masks per sample.", at_least=1)
+    mask_method: MaskMethod | None = setting(None, MASK_METHOD_HELP)
 
 
 def complete_from_model(settings: _Settings, model: Any, mode: str) -> _Settings:
@@ -42,7 +47,8 @@ def complete_from_model(settings: _Settings, model: Any, mode: str) -> _Settings
 
 
 def require_complete(settings: MaskSettings | None) -> None:
-    if settings and (gaps := [name for name, value in vars(settings).items() if value is None]):
+    given = vars(settings) if settings else {}
+    if gaps := [name for name in given if given[name] is None and name != "mask_method"]:
         raise ConfigError(
             f"precompute_mask_config lacks {', '.join(gaps)}, and there is no model to take them "
             "from. Set them."
@@ -58,24 +64,30 @@ def draw_masks(
 ) -> np.ndarray:
     """`clone_batch` adjacent rows for each sample, over a sequence or a `grid` read row by row.
 
-    Blocks are laid at random, then single positions are added or taken away until the count is
-    exact. A row of two or more positions always has a masked one and a visible one.
+    A row of two or more positions always has a masked one and a visible one.
     """
     row_keys = keys.bits(sample_keys, settings.clone_batch, "clones").ravel()
     lengths = np.repeat(lengths, settings.clone_batch)
-    side = settings.mask_length
+    side, has_spans = settings.mask_length, settings.mask_method == "spans"
     # Single positions are counted from the visible side, as in masked autoencoders.
-    inverse = settings.inverse_mask or side == 1
+    inverse = settings.inverse_mask or (side == 1 and not has_spans)
     share = 1 - settings.mask_prob if inverse else settings.mask_prob
-    counts = np.clip((lengths * share).astype(np.int64), 1, lengths - 1)
-    counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
-
-    scores = random_scores(row_keys, width, "trim")
-    if side > 1:
+    counts, covered = (lengths * share).astype(np.int64), None
+    if has_spans:
+        covered = _lay_spans(row_keys, lengths, share, side, width)
+        # All rows get the count of the one whose spans overlap most.
+        counts[:] = covered.sum(axis=1)[lengths > 1].min(initial=width)
+    elif side > 1:
         area = side * side if grid else side
         blocks = (lengths * ((share + settings.mask_prob_adjust) / area)).astype(np.int64)
-        uncovered = ~_lay_blocks(row_keys, lengths, blocks, side, grid or (1, width))
-        scores |= uncovered * np.uint32(1 << 30)
+        covered = _lay_blocks(row_keys, lengths, blocks, side, grid or (1, width))
+    counts = np.clip(counts, 1, lengths - 1)
+    counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
+
+    # Single positions are added to what is covered, or taken from it, until the count is exact.
+    scores = random_scores(row_keys, width, "trim")
+    if covered is not None:
+        scores |= ~covered * np.uint32(1 << 30)
     padding = padding_mask(lengths, width) if lengths.min() < width else None
     chosen = lowest(scores, counts, padding)
     if not inverse:
@@ -100,6 +112,20 @@ def lowest(scores: np.ndarray, counts: np.ndarray, barred: np.ndarray | None) ->
     for row in np.flatnonzero(last == following):  # A tie at the edge, or a count of none or all.
         chosen[row, np.argsort(scores[row], kind="stable")[counts[row] :]] = False
     return chosen
+
+
+def _lay_spans(
+    row_keys: np.ndarray, lengths: np.ndarray, share: float, side: int, width: int
+) -> np.ndarray:
+    """Spans with distinct starts, enough to cover `share` if none overlapped."""
+    rounding = keys.uniform(row_keys, 1, "spans")[:, 0]
+    spans = np.clip((lengths * share / side + rounding).astype(np.int64), 1, lengths - 1)
+    too_late = padding_mask(np.maximum(lengths - side, spans + 1), width)
+    starts = lowest(random_scores(row_keys, width, "starts"), spans, too_late)
+    covered = starts.copy()
+    for shift in range(1, min(side, width)):
+        covered[:, shift:] |= starts[:, :-shift]
+    return covered & ~padding_mask(lengths, width)
 
 
 def _lay_blocks(

@@ -35,6 +35,7 @@ class ConvLayer(nn.Module):
     def forward(self, x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
         height, width = self.grid or (1, x.shape[1])
         # Padding must look like the zeros past the end of an unpadded row.
-        x = convolve(self.conv, zero_at(x, padding).unflatten(1, (height, width)))
-        x = x[:, :height, :width].flatten(1, 2)  # An even kernel gives one position too many.
+        grids = zero_at(x, padding).reshape(-1, height, width, x.shape[-1])  # A row may be several.
+        grids = convolve(self.conv, grids)[:, :height, :width]  # An even kernel gives one too many.
+        x = grids.reshape(len(x), -1, grids.shape[-1])
         return F.gelu(F.layer_norm(x, x.shape[-1:]))

@@ -10,12 +10,12 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from taskdata.config.schema import build_component, config_class_for
 from taskdata.errors import ConfigError, DataError, TrainingError, blame, suggest
 from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
-from taskdata.modalities.masking import draw_masks
 from taskdata.models.base import Loss, Model, take_from_data
 from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
 from taskdata.models.encoders.base import Encoder
@@ -96,7 +96,7 @@ class Data2VecMultiModel(Model):
         padding_mask: ArrayLike | None = None,
         precomputed_mask: ArrayLike | None = None,
     ) -> Loss:
-        """The squared error summed over masked positions, and their number."""
+        """The error summed over masked positions, and their number."""
         mode, encoder = self._encoder(mode)
         cfg, device = encoder.cfg, source.device
         source, features, lengths = _run_frontend(encoder, source, padding_mask)
@@ -117,11 +117,13 @@ class Data2VecMultiModel(Model):
         extra, wanted = cfg.num_extra_tokens, on_device(rows * width + places, device)
         predicted = encoder.decoder(x[:, extra:], visible, cloned_padding, wanted).float()
         expected = targets.flatten(0, 1)[on_device(rows // clones * width + places, device)]
-        total = (predicted - expected).square().sum()
+        total = _error(predicted, expected, cfg.loss_beta)
         if cfg.cls_loss:
             summary = mean_over_positions(targets, padding)[:, 0].repeat_interleave(clones, 0)
             # Weighted by the count, so that it is not lost when the total is divided by that.
-            total = total + (x[:, extra - 1] - summary).square().sum() * cfg.cls_loss * len(rows)
+            total = total + _error(x[:, extra - 1], summary, cfg.loss_beta) * cfg.cls_loss * len(
+                rows
+            )
         if self.training:
             self._trained_mode = mode
         stats = _stats(predicted.detach(), expected)
@@ -145,11 +147,12 @@ class Data2VecMultiModel(Model):
             cfg = self.cfg
             progress = min(self.num_updates / max(cfg.ema_anneal_end_step, 1), 1)
             decay = cfg.ema_decay + (cfg.ema_end_decay - cfg.ema_decay) * progress
-            self.teacher.follow(mode, encoder, self.blocks, decay)
+            self.teacher.follow(mode, encoder, self.blocks, decay, cfg.ema_encoder_only)
             self._trained_mode = None
 
     def check_stats(self, mode: str, stats: Mapping[str, float]) -> None:
         collapsed = stats["target_var"] < self.cfg.min_target_var
+        collapsed = collapsed and self.num_updates > self.cfg.collapse_grace_updates
         self._collapsed_updates[mode] = self._collapsed_updates[mode] + 1 if collapsed else 0
         if self._collapsed_updates[mode] >= self.cfg.collapse_patience:
             raise TrainingError(
@@ -202,7 +205,7 @@ def _masks(
     if precomputed is None:
         # From torch's generator, which the trainer seeds for each batch as it does for dropout.
         sample_keys = torch.randint(2**62, (len(lengths),), device="cpu").numpy().view(np.uint64)
-        return draw_masks(sample_keys, lengths, width, encoder.cfg, encoder.grid())
+        return encoder.draw_masks(sample_keys, lengths, width)
     masked = on_host(precomputed).astype(bool, copy=False)
     if masked.ndim != 2 or masked.shape[1] != width or len(masked) % len(lengths):
         raise DataError(
@@ -211,6 +214,12 @@ def _masks(
             "precompute_mask_config, so that they are the model's."
         )
     return masked
+
+
+def _error(predicted: torch.Tensor, expected: torch.Tensor, beta: float) -> torch.Tensor:
+    if beta:
+        return F.smooth_l1_loss(predicted.float(), expected, reduction="sum", beta=beta)
+    return (predicted - expected).square().sum()
 
 
 def _stats(predicted: torch.Tensor, expected: torch.Tensor) -> dict[str, torch.Tensor]:

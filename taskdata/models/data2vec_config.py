@@ -34,12 +34,16 @@ class Data2VecMultiConfig(TransformerConfig):
     ema_decay: float = setting(0.9998, "The teacher's decay at first.", at_least=0, at_most=1)
     ema_end_decay: float = setting(0.99999, "Its decay in the end.", at_least=0, at_most=1)
     ema_anneal_end_step: int = setting(100_000, "The update at which it gets there.", at_least=0)
+    ema_encoder_only: bool = setting(
+        False, "Average only the shared blocks. The teacher's other weights are the student's."
+    )
     min_target_var: float = setting(
         0.1, "Targets whose spread stays below this have collapsed. 0 is off.", at_least=0
     )
     collapse_patience: int = setting(
         3, "Stop after this many such updates of a modality in a row.", at_least=1
     )
+    collapse_grace_updates: int = setting(0, "The first this many do not count.", at_least=0)
     supported_modalities: list[str] = setting([], "Taken from the task.")
     modalities: dict[str, EncoderConfig] = component(ENCODERS, {}, "An encoder for each mode.")
 

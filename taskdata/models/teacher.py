@@ -59,16 +59,21 @@ class Teacher(nn.Module):
         return zero_at(targets, padding)
 
     @torch.no_grad()
-    def follow(self, mode: str, encoder: Encoder, blocks: Blocks, decay: float) -> None:
+    def follow(
+        self, mode: str, encoder: Encoder, blocks: Blocks, decay: float, blocks_only: bool
+    ) -> None:
         """Move towards the student, in the shared blocks and the one encoder that was used."""
-        pairs = [(self.blocks, blocks), (self.contexts[mode], encoder.context)]
+        encoder_decay = 0.0 if blocks_only else decay
+        _average(self.blocks, blocks, decay)
+        _average(self.contexts[mode], encoder.context, encoder_decay)
         if mode in self.frontends:
-            pairs.append((self.frontends[mode], encoder.frontend))
-        own: list[torch.Tensor] = [
-            weight for teacher, _ in pairs for weight in teacher.parameters()
-        ]
-        theirs = [weight for _, student in pairs for weight in student.parameters()]
-        torch._foreach_lerp_(own, [weight.float() for weight in theirs], 1 - decay)
+            _average(self.frontends[mode], encoder.frontend, encoder_decay)
+
+
+def _average(teacher: nn.Module, student: nn.Module, decay: float) -> None:
+    own: list[torch.Tensor] = list(teacher.parameters())
+    if own:
+        torch._foreach_lerp_(own, [weight.float() for weight in student.parameters()], 1 - decay)
 
 
 def mean_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:

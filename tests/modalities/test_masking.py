@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,19 +19,35 @@ def mean_run(mask):
     return mask.sum() / (np.diff(mask.astype(int), prepend=0, axis=1) == 1).sum()
 
 
-def test_block_masks_have_fairseqs_statistics(test_data):
+def test_masks_have_all_of_fairseqs_statistics(test_data):
     entries = json.loads((test_data / "reference/masks.json").read_text())
-    entries = [entry for entry in entries if entry["function"].startswith("compute_block_mask")]
-    assert len(entries) == 8
+    assert len({entry["function"] for entry in entries}) == 3
     for entry in entries:
-        length, rows = entry["length"], entry["rows"]
-        del entry["settings"]["require_same_masks"]
-        settings = MaskSettings(**entry["settings"], clone_batch=1)
+        length, rows, given = entry["length"], entry["rows"], entry["settings"]
+        assert (given.pop("require_same_masks"), given.pop("min_masks", 1)) == (True, 1)
+        method = "spans" if entry["function"] == "compute_mask_indices" else "blocks"
+        settings = MaskSettings(**given, clone_batch=1, mask_method=method)
         grid = (math.isqrt(length),) * 2 if entry["function"].endswith("2d") else None
-        mask = draw_masks(sample_keys(rows), np.full(rows, length), length, settings, grid)
-        assert set(mask.sum(axis=1)) == {entry["masked_count"]["min"]}
+        calls = sample_keys(rows).reshape(-1, entry["rows_per_call"] if method == "spans" else rows)
+        lengths = np.full(calls.shape[1], length)
+        mask = np.concatenate([draw_masks(call, lengths, length, settings, grid) for call in calls])
+        counts, expected = mask.sum(axis=1), entry["masked_count"]
+        # An extreme is one draw: the 73 at length 249 is five standard deviations out.
+        # Exact counts get no slack.
+        slack = 0.5 * (expected["max"] - expected["min"])
+        assert counts.min() == pytest.approx(expected["min"], abs=slack)
+        assert counts.max() == pytest.approx(expected["max"], abs=slack)
+        assert counts.mean() == pytest.approx(expected["mean"], rel=0.01)
         assert mean_run(mask) == pytest.approx(entry["mean_masked_run"], rel=0.03)
         assert mean_run(~mask) == pytest.approx(entry["mean_visible_run"], rel=0.03)
+
+
+@pytest.mark.parametrize(("length", "visible"), [(128, 66), (512, 266)])
+def test_single_positions_are_counted_from_the_visible_side_as_in_fairseqs_model(length, visible):
+    settings = MaskSettings(0.48, 1, 0, False, 1)
+    mask = draw_masks(sample_keys(2000), np.full(2000, length), length, settings)
+    assert set((~mask).sum(axis=1)) == {visible}
+    assert mask.mean(axis=0) == pytest.approx(1 - visible / length, abs=0.05)
 
 
 SETTINGS = st.builds(
@@ -54,6 +71,16 @@ def test_a_rows_mask_ignores_padding_and_the_other_rows(lengths, settings):
         (count,) = set(alone.sum(axis=1))
         assert abs(count - length * settings.mask_prob) <= 1
         assert min(length - 1, 1) <= count < length
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=5).map(np.array), SETTINGS)
+def test_spans_ignore_padding_and_leave_each_row_something_of_both_kinds(lengths, settings):
+    settings = replace(settings, mask_method="spans", clone_batch=1)
+    mask = draw_masks(sample_keys(len(lengths)), lengths, 80, settings)
+    narrow = draw_masks(sample_keys(len(lengths)), lengths, lengths.max(), settings)
+    assert (mask[:, : lengths.max()] == narrow).all()
+    for row, length in zip(mask, lengths, strict=True):
+        assert min(length - 1, 1) <= row[:length].sum() == row.sum() < length
 
 
 def test_clones_have_masks_of_their_own():

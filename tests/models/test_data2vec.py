@@ -95,6 +95,37 @@ def test_the_teacher_follows_only_what_the_update_used(corpus):
         torch.testing.assert_close(weight, before[name] + moved)
 
 
+def test_with_ema_encoder_only_the_teachers_encoder_is_the_students(corpus):
+    model, inputs = build(corpus, "model={ema_encoder_only: true, ema_decay: 1, ema_end_decay: 1}")
+    before = copy.deepcopy(model.teacher.blocks.state_dict())
+    model(**inputs["audio"])
+    with torch.no_grad():
+        for weight in [*model.encoders.parameters(), *model.blocks.parameters()]:
+            weight += 1
+    model.finish_update()
+    students = model.encoders["audio"].context.state_dict()
+    torch.testing.assert_close(model.teacher.contexts["audio"].state_dict(), students)
+    torch.testing.assert_close(model.teacher.blocks.state_dict(), before)
+
+
+def test_loss_beta_is_a_smooth_l1_loss_for_patches_and_cls(corpus):
+    plain, inputs = build(corpus)
+    smooth, _ = build(corpus, "model.modalities.image.loss_beta=100")
+    squared, divided = (loss_of(model, **inputs["image"]).total.item() for model in (plain, smooth))
+    assert divided == pytest.approx(squared / 200, rel=1e-5)  # Within beta, x^2 / (2 beta).
+    sharp, _ = build(corpus, "model.modalities.image.loss_beta=0.01")
+    assert loss_of(sharp, **inputs["image"]).total < squared * 2  # And beyond it, not x^2 / 0.02.
+
+
+def test_collapse_counts_only_after_the_grace(corpus):
+    model, _ = build(corpus, "model={collapse_grace_updates: 7, collapse_patience: 1}")
+    model.num_updates = 7
+    model.check_stats("audio", {"target_var": 0})
+    model.num_updates = 8
+    with pytest.raises(TaskdataError, match="collapsed"):
+        model.check_stats("audio", {"target_var": 0})
+
+
 def test_the_teacher_has_no_dropout_and_stays_float32_under_bf16(corpus):
     model, inputs = build(corpus, "model.post_mlp_drop=0.5")
     targets = []

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.modalities.masking import draw_masks
+from taskdata.modalities.masking import MASK_METHOD_HELP, MaskMethod, draw_masks
 from taskdata.models.decoder import Decoder, DecoderConfig
 from taskdata.models.encoders.context import Context
 from taskdata.models.transformer import TransformerConfig, rate
@@ -25,6 +25,7 @@ class EncoderConfig(ComponentConfig):
         0.0, "Draw blocks for this much more, since they overlap.", at_least=0, at_most=1
     )
     inverse_mask: bool = setting(False, "The blocks are what stays visible.")
+    mask_method: MaskMethod = setting("blocks", MASK_METHOD_HELP)
     mask_noise_std: float = setting(0.01, "The decoder's noise at masked positions.", at_least=0)
     clone_batch: int | None = setting(None, "Overrides model.clone_batch.", at_least=1)
     average_top_k_layers: int | None = setting(
@@ -34,17 +35,20 @@ class EncoderConfig(ComponentConfig):
     layer_norm_target_layer: bool = setting(False, "Normalise each layer over channels.")
     layer_norm_targets: bool = setting(False, "Normalise the layers' mean over channels.")
     instance_norm_targets: bool = setting(False, "Normalise the layers' mean over positions.")
+    loss_beta: float = setting(0.0, "Above 0, a smooth L1 loss with this beta.", at_least=0)
     loss_scale: float | None = setting(
-        None, "Multiplies the squared error. By default 1/sqrt(embed_dim).", above=0
+        None, "Multiplies the loss. By default 1/sqrt(embed_dim).", above=0
     )
     cls_loss: float = setting(0.0, "The weight of the CLS token's loss.", at_least=0)
     num_extra_tokens: int = setting(0, "Learned tokens put first. The last is CLS.", at_least=0)
+    init_extra_token_zero: bool = setting(False, "The first of them starts at zero.")
     ema_local_encoder: bool = setting(False, "The teacher has a front end of its own.")
     prenet_depth: int = setting(0, "Blocks of its own before the shared ones.", at_least=0)
     prenet_dropout: float = rate(0.0, "Dropout before those.")
     prenet_layerdrop: float = rate(0.0, "The chance that an update skips one of those.")
     use_alibi_encoder: bool = setting(False, "Lower attention scores with distance (ALiBi).")
-    learned_alibi_scale: bool = setting(False, "Learn a scale for each head's ALiBi slope.")
+    learned_alibi_scale: bool = setting(False, "Learn a scale for ALiBi's slopes.")
+    learned_alibi_scale_per_head: bool = setting(True, "Each head has a scale of its own.")
     decoder: DecoderConfig = setting(DecoderConfig, "The convolutional decoder.")
 
 

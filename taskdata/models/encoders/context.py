@@ -29,9 +29,12 @@ class Context(nn.Module):
         self.extra_tokens = None
         if cfg.num_extra_tokens:
             self.extra_tokens = nn.Parameter(torch.randn(1, cfg.num_extra_tokens, shared.embed_dim))
+            if cfg.init_extra_token_zero:
+                nn.init.zeros_(self.extra_tokens[:, 0])
         self.alibi_scale = None
         if cfg.use_alibi_encoder:
-            self.alibi_scale = nn.Parameter(torch.ones(shared.num_heads), cfg.learned_alibi_scale)
+            scales = shared.num_heads if cfg.learned_alibi_scale_per_head else 1
+            self.alibi_scale = nn.Parameter(torch.ones(scales), cfg.learned_alibi_scale)
             self.register_buffer("slopes", alibi_slopes(shared.num_heads), persistent=False)
         self.norm = nn.LayerNorm(shared.embed_dim, shared.norm_eps) if has_norm else nn.Identity()
         self.prenet = Blocks(shared, cfg.prenet_depth, cfg.prenet_layerdrop, str(cfg._name))

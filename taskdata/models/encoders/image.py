@@ -12,6 +12,7 @@ from taskdata.errors import DataError
 from taskdata.modalities.image.dataset import patch_grid
 from taskdata.models.base import required
 from taskdata.models.encoders.base import Encoder, EncoderConfig, sinusoids
+from taskdata.models.transformer import linear
 from taskdata.registry import register_encoder
 
 
@@ -26,6 +27,9 @@ class ImageEncoderConfig(EncoderConfig):
     num_extra_tokens: int = 1
     ema_local_encoder: bool = True
     patch_size: int = setting(16, "The side of a patch, in pixels.", at_least=1)
+    embed_dim: int | None = setting(
+        None, "A patch's width, if a linear layer is to take it to the model's.", at_least=1
+    )
     input_size: int | None = setting(None, "Taken from the task.", at_least=1)
 
 
@@ -34,7 +38,7 @@ class ImageEncoder(Encoder):
     cfg: ImageEncoderConfig
 
     def build_frontend(self, width: int) -> nn.Module:
-        return PatchFrontend(self.cfg.patch_size, self.grid(), width)
+        return PatchFrontend(self.cfg.patch_size, self.grid(), self.cfg.embed_dim or width, width)
 
     def build_positions(self, width: int) -> nn.Module:
         return GridPositions(self.grid(), width)
@@ -44,10 +48,11 @@ class ImageEncoder(Encoder):
 
 
 class PatchFrontend(nn.Module):
-    def __init__(self, patch_size: int, grid: tuple[int, int], width: int) -> None:
+    def __init__(self, patch_size: int, grid: tuple[int, int], inner: int, width: int) -> None:
         super().__init__()
         self.shape = (3, grid[0] * patch_size, grid[1] * patch_size)
-        self.proj = nn.Conv2d(3, width, patch_size, patch_size)
+        self.proj = nn.Conv2d(3, inner, patch_size, patch_size)
+        self.resize = nn.Identity() if inner == width else linear(inner, width)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if images.shape[1:] != self.shape:
@@ -55,7 +60,7 @@ class PatchFrontend(nn.Module):
                 f"This model takes a batch of images of {self.shape}, not {tuple(images.shape)}. "
                 "Resize them."
             )
-        return self.proj(images).flatten(2).transpose(1, 2)
+        return self.resize(self.proj(images).flatten(2).transpose(1, 2))
 
 
 class GridPositions(nn.Module):
