@@ -6,7 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from taskdata.config.load import load_config
-from taskdata.errors import TaskdataError
+from taskdata.config.schema import setting
+from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -38,6 +39,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Collator",
+    "ConfigError",
+    "DataError",
     "Dataset",
     "Draw",
     "Encoder",
@@ -46,6 +49,7 @@ __all__ = [
     "Evaluator",
     "GroupedEpochBatchIterator",
     "Loss",
+    "MissingSplitError",
     "Modality",
     "Model",
     "Sampler",
@@ -64,6 +68,7 @@ __all__ = [
     "register_sampler",
     "register_storage",
     "register_task",
+    "setting",
     "setup_task",
 ]
 
