@@ -2,14 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 # .ci/run passes an empty selection, which takes in the slow tests.
 TESTS ?= not slow
+PLUGINS := $(wildcard plugins/taskdata-*)
 
 .PHONY: install demo test lint docs soak bench
 
 install: .venv/installed
 
-.venv/installed: setup.cfg pyproject.toml constraints.txt
+.venv/installed: setup.cfg pyproject.toml constraints.txt $(PLUGINS:=/pyproject.toml)
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+# Compiling all of transformers and pandas would take longer than the rest of this step.
+	$(BIN)/python -m pip install --constraint constraints.txt --no-compile $(PLUGINS:%=--editable %)
 	touch $@
 
 demo: install

@@ -1,0 +1,1 @@
+"""Hugging Face datasets and the ViTMAE model, for taskdata."""
