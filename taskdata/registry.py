@@ -7,7 +7,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -19,7 +19,10 @@ from taskdata.errors import PluginError, suggest, summarise
 
 _Class = TypeVar("_Class", bound=type)
 _CLASS_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
-_names_are_stored = ContextVar("names_are_stored", default=False)
+# Set while names come from a saved file: the provider that it records for each (kind, name).
+_stored: ContextVar[Mapping[tuple[str, str], str] | None] = ContextVar("stored", default=None)
+#: The top-level modules that `--user-dir` has imported.
+user_modules: set[str] = set()
 
 
 class Provider(NamedTuple):
@@ -52,6 +55,8 @@ class Registry:
         # Keyed by name and by where the class is defined, so that defining it again replaces it.
         self._decorated: dict[tuple[str, str], Component] = {}
         self._adopted: dict[str, type] = {}
+        #: In a worker process: how to get the components that its parent had registered.
+        self.inherited: dict[str, Callable[[], Component]] = {}
         self._found: list[_Installed] | None = None
         self._unreadable: dict[str, str] = {}
 
@@ -108,12 +113,9 @@ class Registry:
         """The component called `name`, `distribution/name` or `package.module:Class`."""
         if ":" in name:
             return self._by_path(name)
-        found = self._by_name(name)
-        if found is None:
-            self._found = None  # It may have been installed since we looked.
-            importlib.invalidate_caches()
-            found = self._by_name(name)
-        if found is None:
+        if not self.has(name):
+            if name in self.inherited:
+                return self.inherited[name]()
             choices = self.names()
             if "/" in name:
                 choices = [f"{by.name}/{point.name}" for point, by in self._installed()]
@@ -122,27 +124,40 @@ class Registry:
                 for owner, cause in self._unreadable.items()
             )
             raise PluginError(f'There is no {self.kind} "{name}". {suggest(name, choices)}{unread}')
-        return found
+        return self._by_name(name)
 
-    def _by_name(self, wanted: str) -> Component | None:
+    def has(self, name: str) -> bool:
+        """Whether anything provides `name` or `distribution/name`, without importing it."""
+        if self._matching(name) or any(name == known for known, _ in self._decorated):
+            return True
+        self._found = None  # It may have been installed since we looked.
+        importlib.invalidate_caches()
+        return bool(self._matching(name))
+
+    def _matching(self, wanted: str) -> list[_Installed]:
         distribution, _, name = wanted.rpartition("/")
-        installed = [
+        return [
             entry
             for entry in self._installed()
             if entry.entry_point.name == name
             and (not distribution or _canonical(distribution) == _canonical(entry.provider.name))
         ]
+
+    def _by_name(self, wanted: str) -> Component:
+        name, installed = short_name(wanted), self._matching(wanted)
+        recorded = (_stored.get() or {}).get((self.kind, wanted))
+        installed = [entry for entry in installed if entry.provider.name == recorded] or installed
         if len(installed) > 1:
             raise self._ambiguous(name, [f"{by.name}/{name}" for _, by in installed])
         found = {f"{entry.provider.name}/{name}": self._load(entry) for entry in installed}
-        if not distribution:
+        if name == wanted:
             origins = {_origin(component.cls) for component in found.values()}
             for (decorated_name, origin), component in self._decorated.items():
                 if decorated_name == name and origin not in origins:
                     found[_path_of(component.cls)] = component
         if len(found) > 1:
             raise self._ambiguous(name, list(found))
-        return next(iter(found.values()), None)
+        return next(iter(found.values()))
 
     def _ambiguous(self, name: str, spellings: list[str]) -> PluginError:
         return PluginError(
@@ -166,12 +181,20 @@ class Registry:
 
     def _by_path(self, path: str) -> Component:
         subject = f'The {self.kind} "{path}"'
+        module = path.partition(":")[0]
+        # With no base class to tell by, a saved file could call any class that has a length.
+        vouched_for = self._base or module.partition(".")[0] in user_modules
+        if _stored.get() is not None and not (module in sys.modules and vouched_for):
+            how = "import it first, or pass" if self._base else "pass"
+            raise PluginError(
+                f"{subject} is named by a saved file, which never imports anything. If you trust "
+                f"{module}, {how} its file as --user-dir."
+            )
         target = self._adopted.get(path) or _follow(path, subject)
         if not self._is_of_kind(target):
             wanted = f"derived from taskdata.{self._base}" if self._base else "with __len__"
             raise PluginError(f"{subject} must be a class {wanted}.")
-        provider = Provider(path.partition(":")[0])
-        return Component(short_name(path), target, self._config_class(target), provider)
+        return Component(short_name(path), target, self._config_class(target), Provider(module))
 
     def _is_of_kind(self, target: Any) -> bool:
         if not isinstance(target, type):
@@ -208,13 +231,13 @@ class Registry:
 
 
 @contextmanager
-def stored_names() -> Iterator[None]:
+def stored_names(providers: Mapping[tuple[str, str], str] | None = None) -> Iterator[None]:
     """For names read from a checkpoint or a run's folder: a class's path then imports nothing."""
-    token = _names_are_stored.set(True)
+    token = _stored.set(providers or {})
     try:
         yield
     finally:
-        _names_are_stored.reset(token)
+        _stored.reset(token)
 
 
 def short_name(name: str) -> str:
@@ -230,12 +253,7 @@ def _follow(path: str, subject: str) -> Any:
     if not _CLASS_PATH.fullmatch(path):
         raise PluginError(f"{subject} is no name. Write a class as package.module:Class.")
     module, _, qualified = path.partition(":")
-    is_stored = _names_are_stored.get()
-    if is_stored and module not in sys.modules:
-        raise PluginError(
-            f"{subject} is named by a saved file, which never imports anything. If you trust "
-            f"{module}, import it first, or pass its file as --user-dir."
-        )
+    is_stored = _stored.get() is not None
     try:
         target: Any = sys.modules[module] if is_stored else importlib.import_module(module)
         for part in qualified.split("."):

@@ -1,4 +1,6 @@
 import importlib
+import re
+import runpy
 import sys
 
 import importlib_metadata
@@ -7,6 +9,7 @@ import pytest
 import taskdata
 from taskdata import registry
 from taskdata.errors import PluginError
+from tests.support.commands import ROOT, Job, PythonJob
 
 KINDS = {
     "task": "tasks",
@@ -81,7 +84,8 @@ def test_two_providers_of_a_name_are_both_named_and_either_can_be_picked(install
     things = registry.Registry("thing", "test.things")
     with pytest.raises(PluginError, match="first/same, second/same"):
         things.get("same")
-    assert things.get("second/same").cls.__module__ == "second"
+    assert "first" not in sys.modules
+    assert things.get("Second/same").cls.__module__ == "second"
 
 
 def test_defining_a_class_again_replaces_it():
@@ -98,3 +102,130 @@ def test_defining_a_class_again_replaces_it():
 def test_a_decorator_without_a_name_says_how_to_write_it():
     with pytest.raises(PluginError, match=r'@register_task\("my_task"\)'):
         taskdata.register_task(dict)
+
+
+def test_malformed_entry_points_hide_no_other_distributions(install, tmp_path):
+    install("sound", "test.things", "sound", "class Thing: pass")
+    install("garbled", "test.things", "garbled", "")
+    (tmp_path / "garbled-1.0.dist-info/entry_points.txt").write_text("[test.things]\nno equals")
+    things = registry.Registry("thing", "test.things")
+    assert things.get("sound").provider == ("sound", "1.0")
+    with pytest.raises(PluginError, match=r"entry points of garbled-1\.0.* cannot be read"):
+        things.get("garbled")
+
+
+def test_a_registered_class_does_not_displace_an_installed_one(install):
+    install("packaged", "test.things", "same", "class Thing: pass")
+    things = registry.Registry("thing", "test.things")
+    things.register("same")(Sized)
+    with pytest.raises(PluginError, match=f"packaged/same, {__name__}:Sized"):
+        things.get("same")
+    assert things.get(f"{__name__}:Sized").cls is Sized
+    assert things.get("packaged/same").cls.__name__ == "Thing"
+
+
+def test_a_file_that_is_imported_under_two_names_is_one_provider(install, tmp_path):
+    source = "import taskdata\n@taskdata.register_task('twice')\nclass Thing: pass"
+    install("twice", "taskdata.tasks", "twice", source)
+    runpy.run_path(str(tmp_path / "twice.py"), run_name="__main__")
+    importlib.reload(importlib.import_module("twice"))
+    assert registry.TASKS.get("twice").cls is sys.modules["twice"].Thing
+
+
+def test_a_notebook_cell_can_run_again_even_with_its_class_renamed():
+    things = registry.Registry("thing", "test.things")
+    for name in ("Draft", "Draft", "Final"):
+        exec(
+            f"@things.register('cell')\nclass {name}: pass",
+            {"__name__": "__main__", "things": things},
+        )
+        assert things.get("cell").cls.__name__ == name
+
+
+class Sized(list):
+    pass
+
+
+def test_a_path_names_an_unregistered_class(install):
+    source = (
+        "import dataclasses, taskdata\n"
+        "@dataclasses.dataclass\nclass Keys(taskdata.TaskConfig):\n    size: int = 3\n"
+        "class Mine(taskdata.Task):\n    config_class = Keys\n"
+    )
+    install("by_path", "test.things", "unused", source)
+    task = taskdata.setup_task(taskdata.load_config(None, ["task={_name: by_path:Mine, size: 4}"]))
+    assert (type(task).__name__, task.name, task.cfg.size) == ("Mine", "Mine", 4)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("not_installed_anywhere:Task", "No module named 'not_installed_anywhere'"),
+        ("json:Task", "has no attribute 'Task'"),
+        ("json:JSONDecoder", "must be a class derived from taskdata.Task"),
+        ("my/file.py:Task", "package.module:Class"),
+    ],
+)
+def test_a_wrong_path_is_explained(path, message):
+    with pytest.raises(PluginError, match=message):
+        taskdata.load_config(None, [f"task._name={path}"])
+
+
+SCRIPT = """
+import os, sys
+import taskdata
+from taskdata.cli.user_dir import import_user_dir
+from taskdata.storage.base import storage_for
+
+import_user_dir("mine/")
+os.chdir("/")
+
+@taskdata.register_storage("echo")
+class Echo(taskdata.Storage):
+    stat = list = None
+    def read(self, address, start=0, length=None):
+        return address.encode()
+
+@taskdata.register_dataset("opens")
+class Opens:
+    def __init__(self, cfg, split): pass
+    def __len__(self): return 2
+    def __getitem__(self, index):
+        return storage_for(f"echo://{index}").read(f"echo://{index}"), os.getpid()
+
+keys = ["task={_name: generic, dataset: opens, sampler: sequential, collator: first}"]
+workers = "dataset={batch_size: 1, num_workers: 1, worker_type: process}"
+task = taskdata.setup_task(taskdata.load_config(None, [*keys, workers]))
+task.load_dataset("train")
+for batch in task.get_batch_iterator(task.dataset("train")):
+    sys.stdout.write(f"{os.environ['RANK']} {batch['source']} {batch['target'] != os.getpid()}\\n")
+"""
+COLLATOR = """
+import taskdata
+
+@taskdata.register_collator("first")
+class First(taskdata.Collator):
+    def __call__(self, samples): return dict(samples[0])
+"""
+
+
+@pytest.mark.slow
+def test_components_of_a_script_and_a_user_dir_reach_the_workers_of_each_rank(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/first.py").write_text(COLLATOR)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    output = PythonJob(["script.py"], ranks=2, cwd=tmp_path).finish().succeeded()
+    assert {"0 b'echo://0' True", "1 b'echo://1' True"} <= set(output.splitlines())
+
+
+@pytest.mark.slow
+def test_decorators_keep_the_classs_type_for_a_type_checker(tmp_path):
+    assert (ROOT / "taskdata/py.typed").exists()
+    (tmp_path / "typed.py").write_text(
+        "from taskdata.registry import register_task\n"
+        "@register_task('mine')\nclass Mine:\n    size = 3\n"
+        "reveal_type(Mine().size)\n"
+    )
+    mypy = [sys.executable, "-m", "mypy", "--no-site-packages", "--ignore-missing-imports"]
+    job = Job([*mypy, "--follow-imports=silent", "typed.py"], {"MYPYPATH": str(ROOT)}, cwd=tmp_path)
+    assert re.search(r'Revealed type is "(builtins\.)?int"', job.finish().succeeded())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import numbers
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,8 +52,8 @@ class DefaultCollator(Collator):
     """
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        import torch
-
+        # No sample is a tensor unless torch is imported, which would slow a worker's start.
+        torch = sys.modules.get("torch")
         require_same_keys(samples)
         batch: dict[str, Any] = {}
         for key, first in samples[0].items():
@@ -61,8 +62,10 @@ class DefaultCollator(Collator):
                 batch[key] = self(values)
             elif isinstance(first, (numbers.Number, np.bool_)):
                 batch[key] = np.array(values)
-            elif isinstance(first, torch.Tensor) or is_numeric_array(first):
-                batch.update(self._stack(key, values, torch if torch.is_tensor(first) else np))
+            elif is_numeric_array(first):
+                batch.update(self._stack(key, values, np))
+            elif torch and torch.is_tensor(first):
+                batch.update(self._stack(key, values, torch))
             else:
                 batch[key] = values
         return batch

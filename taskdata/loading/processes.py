@@ -23,6 +23,7 @@ import numpy as np
 
 from taskdata.errors import ConfigError, SampleError, summarise
 from taskdata.loading import tracing
+from taskdata.loading.backends import RegisteredBackends
 from taskdata.loading.feed import Batch, Feed, as_arrays
 from taskdata.loading.messages import Message, encode, receive, send
 
@@ -49,7 +50,7 @@ class CannotCross(ConfigError):
 
 def pack_feed(subtask: str, feed: Feed) -> bytes:
     try:
-        return cloudpickle.dumps(feed)
+        return cloudpickle.dumps((RegisteredBackends(), feed))
     except Exception as error:
         raise CannotCross(subtask, summarise(error)) from error
 
@@ -134,7 +135,7 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
     def answer(subtask: str, packed: bytes | None, ids: np.ndarray, sample_key: int) -> Message:
         try:
             if packed is not None:
-                feeds[subtask] = pickle.loads(packed)
+                _, feeds[subtask] = pickle.loads(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
             return encode(("batch", as_arrays(feeds[subtask].make_batch(ids, sample_key)), ""))
         except Exception as error:

@@ -17,6 +17,7 @@ from taskdata.errors import StateError, blame
 from taskdata.models.base import Model, model_class
 from taskdata.registry import MODELS
 from taskdata.training.checkpoints import MANIFEST, find_damage, newest_whole, read_state
+from taskdata.training.providers import saved_components
 from taskdata.training.ranks import Ranks
 from taskdata.training.tensor_files import load_tensors
 
@@ -27,7 +28,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     """The model of a run's newest checkpoint, or of one checkpoint, on the CPU in eval mode."""
     checkpoint = find_checkpoint(path, _ALONE)
     state = read_state(checkpoint)
-    with blame(str(checkpoint)), torch.random.fork_rng(devices=[]):
+    with blame(str(checkpoint)), saved_components(state), torch.random.fork_rng(devices=[]):
         # A stored config is data: an interpolation in it could read the environment.
         if any("${" in str(value) for _, value in leaves(state["model"])):
             raise StateError("its model config holds an interpolation, which is never resolved.")

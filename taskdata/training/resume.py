@@ -18,6 +18,7 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Model
 from taskdata.training import checkpoints
 from taskdata.training.optimizer import Optimizer
+from taskdata.training.providers import providers_of
 from taskdata.training.ranks import Ranks
 from taskdata.training.restore import find_checkpoint, model_tensors, plain, prefixed
 from taskdata.training.tensor_files import load_tensors, saved_shapes
@@ -72,6 +73,7 @@ class RunState:
         state = {
             "progress": asdict(progress),
             "model": plain(self.model.cfg),
+            "providers": providers_of(self.model.cfg),
             "resets": [name for name in _RESETS if getattr(self.cfg, name)],
         }
         tensors = {**model_tensors(self.model), **self._optimizer_tensors()}
