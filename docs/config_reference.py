@@ -2,7 +2,7 @@
 
 from taskdata.config.describe import describe, describe_general_groups
 from taskdata.config.typed import component_node
-from taskdata.registry import MODELS, TASKS
+from taskdata.registry import COLLATORS, MODELS, SAMPLERS, TASKS
 
 INTRODUCTION = """\
 # Config reference
@@ -46,6 +46,11 @@ def sections():
         if name in TASK_NOTES:
             keys = (key for key in keys if key.key.count(".") == 1)
         yield table(f"Task {name}", keys, TASK_NOTES.get(name))
+    for registry in (SAMPLERS, COLLATORS):
+        path = f"task.{registry.kind}"
+        for name in built_in(registry):
+            if keys := list(describe(component_node(registry, {}, path, name), path)):
+                yield table(f"{registry.kind.title()} {name}", keys)
     for name in built_in(MODELS):
         yield table(f"Model {name}", describe(component_node(MODELS, {}, "model", name), "model"))
 

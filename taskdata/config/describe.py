@@ -39,6 +39,8 @@ def describe(node: DictConfig, path: str) -> Iterator[KeyHelp]:
                 yield from describe(component_node(key.registry, {}, key_path, key.name), key_path)
             elif not key.registry and dataclasses.is_dataclass(key.hint):
                 yield from describe(typed_node(key.hint, {}), key_path)
+            elif not key.registry and (entry_class := _entry_class(key.hint)):
+                yield from describe(typed_node(entry_class, {}), join(key_path, "NAME"))
 
 
 def describe_general_groups() -> Iterator[tuple[str, Iterator[KeyHelp]]]:
@@ -46,6 +48,12 @@ def describe_general_groups() -> Iterator[tuple[str, Iterator[KeyHelp]]]:
     for name, key in keys_of(RunConfig).items():
         if key.registry is None:
             yield name, describe(typed_node(key.hint, {}), name)
+
+
+def _entry_class(hint: Any) -> Any:
+    """The dataclass of a mapping's entries, if they have one."""
+    entry = typing.get_args(hint)[-1] if typing.get_origin(hint) is dict else None
+    return entry if dataclasses.is_dataclass(entry) else None
 
 
 def _is_group(node: DictConfig) -> bool:

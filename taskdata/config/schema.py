@@ -12,8 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from taskdata.config.signatures import config_from_signature
 from taskdata.errors import ConfigError, blame, suggest
-from taskdata.registry import Registry
+from taskdata.registry import DATASETS, Registry
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -91,7 +92,10 @@ def without_none(hint: Any) -> tuple[Any, bool]:
 def config_class_for(registry: Registry, name: str) -> type:
     """The dataclass that holds a component's `_name` and its own keys."""
     found = registry.get(name)
-    own = found.config_class or getattr(found.cls, "config_class", ComponentConfig)
+    own = found.config_class or getattr(found.cls, "config_class", None)
+    if own is None and registry is DATASETS:
+        own = config_from_signature(found.cls)
+    own = own or ComponentConfig
     return own if issubclass(own, ComponentConfig) else _with_name(own)
 
 

@@ -1,40 +1,125 @@
-"""The task for a registered dataset that needs no task of its own."""
+"""The task for a dataset that needs no task of its own."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import difflib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from taskdata.config.schema import ComponentConfig, build_component, component
-from taskdata.errors import ConfigError
-from taskdata.registry import DATASETS, register_task
+from taskdata.config.schema import ComponentConfig, build_component, component, setting
+from taskdata.config.signatures import build_from_arguments, takes_split
+from taskdata.config.sources import Scalar, merge, text_of
+from taskdata.errors import ConfigError, DataError, MissingSplitError
+from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
+from taskdata.tasks.assembly import Part
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskConfig
+
+logger = logging.getLogger(__name__)
+
+_COMPONENTS = ("dataset", "sampler", "collator")
+_LIMITS = ("max_tokens", "batch_size", "required_batch_size_multiple")
+
+
+@dataclass
+class SplitConfig:
+    dataset: ComponentConfig | None = component(DATASETS, None, "Other keys, or another dataset.")
+    sampler: ComponentConfig | None = component(SAMPLERS, None, "Other keys, or another sampler.")
+    collator: ComponentConfig | None = component(
+        COLLATORS, None, "Other keys, or another collator."
+    )
+    max_tokens: int | None = setting(None, "Overrides the task's.", at_least=1)
+    batch_size: int | None = setting(None, "Overrides the task's.", at_least=1)
+    subset: str | None = setting(None, "The split to ask the dataset for, if not this one.")
 
 
 @dataclass
 class GenericConfig(TaskConfig):
     dataset: ComponentConfig | None = component(
-        DATASETS, None, "A registered dataset with its keys, as {_name: NAME, ...}."
+        DATASETS, None, "A dataset with its keys, as {_name: NAME, ...}."
     )
+    splits: dict[str, SplitConfig] = setting({}, "What differs in each split, by its name.")
+
+    @staticmethod
+    def expand(given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A split's component takes the task's keys, unless it is another component."""
+        if not isinstance(splits := given.get("splits"), Mapping):
+            return given
+        filled = {}
+        for name, split in splits.items():
+            filled[name] = {} if split is None else split
+            if isinstance(split, Mapping):
+                own = (key for key in _COMPONENTS if split.get(key) is not None)
+                filled[name] = {**split, **{k: _laid_over(given.get(k), split[k]) for k in own}}
+        return {**given, "splits": filled}
 
     def check(self) -> None:
         if self.data is not None:
             raise ConfigError("data belongs to the dataset here. Set dataset.data instead.")
-        if self.dataset is None:
+        if self.dataset is None and not any(split.dataset for split in self.splits.values()):
             raise ConfigError("dataset is missing. Set dataset._name to a registered dataset.")
+
+
+def _laid_over(shared: Any, own: Any) -> Any:
+    shared, own = ({"_name": c} if isinstance(c, (Scalar, str)) else c for c in (shared, own))
+    if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
+        return own
+    name = shared.get("_name")
+    return merge(shared, own) if text_of(own.get("_name", name)) == text_of(name) else own
 
 
 @register_task("generic", dataclass=GenericConfig)
 class GenericTask(Task):
-    """Loads a registered dataset."""
+    """Loads a dataset with a sampler and a collator, all by name. Any split may have its own."""
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg, name = self.context.own_split((task_cfg or self.cfg).dataset, split)
-        self.datasets[split] = build_component(DATASETS, cfg, name)
+        cfg, key = task_cfg or self.cfg, f"{self.context.key}.splits.{split}"
+        own = cfg.splits.get(split)
+        if own is None:
+            for near in difflib.get_close_matches(split, cfg.splits, n=1, cutoff=0.7):
+                logger.warning('There is no %s, and "%s" is another split', key, near)
+            self.datasets[split] = self._build(cfg.dataset, split, key)
+            return
+        try:
+            chosen = own.dataset or cfg.dataset
+            self.datasets[split] = self._build(chosen, own.subset or split, key, own.dataset)
+        except MissingSplitError as error:
+            # It was asked for by name, so a run must not go on without it.
+            raise DataError(f"{key}: {error} {key}.subset names another.") from error
+
+    def _build(self, cfg: Any, split: str, key: str, is_the_splits_own: Any = False) -> Any:
+        if cfg is None:
+            raise MissingSplitError(f'There is no "{split}" split. Set {key}.dataset.')
+        if not getattr(cfg, "holds_arguments", False):
+            return build_component(DATASETS, *self.context.own_split(cfg, split))
+        cls = DATASETS.get(cfg._name).cls
+        if not (
+            takes_split(cls) or is_the_splits_own or split == self.context.dataset.train_subset
+        ):
+            raise MissingSplitError(
+                f'{cls.__name__} takes no split, so its "{split}" would be the training data. '
+                f"Set {key}.dataset to the arguments that differ."
+            )
+        return build_from_arguments(cls, cfg, split)
 
     @property
     def supported_modalities(self) -> list[str]:
-        dataset = DATASETS.get(self.cfg.dataset._name)
+        first = self.cfg.dataset or next(s.dataset for s in self.cfg.splits.values() if s.dataset)
+        dataset = DATASETS.get(first._name)
         mode = getattr(dataset.cls, "mode", None)
         return [mode if isinstance(mode, str) else dataset.name]
+
+    def _parts(self, dataset: Any) -> list[Part]:
+        (part,) = super()._parts(dataset)
+        loaded = (name for name, known in self.datasets.items() if known is dataset)
+        own = self.cfg.splits.get(next(loaded, None))
+        if own is None:
+            return [part]
+        # Only the split's own limits are to win over the arguments of `get_batch_iterator`.
+        changes = dict.fromkeys(_LIMITS) if self.context.earlier_subtasks is None else {}
+        for key in ("sampler", "collator", "max_tokens", "batch_size"):
+            if (value := getattr(own, key)) is not None:
+                changes[key] = value
+        return [replace(part, cfg=replace(part.cfg, **changes))]
