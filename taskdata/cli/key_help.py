@@ -21,8 +21,8 @@ def task_help(given: Tree) -> str:
         parts = [f"tasks: {', '.join(TASKS.names())}\nAdd --task NAME to see that task's keys."]
     else:
         node = component_node(TASKS, given["task"], "task", None)
-        parts = [_section(f"keys of the task {node._name}", describe(node, "task"))]
-    parts += [_section(f"{name} keys", keys) for name, keys in describe_general_groups()]
+        parts = [section(f"keys of the task {node._name}", describe(node, "task"))]
+    parts += [section(f"{name} keys", keys) for name, keys in describe_general_groups()]
     return "\n\n".join([*parts, "--help-model shows the model's keys."])
 
 
@@ -30,11 +30,11 @@ def model_help(given: Tree) -> str:
     task = task_name(given)
     name = default_model(task) if task else "data2vec_multi"
     node = component_node(MODELS, given.get("model") or {}, "model", name)
-    keys = _section(f"keys of the model {node._name}", describe(node, "model"))
+    keys = section(f"keys of the model {node._name}", describe(node, "model"))
     return f"{keys}\n\nmodel._name picks one of: {', '.join(MODELS.names())}"
 
 
-def _section(title: str, keys: Iterable[KeyHelp]) -> str:
+def section(title: str, keys: Iterable[KeyHelp]) -> str:
     return "\n".join([f"{title}:", *(line for key in keys for line in _lines(key))])
 
 

@@ -1,20 +1,39 @@
-"""`taskdata COMMAND`."""
+"""`taskdata COMMAND`.
+
+A command is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`. All are imported
+for `--help`, so each imports torch, if at all, inside `run`.
+"""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli import plugins
+from taskdata.cli import new_plugin, plugins
 from taskdata.cli.console import run_command
+from taskdata.cli.user_dir import import_user_dir
+
+COMMANDS = {
+    "plugins": plugins,
+    "new-plugin": new_plugin,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="taskdata", epilog="To train, run taskdata-train.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    listing = commands.add_parser("plugins", help="list the installed components")
-    listing.add_argument("--json", action="store_true", help="print JSON")
-    listing.add_argument("--debug", action="store_true", help="show the traceback of an error")
-    listing.set_defaults(run=plugins.run)
+    for name, command in COMMANDS.items():
+        own = commands.add_parser(
+            name, help=command.SUMMARY, description=command.SUMMARY, allow_abbrev=False
+        )
+        command.add_arguments(own)
+        own.add_argument("--debug", action="store_true", help="show the traceback of an error")
+        own.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
-    return run_command(lambda: arguments.run(arguments), arguments.debug)
+    return run_command(lambda: _run(arguments), arguments.debug)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    for user_dir in getattr(arguments, "user_dir", None) or []:
+        import_user_dir(user_dir)
+    arguments.run(arguments)
