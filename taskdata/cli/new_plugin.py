@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     files = {
         "pyproject.toml": _filled("pyproject.toml", names),
         "README.md": _filled(f"{kind}/README.md", names),
-        f"src/{package}/__init__.py": f'"""A {kind} plugin for taskdata."""\n',
+        f"src/{package}/__init__.py": _filled("init.py", names),
         f"src/{package}/py.typed": "",
         f"src/{package}/{kind}.py": _filled(f"{kind}/source.py", names),
         f"tests/test_{package}.py": _filled(f"{kind}/tests.py", names),

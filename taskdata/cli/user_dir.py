@@ -26,7 +26,8 @@ def import_user_dir(given: str) -> None:
     path = Path(given).expanduser().resolve()
     if path.is_dir() and not (path / "__init__.py").exists():
         modules = sorted(file for file in path.glob("*.py") if not file.name.startswith((".", "_")))
-        modules = modules or sorted(file.parent for file in path.glob("[!._]*/__init__.py"))
+        for packages in ("src/*/__init__.py", "[!._]*/__init__.py"):
+            modules = modules or sorted(file.parent for file in path.glob(packages))
     else:
         modules = [path] if path.is_dir() or (path.is_file() and path.suffix == ".py") else []
     if not modules:

@@ -111,7 +111,8 @@ class FunctionCollator(Collator):
     """A `DataLoader`'s `collate_fn`, which expects the samples as `__getitem__` gave them."""
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
-        return dict(as_keys(self.cfg.function(list(samples))))
+        batch = self.cfg.function(list(samples))
+        return {"source": batch} if _is_by_sample(batch, samples) else dict(as_keys(batch))
 
     def join(self, samples: Sequence[Any]) -> dict[str, Any]:
         return self(samples)
@@ -133,6 +134,20 @@ def as_keys(sample: Any) -> Mapping[str, Any]:
         names = ["source", "target", *(f"item_{place}" for place in range(2, len(sample)))]
         return dict(zip(names, sample, strict=False))
     return {"source": sample}
+
+
+def _is_by_sample(batch: Any, samples: Sequence[Any]) -> bool:
+    """Whether a function gave a list with an entry for each sample, and not [inputs, targets]."""
+    if not isinstance(batch, list) or len(batch) != len(samples):
+        return False
+    if batch[0] is samples[0]:
+        return True
+    return not all(isinstance(part, Mapping) or _length(part) == len(samples) for part in batch)
+
+
+def _length(value: Any) -> int | None:
+    is_row = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+    return len(value) if is_row else None
 
 
 def _copied(value: Any) -> Any:

@@ -80,7 +80,8 @@ class WeightedSampler(Sampler):
             weights = self._given_weights()
             return weights / weights.max(), None
         _, classes, counts = np.unique(self._labels(), return_inverse=True, return_counts=True)
-        return counts.min() / counts[classes], classes
+        # NumPy sorts small integers in linear time.
+        return counts.min() / counts[classes], classes.astype(np.min_scalar_type(len(counts)))
 
     def _given_weights(self) -> np.ndarray:
         dataset, ids = self.samples.dataset, self.samples.ids

@@ -55,6 +55,11 @@ def build_loader(
     that every task has and those of the `dataset` group, such as `max_tokens` and `num_workers`.
     With `evaluation`, each sample comes once, the same every time.
     """
+    if isinstance(dataset, (str, os.PathLike)):
+        raise ConfigError(
+            f'build_loader takes a dataset, not the path "{dataset}". '
+            'To load files by config, use the task "generic".'
+        )
     own, general = _sort_keys({**settings, "batch_size": batch_size})
     cfg = _checked(TaskConfig, own)
     cfg.sampler = _component(SAMPLERS, sampler)
@@ -124,7 +129,8 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {name: _as_written(entry) for name, entry in value.items()}
     if isinstance(value, (list, tuple, range)):
-        return list(map(_as_written, value))
+        # A row of booleans is a mask, to be used as weights.
+        return [_as_written(int(entry) if isinstance(entry, bool) else entry) for entry in value]
     if isinstance(value, (str, os.PathLike)):
         return Scalar(os.fspath(value), quoted=True)
     return Scalar(str(value)) if isinstance(value, (int, float)) else value

@@ -6,7 +6,7 @@ import pytest
 
 import taskdata
 from taskdata.cli.main import main
-from tests.support.commands import Job, Result
+from tests.support.commands import Job, Result, run_taskdata
 
 
 @pytest.fixture
@@ -81,6 +81,8 @@ def test_new_plugin_derives_its_names_and_writes_tidy_code(kind, command, tmp_pa
     name = "my-Data" if kind == "task" else "my-data"
     entry_point = f'{name} = "taskdata_my_data.{kind}:MyData{kind.title()}"'
     assert entry_point in (tmp_path / "taskdata-my-Data/pyproject.toml").read_text()
+    shown = ["plugins", name, "--kind", kind, "--user-dir", "taskdata-my-Data"]
+    assert run_taskdata(shown).succeeded().startswith(f"{kind} {name}, from taskdata_my_data")
     Job([sys.executable, "-m", "ruff", "check", "--no-cache", "."]).finish().succeeded()
 
 

@@ -96,6 +96,10 @@ def test_weighted_conforms_and_with_equal_weights_repeats_nothing():
     assert sorted(ids_of(loader(Described(49), "weighted", weights=[0.1] * 49))) == [*range(49)]
 
 
+def test_a_mask_serves_as_weights():
+    assert ids_of(loader(Described(3), "weighted", weights=np.arange(3) == 1)) == [1, 1, 1]
+
+
 def test_many_weights_keep_the_state_small_and_a_change_in_them_is_refused():
     dataset, weights = Described(50_000), np.ones(50_000)
     state = loader(dataset, "weighted", weights=weights).state_dict()

@@ -67,6 +67,16 @@ def test_a_collate_fn_gets_the_samples_as_they_are():
     assert frozen(list(build_loader(PAIRS, collator=collate))) == frozen(list(build_loader(PAIRS)))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_collate_fn_may_give_a_list_of_samples_or_of_columns(count):
+    pairs = [(torch.ones(5), n) for n in range(count)]
+    for collate in (lambda samples: samples, lambda samples: [x for x, _ in samples]):
+        (batch,) = build_loader(pairs, collator=collate)
+        assert (type(batch["source"]), len(batch["source"])) == (list, count)
+    (batch,) = build_loader(pairs, collator=default_collate)
+    assert (batch["source"].shape, batch["target"].shape) == ((count, 5), (count,))
+
+
 def test_a_class_and_the_tasks_and_the_runs_keys_take_effect():
     class Backwards(taskdata.Sampler):
         keeps_order = True
@@ -95,6 +105,7 @@ def test_a_class_and_the_tasks_and_the_runs_keys_take_effect():
         (PAIRS, {"sampler": torch.utils.data.RandomSampler(PAIRS)}, "not a RandomSampler object"),
         (PAIRS, {"sampler": torch.utils.data.RandomSampler}, "derived from taskdata.Sampler"),
         (PAIRS, {"sampler": {"step": 2}}, "_name is missing"),
+        ("photos/", {}, 'not the path "photos/"'),
         (iter(PAIRS), {}, "Give it __len__ and __getitem__"),
     ],
 )
