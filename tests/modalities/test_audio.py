@@ -106,14 +106,12 @@ def test_a_cut_off_file_is_an_error_and_never_a_short_sample(tmp_path, extension
 
 
 def test_public_test_files_decode_to_their_planned_length(test_data, tmp_path):
-    unreadable = "45 - no total"
     for folder in ("wav", "flac", "audio-other"):
         for path in (test_data / "formats" / folder).iterdir():
-            if not path.name.startswith(unreadable):
-                (tmp_path / path.name).symlink_to(path)
+            (tmp_path / path.name).symlink_to(path)
     task = make_task("audio_pretraining", f"task.data={tmp_path}", *WHOLE)
     waveforms = sources_by_id(iterator(task)).values()
-    assert len(waveforms) == 26
+    assert len(waveforms) == 27
     assert list(map(len, waveforms)) == task.dataset("train").sizes.tolist()
 
 

@@ -34,7 +34,7 @@ def test_flac_is_libsndfiles_bit_for_bit(test_data):
     paths += [p for p in test_data.glob("formats/flac/*") if p.name[:2] not in ("22", "45")]
     assert len(paths) == 24 + 6
     for path in paths:
-        waveform, rate, _ = flac.decode(str(path))
+        waveform, rate, _ = flac.decode(io.BytesIO(path.read_bytes()))
         expected, expected_rate = soundfile.read(path, dtype="float32", always_2d=True)
         assert (rate, waveform.tobytes()) == (expected_rate, expected.tobytes())
 

@@ -8,8 +8,12 @@ def damaged(*samples):
     return st.one_of(st.binary(max_size=200), *(_mutated(sample) for sample in 3 * samples))
 
 
-@st.composite
-def _mutated(draw, sample):
+def _mutated(sample):
+    # As an argument of the strategy, a large sample would be printed for every example.
+    return st.composite(lambda draw: _mutate(draw, sample))()
+
+
+def _mutate(draw, sample):
     data = bytearray(sample)
     for _ in range(draw(st.integers(1, 4))):
         start = draw(st.integers(0, min(len(data), 64)) | st.integers(0, len(data)))

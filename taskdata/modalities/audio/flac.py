@@ -1,68 +1,167 @@
-"""FLAC through miniaudio's dr_flac, which gives libsndfile's samples in about half the time."""
+"""FLAC through miniaudio's dr_flac, which gives libsndfile's samples in about half the time.
+
+A header's length is checked against the last frame, since encoders that stream cannot mend it.
+"""
 
 from __future__ import annotations
 
-from typing import BinaryIO, NamedTuple
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from taskdata.errors import DataError
+from taskdata.modalities.audio.limits import is_within_limits, require_within_limits
+from taskdata.modalities.audio.mp3 import id3_size
 
 try:
     from miniaudio import ffi, lib
 except ImportError:
     lib = None
 
-_HEADER_BYTES = 26
+_HEADER_BYTES = 42
+_TAG_BYTES = 128  # An ID3v1 tag may follow the last frame.
+_USUAL_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 14, 1 << 22
+_FRAME_START = re.compile(rb"\xff[\xf8\xf9]")
+_FRAMES_AT_ONCE = 1 << 16
 
 
 class Header(NamedTuple):
     rate: int
     channels: int
-    frames: int
+    bits: int
+    frames: int  # 0 if unknown.
+    block_size: int
+    most_frame_bytes: int  # 0 if unknown.
+    md5: bytes  # Zeros if unknown.
 
 
-def read_header(source: str | BinaryIO) -> Header | None:
-    """None for anything that is left to libsndfile."""
-    return _parse_header(_read_if_flac(source, _HEADER_BYTES))
-
-
-def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int] | None:
-    """Float32 of (frames, channels), the sample rate, and the number of frames."""
-    data = _read_if_flac(source, -1)
-    header = _parse_header(data)
+def probe(file: BinaryIO) -> tuple[int, int] | None:
+    """The number of frames and the sample rate, or None for what is left to libsndfile."""
+    header = _read_header(file)
     if header is None:
         return None
-    waveform = np.empty((header.frames, header.channels), np.float32)
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(size - (header.most_frame_bytes or _USUAL_FRAME_BYTES) - _TAG_BYTES, 0))
+    if header.frames and any(end == header.frames for _, end in _blocks(file.read(), header)):
+        require_within_limits(header.frames, header.channels, header.rate)
+        return header.frames, header.rate
+    file.seek(0)
+    return _count_frames(file.read(), header), header.rate
+
+
+def decode(file: BinaryIO) -> tuple[np.ndarray, int, int] | None:
+    """Float32 of (frames, channels), the sample rate, and the number of frames in the header."""
+    header = _read_header(file)
+    if header is None:
+        return None
+    file.seek(0)
+    data = file.read()
+    # No block of 65,535 frames takes under 9 bytes, so a wild length is given no memory.
+    is_likely = 0 < header.frames < len(data) * 8192
+    if is_likely and is_within_limits(header.frames, header.channels, header.rate):
+        waveform = _read(data, header.frames + 1, header.channels)
+        if len(waveform) == header.frames:
+            return waveform, header.rate, header.frames
+    return _read(data, _count_frames(data, header), header.channels), header.rate, header.frames
+
+
+def _read_header(file: BinaryIO) -> Header | None:
+    """From the STREAMINFO block, which comes first."""
+    file.seek(0)
+    data = file.read(_HEADER_BYTES)
+    if start := id3_size(data):
+        file.seek(start)
+        data = file.read(_HEADER_BYTES)
+    if lib is None or len(data) < _HEADER_BYTES or data[:4] != b"fLaC" or data[4] & 0x7F:
+        return None
+    fields = int.from_bytes(data[18:26], "big")
+    header = Header(
+        rate=fields >> 44,
+        channels=(fields >> 41 & 7) + 1,
+        bits=(fields >> 36 & 31) + 1,
+        frames=fields & (2**36 - 1),
+        block_size=int.from_bytes(data[10:12], "big"),
+        most_frame_bytes=int.from_bytes(data[15:18], "big"),
+        md5=data[26:],
+    )
+    return header if header.rate else None
+
+
+def _read(data: bytes, frames: int, channels: int) -> np.ndarray:
+    waveform = np.empty((frames, channels), np.float32)
+    with _decoder(data) as decoder:
+        buffer = ffi.from_buffer("float[]", waveform)
+        return waveform[: lib.ma_dr_flac_read_pcm_frames_f32(decoder, frames, buffer)]
+
+
+def _count_frames(data: bytes, header: Header) -> int:
+    """Decodes all of it, and needs proof that nothing is lost: dr_flac skips a bad frame."""
+    block = np.empty((_FRAMES_AT_ONCE, header.channels), "<i4")
+    blocks = list(_blocks(data[-_MOST_FRAME_BYTES:], header))
+    if any(end == blocks[-1][0] for _, end in blocks[-3:]):  # Two in a row are no accident.
+        require_within_limits(blocks[-1][1], header.channels, header.rate)
+    count, md5 = 0, hashlib.md5(usedforsecurity=False)
+    with _decoder(data) as decoder:
+        buffer = ffi.from_buffer("int[]", block)
+        while read := lib.ma_dr_flac_read_pcm_frames_s32(decoder, len(block), buffer):
+            count += read
+            require_within_limits(count, header.channels, header.rate)
+            if any(header.md5):
+                samples = (block[:read] >> (32 - header.bits)).reshape(-1, 1).view(np.uint8)
+                md5.update(samples[:, : (header.bits + 7) // 8].tobytes())
+    if any(header.md5):
+        is_whole = md5.digest() == header.md5
+    else:
+        starts, ends = {start for start, _ in blocks}, {end for _, end in blocks}
+        is_whole = count >= header.frames and count in ends - starts
+    if not is_whole and not 0 < count == header.frames:
+        stated = f" of {header.frames}" if header.frames else ""
+        raise DataError(f"it is damaged or cut off: {count}{stated} frames decode")
+    return count
+
+
+def _blocks(data: bytes, header: Header) -> Iterator[tuple[int, int]]:
+    """The first frame and the end of each block whose header is in `data`, and rare look-alikes."""
+    for found in _FRAME_START.finditer(data):
+        head = data[found.start() : found.start() + 16].ljust(16, b"\0")
+        size_code, rate_code = divmod(head[2], 16)
+        leading_ones = 8 - (head[4] ^ 0xFF).bit_length()  # The number is coded as UTF-8 would be.
+        if not size_code or leading_ones in (1, 8) or head[3] & 1:
+            continue
+        number, place = head[4] & (0x7F >> leading_ones), 4 + max(leading_ones, 1)
+        for byte in head[5:place]:
+            number = number << 6 | byte & 0x3F
+        if size_code in (6, 7):
+            size = int.from_bytes(head[place : place + size_code - 5], "big") + 1
+            place += size_code - 5
+        else:
+            size = 192 if size_code == 1 else (144 if size_code < 6 else 1) << size_code
+        place += {12: 1, 13: 2, 14: 2}.get(rate_code, 0)
+        if _crc8(head[:place]) == head[place]:
+            start = number if head[1] & 1 else number * header.block_size
+            yield start, start + size
+
+
+def _crc8(data: bytes) -> int:
+    crc = 0
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc << 1) ^ (0x107 if crc & 0x80 else 0)
+    return crc
+
+
+@contextmanager
+def _decoder(data: bytes) -> Iterator[Any]:
     decoder = lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)
     if not decoder:
         raise DataError("cannot decode it as audio (its FLAC header is damaged)")
     try:
-        buffer = ffi.from_buffer("float[]", waveform)
-        decoded = lib.ma_dr_flac_read_pcm_frames_f32(decoder, header.frames, buffer)
+        yield decoder
     finally:
         lib.ma_dr_flac_close(decoder)
-    # dr_flac skips a frame that fails its checksum, and says nothing.
-    if decoded != header.frames:
-        raise DataError(f"it is damaged or cut off: {decoded} of {header.frames} frames decode")
-    return waveform, header.rate, header.frames
-
-
-def _read_if_flac(source: str | BinaryIO, length: int) -> bytes:
-    if isinstance(source, str):
-        with open(source, "rb", buffering=0) as file:
-            return _read_if_flac(file, length)
-    is_flac = lib is not None and source.read(4) == b"fLaC"
-    source.seek(0)
-    data = source.read(length) if is_flac else b""
-    source.seek(0)
-    return data
-
-
-def _parse_header(data: bytes) -> Header | None:
-    """From the STREAMINFO block, which comes first."""
-    if len(data) < _HEADER_BYTES or data[4] & 0x7F:
-        return None
-    fields = int.from_bytes(data[18:_HEADER_BYTES], "big")
-    header = Header(rate=fields >> 44, channels=(fields >> 41 & 7) + 1, frames=fields & (2**36 - 1))
-    return header if header.rate and header.frames else None

@@ -1,0 +1,248 @@
+"""Whether an audio file is whole, by its own structure: decoders read a cut-off one in silence."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple
+
+from taskdata.errors import DataError
+from taskdata.modalities.audio import mp3
+
+_HEAD_BYTES = 4096
+_MOST_CHUNKS = 100_000
+_STRAY_BYTES = 1024  # Less than this after the samples is litter, and not sound.
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+_TAG = re.compile(rb"ID3|TAG|APETAGEX")
+_MP3_READ_WHOLE, _MP3_TAG_BYTES = 1 << 20, 4096
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+
+
+class Layout(NamedTuple):
+    """What a decoder must know about a whole file."""
+
+    #: A place, and the bytes to read there instead of a wrong length.
+    patch: tuple[int, bytes] | None = None
+    #: Why libsndfile would read none of it, or only a part.
+    needs_pyav: str = ""
+    #: For an MP3 with no true length in its header: the most frames that it can decode to.
+    estimated_frames: int | None = None
+
+
+class _Bytes:
+    """A file from `start` on."""
+
+    def __init__(self, file: BinaryIO, start: int = 0) -> None:
+        self._file, self.start = file, start
+        self.size = file.seek(0, os.SEEK_END) - start
+        file.seek(start)
+        self.head = file.read(_HEAD_BYTES)
+
+    def at(self, place: int, length: int) -> bytes:
+        if place + length <= len(self.head) or place >= self.size:
+            return self.head[place : place + length]
+        self._file.seek(self.start + place)
+        return self._file.read(min(length, self.size - place))
+
+    def number(self, place: int, code: str) -> int:
+        self.require(place + struct.calcsize(code))
+        return struct.unpack(code, self.at(place, struct.calcsize(code)))[0]
+
+    def require(self, size: int) -> None:
+        if size > self.size:
+            raise DataError(f"it is cut off after {self.size} of at least {size} bytes")
+
+
+def inspect(file: BinaryIO) -> Layout:
+    """Raises for a cut-off file. Reads only its two ends, except for AAC and some MP3s."""
+    data = _Bytes(file)
+    if start := mp3.id3_size(data.head):
+        data.require(start)
+        data = _Bytes(file, start)
+    return next((check for magic, check in _CHECKS if magic.match(data.head)), _mp3)(data)
+
+
+def _chunks(data: _Bytes, place: int, code: str, align: int) -> Iterator[tuple[bytes, int, int]]:
+    """The name, start and size of each chunk's content."""
+    for _ in range(_MOST_CHUNKS):
+        if place >= data.size:
+            return
+        size, start = data.number(place + 4, code), place + 4 + struct.calcsize(code)
+        yield data.at(place, 4), start, size
+        place = start + size + size % align
+
+
+def _wav_or_aiff(data: _Bytes) -> Layout:
+    code = ">I" if data.head[:4] in (b"RIFX", b"FORM") else "<I"
+    chunks = _chunks(data, 12, code, 2)
+    for name, start, stated in chunks:
+        if name in (b"data", b"SSND"):
+            break
+        if not _CHUNK_NAME.fullmatch(name) or start + stated > data.size:
+            # Writers that forget the padding byte break the chain. The total must then do.
+            if not _is_placeholder(total := data.number(4, code)):
+                data.require(total)
+            return Layout()
+    else:
+        raise DataError("it is cut off before its samples")
+    field, total = start - 4, data.number(4, code)
+    if data.at(12, 4) == b"ds64":
+        field, code = 28, "<Q"
+        total, stated = data.number(20, code), data.number(field, code)
+    available, total_is_true = data.size - start, total + 8 == data.size
+    if stated > available:
+        if not total_is_true and not _is_placeholder(stated):
+            data.require(start + stated)
+    elif _samples_end_at(data, start + stated, code, is_empty=not stated):
+        return Layout()
+    elif stated and not total_is_true and not _is_placeholder(total):
+        raise DataError(
+            f"its header states {stated} bytes of samples, but {available} follow, "
+            "and the rest may be sound or junk"
+        )
+    most = 256 ** struct.calcsize(code) - 1
+    return Layout(patch=(data.start + field, struct.pack(code, min(available, most))))
+
+
+def _is_placeholder(size: int) -> bool:
+    """Writers that cannot seek back state about the largest size that the field holds."""
+    return size == 0 or any(abs(size - (1 << bits)) <= 1 << 24 for bits in (31, 32, 63, 64))
+
+
+def _samples_end_at(data: _Bytes, end: int, code: str, is_empty: bool) -> bool:
+    rest = data.size - end
+    if rest < (1 if is_empty else _STRAY_BYTES):
+        return True
+    following = data.at(end, _STRAY_BYTES)
+    if not is_empty and rest <= 1 << 16 and not any(data.at(end, rest)):
+        return True  # Filled up to a block of the disk.
+    for chunk in (following, following[1:]):
+        if len(chunk) >= 8 and _CHUNK_NAME.match(chunk):
+            (size,) = struct.unpack(f"{code[0]}I", chunk[4:8])
+            if size <= rest:
+                return True
+    return bool(_TAG.match(following.removeprefix(b"\0")))
+
+
+def _wave64(data: _Bytes) -> Layout:
+    if not _is_placeholder(total := data.number(16, "<Q")):
+        data.require(total)
+    return Layout()
+
+
+def _au(data: _Bytes) -> Layout:
+    order = ">" if data.head.startswith(b".snd") else "<"
+    start, stated = data.number(4, f"{order}I"), data.number(8, f"{order}I")
+    if _is_placeholder(stated):
+        return Layout(patch=(data.start + 8, b"\xff" * 4))
+    data.require(start + stated)
+    return Layout()
+
+
+def _caf(data: _Bytes) -> Layout:
+    for _, start, size in _chunks(data, 8, ">Q", 1):
+        if _is_placeholder(size) and size:
+            return Layout(patch=(data.start + start - 8, struct.pack(">Q", data.size - start)))
+        data.require(start + size)
+        if data.size - start - size == 1:  # libsndfile pads its last chunk.
+            break
+    return Layout()
+
+
+def _sphere(data: _Bytes) -> Layout:
+    if b"embedded-shorten" in data.head[:1024]:
+        return Layout(needs_pyav="SPHERE compressed with Shorten")
+    fields = dict(re.findall(rb"(\w+) -(?:i|s\d+) (\d{1,18})\s", data.head[:1024]))
+    stated = int(fields.get(b"sample_count", 0))
+    for factor in (b"channel_count", b"sample_n_bytes"):
+        stated *= int(fields.get(factor, 1))
+    header_size = data.head[8:16].strip()
+    data.require(stated + (int(header_size) if header_size.isdigit() else 1024))
+    return Layout()
+
+
+def _ogg(data: _Bytes) -> Layout:
+    for length in (1 << 13, 1 << 17):  # Most pages are small, and none has over 64 KB.
+        tail = data.at(max(data.size - length, 0), length)
+        if (start := tail.rfind(b"OggS\0")) >= 0:
+            break
+    page = tail[start:]
+    has_header = start >= 0 and len(page) >= 27
+    if not has_header or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+        raise DataError("it is cut off inside an Ogg page")
+    if not page[5] & 4:
+        raise DataError("it is cut off: its last Ogg page does not end the stream")
+    if page[14:18] != data.head[14:18]:
+        return Layout(needs_pyav="Ogg with several streams")
+    return Layout(needs_pyav="FLAC in Ogg" if b"\x7fFLAC" in data.head[:64] else "")
+
+
+def _mp4(data: _Bytes) -> Layout:
+    place = 0
+    for _ in range(_MOST_CHUNKS):
+        if not _CHUNK_NAME.fullmatch(data.at(place + 4, 4)):
+            break
+        size = data.number(place, ">I")
+        place += (data.number(place + 8, ">Q") if size == 1 else size) or data.size - place
+        data.require(place)
+    return Layout(needs_pyav="M4A")
+
+
+def _aac(data: _Bytes) -> Layout:
+    """Bare frames, each of which states its size."""
+    stream, place = data.at(0, data.size), 0
+    while stream[place : place + 1] == b"\xff":
+        data.require(place + 7)
+        place += max(int.from_bytes(stream[place + 3 : place + 6], "big") >> 5 & 0x1FFF, 7)
+    data.require(place)
+    return Layout(needs_pyav="AAC")
+
+
+def _matroska(data: _Bytes) -> Layout:
+    if segment := re.search(rb"\x18\x53\x80\x67([^\0])", data.head[:128]):
+        width = 9 - segment[1][0].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(data.at(segment.start(1), width), "big") & unknown
+        if size != unknown:
+            data.require(segment.start(1) + width + size)
+    return Layout(needs_pyav="Matroska")
+
+
+def _asf(data: _Bytes) -> Layout:
+    header = data.at(0, min(data.number(16, "<Q"), 1 << 22))
+    if (properties := header.find(_ASF_PROPERTIES)) >= 0:
+        data.require(data.number(properties + 40, "<Q"))
+    return Layout(needs_pyav="WMA")
+
+
+def _mp3(data: _Bytes) -> Layout:
+    """It has no magic number, so this gets every file that has none that we know."""
+    start = mp3.find_start(data.head)
+    if start is None:
+        return Layout()
+    summary, size = mp3.read_summary(data.head[start:]), data.size - start
+    has_true_size = summary and summary.bytes and 0 <= size - summary.bytes <= _MP3_TAG_BYTES
+    if has_true_size and size > _MP3_READ_WHOLE:
+        return Layout()
+    samples, is_stated = mp3.count_samples(data.at(start, size))
+    return Layout(estimated_frames=None if is_stated else samples)
+
+
+_CHECKS: list[tuple[re.Pattern[bytes], Callable[[_Bytes], Layout]]] = [
+    (re.compile(magic, re.DOTALL), check)
+    for magic, check in [
+        (rb"(?:RIFF|RIFX|RF64|BW64)....WAVE|FORM....AIF[FC]", _wav_or_aiff),
+        (rb"fLaC", lambda data: Layout()),  # Its decoders count what they get.
+        (rb"OggS", _ogg),
+        (rb"NIST_1A", _sphere),
+        (rb"....ftyp", _mp4),
+        (rb"\xff[\xf0\xf1\xf8\xf9]", _aac),
+        (rb"riff\x2e\x91", _wave64),
+        (rb"\.snd|dns\.", _au),
+        (rb"caff", _caf),
+        (rb"\x1a\x45\xdf\xa3", _matroska),
+        (rb"\x30\x26\xb2\x75", _asf),
+    ]
+]

@@ -1,0 +1,54 @@
+"""A file for decoders written in C, whose callbacks cannot raise."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+
+@contextmanager
+def guarded(file: BinaryIO, patch: tuple[int, bytes] | None) -> Iterator[BinaryIO]:
+    """To the decoder, a failed read is the file's end. Its error is raised on leaving."""
+    guard = _Guard(file, patch)
+    try:
+        yield cast(BinaryIO, guard)
+    finally:
+        if guard.failure is not None:
+            raise guard.failure from guard.failure.__cause__
+
+
+class _Guard(io.RawIOBase):
+    def __init__(self, file: BinaryIO, patch: tuple[int, bytes] | None) -> None:
+        self._file, self._patch = file, patch or (0, b"")
+        self._size, self._place = file.seek(0, os.SEEK_END), 0
+        self.failure: BaseException | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = min(max(offset + (0, self._place, self._size)[whence], 0), 1 << 62)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        if self.failure is not None or self._place >= self._size:
+            return 0
+        try:
+            self._file.seek(self._place)
+            data = self._file.read(len(buffer))
+        except BaseException as error:
+            self.failure = error
+            return 0
+        buffer[: len(data)] = data
+        start, new = self._patch
+        first, end = max(start, self._place), min(start + len(new), self._place + len(data))
+        if first < end:
+            buffer[first - self._place : end - self._place] = new[first - start : end - start]
+        self._place += len(data)
+        return len(data)

@@ -1,0 +1,88 @@
+"""What libsndfile cannot read, through PyAV's FFmpeg."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from taskdata.errors import DataError, import_extra
+from taskdata.modalities.audio.limits import require_within_limits
+
+# Not every format that FFmpeg has: a playlist named .wav would have it open other files and URLs.
+_FORMATS = "aac,aiff,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
+_STATE_THEIR_LENGTH = ("flac", "mov", "nistsphere")
+_CODEC_DELAY = 8192  # Lossy codecs add or drop up to a few thousand frames at the ends.
+
+
+def probe(file: BinaryIO, kind: str) -> tuple[int, int]:
+    with _opened(file, kind) as stream:
+        if stated := _stated_frames(stream):
+            return stated, stream.rate
+        return sum(frame.samples for frame in _frames(stream)), stream.rate
+
+
+def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
+    """Float32 of (frames, 1), the sample rate, and the number of frames that `probe` gives."""
+    with _opened(file, kind) as stream:
+        stated, rate = _stated_frames(stream), stream.rate
+        slack = 0 if stream.codec_context.codec.lossless else _CODEC_DELAY
+        pieces = [_mono(frame) for frame in _frames(stream)]
+    waveform = np.concatenate(pieces)
+    if stated and not -slack <= len(waveform) - stated <= _CODEC_DELAY:
+        raise DataError(f"it is damaged or cut off: {len(waveform)} of {stated} frames decode")
+    return waveform[: stated or None, None], rate, stated or len(waveform)
+
+
+def _stated_frames(stream: Any) -> int:
+    name = stream.container.format.name.partition(",")[0]
+    is_fragmented = name == "mov" and not stream.frames
+    if name not in _STATE_THEIR_LENGTH or is_fragmented or not stream.duration:
+        return 0
+    return max(round(stream.duration * stream.time_base * stream.rate), 0)
+
+
+def _frames(stream: Any) -> Iterator[Any]:
+    count, rate = 0, stream.rate
+    for packet in stream.container.demux(stream):
+        if packet.is_corrupt:
+            raise DataError(f"it is damaged or cut off after {count} frames")
+        for frame in packet.decode():
+            if frame.sample_rate != rate:
+                raise DataError(f"its sample rate changes from {rate} to {frame.sample_rate} Hz")
+            count += frame.samples
+            require_within_limits(count, frame.layout.nb_channels, rate)
+            yield frame
+    if not count:
+        raise DataError("cannot decode it as audio (it holds no sound)")
+
+
+def _mono(frame: Any) -> np.ndarray:
+    samples = frame.to_ndarray()
+    channels = samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T
+    mono = channels.mean(axis=0, dtype=np.float32)
+    if samples.dtype.kind == "f":
+        return mono
+    full_scale = np.float32(2.0 ** (8 * samples.itemsize - 1))
+    return mono / full_scale - np.float32(samples.dtype.kind == "u")
+
+
+@contextmanager
+def _opened(file: BinaryIO, kind: str) -> Iterator[Any]:
+    av = import_extra("av", "av", f"Reading {kind}")
+    file.seek(0)
+    options = {"format_whitelist": _FORMATS}
+    try:
+        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+            stream = next(iter(container.streams.audio), None)
+            if stream is None or stream.codec_context is None or not stream.rate:
+                raise DataError("cannot decode it as audio (it holds no sound)")
+            stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            stream.codec_context.thread_count = 1  # The loader has threads of its own.
+            frames = (container.duration or 0) * stream.rate // av.time_base
+            require_within_limits(frames, stream.channels, stream.rate)
+            yield stream
+    except av.FFmpegError as error:
+        raise DataError(f"cannot decode it as audio ({error.strerror})") from None
