@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from omegaconf import DictConfig
 
+from taskdata.config.expansion import require_bounded
 from taskdata.config.groups import RunConfig
 from taskdata.config.sources import Tree, merge, read_file, read_override, text_of
 from taskdata.config.typed import checked_object, typed_node
@@ -28,6 +29,7 @@ def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[st
 
 
 def config_from(given: Tree) -> DictConfig:
+    require_bounded(given)
     task = task_name(given)
     if task is None:
         raise ConfigError(

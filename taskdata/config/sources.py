@@ -5,7 +5,9 @@ Only a key's type can say whether `007` is a folder or a number, so nothing is c
 
 from __future__ import annotations
 
+import io
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,7 @@ MAX_DEPTH = 32
 Tree = dict[str, Any]
 _NULL_TAG = "tag:yaml.org,2002:null"
 _MERGE_TAG = "tag:yaml.org,2002:merge"
+_INDENT = re.compile(r"^[ \t]+(?=[^\s#])", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,10 @@ def read_file(path: str | os.PathLike[str]) -> Tree:
     name = os.path.expanduser(path)
     try:
         with open(name, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise ConfigError(f"{name}: a config may be at most 1 MB. Is this the right file?")
-            text = "".join(read_text(file, name))
+            data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for.
+        if len(data) > MAX_FILE_BYTES:
+            raise ConfigError(f"{name}: a config may be at most 1 MB. Is this the right file?")
+        text = "".join(read_text(io.BytesIO(data), name))
     except OSError as error:
         raise ConfigError(f"{name}: {summarise(error)}. Check the config's path.") from None
     except DataError as error:
@@ -55,6 +59,8 @@ def read_override(override: str) -> Tree:
     names = path.strip().split(".")
     if not equals or not all(names):
         raise ConfigError(f'"{override}" is not KEY=VALUE. Write, for example, common.seed=2.')
+    if len(names) > MAX_DEPTH:
+        raise ConfigError(f'"{path[:80]}": a key may have {MAX_DEPTH} parts. Check its dots.')
     tree: Any
     if text.startswith(("[", "{", '"', "'")):
         tree = _parse(text, override, is_file=False)
@@ -94,6 +100,32 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{name}", value
 
 
+class _Loader(yaml.SafeLoader):
+    """Takes a tab for a space, and stops at the limits before it has read everything."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._values = self._depth = 0
+
+    def peek(self, index: int = 0) -> str:
+        # Only the structure is read through this, so a tab inside a value stays.
+        character = self.buffer[self.pointer + index]
+        return " " if character == "\t" else character
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._values += index is not None  # A key has no index.
+        if self._values > MAX_VALUES or self._depth > MAX_DEPTH:
+            raise _TooLargeError(self.peek_event().start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+
+class _TooLargeError(Exception):
+    """Its argument is the place."""
+
+
 def _parse(text: str, name: str, is_file: bool) -> Any:
     values_seen = 0
 
@@ -105,10 +137,7 @@ def _parse(text: str, name: str, is_file: bool) -> Any:
         values_seen += 1
         where = place(node.start_mark)
         if values_seen > MAX_VALUES or depth > MAX_DEPTH:
-            raise ConfigError(
-                f"{where}: a config may hold {MAX_VALUES:,} values, {MAX_DEPTH} levels deep. "
-                "Look for aliases that repeat or contain each other."
-            )
+            raise _TooLargeError(node.start_mark)
         if node.tag not in yaml.SafeLoader.yaml_constructors and node.tag[-6:] != ":value":
             raise ConfigError(f"{where}: the tag {node.tag} is not read. Write a plain value.")
         if isinstance(node, yaml.SequenceNode):
@@ -137,15 +166,26 @@ def _parse(text: str, name: str, is_file: bool) -> Any:
                 own[key.value] = converted
         return {**inherited, **own}
 
+    indents = {found[0]: found.start() for found in reversed(list(_INDENT.finditer(text)))}
+    if {indent[0] for indent in indents} == {" ", "\t"} or any(" \t" in i for i in indents):
+        line = text.count("\n", 0, min(indents[i] for i in indents if "\t" in i)) + 1
+        raise ConfigError(f"{name}:{line}: indented with tabs, but elsewhere spaces. Use spaces.")
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _Loader)
+        return None if root is None else convert(root, 0)
+    except _TooLargeError as error:
+        raise ConfigError(
+            f"{place(error.args[0])}: a config may hold {MAX_VALUES:,} values, {MAX_DEPTH} levels "
+            "deep. Look for aliases that repeat or contain each other."
+        ) from None
     except yaml.MarkedYAMLError as error:
         where = place(error.problem_mark) if error.problem_mark else name
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(
-            f"{where}: broken YAML: {cause}. Check brackets, quotes and indentation (no tabs)."
+            f"{where}: broken YAML: {cause}. Check brackets, quotes and indentation."
         ) from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except ConfigError:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two, from escapes.
         cause = summarise(error).splitlines()[0]
         raise ConfigError(f"{name}: broken YAML: {cause}. Is this the right file?") from None
-    return None if root is None else convert(root, 0)

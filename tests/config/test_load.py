@@ -119,13 +119,14 @@ def test_a_mistake_is_named(overrides, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("common:\n  seed: 1\n\tcpu: true", "run.yaml:3: broken YAML"),
+        ("common:\n  seed: 1\n\tcpu: true", "run.yaml:3: indented with tabs"),
+        ("common:\n  seed: 1\n cpu: true", "run.yaml:3: broken YAML"),
         ("common:\n  sed: 1", 'run.yaml:2: unknown key "common.sed"'),
         ("common: {}\ncommon: {}", 'run.yaml:2: "common" is set twice'),
         ("common: !!python/object/apply:os.getcwd []", "run.yaml:1: the tag"),
         ("- a list", "expected groups of keys"),
         ("a: &a [*a]", "32 levels deep"),
-        pytest.param("[" * 5000, "broken YAML", id="deep"),
+        pytest.param("[" * 5000, "32 levels deep", id="deep"),
         pytest.param("#" * (2**20 + 1), "at most 1 MB", id="large"),
         pytest.param(
             "k0: &k0 [x, x]\n"

@@ -1,0 +1,129 @@
+"""Input past each limit in docs/limits.md, in one process with 2 GB of address space."""
+
+import gzip
+import io
+import json
+import os
+import struct
+import sys
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+from taskdata.config import sources
+from taskdata.config.expansion import MAX_INTERPOLATIONS
+from taskdata.encodings import MAX_LINE_CHARACTERS
+from taskdata.modalities.audio import limits as audio
+from taskdata.modalities.image.decoding import MAX_PIXELS
+from taskdata.modalities.text.compression import MAX_EXPANSION
+from taskdata.modalities.text.records import MAX_RECORD_CHARACTERS
+from tests.support.commands import ROOT, Job
+from tests.support.sounds import encoded, replaced, with_flac_length
+
+READ_EACH = """
+import json, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))  # Work without end fails, and does not hang.
+import taskdata
+from taskdata.modalities.audio import decoding as audio
+from taskdata.modalities.image import decoding as image
+
+def load_text(path):
+    cfg = taskdata.load_config(None, ["task._name=masked_lm", f"task.data={path}"])
+    taskdata.setup_task(cfg).load_dataset("train")
+
+READERS = {
+    "audio": [audio.probe, audio.decode],
+    "image": [image.probe, image.decode],
+    "text": [load_text],
+    "config": [taskdata.load_config],
+}
+for kind, path in zip(sys.argv[1::2], sys.argv[2::2]):
+    errors = []
+    for read in READERS[kind]:
+        try:
+            read(path)
+            errors.append("no error")
+        except taskdata.TaskdataError as error:
+            errors.append(str(error))
+    print(json.dumps(errors))
+"""
+
+
+def huge_image(kind):
+    Image.new("L", (17, 19)).save(file := io.BytesIO(), kind)
+    order = ">" if kind == "JPEG" else "<"
+    sides = struct.pack(f"{order}HH", *((19, 17) if kind == "JPEG" else (17, 19)))
+    return file.getvalue().replace(sides, struct.pack(f"{order}HH", 13_400, 13_400))
+
+
+def day_long(kind):
+    """At one frame a second."""
+    soundfile.write(file := io.BytesIO(), np.zeros(audio.MAX_HOURS * 3600 + 1), 1, format=kind)
+    return file.getvalue()
+
+
+def index(lines, *columns):
+    return struct.pack("<9sQBQ", b"MMIDIDX", 1, 8, lines) + b"".join(columns)
+
+
+def doubling(entry):
+    return "".join(f"  k{n + 1}: {entry.format(n=n, next=n + 1)}\n" for n in range(30))
+
+
+def cases():
+    """Each kind, file name, content, and what the error says."""
+    yield "image", "a.jpg", huge_image("JPEG"), "178,956,970 pixels"
+    yield "image", "a.gif", huge_image("GIF"), "178,956,970 pixels"
+    yield "image", "a.ppm", b"P6 2000000000 2000000000 255 ", "178,956,970 pixels"
+    yield "audio", "a.wav", day_long("WAV"), "24 hours"
+    yield "audio", "a.flac", day_long("FLAC"), "24 hours"
+    yield "audio", "b.flac", with_flac_length(day_long("FLAC"), 0), "24 hours"
+    yield "audio", "sparse.wav", replaced(encoded("RF64 PCM_16"), 20, bytes(24)), "2,147,483,648"
+    yield "text", "a.txt", b"a " * (MAX_LINE_CHARACTERS // 2 + 1), "a.txt:1: a line may have"
+    yield "text", "a.jsonl", b"[" * (MAX_RECORD_CHARACTERS + 1), "a.jsonl:1: a line may have"
+    yield "text", "b.jsonl", b"[" * 1_000_000, "nested too deeply"
+    yield "text", "a.csv", b'text\n"' + (b"a" * 999 + b"\n") * 34_000, "a.csv:2: a row may have"
+    yield "text", "a.txt.gz", gzip.compress(b"\n" * (1 << 22)) * 4000, "over 200 times its size"
+    yield "text", "count/train.idx", index(2**60), "too short for the"
+    length, far = struct.pack("<i", 2**31 - 1), struct.pack("<q", 2**62)
+    yield "text", "length/train.idx", index(1, length, bytes(8)), "but its .idx describes"
+    yield "text", "offset/train.idx", index(1, length, far), "offsets that disagree"
+    yield "config", "a.yaml", b"#" * (sources.MAX_FILE_BYTES + 1), "at most 1 MB"
+    yield "config", "b.yaml", b"a: " + b"[" * 1_000_000, "32 levels deep"
+    yield "config", "c.yaml", b"a: [" + b"b," * 500_000 + b"]", "100,000 values"
+    aliases = "a:\n  k0: &k0 [x]\n" + doubling("&k{next} [*k{n}, *k{n}]")
+    yield "config", "d.yaml", aliases.encode(), "100,000 values"
+    references = "a:\n  k0: x\n" + doubling("'${{a.k{n}}}${{.k{n}}}'")
+    yield "config", "e.yaml", references.encode(), "5,000 interpolations"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+def test_input_past_a_limit_is_refused_within_2_gb(tmp_path):
+    arguments, messages = ["config", "/dev/zero"], ["at most 1 MB"]
+    for kind, name, data, message in cases():
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+        if path.suffix == ".idx":
+            path.with_suffix(".bin").write_bytes(bytes(2))
+            (path.parent / "dict.txt").write_text("a 1")
+        arguments += kind, tmp_path / name.partition("/")[0]
+        messages.append(message)
+    os.truncate(tmp_path / "sparse.wav", 2 * audio.MAX_SAMPLES + 1000)
+    output = Job([sys.executable, "-c", READ_EACH, *arguments]).finish().succeeded()
+    for line, message in zip(output.splitlines(), messages, strict=True):
+        assert all(message in error for error in json.loads(line)), line
+    for name in ("a.txt", "a.jsonl", "a.csv", "sparse.wav"):
+        (tmp_path / name).unlink()  # pytest keeps its folders.
+
+
+def test_the_docs_state_the_limits():
+    page = (ROOT / "docs/limits.md").read_text()
+    stated = [MAX_PIXELS, audio.MAX_SAMPLES, audio.MAX_HOURS, MAX_EXPANSION, MAX_LINE_CHARACTERS]
+    stated += MAX_RECORD_CHARACTERS, sources.MAX_FILE_BYTES, sources.MAX_VALUES, sources.MAX_DEPTH
+    stated.append(MAX_INTERPOLATIONS)
+    assert [limit for limit in stated if f" {limit:,} " not in page] == []
