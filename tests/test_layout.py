@@ -16,6 +16,7 @@ LAYERS = [
     {"tasks"},
     {"modalities"},
     {"models"},
+    {"from_fairseq"},
     {"training"},
     {"demo", "testing"},
     {"cli"},

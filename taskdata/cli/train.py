@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -12,8 +13,12 @@ from taskdata.cli.console import is_first_rank, run_command
 from taskdata.cli.key_help import model_help, task_help
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.config.load import config_from, read_sources, task_name
+from taskdata.config.sources import Tree, leaves
 from taskdata.demo import recipe
 from taskdata.errors import ConfigError, suggest
+from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "--task", metavar="NAME", action="append", help="the task, unless the config has task._name"
     )
     add("--config", metavar="FILE", action="append", help="a YAML config; later ones win")
+    add("--fairseq-config", metavar="FILE", action="append", help="a fairseq recipe, in its place")
     add("--user-dir", metavar="DIR", action="append", help="your components: a folder or .py file")
     add("--print-config", action="store_true", help="print the resulting config and exit")
     add("--debug", action="store_true", help="show the traceback of an error")
@@ -55,17 +61,14 @@ def _run(
         )
     for user_dir in arguments.user_dir or []:
         import_user_dir(user_dir)
-    overriding = task_name(read_sources([], arguments.overrides))
-    tasks: set[str] = {*(arguments.task or []), *([overriding] if overriding else [])}
-    if len(tasks) > 1:
-        raise ConfigError(f"The tasks {' and '.join(sorted(tasks))} are both named. Keep one.")
-    named = [f"task._name={task}" for task in tasks]
-    given = read_sources(arguments.config or [], [*arguments.overrides, *named])
+    given = _read_given(arguments)
     if arguments.help or arguments.help_model:
         print(
             f"{parser.format_help()}\n{task_help(given)}" if arguments.help else model_help(given)
         )
         return
+    if not arguments.fairseq_config:  # A recipe describes its model in full.
+        given = _with_starting_model(given)
     is_demo = recipe.is_demo(given)
     cfg = config_from(recipe.with_demo(given) if is_demo else given)
     if is_demo and is_first_rank():
@@ -82,3 +85,33 @@ def _run(
         ensure_corpus(recipe.corpus_folder())
     if train(cfg, arguments.debug) and is_demo and is_first_rank():
         print(recipe.FAREWELL)
+
+
+def _read_given(arguments: argparse.Namespace) -> Tree:
+    settings = [text.lstrip("+") for text in arguments.overrides if not text.startswith("~")]
+    overriding = task_name(read_sources([], settings))
+    tasks: set[str] = {*(arguments.task or []), *([overriding] if overriding else [])}
+    if len(tasks) > 1:
+        raise ConfigError(f"The tasks {' and '.join(sorted(tasks))} are both named. Keep one.")
+    overrides = [*arguments.overrides, *(f"task._name={task}" for task in tasks)]
+    if not arguments.fairseq_config:
+        return read_sources(arguments.config or [], overrides)
+    if arguments.config:
+        raise ConfigError(
+            "--config and --fairseq-config do not mix. Pass each file with --fairseq-config, or "
+            "first save the recipe as our own YAML with --print-config."
+        )
+    given, remarks = translate_recipe(read_recipe(arguments.fairseq_config, overrides))
+    for remark in remarks:
+        logger.warning("%s", remark)
+    return given
+
+
+def _with_starting_model(given: Tree) -> Tree:
+    """A file of fairseq's comes with no config.yaml, so the model's keys default to its own."""
+    if dict(leaves(given)).get("checkpoint.finetune_from_model") is None:
+        return given
+    from taskdata.from_fairseq.checkpoint import with_saved_model
+
+    path = config_from({**given, "model": None}).checkpoint.finetune_from_model
+    return with_saved_model(given, path or "")

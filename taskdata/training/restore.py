@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from taskdata.config.sources import leaves
 from taskdata.config.typed import checked_object, component_node
 from taskdata.errors import StateError, blame
+from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.models.base import Model, model_class
 from taskdata.registry import MODELS
 from taskdata.training.checkpoints import MANIFEST, find_damage, newest_whole, read_state
@@ -25,7 +26,9 @@ _ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    """The model of a run's newest checkpoint, or of one checkpoint, on the CPU in eval mode."""
+    """The model of a run, a checkpoint or a file of fairseq's, on the CPU in eval mode."""
+    if is_fairseqs(path):
+        return read_checkpoint(path).model().eval()
     checkpoint = find_checkpoint(path, _ALONE)
     state = read_state(checkpoint)
     with blame(str(checkpoint)), saved_components(state), torch.random.fork_rng(devices=[]):
@@ -42,15 +45,19 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        found = "is a file" if folder.exists() else "does not exist"
-        raise StateError(f"{folder} {found}. Give a run's folder, or a checkpoint folder in one.")
+        raise StateError(
+            f"{folder} does not exist. Give a run's folder, a checkpoint folder in one, or a "
+            "data2vec 2.0 .pt file of fairseq's."
+        )
     if (folder / MANIFEST).exists():
         if damage := find_damage(folder, ranks):
             raise StateError(f"{folder} is damaged: {damage}. Use another checkpoint.")
         return folder
     checkpoint, _ = newest_whole(folder, ranks)
     if checkpoint is None:
-        raise StateError(f"{folder} holds no checkpoint. Give the checkpoint.save_dir of a run.")
+        raise StateError(
+            f"{folder} holds no checkpoint. Give the checkpoint.save_dir of a run, or a .pt file."
+        )
     return checkpoint
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from taskdata.config.groups import CheckpointConfig
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError
+from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Model
 from taskdata.training import checkpoints
@@ -21,11 +22,12 @@ from taskdata.training.optimizer import Optimizer
 from taskdata.training.providers import providers_of
 from taskdata.training.ranks import Ranks
 from taskdata.training.restore import find_checkpoint, model_tensors, plain, prefixed
-from taskdata.training.tensor_files import load_tensors, saved_shapes
+from taskdata.training.tensor_files import copy_tensors, load_tensors, saved_shapes
 
 logger = logging.getLogger(__name__)
 
 _RESETS = ("reset_dataloader", "reset_optimizer")
+_TRANSFORMER_KEYS = (".embed_dim", ".depth", ".prenet_depth", ".num_heads", ".mlp_ratio")
 
 
 @dataclass
@@ -99,13 +101,14 @@ class RunState:
         checkpoint, damaged = checkpoints.newest_whole(self.run_dir, self.ranks)
         if checkpoint is None:
             if self.cfg.finetune_from_model:
-                self._start_from(find_checkpoint(self.cfg.finetune_from_model, self.ranks))
+                self._start_from(self.cfg.finetune_from_model)
             return Progress()
         state = checkpoints.read_state(checkpoint)
         progress = Progress(**state["progress"])
         # A reset that the checkpoint's own run made is done: a requeued job must not repeat it.
         resets = {name for name in _RESETS if getattr(self.cfg, name)} - set(state["resets"])
-        self._refuse_another_model(checkpoint, state["model"])
+        saved = saved_shapes(checkpoint)
+        self._refuse_another_model(checkpoint, state["model"], saved)
         if "reset_dataloader" in resets or not self._restore_iterator(checkpoint, progress):
             logger.warning("checkpoint.reset_dataloader: the data starts again from epoch 1")
         tensors = model_tensors(self.model)
@@ -113,7 +116,6 @@ class RunState:
             logger.warning("checkpoint.reset_optimizer: Adam's moments start again from zero")
         else:
             # A weight that was frozen until now has no moments yet.
-            saved = saved_shapes(checkpoint)
             tensors.update({k: t for k, t in self._optimizer_tensors().items() if k in saved})
         self.model.num_updates = progress.update
         load_tensors(tensors, checkpoint)
@@ -139,11 +141,11 @@ class RunState:
             ) from None
         return True
 
-    def _refuse_another_model(self, checkpoint: Path, saved_cfg: Mapping[str, Any]) -> None:
+    def _refuse_another_model(
+        self, checkpoint: Path, saved_cfg: Mapping[str, Any], all_saved: Mapping[str, Any]
+    ) -> None:
         changes = _changes(saved_cfg, plain(self.model.cfg))
-        saved = {
-            name: s for name, s in saved_shapes(checkpoint).items() if name.startswith("model.")
-        }
+        saved = {name: s for name, s in all_saved.items() if name.startswith("model.")}
         shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(self.model).items()}
         fixed = self.model.architecture_keys | {"_name"}
         if saved != shapes or any(key.rpartition(".")[2] in fixed for key in changes):
@@ -156,21 +158,41 @@ class RunState:
         for change in changes.values():
             logger.warning("Changed since the checkpoint: %s", change)
 
-    def _start_from(self, checkpoint: Path) -> None:
-        saved, tensors = saved_shapes(checkpoint), model_tensors(self.model)
+    def _start_from(self, path: str) -> None:
+        tensors, cfg = model_tensors(self.model), plain(self.model.cfg)
+        fill: Callable[[Mapping[str, torch.Tensor]], None]
+        if is_fairseqs(path):
+            theirs = read_checkpoint(path)
+            source, changes = theirs.path, _changes(theirs.config, cfg)
+            _refuse_another_transformer(source, changes)
+            whole = prefixed("model", theirs.tensors_to_start(self.model))
+            saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
+            fill = partial(copy_tensors, whole=whole)
+        else:
+            source = find_checkpoint(path, self.ranks)
+            changes = _changes(checkpoints.read_state(source)["model"], cfg)
+            saved, fill = saved_shapes(source), partial(load_tensors, folder=source)
         fitting = {name: t for name, t in tensors.items() if saved.get(name) == tuple(t.shape)}
-        changes = _changes(checkpoints.read_state(checkpoint)["model"], plain(self.model.cfg))
         differences = "; ".join(changes.values()) or "no key differs"
         if not fitting:
             raise StateError(
-                f"checkpoint.finetune_from_model: no weight of {checkpoint} fits this model "
+                f"checkpoint.finetune_from_model: no weight of {source} fits this model "
                 f"({differences}). Undo that, or remove the key."
             )
-        load_tensors(fitting, checkpoint)
+        fill(fitting)
         logger.log(
             logging.WARNING if changes else logging.INFO,
             "Starting from %s, which fits %d of this model's %d tensors (%s)",
-            *(checkpoint, len(fitting), len(tensors), differences),
+            *(source, len(fitting), len(tensors), differences),
+        )
+
+
+def _refuse_another_transformer(source: Path, changes: Mapping[str, str]) -> None:
+    """Released models split their blocks between prenet and trunk otherwise than their recipes."""
+    if fatal := [change for key, change in changes.items() if key.endswith(_TRANSFORMER_KEYS)]:
+        raise StateError(
+            f"checkpoint.finetune_from_model: {source} holds another transformer: "
+            f"{'; '.join(fatal)}. Set those keys to the file's values."
         )
 
 

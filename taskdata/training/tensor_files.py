@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from taskdata.errors import StateError, summarise
 
@@ -52,6 +53,17 @@ def load_tensors(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
             dcp.load(dict(tensors), storage_reader=_Reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
         raise StateError(f"{folder} cannot be loaded: {summarise(_first_cause(error))}.") from error
+
+
+@torch.no_grad()
+def copy_tensors(tensors: Mapping[str, torch.Tensor], whole: Mapping[str, torch.Tensor]) -> None:
+    """Fills `tensors` in place, like `load_tensors`, from ones that every rank has in full."""
+    for name, tensor in tensors.items():
+        value = whole[name].to(tensor.device, tensor.dtype)
+        if isinstance(tensor, DTensor):
+            mesh, placements = tensor.device_mesh, tensor.placements
+            value = distribute_tensor(value, mesh, placements, src_data_rank=None)
+        tensor.copy_(value)
 
 
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,196 @@
+"""A data2vec 2.0 checkpoint of fairseq's, as a model or as the start of a run."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from taskdata.config.sources import Tree, leaves, merge, text_of
+from taskdata.config.typed import checked_object, component_node
+from taskdata.errors import StateError, TaskdataError
+from taskdata.from_fairseq import weights
+from taskdata.from_fairseq.model_keys import translate_model
+from taskdata.from_fairseq.pickles import as_plain, read_torch_file
+from taskdata.from_fairseq.section import Source
+from taskdata.modalities import Modality
+from taskdata.modalities.image.dataset import patch_grid
+from taskdata.models.data2vec import Data2VecMultiModel
+from taskdata.models.data2vec_config import SHARED_KEYS
+from taskdata.models.encoders.image import GridPositions
+from taskdata.registry import MODELS
+
+logger = logging.getLogger(__name__)
+
+_DECIDED_BY_A_RUN = {
+    "seed",
+    "supported_modalities",
+    "input_size",
+    "vocab_size",
+    "max_source_positions",
+}
+_LAYER_COUNTS = ("depth", "decoder_layers", "projection_layers")
+_HALF_PRECISION_ERROR = 0.01
+
+
+@dataclass(frozen=True)
+class FairseqCheckpoint:
+    path: Path
+    #: The config of our model that computes the same.
+    config: Tree
+    student: dict[str, torch.Tensor]
+    teacher: dict[str, torch.Tensor]
+    update: int
+    remarks: list[str]
+
+    def model(self) -> Data2VecMultiModel:
+        tensors = self.tensors()
+        with torch.random.fork_rng(devices=[]):
+            model = self._build()
+        model.load_state_dict(tensors)
+        model.num_updates = self.update
+        # The table is ours but for rounding. In float16 that is enough to move the features.
+        for name, table in model.named_buffers():
+            if (saved := self.student.get(weights.student_name(name))) is not None:
+                table.copy_(saved.reshape(table.shape))
+        return model
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The state dict of the model, teacher included."""
+        with _blaming(self.path):
+            with torch.device("meta"):
+                shapes = {name: w.shape for name, w in self._build().state_dict().items()}
+            tensors = weights.arranged(self.student, self.teacher, shapes)
+            self._check_patch_positions()
+        for remark in self.remarks:
+            logger.warning("%s: %s", self.path, remark)
+        return tensors
+
+    def tensors_to_start(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """`tensors`, with the text's positions cut or continued to the length that `model` has."""
+        tensors, generator = self.tensors(), torch.Generator().manual_seed(0)
+        for name, own in model.state_dict().items():
+            if weights.student_name(name) == weights.TOKEN_POSITIONS and name in tensors:
+                saved = tensors[name][: len(own)].float()
+                new = torch.empty(len(own) - len(saved), saved.shape[1])
+                tensors[name] = torch.cat([saved, new.normal_(std=0.02, generator=generator)])
+        return tensors
+
+    def _build(self) -> Data2VecMultiModel:
+        shared = {key: self.config[key] for key in SHARED_KEYS}
+        each = {"modalities": dict.fromkeys(self.config["modalities"], shared)}
+        node = component_node(MODELS, merge(self.config, each), "model", None)
+        return Data2VecMultiModel(checked_object(node, "model"))
+
+    def _check_patch_positions(self) -> None:
+        if (saved := self.student.get(weights.PATCH_POSITIONS)) is None:
+            return
+        image = self.config["modalities"]["image"]
+        grid = patch_grid(image["input_size"], image["patch_size"])
+        own = GridPositions(grid, self.config["embed_dim"]).get_buffer("table")
+        if saved.numel() != own.numel():
+            raise StateError("its table of image positions does not fit its input_size.")
+        if (saved.reshape(own.shape) - own).abs().max() > _HALF_PRECISION_ERROR:
+            self.remarks.append(
+                "its table of image positions is not the usual one. load_model uses it, but a "
+                "run that starts from this file computes the usual one."
+            )
+
+
+def is_fairseqs(path: str | os.PathLike[str]) -> bool:
+    """Our own checkpoints are folders."""
+    return Path(path).expanduser().is_file()
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> FairseqCheckpoint:
+    path = Path(path).expanduser()
+    with _blaming(path):
+        saved = read_torch_file(path)
+        if not isinstance(saved, Mapping) or not isinstance(saved.get("model"), Mapping):
+            raise StateError('it is not a checkpoint of fairseq\'s, which has "cfg" and "model".')
+        student, ema = weights.renamed(saved["model"]), saved["model"].get("_ema")
+        source = Source(_saved_config(saved), is_saved=True)
+        config = _model_config(source, student)
+        teacher = weights.renamed(ema) if isinstance(ema, Mapping) else {}
+        remarks = source.report()
+        if not teacher:
+            remarks.append("it holds no teacher, so that starts as a copy of the student.")
+        return FairseqCheckpoint(path, config, student, teacher, _last_update(saved), remarks)
+
+
+def with_saved_model(given: Tree, path: str) -> Tree:
+    """`given`, laid over the model of a file of fairseq's, unless it picks a model of its own."""
+    if not is_fairseqs(path):
+        return given
+    own = merge({"model": {}}, {"model": given.get("model") or {}})["model"]
+    if "preset" in own or text_of(own.get("_name", "data2vec_multi")) != "data2vec_multi":
+        return given
+    return {**given, "model": merge(_for_any_data(read_checkpoint(path).config), own)}
+
+
+def _saved_config(saved: Mapping[str, Any]) -> Tree:
+    if isinstance(cfg := as_plain(saved.get("cfg")), dict) and isinstance(cfg.get("model"), dict):
+        model = cfg["model"]
+    elif isinstance(model := as_plain(saved.get("args")), dict):  # From before Hydra.
+        cfg = {}
+    else:
+        raise StateError('it holds no config. A checkpoint of fairseq\'s has "cfg" or "args".')
+    name = model.get("_name") or model.get("arch")
+    return {**cfg, "model": {**model, "_name": name, "arch": None}}
+
+
+def _model_config(source: Source, student: Mapping[str, torch.Tensor]) -> Tree:
+    root = source.root()
+    task, max_update = root.group("task"), root.group("optimization").take("max_update", 0)
+    # cfg.model lists every modality, but only those in use have weights.
+    modes = [str(m) for m in Modality if any(name.startswith(f"encoders.{m}.") for name in student)]
+    precomputed = {
+        mode: (task.group(mode) if task.has(mode) else task).has("precompute_mask_config")
+        for mode in modes
+    }
+    config = translate_model(root.group("model"), precomputed, max_update)
+    if not modes:
+        raise StateError("it has the weights of no modality's encoder.")
+    encoders = config["modalities"]
+    if "image" in modes:
+        encoders["image"].setdefault("input_size", 224)
+    for key, name in (
+        ("vocab_size", weights.TOKENS),
+        ("max_source_positions", weights.TOKEN_POSITIONS),
+    ):
+        if name in student and student[name].ndim:
+            encoders["text"][key] = len(student[name])
+    for key, value in leaves(config, "model."):
+        if key.endswith(_LAYER_COUNTS) and value > len(student):  # Building it could take hours.
+            raise StateError(f"{key} is {value}, but there are only {len(student)} weights.")
+    return {**config, "supported_modalities": modes}
+
+
+def _last_update(saved: Mapping[str, Any]) -> int:
+    history = saved.get("optimizer_history")
+    last = history[-1] if isinstance(history, list) and history else None
+    update = last.get("num_updates") if isinstance(last, Mapping) else None
+    return update if isinstance(update, int) else 0
+
+
+def _for_any_data(config: Tree) -> Tree:
+    return {
+        name: _for_any_data(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _DECIDED_BY_A_RUN
+    }
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Whatever is wrong in a checkpoint is the file's fault, not that of the user's config."""
+    try:
+        yield
+    except TaskdataError as error:
+        raise StateError(f"{path}: {error}") from None
