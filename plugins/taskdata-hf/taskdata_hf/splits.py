@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ def open_split(cfg: HfConfig, split: str) -> datasets.Dataset:
     except taskdata.TaskdataError:
         raise
     except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        # The library's messages may go on with a list of hundreds of file extensions.
+        cause = re.split(r"\n| \['\.", str(error.__cause__ or error).strip())[0].rstrip(".")
         raise taskdata.DataError(f"{place} cannot be loaded: {cause}. Check it.") from error
     for name in _SPELLINGS.get(split, [split]):
         if name in splits:
@@ -40,7 +42,7 @@ def _open(cfg: HfConfig) -> Any:
     path = Path(str(cfg.data)).expanduser().absolute()
     if not path.exists():
         raise taskdata.DataError(
-            f"{cfg.data} does not exist. Check data, or for a dataset on the Hub, set repo instead."
+            f"{cfg.data} is not on this machine. Check data, or for the Hub, set repo instead."
         )
     is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if (is_saved or path.is_file()) and (files or cfg.name):

@@ -104,6 +104,21 @@ def test_images_become_normalised_squares_whatever_their_mode(tmp_path, load):
     torch.testing.assert_close(batch["image"], expected[:, None, None].expand(4, 3, 8, 8))
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        "{_name: vit_mae, image_size: 32, num_hidden_layers: 1, decoder_num_hidden_layers: 1}",
+        "{embed_dim: 16, depth: 1, modalities: {hf: {_name: image, input_size: 32, patch_size: 8}}}",
+    ],
+)
+def test_a_column_of_images_trains(tmp_path, train, model):
+    pixels = np.random.RandomState(0).randint(0, 256, (6, 40, 50, 3), np.uint8)
+    save(tmp_path / "images", image=list(map(Image.fromarray, pixels)))
+    keys = generic(tmp_path / "images", "columns={source: image}", "input_size=32")
+    losses = train(*keys, f"model={model}", "optimization.max_update=2").losses()
+    assert [loss > 0 for _, loss in losses] == [True, True]
+
+
 def test_audio_becomes_mono_at_the_rate_asked_for(tmp_path):
     wave, stored = np.sin(np.arange(800) * 2 * np.pi * 100 / 8000), io.BytesIO()
     soundfile.write(stored, np.stack([wave, 0 * wave], axis=1), 8000, format="WAV")
@@ -147,7 +162,7 @@ def test_a_broken_row_is_named(tmp_path, load, bad, cause):
 @pytest.mark.parametrize(
     ("key", "message"),
     [
-        ("data=owner/typo", "owner/typo does not exist"),
+        ("data=owner/typo", "owner/typo is not on this machine"),
         ("data=null", "set either data"),
         ("repo=owner/name", "set either data"),
         ("revision=main", "revision is for a repo"),
@@ -163,7 +178,8 @@ def test_a_wrong_key_is_refused(saved, load, key, message):
         load(*generic(saved, key))
 
 
-def test_a_malformed_file_is_refused_by_name(tmp_path, load):
-    (tmp_path / "rows.parquet").write_text("not Parquet at all")
-    with pytest.raises(taskdata.DataError, match=r"rows\.parquet cannot be loaded: .*Parquet"):
-        load(*generic(tmp_path / "rows.parquet"))
+@pytest.mark.parametrize(("name", "cause"), [("a.parquet", "Parquet"), ("a.odd", "extension. C")])
+def test_a_malformed_file_is_refused_by_name(tmp_path, load, name, cause):
+    (tmp_path / name).write_text("no table at all")
+    with pytest.raises(taskdata.DataError, match=f"{name} cannot be loaded: .*{cause}"):
+        load(*generic(tmp_path / name))
