@@ -152,6 +152,7 @@ def test_an_mp3_or_ogg_is_read_past_what_its_start_says():
         (replaced(MP3, count, struct.pack(">I", 5000)), FRAMES),
         (MP3.replace(b"Xing", bytes(4)), FRAMES),
         (ID3 + bytes(99) + MP3 + b"TAG" + bytes(125), FRAMES),
+        (ID3 + bytes(9000) + MP3.replace(b"Xing", bytes(4)), FRAMES),
         (MP3 + MP3, 2 * FRAMES),
         (encoded("OGG VORBIS") + encoded.__wrapped__("OGG VORBIS"), 2 * FRAMES),
     ]:

@@ -76,6 +76,7 @@ SAME_COLOUR = {
     "progressive": saved(FLAT, "JPEG", progressive=True, quality=98),
     "one pixel wide": saved(FLAT.resize((1, 300)), "JPEG", quality=98),
     "cut-off EXIF": saved(FLAT, "JPEG", quality=98, exif=b"Exif\0\0II*\0\x08\0\0\0\x09\0\x12\x01"),
+    "a large profile": saved(FLAT, "PNG", icc_profile=bytes(2 << 20)),
     "junk for EXIF": saved(FLAT, "PNG", exif=b"Exif\0\0junk"),
     **{
         f"first frame of {kind}": saved(

@@ -16,7 +16,8 @@ _MOST_CHUNKS = 100_000
 _STRAY_BYTES = 1024  # Less than this after the samples is litter, and not sound.
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
 _TAG = re.compile(rb"ID3|TAG|APETAGEX")
-_MP3_READ_WHOLE, _MP3_TAG_BYTES = 1 << 20, 4096
+_MP3_READ_WHOLE = 1 << 20  # A larger one's header is believed if it states the right size.
+_MP3_TAG_BYTES, _MP3_PADDING = 4096, 1 << 17  # What may follow the frames, and come before them.
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
 
@@ -219,10 +220,10 @@ def _asf(data: _Bytes) -> Layout:
 
 def _mp3(data: _Bytes) -> Layout:
     """It has no magic number, so this gets every file that has none that we know."""
-    start = mp3.find_start(data.head)
-    if start is None:
+    starts = (mp3.find_start(data.at(0, length)) for length in (_HEAD_BYTES, _MP3_PADDING))
+    if (start := next((start for start in starts if start is not None), None)) is None:
         return Layout()
-    summary, size = mp3.read_summary(data.head[start:]), data.size - start
+    summary, size = mp3.read_summary(data.at(start, 64)), data.size - start
     has_true_size = summary and summary.bytes and 0 <= size - summary.bytes <= _MP3_TAG_BYTES
     if has_true_size and size > _MP3_READ_WHOLE:
         return Layout()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from taskdata.errors import DataError, TaskdataError, summarise
 
@@ -30,6 +30,8 @@ _TURNS = {
 }
 MAX_PIXELS = 178_956_970  # Pillow refuses more, unless a program changes that for all its users.
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels, the most that an image may have"
+# Photo editors write colour profiles and XMP of more than the 1 MB at which Pillow refuses a PNG.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 1 << 24)
 
 
 def probe(source: str | BinaryIO) -> tuple[int, int, int]:
