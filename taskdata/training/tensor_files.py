@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import io
 import pickle
 import warnings
 from collections.abc import Iterator, Mapping
@@ -53,6 +55,8 @@ def load_tensors(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
             dcp.load(dict(tensors), storage_reader=_Reader(folder), no_dist=True)
     except dcp.CheckpointException as error:
         raise StateError(f"{folder} cannot be loaded: {summarise(_first_cause(error))}.") from error
+    finally:
+        _parse_metadata.cache_clear()  # Loading comes last, and many ranks' metadata is large.
 
 
 @torch.no_grad()
@@ -82,16 +86,21 @@ class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         path = Path(self.path) / ".metadata"
         try:
-            with open(path, "rb") as file:
-                metadata = _MetadataUnpickler(file).load()
-            entries = metadata.state_dict_metadata.values()
-            if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
-                raise ValueError("it lists something other than tensors")
+            return _parse_metadata(path.read_bytes())
         except Exception as error:
             raise StateError(
                 f"{path} is not a taskdata checkpoint's: {summarise(error)}."
             ) from None
-        return metadata
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_metadata(pickled: bytes) -> Metadata:
+    """A resume asks several times. Keyed by content, so that a replaced file is parsed anew."""
+    metadata = _MetadataUnpickler(io.BytesIO(pickled)).load()
+    entries = metadata.state_dict_metadata.values()
+    if not all(isinstance(entry, TensorStorageMetadata) for entry in entries):
+        raise ValueError("it lists something other than tensors")
+    return metadata
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -5,11 +5,13 @@ import pickle
 import re
 import resource
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import taskdata
+from taskdata.training import tensor_files
 from tests.support import commands, files
 from tests.support.commands import differing_tensors, figures, read_metrics, saved_tensors
 
@@ -192,6 +194,14 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(train, small_run, ru
     manifest = run / "checkpoint_00000012/manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
     assert "Upgrade taskdata" in train(*small_run).refused()
+
+
+def test_a_resume_parses_the_metadata_once(train, small_run, run, monkeypatch):
+    saved_tensors(run)  # Whatever was read before is forgotten after a load.
+    unpickler = Mock(wraps=tensor_files._MetadataUnpickler)
+    monkeypatch.setattr(tensor_files, "_MetadataUnpickler", unpickler)
+    assert "Resuming" in train(*small_run).succeeded()
+    assert unpickler.call_count == 1
 
 
 def test_a_checkpoint_cannot_run_code(run, tmp_path):
