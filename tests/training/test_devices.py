@@ -5,9 +5,14 @@ import shutil
 import pytest
 import torch
 
+from taskdata.config.groups import OptimizerConfig
 from taskdata.models.base import model_class
 from taskdata.training.feeder import Feeder
-from taskdata.training.step import loss_row
+from taskdata.training.optimizer import Optimizer
+from taskdata.training.parallel import ParallelModel
+from taskdata.training.ranks import Ranks
+from taskdata.training.step import Stepper, loss_row
+from taskdata.training.stopping import StopRequest
 from tests.support import commands
 from tests.support.commands import SHARDED, read_metrics, run_training, saved_tensors
 from tests.support.loading import frozen, iterator, make_task
@@ -97,6 +102,34 @@ def test_forward_and_backward_never_wait_for_the_device(corpus, device, model_na
                 torch.cuda.set_sync_debug_mode("default")
 
 
+def test_an_update_waits_for_the_device_only_once(corpus):
+    """Model, gradients and Adam's moments are meta tensors. Only the ranks' one row has values."""
+    keys = f"task.text={{data: {corpus}/text, batch_size: 2}}", "optimization.update_freq=[3]"
+    task = make_task("multimodal_pretraining", *keys, "task.text.tokens_per_sample=48")
+    cls, meta, waits = model_class("data2vec_multi"), torch.device("meta"), []
+
+    class MetaRanks(Ranks):
+        def gather_rows(self, row):
+            waits.append(row.device)
+            return torch.ones(1, len(row), dtype=row.dtype)
+
+    class MetaFeeder(Feeder):
+        def _copy(self, tensor):
+            return tensor.to(meta)
+
+    model = cls(cls.config_for(task.context.model, task))
+    # Autocast does not know the meta device.
+    parallel = ParallelModel(model, Ranks(0, 1, torch.device("cpu")), sharded=False, bf16=False)
+    optimizer = Optimizer(model.to(meta), OptimizerConfig(), meta)
+    with iterator(task) as batches:
+        feeder = MetaFeeder(batches, iter(batches), meta, model.host_inputs)
+        parts = parallel, optimizer, feeder, MetaRanks(0, 1, meta), StopRequest(0)
+        stepper = Stepper(*parts, batches.addresses, seed=1, clip_norm=0.5)
+        assert [stepper.run(update, lr=0.1).skipped for update in (1, 2)] == [None, None]
+    assert waits == [meta, meta]
+    assert optimizer.tensors()["blocks.0.qkv.weight.step"] == 2
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_blocks_give_the_same_loss(corpus, tmp_path):
@@ -106,13 +139,18 @@ def test_compiled_blocks_give_the_same_loss(corpus, tmp_path):
         "optimization.max_update=3",
         "dataset.disable_validation=true",
     ]
-    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")}
+    env = {
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels"),
+        # No pool of interpreters to compile in, and none to try out each set of instructions.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_VEC_ISA_OK": "1",
+    }
     for name in ("true", "false"):
         own = (
             f"common={{torch_compile: {name}, log_interval: 1}}",
             f"checkpoint.save_dir={tmp_path / name}",
         )
-        run_training(["--task=masked_lm", *keys, *own], env=env).succeeded()
+        run_training(["--task=masked_lm", *keys, *own], env=env, fresh=name == "true").succeeded()
     compiled, eager = (
         [line["loss"] for line in read_metrics(tmp_path / name)] for name in ("true", "false")
     )
