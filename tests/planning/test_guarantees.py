@@ -5,13 +5,14 @@ import math
 from collections import Counter
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError
-from tests.support.loading import frozen, iterator, numbers_task
+from tests.support.loading import NumbersConfig, frozen, iterator, numbers_task
 
 SUBTASK = st.fixed_dictionaries(
     {"sizes": st.lists(st.integers(1, 12), min_size=1, max_size=30)},
@@ -31,6 +32,22 @@ LAYOUT = st.tuples(st.integers(1, 4), UPDATE_FREQ)
 def mixes(ratio=RATIO):
     with_ratio = st.builds(lambda keys, ratio: {**keys, "ratio": ratio}, SUBTASK, ratio)
     return st.dictionaries(st.sampled_from("abcd"), with_ratio, min_size=1, max_size=3)
+
+
+@cache
+def template(*overrides):
+    return numbers_task({"a": {"count": 1}}, *overrides)
+
+
+def quick_task(mix, *overrides):
+    """As `numbers_task`, without loading a config for each example, which would take longest."""
+    base = template(*overrides)
+    extra = {name: NumbersConfig(_name="numbers", **keys) for name, keys in mix.items()}
+    task = type(base).setup_task(replace(base.cfg, extra=extra))
+    task.context = base.context
+    for split in ("train", "valid"):
+        task.load_dataset(split)
+    return task
 
 
 class World:
@@ -83,10 +100,16 @@ def everything(mix, times=1):
     return Counter({(name, n): times for name in mix for n in range(len(mix[name]["sizes"]))})
 
 
+@settings(max_examples=20)
+@given(mixes())
+def test_a_config_made_by_hand_gives_the_batches_of_a_loaded_one(mix):
+    assert frozen(list(iterator(quick_task(mix)))) == frozen(list(iterator(numbers_task(mix))))
+
+
 @given(mixes(), LAYOUT)
 def test_updates_have_one_subtask_and_len_is_what_each_rank_gets(mix, layout):
     ranks, update_freq = layout
-    world = World(numbers_task(mix), *layout)
+    world = World(quick_task(mix), *layout)
     for epoch in range(1, 5):
         steps = update_freq[min(epoch, len(update_freq)) - 1]
         lengths = {len(batches) for batches in world.ranks}
@@ -100,7 +123,7 @@ def test_updates_have_one_subtask_and_len_is_what_each_rank_gets(mix, layout):
 
 @given(mixes(st.just(1)), LAYOUT)
 def test_each_sample_comes_once_and_fillers_only_complete_a_last_update(mix, layout):
-    world = World(numbers_task(mix), *layout)
+    world = World(quick_task(mix), *layout)
     for _ in range(3):
         updates = world.epoch()
         assert seen(real(updates)) == everything(mix)
@@ -114,9 +137,9 @@ def test_each_sample_comes_once_and_fillers_only_complete_a_last_update(mix, lay
 @given(SUBTASK, RATIO, LAYOUT)
 def test_epoch_e_ends_at_e_times_ratio_passes_rounded_up_to_a_batch(keys, ratio, layout):
     exact = Fraction(ratio).limit_denominator(100)
-    whole = World(numbers_task({"a": keys}), 1, [1])
+    whole = World(quick_task({"a": keys}), 1, [1])
     passes = [contents(real(whole.epoch())) for _ in range(math.ceil(4 * exact) + 1)]
-    world, delivered = World(numbers_task({"a": {**keys, "ratio": ratio}}), *layout), []
+    world, delivered = World(quick_task({"a": {**keys, "ratio": ratio}}), *layout), []
     for epoch in range(1, 5):
         delivered += contents(real(world.epoch()))
         done, part = divmod(epoch * exact, 1)
@@ -126,7 +149,7 @@ def test_epoch_e_ends_at_e_times_ratio_passes_rounded_up_to_a_batch(keys, ratio,
 
 @given(mixes(), st.lists(st.integers(1, 2), min_size=1, max_size=3), st.data())
 def test_the_same_width_gives_the_same_updates_for_any_split_and_restarts(mix, freq, data):
-    task = numbers_task(mix)
+    task = quick_task(mix)
 
     def world(ranks, state=None):
         return World(task, ranks, [6 // ranks * entry for entry in freq], state)
@@ -149,7 +172,7 @@ def test_the_same_width_gives_the_same_updates_for_any_split_and_restarts(mix, f
 @settings(max_examples=200)
 @given(mixes(), st.lists(st.tuples(LAYOUT, st.integers(1, 9)), max_size=5), LAYOUT)
 def test_any_chain_of_layouts_and_stops_loses_and_repeats_nothing(mix, launches, last_layout):
-    task, delivered, state = numbers_task(mix), [], None
+    task, delivered, state = quick_task(mix), [], None
     for layout, stop_after in [*launches, (last_layout, None)]:
         world = World(task, *layout, state)
         # A stop may come in the middle of an update.
@@ -165,7 +188,7 @@ def test_any_chain_of_layouts_and_stops_loses_and_repeats_nothing(mix, launches,
 
 @given(mixes(), LAYOUT, st.integers(1, 20))
 def test_a_stop_in_the_middle_of_an_update_goes_on_at_the_next_batch(mix, layout, stop_after):
-    task = numbers_task(mix)
+    task = quick_task(mix)
     expected = frozen([list(step) for step in World(task, *layout).steps(last_epoch=2)])
     first = World(task, *layout)
     steps = [list(step) for _, step in zip(range(stop_after), first.steps(2), strict=False)]
@@ -175,7 +198,7 @@ def test_a_stop_in_the_middle_of_an_update_goes_on_at_the_next_batch(mix, layout
 
 @given(mixes(), LAYOUT)
 def test_no_subtask_is_ever_a_whole_update_from_its_share(mix, layout):
-    order = [update[0]["subtask"] for update in World(numbers_task(mix), *layout).epoch()]
+    order = [update[0]["subtask"] for update in World(quick_task(mix), *layout).epoch()]
     for end in range(len(order)):
         for name, total in Counter(order).items():
             assert abs(order[:end].count(name) - Fraction(end * total, len(order))) < 1
@@ -183,7 +206,7 @@ def test_no_subtask_is_ever_a_whole_update_from_its_share(mix, layout):
 
 @given(mixes(), LAYOUT, st.sampled_from(["train", "valid"]))
 def test_validation_sees_each_sample_once_and_the_same_way_every_time(mix, layout, split):
-    task = numbers_task(mix, "optimization.skip_remainder_batch=true")
+    task = quick_task(mix, "optimization.skip_remainder_batch=true")
     evaluation = True if split == "train" else None
     world = World(task, *layout, split=split, evaluation=evaluation)
     first, second = real(world.epoch()), real(world.epoch())
@@ -196,7 +219,7 @@ def test_validation_sees_each_sample_once_and_the_same_way_every_time(mix, layou
 @given(st.integers(1, 60), st.integers(1, 60), st.integers(1, 4), st.integers(1, 3))
 def test_skip_remainder_drops_only_an_incomplete_update_and_never_a_subtask(a, b, ranks, steps):
     mix = {"a": {"count": a, "batch_size": 1}, "b": {"count": b, "batch_size": 1}}
-    task, width = numbers_task(mix, "optimization.skip_remainder_batch=true"), ranks * steps
+    task, width = quick_task(mix, "optimization.skip_remainder_batch=true"), ranks * steps
     if min(a, b) < width:
         with pytest.raises(TaskdataError, match=f'drop all of "{"a" if a < width else "b"}"'):
             World(task, ranks, [steps])
