@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -27,6 +28,13 @@ def environment(tmp_path_factory):
         patch.setenv("GLOO_SOCKET_IFNAME", commands.LOOPBACK_INTERFACE)
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def spare_the_collector():
+    """Each full collection would otherwise walk through all that torch has ever defined."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from tests.support import commands, files
 UPDATES_PER_KILL = 5
 
 
-def kill_once(job, run_dir, chance):
+def kill_once(job, run_dir, chance, start_seconds):
     """Returns what the run was doing, or None if it finished first."""
 
     def is_saving():
@@ -28,7 +28,7 @@ def kill_once(job, run_dir, chance):
         chance.choice(["start", "any", "any", "save"]),
     )
     if moment == "start":
-        deadline = time.monotonic() + chance.uniform(0, 6)
+        deadline = time.monotonic() + chance.uniform(0, start_seconds)
         job.wait_until(lambda: time.monotonic() > deadline or "train | update" in job.output)
     else:
         # Counted in updates, so that the run moves on however busy the machine is.
@@ -48,26 +48,28 @@ def kill_once(job, run_dir, chance):
     return "during a save" if is_saving() else "between saves"
 
 
-def soak(root, kills, ranks, backend, seed):
+def soak(root, kills, ranks, backend, seed, fresh):
     corpus, chance = files.write_corpus(root / "corpus"), random.Random(seed)
     updates = 40 + UPDATES_PER_KILL * kills
 
-    def arguments(name):
+    def start(name):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
         saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
-        return [*commands.small_run(corpus, root / name), keys, saving, backend]
+        arguments = [*commands.small_run(corpus, root / name), keys, saving, backend]
+        return commands.start_training(arguments, ranks, fresh=fresh)
 
-    commands.run_training(arguments("whole"), ranks).succeeded()
+    whole, started = start("whole"), time.monotonic()
+    whole.wait_for("train | update")
+    start_seconds = time.monotonic() - started
+    whole.finish().succeeded()
     moments = Counter()
     for number in range(1, kills + 1):
-        moment = kill_once(
-            commands.start_training(arguments("killed"), ranks), root / "killed", chance
-        )
+        moment = kill_once(start("killed"), root / "killed", chance, start_seconds)
         assert moment, "the run finished before all kills were made"
         moments[moment] += 1
         print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
     assert commands.newest_update(root / "killed") > 0, "no kill came after a checkpoint"
-    commands.run_training(arguments("killed"), ranks).succeeded()
+    start("killed").finish().succeeded()
 
     logged = [line["update"] for line in commands.read_metrics(root / "killed")]
     assert logged == list(range(1, updates + 1)), logged
@@ -82,6 +84,7 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--backend", default="pytorch_ddp")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--fork", action="store_true", help="start faster, without torchrun")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -92,6 +95,8 @@ if __name__ == "__main__":
         )
         backend = f"distributed_training.ddp_backend={options.backend}"
         try:
-            soak(Path(folder), options.kills, options.ranks, backend, options.seed)
+            soak(
+                Path(folder), options.kills, options.ranks, backend, options.seed, not options.fork
+            )
         finally:
             commands.end_leftovers()

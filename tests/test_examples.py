@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import commands
-from tests.support.commands import Job, read_metrics, torchrun
+from tests.support.commands import Job, PythonJob, read_metrics
 from tests.support.loading import iterator, make_task
 
 EXAMPLES = commands.ROOT / "examples"
@@ -27,14 +27,14 @@ def loop_keys(corpus):
     return [*data, "optimization.update_freq=[2]"]
 
 
-def run_loop(name, corpus, folder, updates):
+def run_loop(name, corpus, folder, updates, fresh=False):
     """Returns the ids that each rank trained on."""
     keys = [
         *loop_keys(corpus),
         f"optimization.max_update={updates}",
         f"checkpoint.save_dir={folder}",
     ]
-    output = Job([*torchrun(2), EXAMPLES / f"{name}.py", *keys]).finish().succeeded()
+    output = PythonJob([EXAMPLES / f"{name}.py", *keys], 2, fresh).finish().succeeded()
     return [
         list(map(json.loads, re.findall(rf"rank {n} trains on (.*)", output))) for n in range(2)
     ]
@@ -50,7 +50,8 @@ def undisturbed(corpus, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_loop_on_two_ranks_resumes_mid_epoch_and_at_its_end(corpus, tmp_path, undisturbed, name):
-    launches = [run_loop(name, corpus, tmp_path, updates) for updates in (2, 4, 7, 12)]
+    # One launch, which both resumes and is resumed, goes through torchrun as a user's does.
+    launches = [run_loop(name, corpus, tmp_path, stop, fresh=stop == 4) for stop in (2, 4, 7, 12)]
     task = make_task("mae_image_pretraining", *loop_keys(corpus))
     for rank in range(2):
         batches = iterator(task, num_shards=2, shard_id=rank)

@@ -60,24 +60,25 @@ class Job:
     def output(self):
         return Path(self.log.name).read_text()
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, interval=0.005):
         deadline = time.monotonic() + _TIMEOUT
         while not condition():
             assert self.process.poll() is None or condition(), self.output
             assert time.monotonic() < deadline, self.output
-            time.sleep(0.005)
+            time.sleep(interval)
 
     def wait_for(self, text):
         self.wait_until(lambda: text in self.output)
 
     def finish(self):
-        self.wait_until(lambda: self.process.poll() is not None)
+        self.wait_until(lambda: self.process.poll() is not None, interval=0.03)
         return Result(self.process.poll(), self.output)
 
     def kill(self):
         """SIGKILL to the process and all below it, as when a node is lost."""
         if self.process.poll() is None:
             with suppress(psutil.NoSuchProcess):
+                self.process.suspend()  # Or it could start a child after they are listed.
                 for process in [self.process, *self.process.children(recursive=True)]:
                     with suppress(psutil.NoSuchProcess):
                         process.kill()

@@ -33,7 +33,7 @@ def thirty_updates(corpus, run_dir, ranks):
 @pytest.fixture(scope="module")
 def one_rank(corpus, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("one_rank")
-    run_training(thirty_updates(corpus, run_dir, 1)).succeeded()
+    run_training(thirty_updates(corpus, run_dir, 1), fresh=True).succeeded()
     return run_dir
 
 
@@ -62,7 +62,10 @@ def assert_same_figures(run_dir, expected_dir):
 )
 def test_any_split_of_an_update_gives_the_same_losses(corpus, tmp_path, one_rank, ranks, backend):
     """Validation is compared too. Its 2, 2 and 3 batches are fewer than 4 ranks."""
-    run_training([*thirty_updates(corpus, tmp_path, ranks), backend], ranks).succeeded()
+    fresh = (ranks, backend) == (2, SHARDED)  # Ranks must shard alike whatever their hash seeds.
+    run_training(
+        [*thirty_updates(corpus, tmp_path, ranks), backend], ranks, fresh=fresh
+    ).succeeded()
     assert_same_figures(tmp_path, one_rank)
     assert {line["samples"] for line in read_metrics(tmp_path, "valid")[:2]} == {5}
 
@@ -160,9 +163,9 @@ def test_a_run_folder_can_be_moved(corpus, tmp_path, one_rank):
 def test_a_model_with_running_statistics_resumes_on_the_same_bits(tmp_path, backend):
     for name, last_update in (("whole", 6), ("stopped", 3), ("stopped", 6)):
         keys = "model._name=running_sums", "lr_scheduler.max_update=6", backend
-        run_training(
-            points(tmp_path / name, *keys, f"optimization.max_update={last_update}"), 2
-        ).succeeded()
+        arguments = points(tmp_path / name, *keys, f"optimization.max_update={last_update}")
+        # Ranks with hash seeds of their own would walk a set of buffers in different orders.
+        run_training(arguments, 2, fresh=last_update == 3).succeeded()
     assert differing_tensors(tmp_path / "whole", tmp_path / "stopped") == []
 
 

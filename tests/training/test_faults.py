@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -11,7 +9,7 @@ from tests.support import commands, files
 from tests.support.commands import (
     CUED,
     FAULTS,
-    Job,
+    PythonJob,
     differing_tensors,
     figures,
     free_port,
@@ -32,8 +30,14 @@ ENDLESS = "optimization.max_update=1000000"
 @pytest.fixture(scope="module")
 def two_ranks(corpus, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("two_ranks")
-    run_training([*commands.small_run(corpus, run_dir), *CUED], 2, fresh=True).succeeded()
+    run_training([*commands.small_run(corpus, run_dir), *CUED], ranks=2).succeeded()
     return run_dir
+
+
+def start_agent(ranks, options, arguments, env=None, port=None):
+    """One node's real torchrun, whose ranks are new interpreters."""
+    _, *launcher = torchrun(ranks, *options, port=port)
+    return PythonJob([*launcher, "-m", "taskdata.train", *arguments], env=env)
 
 
 def assert_saved_on_stopping(run_dir):
@@ -152,15 +156,7 @@ def test_nans_that_persist_in_one_subtask_stop_the_run(tmp_path):
 def test_two_torchrun_agents_train_as_one_does(corpus, tmp_path, two_ranks):
     port, arguments = free_port(), [*commands.small_run(corpus, tmp_path), *CUED]
     nodes = [
-        Job(
-            [
-                *torchrun(1, "--nnodes", 2, "--node-rank", n, port=port),
-                "-m",
-                "taskdata.train",
-                *arguments,
-            ]
-        )
-        for n in range(2)
+        start_agent(1, ["--nnodes", 2, "--node-rank", n], arguments, port=port) for n in range(2)
     ]
     for node in nodes:
         node.finish().succeeded()
@@ -175,8 +171,7 @@ def test_an_elastic_restart_after_a_killed_worker_changes_nothing(
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
     options = [*rendezvous, "--local-addr", "127.0.0.1", "--nnodes", nodes, "--max-restarts", 3]
     arguments = [*commands.small_run(corpus, tmp_path), *CUED, "checkpoint.save_interval_updates=5"]
-    command = [*torchrun(2 // nodes, *options), "-m", "taskdata.train", *arguments]
-    jobs = [Job(command, {"KILL": "1:8"}) for _ in range(nodes)]
+    jobs = [start_agent(2 // nodes, options, arguments, {"KILL": "1:8"}) for _ in range(nodes)]
     assert "after update 5" in "".join(job.finish().succeeded() for job in jobs)
     assert differing_tensors(tmp_path, two_ranks) == []
     assert figures(tmp_path) == figures(two_ranks)
@@ -198,10 +193,8 @@ def test_ranks_do_not_outlive_a_killed_torchrun(small_run):
 @slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_kills_at_random_moments_change_nothing(ranks):
-    soak = [sys.executable, "-m", "tests.soak", "--kills", "4", "--ranks", str(ranks)]
-    result = subprocess.run(soak, cwd=commands.ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "4 kills" in result.stdout
+    soak = ["-m", "tests.soak", "--kills", 4, "--ranks", ranks, "--fork"]
+    assert "4 kills" in PythonJob(soak, cwd=commands.ROOT).finish().succeeded()
 
 
 @slow
