@@ -125,7 +125,7 @@ def test_an_update_waits_for_the_device_only_once(corpus):
         feeder = MetaFeeder(batches, iter(batches), meta, model.host_inputs)
         parts = parallel, optimizer, feeder, MetaRanks(0, 1, meta), StopRequest(0)
         stepper = Stepper(*parts, batches.addresses, seed=1, clip_norm=0.5)
-        assert [stepper.run(update, lr=0.1).skipped for update in (1, 2)] == [None, None]
+        assert [stepper.run(update, [0.1]).skipped for update in (1, 2)] == [None, None]
     assert waits == [meta, meta]
     assert optimizer.tensors()["blocks.0.qkv.weight.step"] == 2
 
