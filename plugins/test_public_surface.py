@@ -15,36 +15,41 @@ PUBLIC = {
     *(f"taskdata.{name}" for name in [*taskdata.__all__, "__all__", "testing"]),
     *(f"taskdata.testing.{name}" for name in [*taskdata.testing.__all__, "__all__"]),
 }
-#: The underscored members of the classes that a plugin derives from or is handed.
-PRIVATE_MEMBERS = {
-    member
-    for name in taskdata.__all__
-    if isinstance(cls := getattr(taskdata, name), type)
-    for base in cls.__mro__
-    if base.__module__.startswith("taskdata.")
-    for member in vars(base)
-    if member.startswith("_") and not member.endswith("__") and member != "_name"
-}
+
+
+def private_members(*names):
+    """The underscored members of these public classes."""
+    return {
+        member
+        for name in names
+        for base in getattr(getattr(taskdata, name, None), "__mro__", ())
+        if base.__module__.startswith("taskdata.")
+        for member in vars(base)
+        if member.startswith("_") and not member.endswith("__") and member != "_name"
+    }
 
 
 def private_uses(source):
-    used = set()
+    names, members, own, overridden = set(), set(), set(), set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             # Under another name, the package's attributes would escape this search.
-            used.update(ast.unparse(alias) for alias in node.names)
+            names.update(ast.unparse(alias) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            used.update(f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Attribute):
-            used.add(node.attr)
-            if ast.unparse(node.value) in ("taskdata", "taskdata.testing"):
-                used.add(ast.unparse(node))
-        elif isinstance(node, ast.FunctionDef):
-            used.add(node.name)
+            names.update(f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Call) and "import" in ast.unparse(node.func):
-            used.update(str(arg.value) for arg in node.args if isinstance(arg, ast.Constant))
-    ours = {name for name in used if name.startswith(("taskdata.", "taskdata ", "tests."))}
-    return (ours - PUBLIC) | (used & PRIVATE_MEMBERS)
+            names.update(str(arg.value) for arg in node.args if isinstance(arg, ast.Constant))
+        elif isinstance(node, ast.Attribute):
+            (own if isinstance(node.ctx, ast.Store) else members).add(node.attr)
+            if ast.unparse(node.value) in ("taskdata", "taskdata.testing"):
+                names.add(ast.unparse(node))
+        elif isinstance(node, ast.ClassDef):
+            methods = {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
+            bases = (ast.unparse(base).rpartition(".")[2] for base in node.bases)
+            overridden |= methods & private_members(*bases)
+            own |= methods
+    ours = {name for name in names if name.startswith(("taskdata.", "taskdata ", "tests."))}
+    return (ours - PUBLIC) | overridden | (members - own) & private_members(*taskdata.__all__)
 
 
 def test_the_plugins_and_their_tests_use_only_public_names():

@@ -108,7 +108,7 @@ def test_images_become_normalised_squares_whatever_their_mode(tmp_path, load):
     "model",
     [
         "{_name: vit_mae, image_size: 32, num_hidden_layers: 1, decoder_num_hidden_layers: 1}",
-        "{embed_dim: 16, depth: 1, modalities: {hf: {_name: image, input_size: 32, patch_size: 8}}}",
+        "{depth: 1, modalities: {hf: {_name: image, input_size: 32, patch_size: 8}}}",
     ],
 )
 def test_a_column_of_images_trains(tmp_path, train, model):
