@@ -11,7 +11,8 @@ from omegaconf import OmegaConf
 
 from taskdata.cli.console import is_first_rank, run_command
 from taskdata.cli.key_help import model_help, task_help
-from taskdata.cli.user_dir import import_user_dir
+from taskdata.cli.start_up import importing_torch
+from taskdata.cli.user_dir import add_user_dir_flag, import_user_dir
 from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.config.sources import Tree, leaves
 from taskdata.demo import recipe
@@ -41,8 +42,8 @@ def _parser() -> argparse.ArgumentParser:
         "--task", metavar="NAME", action="append", help="the task, unless the config has task._name"
     )
     add("--config", metavar="FILE", action="append", help="a YAML config; later ones win")
-    add("--fairseq-config", metavar="FILE", action="append", help="a fairseq recipe, in its place")
-    add("--user-dir", metavar="DIR", action="append", help="your components: a folder or .py file")
+    add("--fairseq-config", metavar="FILE", action="append", help="a fairseq data2vec 2.0 recipe")
+    add_user_dir_flag(parser)
     add("--print-config", action="store_true", help="print the resulting config and exit")
     add("--debug", action="store_true", help="show the traceback of an error")
     add("-h", "--help", action="store_true", help="show this and the task's keys")
@@ -67,19 +68,22 @@ def _run(
             f"{parser.format_help()}\n{task_help(given)}" if arguments.help else model_help(given)
         )
         return
-    if not arguments.fairseq_config:  # A recipe describes its model in full.
-        given = _with_starting_model(given)
     is_demo = recipe.is_demo(given)
-    cfg = config_from(recipe.with_demo(given) if is_demo else given)
-    if is_demo and is_first_rank():
-        print(recipe.banner(), file=sys.stderr, flush=True)
-    if arguments.print_config:
-        print(OmegaConf.to_yaml(cfg, resolve=True), end="")
-        return
+    with importing_torch():
+        if not arguments.fairseq_config:  # A recipe describes its model in full.
+            given = _with_starting_model(given)
+        cfg = config_from(recipe.with_demo(given) if is_demo else given)
+        if is_demo and is_first_rank():
+            print(recipe.banner(), file=sys.stderr, flush=True)
+        if arguments.print_config:
+            print(OmegaConf.to_yaml(cfg, resolve=True), end="")
+            return
 
-    # Imported late, so that --help answers at once.
-    from taskdata.demo.corpus import ensure_corpus
-    from taskdata.training.launch import train
+        # Imported late, so that --help answers at once.
+        import torch._dynamo  # noqa: F401  The optimizer would import it.
+
+        from taskdata.demo.corpus import ensure_corpus
+        from taskdata.training.launch import train
 
     if is_demo:
         ensure_corpus(recipe.corpus_folder())

@@ -16,7 +16,7 @@ from taskdata.config.sources import Tree, leaves, merge, text_of
 from taskdata.config.typed import checked_object, component_node
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq import weights
-from taskdata.from_fairseq.model_keys import translate_model
+from taskdata.from_fairseq.model_keys import open_model, translate_model
 from taskdata.from_fairseq.pickles import as_plain, read_torch_file
 from taskdata.from_fairseq.section import Source
 from taskdata.modalities import Modality
@@ -154,7 +154,7 @@ def _model_config(source: Source, student: Mapping[str, torch.Tensor]) -> Tree:
         mode: (task.group(mode) if task.has(mode) else task).has("precompute_mask_config")
         for mode in modes
     }
-    config = translate_model(root.group("model"), precomputed, max_update)
+    config = translate_model(open_model(root), precomputed, max_update)
     if not modes:
         raise StateError("it has the weights of no modality's encoder.")
     encoders = config["modalities"]

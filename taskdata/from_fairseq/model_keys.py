@@ -99,16 +99,20 @@ _ENCODER_SUPPORTS: dict[str, Tree] = {
     },
 }
 _NO_DROP_PATH = {"start_drop_path_rate": 0.0, "end_drop_path_rate": 0.0}
+_NAME = "data2vec_multi"
 _UNREAD = "fairseq does not read it either"
 _COLLAPSE_GRACE = 5000  # fairseq looks for collapse only after this many updates.
 
 
+def open_model(root: Section) -> Section:
+    model = root.group("model")
+    if (name := model.take("_name", _NAME)) != _NAME:
+        raise model.refusal("_name", f'"{name}" is not translated. Only {_NAME} (data2vec 2.0) is.')
+    return model
+
+
 def translate_model(model: Section, precomputed: Mapping[str, bool], max_update: int) -> Tree:
     """`precomputed` has the modalities in use, and whether the task draws each one's masks."""
-    if (name := model.take("_name", "data2vec_multi")) != "data2vec_multi":
-        raise model.refusal(
-            "_name", f'"{name}" is not translated. Only data2vec_multi (data2vec 2.0) is.'
-        )
     model.require(_MODEL_SUPPORTS)
     model.require({**_NO_DROP_PATH, "dropout_input": 0.0}, only_in_training=True)
     _require_of_new_weights(model, {"mae_init": False})
@@ -120,7 +124,7 @@ def translate_model(model: Section, precomputed: Mapping[str, bool], max_update:
     if not model.source.is_saved:
         _check_modality(model, precomputed)
 
-    ours = {"_name": name, **model.carry({**MODEL_DEFAULTS, "ema_anneal_end_step": max_update})}
+    ours = {"_name": _NAME, **model.carry({**MODEL_DEFAULTS, "ema_anneal_end_step": max_update})}
     ours["collapse_grace_updates"] = _COLLAPSE_GRACE
     if ours["average_top_k_layers"] > ours["depth"]:
         ours["average_top_k_layers"] = ours["depth"]

@@ -9,7 +9,12 @@ from typing import Any
 from taskdata.config.sources import Tree, merge, read_file, read_override
 from taskdata.errors import ConfigError
 from taskdata.from_fairseq import run_keys
-from taskdata.from_fairseq.model_keys import ENCODER_DEFAULTS, MODEL_DEFAULTS, translate_model
+from taskdata.from_fairseq.model_keys import (
+    ENCODER_DEFAULTS,
+    MODEL_DEFAULTS,
+    open_model,
+    translate_model,
+)
 from taskdata.from_fairseq.optimizer_keys import translate_optimizer
 from taskdata.from_fairseq.section import Section, Source
 from taskdata.from_fairseq.task_keys import translate_task
@@ -42,13 +47,14 @@ def translate_recipe(tree: Tree) -> tuple[Tree, list[str]]:
     if root.has("defaults"):
         cause = "Hydra's lists of defaults are not read. Pass each file with --fairseq-config."
         raise root.refusal("defaults", cause)
+    model = open_model(root)
     task, parts = translate_task(root.group("task"))
     checkpoint = run_keys.translate_checkpoint(run_keys.open_group(root, "checkpoint"))
     common = run_keys.translate_common(run_keys.open_group(root, "common"), checkpoint["save_dir"])
     dataset = run_keys.translate_dataset(run_keys.open_group(root, "dataset"))
     _check_criterion(root)
 
-    optimization, model = run_keys.open_group(root, "optimization"), root.group("model")
+    optimization = run_keys.open_group(root, "optimization")
     limits = optimization.carry(run_keys.RUN_DEFAULTS["optimization"])
     if not limits["max_update"] and not limits["max_epoch"]:
         optimization.remark("max_update", "not set, so the run stops after 1000 updates.")

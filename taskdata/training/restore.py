@@ -45,10 +45,8 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks) -> Path:
     folder = Path(path).expanduser()
     if not folder.is_dir():
-        raise StateError(
-            f"{folder} does not exist. Give a run's folder, a checkpoint folder in one, or a "
-            "data2vec 2.0 .pt file of fairseq's."
-        )
+        found = "is a file" if folder.exists() else "does not exist"
+        raise StateError(f"{folder} {found}. Give a run's folder, or a checkpoint in one.")
     if (folder / MANIFEST).exists():
         if damage := find_damage(folder, ranks):
             raise StateError(f"{folder} is damaged: {damage}. Use another checkpoint.")

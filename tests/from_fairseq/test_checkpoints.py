@@ -203,6 +203,19 @@ def test_patches_of_another_width_go_through_their_linear_layer(changed, folder)
     assert_is_fairseqs(taskdata.load_model(changed("image", widen)), folder, "image")
 
 
+def test_a_checkpoint_of_several_modalities_has_an_encoder_for_each(changed, folder):
+    image = torch.load(folder / "image.pt", weights_only=True)
+
+    def add_image(saved):
+        saved["cfg"]["model"]["supported_modality"] = None
+        saved["cfg"]["model"]["modalities"]["image"] = image["cfg"]["model"]["modalities"]["image"]
+        saved["model"].update({k: w for k, w in image["model"].items() if k.startswith(IMAGE)})
+
+    model = taskdata.load_model(changed("text", add_image))
+    assert_is_fairseqs(model, folder, "text")
+    assert model.extract_features(torch.zeros(1, 3, 32, 32), mode="IMAGE")["x"].shape == (1, 16, 32)
+
+
 def test_without_a_teacher_it_starts_as_the_student_and_says_so(changed, caplog):
     model = taskdata.load_model(changed("audio", lambda saved: saved["model"].pop("_ema")))
     students = model.encoders.audio.context.state_dict()
