@@ -53,6 +53,8 @@ def translate_recipe(tree: Tree) -> tuple[Tree, list[str]]:
     common = run_keys.translate_common(run_keys.open_group(root, "common"), checkpoint["save_dir"])
     dataset = run_keys.translate_dataset(run_keys.open_group(root, "dataset"))
     _check_criterion(root)
+    if "image" in parts and "batch_size" not in {**dataset, **task, **parts["image"]}:
+        root.remark("dataset.batch_size", "not set, and max_tokens does not limit images here.")
 
     optimization = run_keys.open_group(root, "optimization")
     limits = optimization.carry(run_keys.RUN_DEFAULTS["optimization"])

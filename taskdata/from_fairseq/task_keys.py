@@ -20,9 +20,8 @@ def translate_task(task: Section) -> tuple[Tree, dict[str, Tree]]:
         return ours, {MODES[name]: ours}
     if name != _MULTIMODAL:
         choices = suggest(name, [*MODES, _MULTIMODAL])
-        raise task.refusal(
-            "_name", f'"{name}" is no task of data2vec 2.0\'s pretraining. {choices}'
-        )
+        cause = f'"{name}" is no task of data2vec 2.0\'s pretraining' if name else "it is not set"
+        raise task.refusal("_name", f"{cause}. {choices}")
     modes = list(filter(task.has, MODES.values()))
     if not modes:
         raise task.refusal("_name", "it has no sub-task. Set task.audio, task.image or task.text.")

@@ -190,6 +190,13 @@ def test_keys_of_the_code_that_saved_the_released_models_are_named_and_passed_ov
     assert "decoder.residual_scale, model.bert_init: unknown to fairseq's" in unknown
 
 
+def test_an_unusual_table_of_positions_is_used_with_a_warning(changed, caplog):
+    name = f"{IMAGE}.fixed_positional_encoder.positions"
+    model = taskdata.load_model(changed("image", lambda saved: saved["model"][name].fill_(7)))
+    assert (model.encoders.image.context.positions.table == 7).all()
+    assert "not the usual one" in caplog.text
+
+
 def test_patches_of_another_width_go_through_their_linear_layer(changed, folder):
     def widen(saved):
         saved["cfg"]["model"]["modalities"]["image"]["embed_dim"] = 64

@@ -173,6 +173,11 @@ def test_each_key_that_is_not_carried_over_is_reported_once(recipe, train):
     assert "has 1 x 1 batches in this launch, and would have 4 x 1 in fairseq" in output
 
 
+def test_images_limited_by_tokens_alone_are_reported(recipe):
+    _, remarks = translated(recipe(EVERYTHING), "dataset={batch_size: null, max_tokens: 64}")
+    assert "dataset.batch_size: not set, and max_tokens does not limit images here." in remarks
+
+
 def test_parameter_groups_keep_their_settings(recipe):
     cfg, remarks = translated(recipe(WORDS))
     assert (cfg.optimization.lr, cfg.lr_scheduler.warmup_updates) == ([0.003], 2)
@@ -229,6 +234,7 @@ def test_hydras_overrides_option_files_and_our_own_keys_apply(recipe):
         (SPEECH, "model._name=wav2vec2", '"wav2vec2" is not translated'),
         (SPEECH, "task._name=sentence_prediction", "no task of data2vec 2.0's pretraining"),
         (SPEECH, "+task.precompute_mask_config.expand_adjacent=true", "expand_adjacent is true"),
+        (SPEECH, "~task._name", "task._name: it is not set"),
         (SPEECH, "task.data=???", "task.data: it has no value"),
         (SPEECH, "task.data=${env:NEVER_SET}", "set the environment variable NEVER_SET"),
         (SPEECH, "task.data=${task.data}", "task.data: its interpolations go round"),
