@@ -13,6 +13,8 @@ install: .venv/installed
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 # Compiling all of transformers and pandas would take longer than the rest of this step.
 	$(BIN)/python -m pip install --constraint constraints.txt --no-compile $(PLUGINS:%=--editable %)
+# pip leaves editable source uncompiled, which every process pays for if none may write bytecode.
+	$(BIN)/python -m compileall -q taskdata
 	touch $@
 
 demo: install
