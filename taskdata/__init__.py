@@ -11,7 +11,10 @@ from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataE
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
+from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.file_sources import FileConfig
 from taskdata.planning.samplers import Sampler
 from taskdata.registry import (
     register_collator,
@@ -24,6 +27,7 @@ from taskdata.registry import (
     register_task,
 )
 from taskdata.storage.base import Entry, Storage
+from taskdata.storage.store import open_storage
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskConfig
 from taskdata.tasks.loader import build_loader
@@ -47,6 +51,8 @@ __all__ = [
     "EncoderConfig",
     "Entry",
     "Evaluator",
+    "FileConfig",
+    "FileDataset",
     "GroupedEpochBatchIterator",
     "Loss",
     "MissingSplitError",
@@ -60,6 +66,8 @@ __all__ = [
     "build_loader",
     "load_config",
     "load_model",
+    "open_storage",
+    "preload",
     "register_collator",
     "register_dataset",
     "register_encoder",

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+HIDDEN = "<hidden>"
+_LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^\s/@]+@|(?<=://)[^\s/@:]*:[^\s/@]*@", re.I)
+_QUERY = re.compile(r"""(https?://[^\s?"']*)\?[^\s"']*[^\s"'.,:;)]""", re.I)
+
 
 class TaskdataError(Exception):
     """The base of all our errors. Commands print it without a traceback and exit 2."""
+
+    def __str__(self) -> str:
+        return hide_secrets(super().__str__())
 
 
 class ConfigError(TaskdataError, ValueError):
@@ -33,12 +41,21 @@ class SampleError(DataError):
     """A sample could not be loaded. The message starts with its address."""
 
 
+class OutageError(DataError):
+    """A store is down or refuses us. No sample is at fault, so none may be skipped for it."""
+
+
 class StateError(TaskdataError, ValueError):
     """Iterator state or a checkpoint is damaged, or does not fit this run."""
 
 
 class TrainingError(TaskdataError):
     """Training cannot usefully go on."""
+
+
+def hide_secrets(text: str) -> str:
+    """`text` without the logins and queries of its URLs, which may be signed."""
+    return _QUERY.sub(rf"\1?{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text)) if "://" in text else text
 
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:

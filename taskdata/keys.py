@@ -14,6 +14,7 @@ import numpy as np
 _GAMMA = 0x9E3779B97F4A7C15
 _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
+_FEISTEL_STEPS = 8
 _LOW_64 = 2**64 - 1
 
 
@@ -45,12 +46,35 @@ def uniform(keys: np.ndarray, count: int, purpose: str) -> np.ndarray:
     return (bits(keys, count, purpose) >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
+def permuted(places: np.ndarray, counts: np.ndarray | int, keys: np.ndarray | int) -> np.ndarray:
+    """Where each place goes in its key's shuffle of 0 to `counts` - 1, which is never built.
+
+    A Feistel network on the smallest near-square that holds the count. A place that lands outside
+    the count goes through again.
+    """
+    places, counts, keys = (
+        part.astype(np.uint64) for part in np.broadcast_arrays(places, counts, np.uint64(keys))
+    )
+    widths = np.ceil(np.sqrt(counts)).astype(np.uint64)
+    heights = (counts + widths - np.uint64(1)) // widths
+    row, column = np.divmod(places, widths)
+    for number in range(_FEISTEL_STEPS):
+        changed, other, size = (row, column, heights) if number % 2 else (column, row, widths)
+        other = other + np.uint64(number << 32)
+        changed += (_mix(other * np.uint64(_GAMMA) + keys) >> np.uint64(32)) * size >> np.uint64(32)
+        changed -= size * (changed >= size)
+    places = row * widths + column
+    if (outside := places >= counts).any():
+        places[outside] = permuted(places[outside], counts[outside], keys[outside])
+    return places.view(np.int64)
+
+
 def generator(key: int) -> np.random.RandomState:
     """A generator of its own, for shuffling a whole pass."""
     return np.random.RandomState([key & 0xFFFFFFFF, key >> 32])
 
 
-def digest(*parts: str | bytes | np.ndarray) -> str:
+def digest(*parts: str | bytes | np.ndarray, letters: int = 16) -> str:
     """A short, stable fingerprint of texts and arrays."""
     hasher = hashlib.sha256()
     for part in parts:
@@ -59,7 +83,7 @@ def digest(*parts: str | bytes | np.ndarray) -> str:
         view = memoryview(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
         hasher.update(view.nbytes.to_bytes(8, "little"))
         hasher.update(view)
-    return hasher.hexdigest()[:16]
+    return hasher.hexdigest()[:letters]
 
 
 @lru_cache(maxsize=1024)

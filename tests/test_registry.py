@@ -175,7 +175,7 @@ SCRIPT = """
 import os, sys
 import taskdata
 from taskdata.cli.user_dir import import_user_dir
-from taskdata.storage.base import storage_for
+from taskdata import open_storage
 
 import_user_dir("mine/")
 os.chdir("/")
@@ -191,7 +191,7 @@ class Opens:
     def __init__(self, cfg, split): pass
     def __len__(self): return 2
     def __getitem__(self, index):
-        return storage_for(f"echo://{index}").read(f"echo://{index}"), os.getpid()
+        return open_storage(f"echo://{index}").read(f"echo://{index}"), os.getpid()
 
 keys = ["task={_name: generic, dataset: opens, sampler: sequential, collator: first}"]
 workers = "dataset={batch_size: 1, num_workers: 1, worker_type: process}"

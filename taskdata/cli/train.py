@@ -7,13 +7,12 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from omegaconf import OmegaConf
-
 from taskdata.cli.console import is_first_rank, run_command
 from taskdata.cli.key_help import model_help, task_help
 from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import add_user_dir_flag, import_user_dir
 from taskdata.config.load import config_from, read_sources, task_name
+from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import Tree, leaves
 from taskdata.demo import recipe
 from taskdata.errors import ConfigError, suggest
@@ -76,7 +75,7 @@ def _run(
         if is_demo and is_first_rank():
             print(recipe.banner(), file=sys.stderr, flush=True)
         if arguments.print_config:
-            print(OmegaConf.to_yaml(cfg, resolve=True), end="")
+            print(public_yaml(cfg), end="")
             return
 
         # Imported late, so that --help answers at once.

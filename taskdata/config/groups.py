@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.errors import ConfigError
@@ -44,7 +45,15 @@ class DatasetConfig:
     data_buffer_size: int = setting(
         0, "Most batches loaded ahead. 0 means two per worker.", at_least=0
     )
-    on_error: Literal["raise"] = setting("raise", "A broken sample stops the run, and is named.")
+    on_error: Literal["raise", "skip"] = setting(
+        "raise", "A broken sample stops the run and is named, or is left out of its batch."
+    )
+    max_errors: int = setting(
+        100, "With skip, stop when a rank has met more broken samples since its launch.", at_least=0
+    )
+    updates_per_epoch: int | None = setting(
+        None, "Make an epoch this many updates. The data goes on across epochs.", at_least=1
+    )
     train_subset: str = setting("train", "The split to train on.")
     valid_subset: str = setting("valid", "The split to validate on.")
     disable_validation: bool = setting(False, "Never validate.")
@@ -54,6 +63,51 @@ class DatasetConfig:
     validate_interval_updates: int = setting(
         0, "Also validate every this many updates. 0 is off.", at_least=0
     )
+
+
+@dataclass
+class DiskCacheConfig:
+    dir: str = setting("", "A folder on this node's own disk. Its ranks share it.")
+    max_size: str = setting("100GB", "The most that it holds, such as 500MB, 200GB or 1TiB.")
+
+    @property
+    def max_bytes(self) -> int:
+        size = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGTP])(I?))?B?", self.max_size.strip().upper())
+        if size is None or not float(size[1]):
+            raise ConfigError(f'max_size "{self.max_size}" is not a size. Write, say, 200GB.')
+        power = " KMGTP".index(size[2] or " ")
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** power)
+
+    def check(self) -> None:
+        if not self.dir or "://" in self.dir:
+            raise ConfigError("dir must name a folder on this node's own disk.")
+        self.max_bytes  # noqa: B018
+
+
+@dataclass
+class MemcachedConfig:
+    servers: list[str] = setting([], "Each as HOST:PORT. Needs the memcached extra.")
+
+    def check(self) -> None:
+        if not self.servers:
+            raise ConfigError('servers is empty. Name one or more, as ["127.0.0.1:11211"].')
+        for server in self.servers:
+            if not re.fullmatch(r"(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?|(unix:)?/.+", server):
+                raise ConfigError(f'servers: "{server}" is not HOST:PORT or the path of a socket.')
+
+
+@dataclass
+class StorageConfig:
+    options: dict[str, dict[str, Any]] = setting(
+        {}, "Handed to each scheme's backend, as {s3: {endpoint_url: ...}}."
+    )
+    timeout: float = setting(30.0, "Seconds to wait for an answer, and for each 8 MB.", above=0)
+    retries: int = setting(
+        8, "Further tries of a request, after pauses that double from 0.1 s.", at_least=0
+    )
+    concurrency: int = setting(64, "Most requests that a dataset has open at once.", at_least=1)
+    disk_cache: DiskCacheConfig | None = setting(None, "Keep samples on this node's disk.")
+    memcached: MemcachedConfig | None = setting(None, "Keep samples in memcached.")
 
 
 @dataclass
@@ -177,6 +231,7 @@ class RunConfig:
     common: CommonConfig = setting(CommonConfig, "Seed, device and logging.")
     task: ComponentConfig = component(TASKS, ComponentConfig, "What to load.")
     dataset: DatasetConfig = setting(DatasetConfig, "Batch limits, workers and splits.")
+    storage: StorageConfig = setting(StorageConfig, "Remote stores and caches.")
     optimization: OptimizationConfig = setting(OptimizationConfig, "Updates and their size.")
     optimizer: OptimizerConfig = setting(OptimizerConfig, "The optimizer.")
     lr_scheduler: LRSchedulerConfig = setting(LRSchedulerConfig, "The learning rate over time.")

@@ -63,7 +63,8 @@ def read_override(override: str) -> Tree:
         raise ConfigError(f'"{path[:80]}": a key may have {MAX_DEPTH} parts. Check its dots.')
     tree: Any
     if text.startswith(("[", "{", '"', "'")):
-        tree = _parse(text, override, is_file=False)
+        # An error quotes the override, and storage's options may be secret.
+        tree = _parse(text, path if "options" in override else override, is_file=False)
     else:
         tree = None if text == "null" else Scalar(text)
     for name in reversed(names):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
+from taskdata.errors import ConfigError
 from taskdata.planning.batching import Limits
 
 
@@ -48,6 +49,8 @@ class Dataset(ABC):
     uses_global_generators = False
     #: Its batches take less time to make than to hand from one thread to another.
     is_instant = False
+    #: Its `load` mostly waits for a network, so that many batches should load at once.
+    is_remote = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -76,6 +79,23 @@ class Dataset(ABC):
     def trial_ids(self) -> np.ndarray:
         """Samples to load before training starts, to find out early that they are not there."""
         return np.array([0 if self.ids is None else self.ids[0]], np.int64)
+
+    def unreadable_ids(self) -> np.ndarray:
+        """Samples that are known to be broken before any is loaded."""
+        return np.empty(0, np.int64)
+
+    def expect_runs(self, length: int) -> None:  # noqa: B027
+        """The sampler reads runs of this many consecutive ids close together in time."""
+
+    def preload(self, name: str, skips_errors: bool) -> None:
+        raise ConfigError(
+            "preload is for the built-in datasets and any taskdata.FileDataset. Remove it, and "
+            "call taskdata.preload in the dataset instead."
+        )
+
+    def load_for_echoes(self, draw: Draw) -> Any:
+        """`load`, for a result that is transformed several times."""
+        return self.load(draw.ids)
 
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from taskdata.config.groups import WorkerType
-from taskdata.errors import SampleError, blame
+from taskdata.config.schema import check_values
+from taskdata.errors import DataError, SampleError, blame, hide_secrets
 from taskdata.loading.accumulation import AccumulationCheck
-from taskdata.loading.feed import Batch, Feed, as_tensors
-from taskdata.loading.workers import Workers
+from taskdata.loading.feed import Batch, Feed, Made, as_tensors
+from taskdata.loading.lookahead import Lookahead, Prefetch
+from taskdata.loading.skipping import Skipped
 from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
 
 logger = logging.getLogger(__name__)
-
-_INSTANT_PER_PLACE = 64
-
-
-@dataclass(frozen=True)
-class Prefetch:
-    num_workers: int
-    worker_type: WorkerType
-    depth: int
 
 
 class GroupedEpochBatchIterator:
@@ -44,6 +35,7 @@ class GroupedEpochBatchIterator:
         rank: int,
         epoch: int,
         prefetch: Prefetch,
+        skipped: Skipped,
         for_evaluation: Callable[[], GroupedEpochBatchIterator] | None,
     ) -> None:
         self._feeds = feeds
@@ -51,16 +43,16 @@ class GroupedEpochBatchIterator:
         self._schedule = schedule
         self._rank = rank
         self._prefetch = prefetch
+        self._skipped = skipped
         self._for_evaluation = for_evaluation
         self._evaluation: GroupedEpochBatchIterator | None = None
         self._position = schedule.start_of(epoch)
         self._epoch = epoch
         self._restored: Position | None = None
         self._updates_delivered = 0
-        self._workers: Workers | None = None
+        self._lookahead: Lookahead | None = None
         self._deliveries: Iterator[Delivery] | None = None
-        self._loading: deque[tuple[Delivery, Callable[[], Batch], bool]] = deque()
-        self._in_buffer = 0
+        self._round_reported = 0
 
     @property
     def epoch(self) -> int:
@@ -77,13 +69,18 @@ class GroupedEpochBatchIterator:
         """How many of this rank's batches make the update that the next batch belongs to."""
         return self._schedule.steps(self._position.epoch)
 
+    @property
+    def skipped(self) -> list[dict[str, Any]]:
+        """The `subtask`, `id`, `address` and `cause` of each broken sample left out so far."""
+        return list(self._skipped.records.values())
+
     def end_of_epoch(self) -> bool:
         """Whether the last batch of `epoch` has been delivered."""
         return self._position.epoch > self._epoch
 
     def __len__(self) -> int:
         """The number of this rank's batches in the whole epoch that the next loop runs."""
-        return self._schedule.epoch_length(self._position)
+        return self._schedule.epoch_updates(self._position) * self.update_freq
 
     def __iter__(self) -> EpochLoop:
         return self.next_epoch_itr()
@@ -103,6 +100,7 @@ class GroupedEpochBatchIterator:
             if self._evaluation is not None:
                 self._evaluation.close()
             self._evaluation = self._for_evaluation()
+            self._evaluation._skipped = self._skipped
             return self._evaluation.next_epoch_itr()
         if self._for_evaluation is None and self._position != self._restored:
             # A loop that was broken off, as by a sanity check, must not shorten the next.
@@ -110,15 +108,22 @@ class GroupedEpochBatchIterator:
         self._epoch = self._position.epoch
         return EpochLoop(self)
 
+    def endless(self) -> Iterator[Batch]:
+        """The batches of one epoch after another, from here on."""
+        return itertools.chain.from_iterable(itertools.repeat(self))
+
+    def seek(self, update: int) -> None:
+        """Go to where a run of this layout is after `update` updates. No sample is read."""
+        check_values(update, "seek", {"at_least": 0})
+        self._restore(self._schedule.skip(self._schedule.start_of(1), int(update)))
+
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
         return save_position(self._position, self._schedule, self._fingerprints)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq`."""
-        self._restored = restore_position(state, self._schedule, self._fingerprints)
-        self._move_to(self._restored)
-        self._epoch = self._position.epoch
+        self._restore(restore_position(state, self._schedule, self._fingerprints))
 
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
@@ -130,15 +135,14 @@ class GroupedEpochBatchIterator:
 
     def addresses(self, batch: Batch) -> list[str]:
         """Where each sample of a batch came from."""
-        return list(map(self._feeds[batch["subtask"]].dataset.address, batch["id"].tolist()))
+        address = self._feeds[batch["subtask"]].dataset.address
+        return [hide_secrets(address(index)) for index in batch["id"].tolist()]
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and a later loop starts new ones."""
         self._deliveries = None
-        self._loading.clear()
-        self._in_buffer = 0
-        if self._workers is not None:
-            self._workers = None
+        if self._lookahead is not None:
+            self._lookahead = None
             self._close_workers()
         if self._evaluation is not None:
             self._evaluation.close()
@@ -149,24 +153,34 @@ class GroupedEpochBatchIterator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _restore(self, position: Position) -> None:
+        self._move_to(position)
+        self._restored, self._epoch = position, position.epoch
+
     def _move_to(self, position: Position) -> None:
-        if self._loading:
+        if self._lookahead:
             self.close()
-        self._position, self._deliveries = position, None
+        self._position, self._deliveries, self._round_reported = position, None, 0
 
     def _next_batch(self) -> Batch | None:
         try:
-            if not self._loading:
-                self._load_ahead(1)
-            if not self._loading:  # Fractional ratios can leave an epoch with no batch.
+            if self._lookahead is None:
+                self._lookahead = Lookahead(self._feeds, self._prefetch)
+                self._close_workers = weakref.finalize(self, self._lookahead.workers.close)
+            if self._deliveries is None:
+                self._deliveries = self._schedule.deliveries(self._position, self._rank)
+            if self._round_reported != self._position.round:
+                self._report_dropped()
+            if (taken := self._lookahead.take(self._deliveries)) is None:
+                # Fractional ratios can leave an epoch with no batch.
                 self._move_to(self._schedule.start_of(self._position.epoch + 1))
                 return None
-            delivery, wait, took_room = self._loading.popleft()
-            self._in_buffer -= took_room
-            self._load_ahead(self._prefetch.depth)
+            delivery, wait = taken
             try:
-                batch = as_tensors(wait())
-            except SampleError:
+                made, filler = wait(), delivery.filler
+                if made.broken:
+                    made, filler = self._without_broken(made, delivery, self._lookahead)
+            except DataError:
                 with blame(f'In "{delivery.subtask}"'):
                     raise
         except BaseException:
@@ -176,29 +190,25 @@ class GroupedEpochBatchIterator:
             self._deliveries = None
         self._position = delivery.after
         self._updates_delivered += delivery.ends_update
-        batch.update(
-            subtask=delivery.subtask, filler=delivery.filler, ends_update=delivery.ends_update
-        )
+        batch = as_tensors(made.value)
+        batch.update(subtask=delivery.subtask, filler=filler, ends_update=delivery.ends_update)
         return batch
 
-    def _load_ahead(self, depth: int) -> None:
-        if self._workers is None:
-            prefetch = self._prefetch
-            self._workers = Workers(self._feeds, prefetch.num_workers, prefetch.worker_type)
-            self._close_workers = weakref.finalize(self, self._workers.close)
-        if self._deliveries is None:
-            self._report_dropped()
-            self._deliveries = self._schedule.deliveries(self._position, self._rank)
-        # Instant batches take no room, or a run of them would leave the workers with nothing to do.
-        while self._in_buffer < depth and len(self._loading) < depth * _INSTANT_PER_PLACE:
-            if (delivery := next(self._deliveries, None)) is None:
-                return
-            takes_room = not self._workers.is_instant(delivery.subtask)
-            self._loading.append((delivery, self._workers.start(delivery), takes_room))
-            self._in_buffer += takes_room
+    def _without_broken(
+        self, made: Made, delivery: Delivery, lookahead: Lookahead
+    ) -> tuple[Made, bool]:
+        """The batch or, if nothing is left of it, a readable one. Also whether it is a filler."""
+        others = (lookahead.start(other)() for other in self._schedule.substitutes(delivery))
+        for tried in itertools.chain([made], others):
+            self._skipped.add(delivery.subtask, tried.broken)
+            if len(tried.ids):
+                return tried, delivery.filler or tried is not made
+        _, address, cause = made.broken[0]
+        raise SampleError(f"{address}: {cause}. No other sample can be read either.")
 
     def _report_dropped(self) -> None:
-        for name, share in self._schedule.rest_of_epoch(self._position).items():
+        self._round_reported = self._position.round
+        for name, share in self._schedule.rest_of_round(self._position).items():
             if share.dropped and self._rank == 0:
                 logger.warning(
                     "%s: skip_remainder_batch drops %d of the %d batches left in epoch %d",

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,9 +9,8 @@ import numpy as np
 from taskdata.errors import DataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.generators import generators_borrowed, seed_generators
 from taskdata.loading.tracing import each_sample
-
-_generators_in_use = threading.RLock()
 
 
 class PlainDataset(Dataset):
@@ -54,20 +49,24 @@ class PlainDataset(Dataset):
     def load(self, ids: np.ndarray) -> None:
         return None
 
-    def transform(self, loaded: None, draw: Draw) -> dict[str, Any]:
-        import torch
+    def load_for_echoes(self, draw: Draw) -> list[Any]:
+        with generators_borrowed():
+            return self._items(draw)
 
+    def transform(self, loaded: list[Any] | None, draw: Draw) -> dict[str, Any]:
+        with generators_borrowed():
+            if loaded is not None:
+                seed_generators(int(draw.keys[0]))  # For the collator.
+            return self.collator.join(loaded or self._items(draw))
+
+    def _items(self, draw: Draw) -> list[Any]:
         sample_keys = iter(draw.keys.tolist())
 
         def get(index: int) -> Any:
-            key = next(sample_keys)
-            random.seed(key)
-            np.random.seed(key >> 32)
-            torch.default_generator.manual_seed(key)
+            seed_generators(next(sample_keys))
             return self._item(index, draw.shape)
 
-        with _global_generators_borrowed():
-            return self.collator.join(each_sample(draw.ids, get, self.address))
+        return each_sample(draw.ids, get, self.address)
 
     def _item(self, index: int, shape: tuple[int, int] | None) -> Any:
         if shape is None:
@@ -78,17 +77,3 @@ class PlainDataset(Dataset):
                 "resized(index, height, width), which returns the sample at that size."
             )
         return self.samples.resized(index, *shape)
-
-
-@contextmanager
-def _global_generators_borrowed() -> Iterator[None]:
-    import torch
-
-    with _generators_in_use:
-        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
-        try:
-            yield
-        finally:
-            random.setstate(saved[0])
-            np.random.set_state(saved[1])
-            torch.default_generator.set_state(saved[2])

@@ -24,7 +24,7 @@ import numpy as np
 from taskdata.errors import ConfigError, SampleError, summarise
 from taskdata.loading import tracing
 from taskdata.loading.backends import RegisteredBackends
-from taskdata.loading.feed import Batch, Feed, as_arrays
+from taskdata.loading.feed import Feed, Held, Made, Order, as_arrays
 from taskdata.loading.messages import Message, encode, receive, send
 
 # A scheduler signals every process of a job, and a parent needs its workers to finish its update.
@@ -75,21 +75,24 @@ class WorkerProcess:
                 start_new_session=True,  # Ctrl-C is the parent's to handle.
             )
 
-    def load(self, subtask: str, packed: bytes, ids: np.ndarray, sample_key: int) -> Batch:
+    def load(
+        self, subtask: str, packed: bytes, order: Order, loaded: Made | None
+    ) -> tuple[Made, Made | None]:
+        """A batch, and what was loaded for it if it echoes and that was not given."""
         if self._death:
             raise self._death
         news = None if subtask in self._feeds_sent else packed
         try:
-            send(self._socket, encode((subtask, news, ids, sample_key)))
+            send(self._socket, encode((subtask, news, order, loaded)))
             outcome, result, trace = receive(self._socket)
         except (EOFError, OSError):
-            self._death = self._explain_death(self._feeds[subtask], ids)
+            self._death = self._explain_death(self._feeds[subtask], order.ids)
             raise self._death from None
         if outcome == "cannot cross":
             raise CannotCross(subtask, result) from WorkerTraceback(trace)
         self._feeds_sent.add(subtask)
         if outcome == "error":
-            raise SampleError(result) from WorkerTraceback(trace)
+            raise result from WorkerTraceback(trace)
         return result
 
     def kill(self) -> None:
@@ -132,15 +135,19 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
     tracing.publish_current_sample(cell)
     feeds: dict[str, Feed] = {}
 
-    def answer(subtask: str, packed: bytes | None, ids: np.ndarray, sample_key: int) -> Message:
+    def answer(subtask: str, packed: bytes | None, order: Order, loaded: Made | None) -> Message:
         try:
             if packed is not None:
                 _, feeds[subtask] = pickle.loads(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
-            return encode(("batch", as_arrays(feeds[subtask].make_batch(ids, sample_key)), ""))
+            made = feeds[subtask].make_batch(order, held := Held(loaded))
+            as_arrays(made.value or {})
+            return encode(("batch", (made, None if loaded else held.loaded), ""))
+        except tracing.OUR_OWN as error:
+            kind = next(kind for kind in tracing.OUR_OWN if isinstance(error, kind))
+            return encode(("error", kind(str(error)), traceback.format_exc()))
         except Exception as error:
-            outcome = "error" if isinstance(error, SampleError) else "cannot cross"
-            return encode((outcome, summarise(error), traceback.format_exc()))
+            return encode(("cannot cross", summarise(error), traceback.format_exc()))
 
     with suppress(EOFError, ConnectionError):
         while True:

@@ -8,9 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from taskdata.errors import SampleError, summarise
+from taskdata.errors import ConfigError, OutageError, SampleError, summarise
+from taskdata.storage.store import is_outage
 
 NO_SAMPLE = -1
+#: Errors that already say what is at fault.
+OUR_OWN = (ConfigError, OutageError, SampleError)
 _ADDRESSES_SHOWN = 8
 _Loaded = TypeVar("_Loaded")
 
@@ -32,12 +35,16 @@ def each_sample(
         _current[0] = index
         try:
             loaded.append(load(index))
-        except SampleError:
+        except OUR_OWN:
             raise
         except Exception as error:
-            raise SampleError(f"{address(index)}: {summarise(error)}") from error
+            raise blamed_on(address(index), error) from error
     _current[0] = NO_SAMPLE
     return loaded
+
+
+def blamed_on(subject: str, error: Exception) -> Exception:
+    return (OutageError if is_outage(error) else SampleError)(f"{subject}: {summarise(error)}")
 
 
 def name_batch(ids: Iterable[int], address: Callable[[int], str]) -> str:

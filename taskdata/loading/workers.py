@@ -7,21 +7,24 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 
 from taskdata.config.groups import WorkerType
-from taskdata.loading.feed import Batch, Feed
+from taskdata.loading.feed import Feed, Held, Made, Order
 from taskdata.loading.processes import CannotCross, WorkerProcess, pack_feed
-from taskdata.planning.schedule import Delivery
+from taskdata.storage.threads import Pool
 
 logger = logging.getLogger(__name__)
+
+# Such threads mostly wait, so they do not compete for the cores.
+REMOTE_THREADS_PER_WORKER = 8
 
 _THREAD_NAME = "taskdata-loader"
 # What it costs to start processes, and to get a batch from one.
 _START_SECONDS, _HANDOVER_SECONDS = 2.0, 0.001
 
-Job = Callable[[], Batch]
+Job = Callable[[], Made]
 
 
 class Workers:
@@ -31,7 +34,8 @@ class Workers:
         self._feeds = feeds
         self._count = count
         self._kind = kind
-        self._threads = ThreadPoolExecutor(count, _THREAD_NAME) if count else None
+        sizes = (count, count * REMOTE_THREADS_PER_WORKER) if count else ()
+        self._pools = [Pool(size, _THREAD_NAME) for size in sizes]
         self._processes: list[WorkerProcess] = []
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._packed: dict[str, bytes] = {}  # The feeds that load in processes.
@@ -41,40 +45,47 @@ class Workers:
             self._packed = {name: pack_feed(name, feed) for name, feed in feeds.items()}
             self._start_processes()
 
-    def start(self, delivery: Delivery) -> Job:
+    def start(self, name: str, order: Order, held: Held | None) -> Job:
         """Begin loading a batch. The result waits for it."""
-        name = delivery.subtask
         feed, is_auto = self._feeds[name], self._kind == "auto"
-        job = partial(feed.make_batch, delivery.ids, delivery.sample_key)
-        if self._threads is None:
+        job = partial(feed.make_batch, order, held)
+        if not self._pools:
             return job
         if name in self._packed:
-            future = self._threads.submit(self._load_in_process, delivery, self._packed[name])
+            future = self._pools[0].submit(self._in_process, name, self._packed[name], order, held)
             return partial(self._fall_back, name, future, job) if is_auto else future.result
         if feed.dataset.uses_global_generators:
             # In another thread, it would race with the caller's dropout for those generators.
             return partial(self._load_here_until_slow, name, job) if is_auto else job
-        return job if self.is_instant(name) else self._threads.submit(job).result
+        if self.is_instant(name):
+            return job
+        needs_reading = held is None or not order.echo
+        return self._pools[needs_reading and self.waits_for(name)].submit(job).result
+
+    def waits_for(self, subtask: str) -> bool:
+        """Whether many of its batches load at once, each in a thread that waits for a network."""
+        dataset = self._feeds[subtask].dataset
+        return dataset.is_remote and self._kind != "process" and not dataset.uses_global_generators
 
     def is_instant(self, subtask: str) -> bool:
         """Whether its batches are made only when they are asked for, at next to no cost."""
         return self._kind == "auto" and self._feeds[subtask].dataset.is_instant
 
     def close(self) -> None:
-        if self._threads is None:
-            return
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for pool in self._pools:
+            pool.call_off(wait=False)
         for process in self._processes:
             process.kill()
         # The garbage collector may call this from one of our own threads, which cannot wait.
         if threading.current_thread().name.startswith(_THREAD_NAME):
             threading.Thread(target=self.close).start()
             return
-        self._threads.shutdown(wait=True)
+        for pool in self._pools:
+            pool.call_off()
         for process in self._processes:
             process.close()
 
-    def _load_here_until_slow(self, name: str, job: Job) -> Batch:
+    def _load_here_until_slow(self, name: str, job: Job) -> Made:
         """Moves to processes once loading here has lost as much time as starting them takes."""
         started = time.perf_counter()
         batch = job()
@@ -89,7 +100,7 @@ class Workers:
                 self._start_processes()
         return batch
 
-    def _fall_back(self, name: str, future: Future[Batch], job: Job) -> Batch:
+    def _fall_back(self, name: str, future: Future[Made], job: Job) -> Made:
         try:
             return future.result()
         except CannotCross as error:
@@ -107,9 +118,20 @@ class Workers:
             self._processes.append(WorkerProcess(self._feeds))
             self._idle.put(self._processes[-1])
 
-    def _load_in_process(self, delivery: Delivery, packed: bytes) -> Batch:
-        process = self._idle.get()
-        try:
-            return process.load(delivery.subtask, packed, delivery.ids, delivery.sample_key)
-        finally:
-            self._idle.put(process)
+    def _in_process(self, name: str, packed: bytes, order: Order, held: Held | None) -> Made:
+        """What is held for echoes stays here, so that any process can make the next one."""
+
+        def ask(loaded: Made | None) -> tuple[Made, Made | None]:
+            process = self._idle.get()
+            try:
+                return process.load(name, packed, order, loaded)
+            finally:
+                self._idle.put(process)
+
+        if held is None:
+            return ask(None)[0]
+        with held.lock:
+            if held.loaded is None:
+                made, held.loaded = ask(None)
+                return made
+        return ask(held.loaded)[0]

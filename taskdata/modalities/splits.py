@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from taskdata import keys
+from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, MissingSplitError, summarise
-from taskdata.storage.base import Storage, absolute, child, storage_for
+from taskdata.storage.addresses import child, common_folders
+from taskdata.storage.base import Entry
+from taskdata.storage.store import Store, open_storage
 
 logger = logging.getLogger(__name__)
 
@@ -33,17 +36,22 @@ class CorpusConfig(ComponentConfig):
         None, 'Overrides dataset.train_subset for this data. "." is all of the folder.'
     )
     valid_subset: str | None = setting(None, "Overrides dataset.valid_subset for this data.")
+    storage: StorageConfig | None = setting(None, "Replaces the storage group for this data.")
 
     @property
     def train_split(self) -> str:
         return self.train_subset or "train"
+
+    @property
+    def valid_split(self) -> str:
+        return self.valid_subset or "valid"
 
 
 @dataclass(frozen=True)
 class Split:
     """A file or folder, and which side of `valid_fraction` is wanted from it."""
 
-    storage: Storage
+    storage: Store
     address: str
     is_folder: bool
     valid_fraction: float = 0.0
@@ -73,26 +81,88 @@ def labels_of(names: Iterable[str]) -> np.ndarray:
     return np.fromiter((zlib.crc32(os.fsencode(name)) for name in names), np.uint64)
 
 
-def find_split(cfg: CorpusConfig, split: str, suffixes: Sequence[str]) -> Split:
-    """`SPLIT` plus one of `suffixes`, or the folder `SPLIT`, in `data`; else `data` is `train`."""
+def spellings_of(split: str) -> Sequence[str]:
+    return _SPELLINGS.get(split, [split])
+
+
+def open_data(cfg: CorpusConfig) -> Store:
     if not cfg.data:
         raise ConfigError("data is not set. Point it at the files.")
-    data = absolute(cfg.data)
-    storage = storage_for(data)
+    return open_storage(cfg.data, cfg.storage)
+
+
+def find_split(
+    cfg: CorpusConfig, split: str, suffixes: Sequence[str], store: Store | None = None
+) -> Split:
+    """`SPLIT` plus one of `suffixes`, or the folder `SPLIT`, in `data`; else `data` is `train`."""
+    storage = store or open_data(cfg)
+    data = storage.root
+
+    def named(name: str) -> str | None:
+        if entry is not None and not entry.is_folder:
+            return None
+        stems = [child(data, spelling) for spelling in spellings_of(name)]
+        files = filter(storage.is_file, (stem + suffix for suffix in suffixes for stem in stems))
+        return next(files, None) or next(filter(storage.is_folder, stems), None)
+
+    def folders() -> list[str]:
+        return [entry.name for entry in storage.list(data) if entry.is_folder]
+
     try:
-        if storage.stat(data) is None:
+        entry = storage.stat(data)
+        # A web server may have the files of a folder that it does not list.
+        if entry is None and not (storage.is_remote and named(cfg.train_split)):
             raise DataError(f"{data} does not exist. Check the path in data.")
-        return _find(cfg, split, storage, data, partial(_named, storage, data, suffixes))
+        return _find(cfg, split, _Layout(storage, named, storage.is_folder, folders))
     except MissingSplitError:
         raise
     except OSError as error:
         raise DataError(f"{data}: {summarise(error)}. Check the path in data.") from error
 
 
-def _find(
-    cfg: CorpusConfig, split: str, storage: Storage, data: str, named: Callable[[str], str | None]
-) -> Split:
-    train_name, valid_name = cfg.train_split, cfg.valid_subset or "valid"
+def split_among(
+    cfg: CorpusConfig, split: str, storage: Store, folders: Collection[str]
+) -> tuple[str | None, Split]:
+    """`find_split` for data whose parts have these names. None stands for all of the data."""
+    addresses = {name: f"{storage.root}/{name}" for name in folders}
+
+    def named(name: str) -> str | None:
+        return next((addresses[own] for own in spellings_of(name) if own in addresses), None)
+
+    where = _find(cfg, split, _Layout(storage, named, lambda address: True, lambda: folders))
+    return next((name for name in folders if addresses[name] == where.address), None), where
+
+
+def shards_of_split(
+    cfg: CorpusConfig, split: str, storage: Store, shards: Sequence[Entry]
+) -> tuple[list[Entry], Split] | None:
+    """Those named as train-0001.tar is. None if their names do not tell the splits apart."""
+    known = {cfg.train_split, split, cfg.valid_split, "train", *_OTHER_SPLITS}
+    words = "|".join(map(re.escape, sorted(known, key=len, reverse=True)))
+    named = re.compile(rf"(?<![^\W_])({words})(?![^\W\d_])")
+    common = len("/".join(common_folders([shard.name for shard in shards])))
+    groups: dict[str, list[Entry]] = {}
+    for shard in shards:
+        found = named.search(shard.name[common:])
+        groups.setdefault(found[1] if found else shard.name.rpartition("/")[2], []).append(shard)
+    if not groups.keys() & spellings_of(cfg.train_split):
+        return None
+    name, where = split_among(cfg, split, storage, groups)
+    return groups[str(name)], where
+
+
+@dataclass(frozen=True)
+class _Layout:
+    storage: Store
+    #: The address of the part that has a split's name, if there is one.
+    named: Callable[[str], str | None]
+    is_folder: Callable[[str], bool]
+    folders: Callable[[], Iterable[str]]
+
+
+def _find(cfg: CorpusConfig, split: str, layout: _Layout) -> Split:
+    storage, data, named = layout.storage, layout.storage.root, layout.named
+    train_name, valid_name = cfg.train_split, cfg.valid_split
     train = None if train_name == _WHOLE_FOLDER else named(train_name)
     if cfg.valid_fraction and train and (valid := named(valid_name)):
         raise ConfigError(f"valid_fraction is set, but there is {valid}. Remove one of the two.")
@@ -100,42 +170,33 @@ def _find(
         if not train and train_name not in ("train", _WHOLE_FOLDER):
             raise DataError(f'{data} has no "{train_name}" split. Check train_subset.')
         address = train or data
-        notes = _doubts(storage, data, train, named) if train_name == "train" else ()
-        is_folder = storage.is_folder(address)
+        notes = _doubts(layout, train) if train_name == "train" else ()
+        is_folder = layout.is_folder(address)
         return Split(storage, address, is_folder, cfg.valid_fraction, split != train_name, notes)
     # Without a train split, all of the folder is trained on. Only an index can then be left over.
     found = named(split)
     is_trained_on = not train and split in (*_OTHER_SPLITS, valid_name)
     if found and (not is_trained_on or found.endswith((".tsv", ".idx"))):
-        return Split(storage, found, storage.is_folder(found))
+        return Split(storage, found, layout.is_folder(found))
     advice = "Set valid_fraction to hold out a share." if split == valid_name else "Check its name."
     raise MissingSplitError(f'{data} has no "{split}" split. {advice}')
 
 
-def _named(storage: Storage, data: str, suffixes: Sequence[str], name: str) -> str | None:
-    if not storage.is_folder(data):
-        return None
-    stems = [child(data, spelling) for spelling in _SPELLINGS.get(name, [name])]
-    files = filter(storage.is_file, (stem + suffix for suffix in suffixes for stem in stems))
-    return next(files, None) or next(filter(storage.is_folder, stems), None)
-
-
-def _doubts(
-    storage: Storage, data: str, train: str | None, named: Callable[[str], str | None]
-) -> tuple[str, ...]:
+def _doubts(layout: _Layout, train: str | None) -> tuple[str, ...]:
     """Where the layout may not mean what it seems to."""
+    data = layout.storage.root
     if train is None:
-        others = sorted(set(filter(None, map(named, _OTHER_SPLITS))))
+        others = sorted(set(filter(None, map(layout.named, _OTHER_SPLITS))))
         return tuple(
             f'{data} has no "train" split, so {other} is trained on too' for other in others
         )
-    folders = (entry.name for entry in storage.list(data) if entry.is_folder)
+    folders = layout.folders() if layout.is_folder(train) and layout.is_folder(data) else ()
     unused = sorted(
         name for name in folders if name not in ("train", *_OTHER_SPLITS) and name[0] not in "._"
     )
-    if not unused or not storage.is_folder(train):
+    if not unused:
         return ()
     return (
-        f"{data}: only train/ is trained on, and not {len(unused)} other folders, such as "
-        f'{unused[0]}/. If "train" is a class like those, set train_subset=. for this data',
+        f'{data}: only "train" is trained on, and not {len(unused)} others, such as {unused[0]}. '
+        'If "train" is a class like those, set train_subset=. for this data',
     )

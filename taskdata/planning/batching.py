@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from taskdata import keys
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -31,6 +33,33 @@ class Batches:
 
     def __getitem__(self, number: int) -> np.ndarray:
         return self.ids[self.bounds[number] : self.bounds[number + 1]]
+
+    def gather(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and bounds of these batches, end to end."""
+        starts, ends = (self.bounds[numbers + step].astype(np.int64) for step in (0, 1))
+        bounds = np.concatenate([[0], np.cumsum(ends - starts)])
+        places = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], ends - starts)
+        return self.ids[self._moved(places)], bounds
+
+    def _moved(self, places: np.ndarray) -> np.ndarray:
+        return places
+
+
+@dataclass(frozen=True)
+class ShuffledBatches(Batches):
+    """The ids between each two `edges` are shuffled, but only as their batches are asked for."""
+
+    edges: np.ndarray
+    key: int
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self.gather(np.array([number]))[0]
+
+    def _moved(self, places: np.ndarray) -> np.ndarray:
+        buckets = self.edges.searchsorted(places, "right") - 1
+        starts = self.edges[buckets]
+        counts, own_keys = self.edges[buckets + 1] - starts, keys.derive_each(self.key, buckets)
+        return starts + keys.permuted(places - starts, counts, own_keys)
 
 
 def cut_evenly(count: int, limits: Limits) -> np.ndarray:

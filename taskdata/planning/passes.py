@@ -15,6 +15,8 @@ from taskdata.planning.samplers import Sampler
 
 # An update can straddle two passes.
 _PASSES_HELD = 2
+# Batches are worked out about this many samples at a time.
+_STRETCH_SAMPLES = 8192
 
 
 class Cursor(NamedTuple):
@@ -34,7 +36,8 @@ class Passes:
         self._sampler = sampler
         self._key = key
         self._rebuild_batches = rebuild_batches
-        self._held: dict[int, tuple[Batches, np.ndarray]] = {}
+        self._held: dict[int, Batches] = {}
+        self._stretch: tuple[int, range, np.ndarray, list[int]] = -1, range(0), np.empty(0), []
         self._counts: dict[int, int] = {}
         self._fixed_count = sampler.fixed_count()
 
@@ -43,12 +46,15 @@ class Passes:
         if self._fixed_count is not None:
             return self._fixed_count
         if pass_number not in self._counts:
-            self._counts[pass_number] = len(self._pass(pass_number)[0])
+            self._counts[pass_number] = len(self._pass(pass_number))
         return self._counts[pass_number]
 
     def ids(self, cursor: Cursor) -> np.ndarray:
-        batches, order = self._pass(cursor.pass_number)
-        return batches[order[cursor.batch]].astype(np.int64)
+        pass_number, numbers, ids, bounds = self._stretch
+        if pass_number != cursor.pass_number or cursor.batch not in numbers:
+            pass_number, numbers, ids, bounds = self._stretch = self._stretch_at(cursor)
+        place = cursor.batch - numbers.start
+        return ids[bounds[place] : bounds[place + 1]].copy()
 
     def sample_key(self, pass_number: int) -> int:
         """The key from which each sample's own key in this pass is derived."""
@@ -73,17 +79,24 @@ class Passes:
         between = sum(map(self.count, range(start.pass_number, end.pass_number)))
         return between + end.batch - start.batch
 
-    def _pass(self, number: int) -> tuple[Batches, np.ndarray]:
+    def _stretch_at(self, cursor: Cursor) -> tuple[int, range, np.ndarray, list[int]]:
+        batches = self._pass(cursor.pass_number)
+        length = max(_STRETCH_SAMPLES * len(batches) // len(batches.ids), 1)
+        start = cursor.batch - cursor.batch % length
+        numbers = range(start, min(start + length, len(batches)))
+        order = np.arange(start, numbers.stop)
+        if not self._sampler.keeps_order:
+            key = keys.derive(self._key, "order", cursor.pass_number)
+            order = keys.permuted(order, len(batches), key)
+        ids, bounds = batches.gather(order)
+        return cursor.pass_number, numbers, ids.astype(np.int64), bounds.tolist()
+
+    def _pass(self, number: int) -> Batches:
+        number = number if self._rebuild_batches else 0
         if number not in self._held:
-            kept = None if self._rebuild_batches else next(iter(self._held.values()), None)
             if len(self._held) == _PASSES_HELD:
                 del self._held[next(iter(self._held))]
-            built_in = number if self._rebuild_batches else 0
-            batches = kept[0] if kept else self._sampler.batches(keys.derive(self._key, built_in))
-            order = np.arange(len(batches), dtype=np.uint32)
-            if not self._sampler.keeps_order:
-                keys.generator(keys.derive(self._key, "order", number)).shuffle(order)
-            self._held[number] = batches, order
+            self._held[number] = self._sampler.batches(keys.derive(self._key, number))
         return self._held[number]
 
 

@@ -12,7 +12,15 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import PluginError
-from taskdata.planning.batching import Batches, Limits, count_up_to, cut, cut_evenly, cut_sorted
+from taskdata.planning.batching import (
+    Batches,
+    Limits,
+    ShuffledBatches,
+    count_up_to,
+    cut,
+    cut_evenly,
+    cut_sorted,
+)
 from taskdata.registry import register_sampler
 
 # Samples whose sizes differ by at most this share may change places from pass to pass.
@@ -54,6 +62,8 @@ class Sampler(ABC):
 
     # Whether batches come in the order in which they were cut, instead of shuffled.
     keeps_order = False
+    # Runs of this many consecutive ids are read close together in time, so they can be fetched so.
+    run_length = 1
     # From a batch's ids, its pass's key and whether it is for training, to its `Draw.shape`.
     batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
 
@@ -127,14 +137,12 @@ class LengthSampler(Sampler):
     """
 
     def order(self, random: np.random.RandomState) -> np.ndarray:
-        by_size, buckets = self._layout
-        ids = by_size.ids.copy()
-        for bucket in buckets:
-            random.shuffle(ids[bucket])
-        return ids
+        batches = self.batches(int(random.randint(2**63, dtype=np.int64)))
+        return batches.gather(np.arange(len(batches)))[0]
 
     def batches(self, key: int) -> Batches:
-        return Batches(self.order(keys.generator(key)), self._layout[0].bounds)
+        by_size, edges = self._layout
+        return ShuffledBatches(by_size.ids, by_size.bounds, edges, key)
 
     def evaluation_batches(self) -> Batches:
         return self._layout[0]
@@ -143,7 +151,7 @@ class LengthSampler(Sampler):
         return len(self._layout[0])
 
     @cached_property
-    def _layout(self) -> tuple[Batches, list[slice]]:
+    def _layout(self) -> tuple[Batches, np.ndarray]:
         if self.samples.sizes is None:
             raise PluginError('The sampler "length" needs a dataset with sizes. Use "random".')
         # Sorting (size, id) as one 64-bit number, in place, is several times faster than argsort.
@@ -151,8 +159,8 @@ class LengthSampler(Sampler):
         packed.sort()
         sizes = packed.view("<u4")[1::2]
         bounds = cut_sorted(sizes, self.limits)
-        buckets = _buckets(sizes, bounds, self.limits.max_tokens)
-        return Batches(packed.view("<u4")[::2].copy(), bounds), buckets
+        edges = _bucket_edges(sizes, bounds, self.limits.max_tokens)
+        return Batches(packed.view("<u4")[::2], bounds), edges
 
 
 def _pack(samples: Samples, sizes: np.ndarray) -> np.ndarray:
@@ -165,9 +173,9 @@ def _pack(samples: Samples, sizes: np.ndarray) -> np.ndarray:
     return packed
 
 
-def _buckets(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> list[slice]:
-    buckets, start = [], 0
-    while start < len(sizes):
+def _bucket_edges(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> np.ndarray:
+    edges = [0]
+    while (start := edges[-1]) < len(sizes):
         batch = int(bounds.searchsorted(bounds.dtype.type(start), "right")) - 1
         rows = int(bounds[batch + 1] - bounds[batch])
         # Reach at least into the middle of the next batch, or shuffling would change no batch.
@@ -176,6 +184,5 @@ def _buckets(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> l
         if max_tokens is not None:
             # Later batches have no more rows than this one, so what fits here fits there.
             end = min(end, count_up_to(sizes, max_tokens // rows))
-        buckets.append(slice(start, max(end, start + 1)))
-        start = buckets[-1].stop
-    return buckets
+        edges.append(min(max(end, start + 1), len(sizes)))
+    return np.array(edges)

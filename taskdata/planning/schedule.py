@@ -1,15 +1,20 @@
-"""Groups each sub-task's batches into updates, interleaves them, and deals them out to ranks."""
+"""Groups each sub-task's batches into updates, interleaves them, and deals them out to ranks.
+
+A round is `ratio` passes of each sub-task. It is an epoch, unless epochs have a fixed length.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskdata.errors import ConfigError
+from taskdata.planning.grouping import EchoGroup, Lane, Share
 from taskdata.planning.passes import Cursor, Passes
 
 
@@ -19,12 +24,16 @@ class Stream:
 
     passes: Passes
     ratio: float = 1
+    echo: int = 1
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def end_of(self, epoch: int) -> Cursor:
-        # As a fraction, ten epochs of 0.1 or three of 1/3 end exactly on a pass.
-        ratio = Fraction(self.ratio).limit_denominator(10**12)
-        return self.passes.cursor_after(epoch * ratio)
+    def end_of(self, round_number: int) -> Cursor:
+        return self.passes.cursor_after(round_number * self._exact_ratio)
+
+    @cached_property
+    def _exact_ratio(self) -> Fraction:
+        # As a fraction, ten rounds of 0.1 or three of 1/3 end exactly on a pass.
+        return Fraction(self.ratio).limit_denominator(10**12)
 
 
 class OpenUpdate(NamedTuple):
@@ -35,20 +44,33 @@ class OpenUpdate(NamedTuple):
     delivered: int
 
 
+class Place(NamedTuple):
+    """A sub-task's next batch, or the first of the group that it is echoing."""
+
+    cursor: Cursor
+    group: EchoGroup | None = None
+
+
 class Position(NamedTuple):
-    """All that says where a run is. Cursors move when an update is complete."""
+    """All that says where a run is. Places move when an update is complete."""
 
     epoch: int
     updates: int  # Completed in this epoch.
-    cursors: Mapping[str, Cursor]
+    round: int
+    places: Mapping[str, Place]
     open_update: OpenUpdate | None = None
 
 
 class Update(NamedTuple):
-    """`width` slots, of which the first `real` hold the sub-task's batches from `start` on."""
+    """`width` slots, of which the first `real` hold a group's deliveries from the `first` on.
+
+    The group is `size` batches from `start`, one after another, as many times as they echo.
+    """
 
     subtask: str
     start: Cursor
+    size: int
+    first: int
     real: int
     width: int
     before: Position
@@ -61,32 +83,21 @@ class Delivery(NamedTuple):
     subtask: str
     ids: np.ndarray
     sample_key: int
+    echo: int
+    cursor: Cursor
+    group_start: Cursor
     filler: bool
     ends_update: bool
     after: Position
 
 
-class Share(NamedTuple):
-    """What a sub-task has in an epoch, or in the rest of one."""
-
-    batches: int
-    updates: int
-    fillers: int
-    dropped: int
-
-
+@dataclass(frozen=True)
 class Schedule:
-    def __init__(
-        self,
-        streams: Mapping[str, Stream],
-        world_size: int = 1,
-        update_freq: Sequence[int] = (1,),
-        skip_remainder: bool = False,
-    ) -> None:
-        self.streams = streams
-        self.world_size = world_size
-        self.update_freq = tuple(update_freq)
-        self.skip_remainder = skip_remainder
+    streams: Mapping[str, Stream]
+    world_size: int = 1
+    update_freq: Sequence[int] = (1,)
+    skip_remainder: bool = False
+    updates_per_epoch: int | None = None
 
     def steps(self, epoch: int) -> int:
         """The number of batches that each rank has in an update of this epoch."""
@@ -96,37 +107,31 @@ class Schedule:
         return self.steps(epoch) * self.world_size
 
     def start_of(self, epoch: int) -> Position:
-        cursors = {name: stream.end_of(epoch - 1) for name, stream in self.streams.items()}
-        return Position(epoch, 0, cursors)
+        if self.updates_per_epoch is None:
+            return Position(epoch, 0, epoch, self._places_before(epoch))
+        first = Position(1, 0, 1, self._places_before(1))
+        return self.skip(first, (epoch - 1) * self.updates_per_epoch)
 
-    def rest_of_epoch(self, position: Position) -> dict[str, Share]:
-        width, shares = self.width(position.epoch), {}
-        for name, stream in self.streams.items():
-            batches = stream.passes.distance(position.cursors[name], stream.end_of(position.epoch))
-            if self.skip_remainder:
-                shares[name] = Share(batches, batches // width, 0, batches % width)
-            else:
-                shares[name] = Share(batches, -(-batches // width), -batches % width, 0)
-        return shares
+    def rest_of_round(self, position: Position) -> dict[str, Share]:
+        return {name: lane.share() for name, lane in self._lanes(position).items()}
 
-    def epoch_length(self, position: Position) -> int:
-        """The number of batches that each rank gets in the whole of this epoch."""
-        to_come = sum(share.updates for share in self.rest_of_epoch(position).values())
-        return (position.updates + to_come) * self.steps(position.epoch)
+    def whole_round(self, position: Position) -> dict[str, Share]:
+        return self.rest_of_round(position._replace(places=self._places_before(position.round)))
+
+    def epoch_updates(self, position: Position) -> int:
+        """The number of updates in the whole of this epoch."""
+        return self.updates_per_epoch or position.updates + self._updates_left(position)
 
     def refuse_to_drop_a_subtask(self, position: Position) -> None:
-        start = self.start_of(position.epoch)
-        for name, share in self.rest_of_epoch(position).items():
-            if (
-                share.dropped
-                and not share.updates
-                and position.cursors[name] == start.cursors[name]
-            ):
+        start = self._places_before(position.round)
+        for name, share in self.rest_of_round(position).items():
+            if share.dropped and not share.updates and position.places[name] == start[name]:
                 raise ConfigError(
                     f'skip_remainder_batch would drop all of "{name}" in epoch {position.epoch}: '
-                    f"it has {share.batches} batches and an update takes "
-                    f"{self.width(position.epoch)}. Set optimization.skip_remainder_batch=false, "
-                    "or give it a higher ratio or smaller batches."
+                    f"it has {share.batches // self.streams[name].echo} batches and an update "
+                    f"takes {self.width(position.epoch)}. Set "
+                    "optimization.skip_remainder_batch=false, or give it a higher ratio or "
+                    "smaller batches."
                 )
 
     def regroup(self, position: Position) -> Position:
@@ -134,62 +139,135 @@ class Schedule:
         opened = position.open_update
         if opened is None:
             return position
-        rest = self.rest_of_epoch(position)[opened.subtask]
-        same_width = opened.width == self.width(position.epoch)
-        if same_width and rest.updates and opened.delivered % self.world_size == 0:
+        name, lane = opened.subtask, self._lanes(position)[opened.subtask]
+        same_width = opened.width == lane.width
+        if same_width and lane.share().updates and opened.delivered % self.world_size == 0:
             return position
-        passes, cursor = self.streams[opened.subtask].passes, position.cursors[opened.subtask]
-        moved = passes.advance(cursor, min(opened.delivered, rest.batches))
-        cursors = {**position.cursors, opened.subtask: moved}
-        position = Position(position.epoch, position.updates + 1, cursors)
-        if any(share.batches for share in self.rest_of_epoch(position).values()):
-            return position
-        return self.start_of(position.epoch + 1)
+        rest = lane._replace(width=opened.width).after_part(opened.delivered)
+        places = {**position.places, name: self._place(name, position, lane, rest)}
+        moved = self._moved(position, 1, places)
+        is_over = not any(share.batches for share in self.rest_of_round(moved).values())
+        return self._moved(position, 1, None) if is_over else moved
+
+    def skip(self, position: Position, updates: int) -> Position:
+        """The position after this many more updates. Whole rounds are stepped over."""
+        while updates:
+            self.refuse_to_drop_a_subtask(position)
+            room, left = updates, self._updates_left(position)
+            if self.updates_per_epoch and position.epoch < len(self.update_freq):
+                room = min(room, self.updates_per_epoch - position.updates)  # The width changes.
+            updates -= min(room, left)
+            if left <= room:
+                position = self._moved(position, left, None)
+                continue
+            turns, lanes = dict.fromkeys(self.streams, 0), self._lanes(position)
+            for _, name in zip(range(room), self._turns(position), strict=False):
+                turns[name] += 1
+            places = {
+                name: self._place(name, position, lane, lane.after(turns[name]))
+                for name, lane in lanes.items()
+            }
+            position = self._moved(position, room, places)
+        return position
 
     def updates(self, position: Position) -> Iterator[Update]:
         """The rest of the epoch. The position after its last update is the next epoch's start."""
-        self.refuse_to_drop_a_subtask(position)
         epoch, width = position.epoch, self.width(position.epoch)
-        whole, rest = self.rest_of_epoch(self.start_of(epoch)), self.rest_of_epoch(position)
-        batches_left = {name: share.batches for name, share in rest.items()}
-        total = {name: share.updates for name, share in whole.items()}
-        # Counted back from the end, so that earlier widths need not be known.
-        done = {name: total[name] - share.updates for name, share in rest.items()}
-        while done != total:
-            opened = position.open_update
-            name = opened.subtask if opened else next_due(done, total)
-            start, real = position.cursors[name], min(width, batches_left[name])
-            batches_left[name] -= real
-            done[name] += 1
-            if done == total:
-                after = self.start_of(epoch + 1)
-            else:
-                moved = self.streams[name].passes.advance(start, real)
-                after = Position(epoch, position.updates + 1, {**position.cursors, name: moved})
-            yield Update(name, start, real, width, position, after)
-            position = after
+        while position.epoch == epoch:
+            self.refuse_to_drop_a_subtask(position)
+            lanes, left = self._lanes(position), self._updates_left(position)
+            if not left:
+                position = self._moved(position, 0, None)
+                continue
+            for name in self._turns(position):
+                lane, left = lanes[name], left - 1
+                lanes[name] = rest = lane.after(1)
+                place = self._place(name, position, lane, rest)
+                after = self._moved(position, 1, {**position.places, name: place} if left else None)
+                yield Update(
+                    name, position.places[name].cursor, *lane.next(), width, position, after
+                )
+                if (position := after).epoch != epoch:
+                    return
 
     def deliveries(self, position: Position, rank: int) -> Iterator[Delivery]:
         """One rank's batches for the rest of the epoch: slot s goes to rank s % world size."""
-        for name, start, real, width, before, after in self.updates(position):
+        for name, start, size, first, real, width, before, after in self.updates(position):
             passes = self.streams[name].passes
-            first = before.open_update.delivered if before.open_update else 0
-            for step_start in range(first, width, self.world_size):
+            begun = before.open_update.delivered if before.open_update else 0
+            for step_start in range(begun, width, self.world_size):
                 slot, delivered = step_start + rank, step_start + self.world_size
-                cursor = passes.advance(start, slot % real)
-                opened = OpenUpdate(name, width, delivered)
+                echo, number = divmod(first + slot % real, size)
+                cursor, ends_update = passes.advance(start, number), delivered == width
                 yield Delivery(
                     name,
                     passes.ids(cursor),
                     passes.sample_key(cursor.pass_number),
-                    filler=slot >= real,
-                    ends_update=delivered == width,
-                    after=after if delivered == width else before._replace(open_update=opened),
+                    echo,
+                    cursor,
+                    start,
+                    slot >= real,
+                    ends_update,
+                    after
+                    if ends_update
+                    else before._replace(open_update=OpenUpdate(name, width, delivered)),
                 )
+
+    def substitutes(self, delivery: Delivery) -> Iterator[Delivery]:
+        """Fillers to try in place of a batch with nothing readable: the others of its pass."""
+        passes, (pass_number, own) = self.streams[delivery.subtask].passes, delivery.cursor
+        count = passes.count(pass_number)
+        for step in range(1, count):
+            cursor = Cursor(pass_number, (own + step) % count)
+            yield delivery._replace(ids=passes.ids(cursor), cursor=cursor, filler=True)
+
+    def _places_before(self, round_number: int) -> dict[str, Place]:
+        return {name: Place(s.end_of(round_number - 1)) for name, s in self.streams.items()}
+
+    def _lanes(self, position: Position) -> dict[str, Lane]:
+        width, lanes = self.width(position.epoch), {}
+        for name, stream in self.streams.items():
+            cursor, group = position.places[name]
+            batches = stream.passes.distance(cursor, stream.end_of(position.round))
+            lanes[name] = Lane(batches, group, width, stream.echo, self.skip_remainder)
+        return lanes
+
+    def _updates_left(self, position: Position) -> int:
+        return sum(share.updates for share in self.rest_of_round(position).values())
+
+    def _turns(self, position: Position) -> Iterator[str]:
+        """The sub-task of each update left in the round."""
+        whole, rest = self.whole_round(position), self.rest_of_round(position)
+        total = {name: max(whole[name].updates, min(rest[name].updates, 1)) for name in whole}
+        # Counted back from the end, so that earlier widths need not be known.
+        done = {name: total[name] - share.updates for name, share in rest.items()}
+        name = position.open_update.subtask if position.open_update else None
+        is_alone = len(total) == 1
+        for _ in range(sum(share.updates for share in rest.values())):
+            name = name or next_due(done, total)
+            yield name
+            if not is_alone:
+                done[name] += 1
+                name = None
+
+    def _place(self, name: str, position: Position, before: Lane, after: Lane) -> Place:
+        passes, cursor = self.streams[name].passes, position.places[name].cursor
+        return Place(passes.advance(cursor, before.batches - after.batches), after.group)
+
+    def _moved(self, position: Position, updates: int, places: dict[str, Place] | None) -> Position:
+        """`updates` later, at `places`, or with none at the start of the next round."""
+        epoch, done, round_number = position.epoch, position.updates + updates, position.round
+        if self.updates_per_epoch:
+            epoch, done = epoch + done // self.updates_per_epoch, done % self.updates_per_epoch
+        elif places is None:
+            epoch, done = epoch + 1, 0
+        if places is None:
+            return Position(epoch, done, round_number + 1, self._places_before(round_number + 1))
+        return Position(epoch, done, round_number, places)
 
 
 def next_due(done: Mapping[str, int], total: Mapping[str, int]) -> str:
     """Of the sub-tasks not ahead of their share, the one whose next update is due first."""
     turn, turns = sum(done.values()) + 1, sum(total.values())
-    eligible = (name for name in total if done[name] * turns < turn * total[name])
+    eligible = (name for name in total if total[name] and done[name] * turns < turn * total[name])
     return min(eligible, key=lambda name: ((done[name] + 1) / total[name], name))

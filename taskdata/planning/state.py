@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from taskdata.errors import StateError
+from taskdata.planning.grouping import EchoGroup
 from taskdata.planning.passes import Cursor
-from taskdata.planning.schedule import OpenUpdate, Position, Schedule
+from taskdata.planning.schedule import OpenUpdate, Place, Position, Schedule
 
 FORMAT_VERSION = 1
 
@@ -19,15 +20,17 @@ def save_position(
         "version": FORMAT_VERSION,
         "epoch": position.epoch,
         "updates_in_epoch": position.updates,
+        "round": position.round,
         "open_update": position.open_update._asdict() if position.open_update else None,
         "subtasks": {
             name: {
-                "pass": position.cursors[name].pass_number,
-                "batch": position.cursors[name].batch,
+                "pass": cursor.pass_number,
+                "batch": cursor.batch,
+                **({"echo_group": group._asdict()} if group else {}),
                 "fingerprint": fingerprints[name],
-                "settings": dict(stream.settings),
+                "settings": dict(schedule.streams[name].settings),
             }
-            for name, stream in schedule.streams.items()
+            for name, (cursor, group) in position.places.items()
         },
     }
 
@@ -64,8 +67,8 @@ def _refuse_other_data(
             continue
         if saved[name]["fingerprint"] != fingerprints[name]:
             changes.append(f'the data of "{name}" has changed')
-        for key, now in stream.settings.items():
-            if (was := saved[name]["settings"][key]) != now:
+        for key in {**stream.settings, **saved[name]["settings"]}:
+            if (was := saved[name]["settings"].get(key)) != (now := stream.settings.get(key)):
                 changes.append(f'"{name}" had {key}={was} and now has {now}')
     if changes:
         raise StateError(
@@ -75,14 +78,18 @@ def _refuse_other_data(
 
 
 def _read_position(state: Mapping[str, Any]) -> Position:
-    cursors = {
-        name: Cursor(_count(saved, "pass"), _count(saved, "batch"))
-        for name, saved in state["subtasks"].items()
-    }
+    places = {}
+    for name, saved in state["subtasks"].items():
+        group = saved.get("echo_group")
+        places[name] = Place(
+            Cursor(_count(saved, "pass"), _count(saved, "batch")),
+            group and EchoGroup(_count(group, "width", 1), _count(group, "progress", 1)),
+        )
     opened = state["open_update"]
     if opened is not None:
         opened = OpenUpdate(opened["subtask"], _count(opened, "width"), _count(opened, "delivered"))
-    return Position(_count(state, "epoch", 1), _count(state, "updates_in_epoch"), cursors, opened)
+    epoch, updates = _count(state, "epoch", 1), _count(state, "updates_in_epoch")
+    return Position(epoch, updates, _count(state, "round", 1), places, opened)
 
 
 def _count(fields: Mapping[str, Any], name: str, least: int = 0) -> int:
@@ -92,12 +99,20 @@ def _count(fields: Mapping[str, Any], name: str, least: int = 0) -> int:
 
 
 def _require_inside_epoch(position: Position, schedule: Schedule) -> None:
+    length = schedule.updates_per_epoch
+    if position.updates >= length if length else position.round != position.epoch:
+        raise ValueError(f"its place is not in epoch {position.epoch}")
+    left = {}
     for name, stream in schedule.streams.items():
-        cursor = position.cursors[name]
-        inside = stream.end_of(position.epoch - 1) <= cursor <= stream.end_of(position.epoch)
+        (cursor, group), end = position.places[name], stream.end_of(position.round)
+        inside = stream.end_of(position.round - 1) <= cursor <= end
         if not inside or stream.passes.advance(cursor, 0) != cursor:
             raise ValueError(f'the place of "{name}" is not in epoch {position.epoch}')
-    if opened := position.open_update:
-        finished = schedule.streams[opened.subtask].end_of(position.epoch)
-        if not 0 < opened.delivered < opened.width or position.cursors[opened.subtask] == finished:
-            raise ValueError("its open update is impossible")
+        left[name] = stream.passes.distance(cursor, end)
+        if group and (
+            stream.echo == 1 or group.progress >= min(group.width, left[name]) * stream.echo
+        ):
+            raise ValueError(f'the echo of "{name}" is impossible')
+    opened = position.open_update
+    if opened and not (0 < opened.delivered < opened.width and left[opened.subtask]):
+        raise ValueError("its open update is impossible")

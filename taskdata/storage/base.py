@@ -1,19 +1,15 @@
-"""What a storage backend provides, and how an address picks one."""
+"""What a storage backend provides."""
 
 from __future__ import annotations
 
 import io
-import os
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from taskdata.config.schema import build_component
-from taskdata.errors import blame
-from taskdata.registry import STORAGE
+from taskdata.storage.threads import in_threads
 
-_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]*)://")
+_READING_THREADS = 16
 
 
 class Entry(NamedTuple):
@@ -25,11 +21,25 @@ class Entry(NamedTuple):
     version: str = ""
 
 
+class Span(NamedTuple):
+    """`length` bytes of a file from `start`, or all the rest. `expected` is how many, if known."""
+
+    address: str
+    start: int = 0
+    length: int | None = None
+    expected: int | None = None
+
+
 class Storage(ABC):
     """A backend for the addresses that start with `NAME://`, where NAME is its registered name.
 
     It is shared by threads and copied into worker processes, so it opens its clients on first use.
     """
+
+    #: Its reads wait for a network: many go out at once, and an `OSError` is tried again.
+    is_remote = True
+    #: It can send a part of a file for less than the whole.
+    has_ranges = True
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
@@ -44,7 +54,18 @@ class Storage(ABC):
 
     @abstractmethod
     def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
-        """A file's bytes, or `length` of them from `start`."""
+        """A file's bytes, or `length` of them from `start`. Raises `FileNotFoundError`."""
+
+    def read_many(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
+        """For each span, its bytes or what reading it raised."""
+
+        def attempt(span: Span) -> bytes | Exception:
+            try:
+                return self.read(span.address, span.start, span.length)
+            except Exception as error:
+                return error
+
+        return list(in_threads(attempt, spans, _READING_THREADS if self.is_remote else 1))
 
     def open(self, address: str) -> BinaryIO:
         return io.BytesIO(self.read(address))
@@ -64,22 +85,3 @@ class Storage(ABC):
     def is_folder(self, address: str) -> bool:
         entry = self.stat(address)
         return entry is not None and entry.is_folder
-
-
-def storage_for(address: str) -> Storage:
-    scheme = _SCHEME.match(address)
-    with blame(address):
-        return build_component(STORAGE, scheme[1].lower() if scheme else "file")
-
-
-def is_absolute(address: str) -> bool:
-    return address.startswith("/") or bool(_SCHEME.match(address))
-
-
-def absolute(address: str) -> str:
-    """An address that stays right when the working folder changes."""
-    return address if is_absolute(address) else os.path.abspath(os.path.expanduser(address))
-
-
-def child(folder: str, name: str) -> str:
-    return f"{folder.removesuffix('/')}/{name}"

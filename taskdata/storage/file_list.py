@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata.storage.base import Storage, child, is_absolute
+from taskdata import keys
+from taskdata.errors import SampleError, hide_secrets
+from taskdata.storage.addresses import below
+from taskdata.storage.base import Span
+from taskdata.storage.caches import Piece
+from taskdata.storage.file_index import head_checksum
 from taskdata.storage.index_cache import Index
+from taskdata.storage.store import Store
 
-
-def pack_names(names: Iterable[str]) -> dict[str, np.ndarray]:
-    """The arrays in which an index holds the names of a `FileList`."""
-    encoded = [os.fsencode(name) for name in names]
-    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    ends = np.cumsum(lengths)
-    text = np.frombuffer(b"".join(encoded), np.uint8)
-    return {"names": text, "name_starts": ends - lengths, "name_ends": ends}
+Source = str | BinaryIO
 
 
 class FileList:
     """Files below `root`, numbered as in the index, which has more columns about them."""
 
-    def __init__(self, storage: Storage, root: str, index: Index) -> None:
-        self.storage = storage
+    #: Samples are read in runs of this many, which may be fetched together.
+    run_length = 1
+
+    def __init__(self, store: Store, root: str, index: Index, versions_hold: bool = False) -> None:
+        self.store = store
         self.root = root
         self.index = index
+        #: Gives a file's bytes from memory, once they are preloaded.
+        self.preloaded: Callable[[int], bytes | Exception] | None = None
+        self._versions_hold = versions_hold
+        self._versions: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_versions": None}
 
     def __len__(self) -> int:
         return len(self.index["name_ends"])
@@ -41,16 +51,66 @@ class FileList:
         return map(self.name, range(len(self)))
 
     def address(self, number: int) -> str:
-        return address_below(self.root, self.name(number))
+        return hide_secrets(self.span(number).address)
 
-    def source(self, number: int) -> str | BinaryIO:
-        return source_at(self.storage, self.address(number))
+    def span(self, number: int) -> Span:
+        return Span(below(self.root, self.name(number)), 0, None, self.size(number))
+
+    def size(self, number: int) -> int | None:
+        return int(self.index["bytes"][number]) if "bytes" in self.index else None
+
+    def sources(self, numbers: Sequence[int]) -> Sequence[Source | Exception]:
+        """What to hand to a decoder: a path where there is one, or else the bytes as a file."""
+        if self.preloaded is None and not self.store.caches.are_on:
+            paths = [path for number in numbers if (path := self.local_path(number))]
+            if len(paths) == len(numbers):
+                return paths
+        contents = map(self.preloaded, numbers) if self.preloaded else self.read(numbers)
+        return [data if isinstance(data, Exception) else io.BytesIO(data) for data in contents]
+
+    def local_path(self, number: int) -> str | None:
+        return self.store.local_path(below(self.root, self.name(number)))
+
+    def read(self, numbers: Sequence[int]) -> list[bytes | Exception]:
+        """Each file's bytes, or why it has none. All requests go out at once."""
+        return [
+            data if isinstance(data, Exception) or self._is_as_indexed(n, data) else self.changed(n)
+            for n, data in zip(numbers, self._read(numbers), strict=True)
+        ]
+
+    def changed(self, number: int) -> SampleError:
+        """The error for a file that is no longer as the index has it."""
+        self.index.discard()
+        return SampleError(
+            f"{self.address(number)} has changed since it was indexed. Run again to index it anew."
+        )
+
+    def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
+        store, spans = self.store, [self.span(number) for number in numbers]
+        if not store.caches.are_on:
+            return store.fetch(spans)
+        versions = zip(spans, self._current_versions(numbers), strict=True)
+        pieces = [Piece(store.cache_key(span, version), span) for span, version in versions]
+        return store.caches.read([(piece, 0, None) for piece in pieces], store.fetch)
+
+    def _is_as_indexed(self, number: int, data: bytes) -> bool:
+        if "checksums" not in self.index or self.index["is_broken"][number]:
+            return True
+        checksum = self.index["checksums"][number]
+        return len(data) == self.size(number) and head_checksum(data) == checksum
+
+    def _current_versions(self, numbers: Sequence[int]) -> list[int]:
+        """Where this run has not compared the files with the index, each is asked for once."""
+        if self._versions_hold:
+            return self.index["versions"][list(numbers)].tolist()
+        if self._versions is None:
+            self._versions = np.zeros(len(self), np.uint64)
+        store, unknown = self.store, [n for n in numbers if not self._versions[n]]
+        entries = store.each(store.stat, [self.span(number).address for number in unknown])
+        for number, entry in zip(unknown, entries, strict=True):
+            self._versions[number] = version_number(store.version(entry))
+        return self._versions[list(numbers)].tolist()
 
 
-def address_below(root: str, name: str) -> str:
-    return name if is_absolute(name) else child(root, name)
-
-
-def source_at(storage: Storage, address: str) -> str | BinaryIO:
-    """What to hand to a decoder: a path where there is one, or else the bytes as a file."""
-    return storage.local_path(address) or storage.open(address)
+def version_number(version: str) -> int:
+    return int(keys.digest(version), 16)

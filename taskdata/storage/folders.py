@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import functools
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata import keys
-from taskdata.errors import DataError, SampleError, summarise
-from taskdata.storage.base import Entry, Storage, child
-from taskdata.storage.file_list import FileList, pack_names, source_at
+from taskdata.errors import DataError, summarise
+from taskdata.storage.addresses import below, child, extension_of
+from taskdata.storage.base import Entry
+from taskdata.storage.file_index import (
+    HEAD_BYTES,
+    FileKind,
+    Inspected,
+    described,
+    inspect,
+    inspection_columns,
+    with_progress,
+)
+from taskdata.storage.file_list import FileList, version_number
 from taskdata.storage.index_cache import Index, cached_index
+from taskdata.storage.store import Store
+from taskdata.storage.threads import in_threads
+
+logger = logging.getLogger(__name__)
 
 # Up to this many files, each start compares every file with the index. Above, only the folders.
 MAX_FILES_COMPARED = 50_000
-_FINGERPRINT_BYTES = 16_384
-_PROBE_THREADS = 4
-_PROBE_CHUNK = 1024
-
-Probe = Callable[[str | BinaryIO], Sequence[int]]
-_Result = TypeVar("_Result")
+_LOCAL_THREADS = 4
 
 
 class Listing(NamedTuple):
@@ -35,42 +42,49 @@ class Listing(NamedTuple):
     folders: list[Entry]
     other_files: list[str]
 
-    def signature(self) -> str:
-        return keys.digest("\0".join(f"{f.name}\0{f.size}\0{f.version}" for f in self.files))
+
+def signature(files: Sequence[Entry]) -> str:
+    return keys.digest("\0".join(f"{file.name}\0{file.size}\0{file.version}" for file in files))
 
 
-def list_folder(storage: Storage, root: str, extensions: Collection[str]) -> Listing:
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def list_folder(store: Store, root: str, extensions: Collection[str]) -> Listing:
     """Follows links, except those that loop, and passes over hidden files and folders."""
+
+    def look_into(waiting: tuple[str, frozenset[str]]) -> tuple[str, list[Entry], frozenset[str]]:
+        prefix, ancestors = waiting
+        folder = child(root, prefix)
+        if (identity := store.identity(folder)) in ancestors:
+            return "", [], ancestors
+        try:
+            # Before the listing, so that a change during it shows. Remote folders have no versions.
+            own = None if store.is_remote else store.stat(folder)
+            return own.version if own else "", list(store.list(folder)), ancestors | {identity}
+        except OSError as error:
+            raise DataError(f"{folder}: {summarise(error)}. Make the folder readable.") from error
+
     listing = Listing([], [], [])
     waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
     while waiting:
-        prefix, ancestors = waiting.pop()
-        folder = child(root, prefix)
-        identity = storage.identity(folder)
-        if identity in ancestors:
-            continue
-        try:
-            own = storage.stat(folder)  # Before the listing, so that a change during it shows.
-            entries = list(storage.list(folder))
-        except OSError as error:
-            raise DataError(f"{folder}: {summarise(error)}. Make the folder readable.") from error
-        listing.folders.append(Entry(prefix, True, version=own.version if own else ""))
-        for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
-                continue
-            if entry.is_folder:
-                waiting.append((f"{prefix}{entry.name}/", ancestors | {identity}))
-            elif extension_of(entry.name) in extensions:
-                listing.files.append(entry._replace(name=prefix + entry.name))
-            else:
-                listing.other_files.append(prefix + entry.name)
+        level, waiting = waiting, []
+        for (prefix, _), found in zip(level, store.each(look_into, level), strict=True):
+            version, entries, ancestors = found
+            if entries or version:
+                listing.folders.append(Entry(prefix, True, version=version))
+            for entry in entries:
+                if is_litter(entry.name):
+                    continue
+                if entry.is_folder:
+                    waiting.append((f"{prefix}{entry.name}/", ancestors))
+                elif extension_of(entry.name) in extensions:
+                    listing.files.append(entry._replace(name=prefix + entry.name))
+                else:
+                    listing.other_files.append(prefix + entry.name)
     listing.files.sort()
     return listing
-
-
-def extension_of(name: str) -> str:
-    _, dot, extension = name.rpartition(".")
-    return dot + extension.lower() if dot else ""
 
 
 def require_files(listing: Listing, root: str, kind: str, extensions: Collection[str]) -> None:
@@ -82,62 +96,51 @@ def require_files(listing: Listing, root: str, kind: str, extensions: Collection
         )
 
 
-def index_folder(
-    storage: Storage, root: str, kind: str, extensions: Collection[str], probe: Probe
-) -> FileList:
-    """The `kind` files below `root`. The index's `headers` has what `probe` says of each."""
+def report_passed_over(root: str, count: int, example: str) -> None:
+    if count:
+        logger.info("%s: passed over %d other files, such as %s", root, count, example)
 
+
+def index_folder(store: Store, root: str, kind: FileKind) -> FileList:
     @functools.cache
-    def current_signature() -> str:
-        return list_folder(storage, root, extensions).signature()
+    def listing() -> Listing:
+        return list_folder(store, root, kind.extensions)
 
     def is_current(index: Index) -> bool:
-        if len(index["name_ends"]) <= MAX_FILES_COMPARED:
-            return index.facts["signature"] == current_signature()
-        entries = ((storage.stat(child(root, name)), was) for name, was in index.facts["folders"])
-        return all(entry and was and entry.version == was for entry, was in entries)
-
-    def inspect(name: str) -> Sequence[int]:
-        address = child(root, name)
-        try:
-            checksum = zlib.crc32(storage.read(address, 0, _FINGERPRINT_BYTES))
-            return checksum, *probe(source_at(storage, address))
-        except Exception as error:
-            raise unreadable(address, error) from error
+        folders = index.facts["folders"]
+        if len(index["name_ends"]) <= MAX_FILES_COMPARED or not all(was for _, was in folders):
+            return index.facts["signature"] == signature(listing().files)
+        entries = ((store.stat(child(root, name)), was) for name, was in folders)
+        return all(entry and entry.version == was for entry, was in entries)
 
     def build(draft: Path) -> dict[str, Any]:
-        listing = list_folder(storage, root, extensions)
-        require_files(listing, root, kind, extensions)
-        names = [file.name for file in listing.files]
-        columns = np.array(list(in_threads(inspect, names, f"indexing {kind}")), np.int64)
-        sizes = np.array([file.size for file in listing.files], np.int64)
+        files, folders, others = listing()
+        require_files(listing(), root, kind.name, kind.extensions)
         return {
-            **pack_names(names),
-            "bytes": sizes,
-            "headers": columns[:, 1:],
-            "fingerprint": keys.digest("\0".join(names), sizes, columns[:, 0]),
-            "signature": listing.signature(),
-            "folders": [(folder.name, folder.version) for folder in listing.folders],
-            "other_files": [len(listing.other_files), min(listing.other_files, default="")],
+            **described([file.name for file in files], inspect_files(store, root, files, kind)),
+            "signature": signature(files),
+            "has_versions": all(file.version for file in files),
+            "folders": [(folder.name, folder.version) for folder in folders],
+            "other_files": [len(others), min(others, default="")],
         }
 
-    identity = [storage.identity(root), *sorted(extensions)]
-    return FileList(storage, root, cached_index(kind, identity, build, is_current))
+    index = cached_index(kind.name, [store.identity(root), *kind.identity()], build, is_current)
+    was_compared = listing.cache_info().currsize > 0
+    return FileList(store, root, index, was_compared and index.facts["has_versions"])
 
 
-def unreadable(address: str, error: BaseException) -> SampleError:
-    return SampleError(f"{address}: {summarise(error).rstrip('.')}. Mend the file or remove it.")
+def inspect_files(
+    store: Store, root: str, files: Sequence[Entry], kind: FileKind
+) -> dict[str, np.ndarray]:
+    def inspect_one(file: Entry) -> Inspected:
+        address = below(root, file.name)
+        opener = functools.partial(store.open_sized, address, file.size, HEAD_BYTES)
+        return inspect(kind, address, file.size, opener, store.local_path(address))
 
-
-def in_threads(
-    function: Callable[[Any], _Result], items: Sequence[Any], label: str
-) -> Iterator[_Result]:
-    """`map`, with a progress bar when it takes long. Chunks keep an error or Ctrl-C prompt."""
-    with (
-        ThreadPoolExecutor(_PROBE_THREADS) as pool,
-        tqdm(desc=label, total=len(items), unit="file", delay=2, disable=None, leave=False) as bar,
-    ):
-        for start in range(0, len(items), _PROBE_CHUNK):
-            chunk = items[start : start + _PROBE_CHUNK]
-            yield from pool.map(function, chunk)
-            bar.update(len(chunk))
+    threads = store.cfg.concurrency if store.is_remote else _LOCAL_THREADS
+    inspected = in_threads(inspect_one, files, threads)
+    versions = [version_number(store.version(file)) for file in files]
+    return {
+        **inspection_columns(with_progress(inspected, len(files), f"indexing {kind.name}", "file")),
+        "versions": np.array(versions, np.uint64),
+    }

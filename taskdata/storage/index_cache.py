@@ -21,7 +21,7 @@ from taskdata.errors import DataError, summarise
 
 FORMAT_VERSION = 1
 _UNUSED_SECONDS = 30 * 24 * 3600
-_CONTENTS = "index.json"
+_CONTENTS, _DISCARDED = "index.json", "discarded"
 
 
 def cache_folder() -> Path:
@@ -49,13 +49,17 @@ class Index:
     def __getitem__(self, name: str) -> np.ndarray:
         return self._arrays[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.folder,)
 
     def discard(self) -> None:
         """Have the next run build this index again."""
-        with suppress(OSError):
-            (self.folder / _CONTENTS).unlink()
+        for folder in [self.folder, *map(Path, self.facts.get("made_from", []))]:
+            with suppress(OSError):
+                (folder / _DISCARDED).touch()  # It stays whole: this run's workers may yet open it.
 
 
 def cached_index(
@@ -87,7 +91,7 @@ def _find(home: Path, is_current: Callable[[Index], bool]) -> Index | None:
             index = Index(folder)
         except (OSError, ValueError, KeyError, TypeError):
             continue
-        if is_current(index):
+        if not (folder / _DISCARDED).exists() and is_current(index):
             with suppress(OSError):
                 folder.touch()
             return index
@@ -115,4 +119,5 @@ def _build(home: Path, build: Callable[[Path], dict[str, Any]]) -> Index:
 
 
 def _file_sizes(folder: Path) -> dict[str, int]:
-    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _CONTENTS}
+    files = (path for path in folder.iterdir() if path.name not in (_CONTENTS, _DISCARDED))
+    return {path.name: path.stat().st_size for path in files}

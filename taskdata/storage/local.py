@@ -13,6 +13,8 @@ from taskdata.storage.base import Entry, Storage
 
 @register_storage("file")
 class LocalStorage(Storage):
+    is_remote = False
+
     def stat(self, address: str) -> Entry | None:
         path = self.local_path(address)
         try:

@@ -15,11 +15,13 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.groups import DatasetConfig
 from taskdata.config.schema import build_component, check_values
-from taskdata.errors import ConfigError, DataError, suggest
+from taskdata.errors import ConfigError, DataError, blame, suggest
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed
-from taskdata.loading.iterator import GroupedEpochBatchIterator, Prefetch
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.loading.lookahead import Prefetch
 from taskdata.loading.plain import PlainDataset
+from taskdata.loading.skipping import Skipped
 from taskdata.planning.batching import Limits
 from taskdata.planning.passes import EvaluationPasses, Passes
 from taskdata.planning.samplers import Sampler, Samples
@@ -63,6 +65,7 @@ class Request:
     update_freq: Sequence[int]
     skip_remainder: bool
     evaluation: bool
+    split: str
 
     def batching(self, part: Part, key: str) -> Any:
         own = None if part.cfg is self.task else part.cfg
@@ -86,13 +89,14 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         samples = Samples(count, dataset.sizes, subset, part.dataset)
         chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
         sampler = build_component(SAMPLERS, chosen, samples, limits)
-        feeds[part.name] = Feed(dataset, part.mode, not request.evaluation, sampler.batch_shape)
+        feeds[part.name] = _feed(part, dataset, sampler, request)
         streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset, samples)
     if request.evaluation:
         schedule = Schedule(streams, world_size)
     else:
-        schedule = Schedule(streams, world_size, request.update_freq, request.skip_remainder)
+        grouping = tuple(request.update_freq), request.skip_remainder
+        schedule = Schedule(streams, world_size, *grouping, request.defaults.updates_per_epoch)
     if schedule.skip_remainder:
         for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
             schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
@@ -100,16 +104,14 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
     def for_evaluation() -> GroupedEpochBatchIterator:
         return assemble_iterator(parts, replace(request, evaluation=True))
 
-    workers = request.num_workers
-    depth = (request.buffer_size or 2 * workers) if workers else 0
-    prefetch = Prefetch(workers, request.defaults.worker_type, depth)
     return GroupedEpochBatchIterator(
         feeds,
         fingerprints,
         schedule,
         rank,
         request.epoch,
-        prefetch,
+        Prefetch(request.num_workers, request.defaults.worker_type, request.buffer_size),
+        Skipped(request.defaults.max_errors),
         None if request.evaluation else for_evaluation,
     )
 
@@ -154,6 +156,20 @@ def _as_dataset(part: Part) -> Dataset:
     if part.cfg.collator is not None:
         raise ConfigError(f"{part.key}.collator: this task makes whole batches itself. Remove it.")
     return part.dataset
+
+
+def _feed(part: Part, dataset: Dataset, sampler: Sampler, request: Request) -> Feed:
+    training, skips = not request.evaluation, request.defaults.on_error == "skip"
+    feed = Feed(
+        dataset, part.mode, training, sampler.batch_shape, training and part.cfg.echo > 1, skips
+    )
+    with blame(part.key):
+        if not skips:
+            feed.load_singly(dataset.unreadable_ids()[:1])
+        if part.cfg.preload:
+            dataset.preload(f"{part.name} {request.split}".strip(), skips)
+    dataset.expect_runs(sampler.run_length)
+    return feed
 
 
 def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
@@ -243,9 +259,13 @@ def _stream(part: Part, sampler: Sampler, limits: Limits, request: Request) -> S
         "required_batch_size_multiple": int(limits.multiple),
     }
     if request.evaluation:
-        return Stream(EvaluationPasses(sampler, key), 1, settings)
+        return Stream(EvaluationPasses(sampler, key), settings=settings)
     settings.update(ratio=float(part.ratio), rebuild_batches=rebuild)
-    return Stream(Passes(sampler, key, rebuild), part.ratio, settings)
+    if part.cfg.echo > 1:
+        settings["echo"] = part.cfg.echo
+    if request.defaults.updates_per_epoch:
+        settings["updates_per_epoch"] = request.defaults.updates_per_epoch
+    return Stream(Passes(sampler, key, rebuild), part.ratio, part.cfg.echo, settings)
 
 
 def _fingerprint(dataset: Dataset, samples: Samples) -> str:

@@ -124,8 +124,8 @@ class Task:
         grouped into updates.
         """
         context, defaults = self.context, self.context.dataset
+        splits = [split for split, loaded in self.datasets.items() if loaded is dataset]
         if evaluation is None:
-            splits = [split for split, loaded in self.datasets.items() if loaded is dataset]
             evaluation = bool(splits) and defaults.train_subset not in splits
         asked = BatchingConfig(None, max_tokens, max_sentences, required_batch_size_multiple)
         request = Request(
@@ -143,6 +143,7 @@ class Task:
             update_freq=self._update_freq(),
             skip_remainder=first_given(skip_remainder_batch, context.skip_remainder_batch),
             evaluation=evaluation,
+            split=", ".join(splits),
         )
         return assemble_iterator(self._parts(dataset), request)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from taskdata.config.groups import CommonConfig, DatasetConfig
+from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.registry import COLLATORS, SAMPLERS
 
@@ -32,6 +32,13 @@ class TaskConfig(BatchingConfig):
     ratio: float | None = setting(
         None, "Passes per epoch, 1 by default. 0 turns it off.", at_least=0, at_most=MAX_RATIO
     )
+    echo: int = setting(
+        1,
+        "Deliver each batch this many times from one read, in training.",
+        at_least=1,
+        at_most=1000,
+    )
+    preload: bool = setting(False, "Hold each split in memory, once for each node.")
     sampler: ComponentConfig | None = component(
         SAMPLERS, None, "What shares a batch: length for samples with sizes, otherwise random."
     )
@@ -47,6 +54,7 @@ class Context:
     key: str = "task"
     seed: int = CommonConfig.seed
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    storage: StorageConfig = field(default_factory=StorageConfig)
     update_freq: tuple[int, ...] = (1,)
     skip_remainder_batch: bool = False
     #: The model's config, for tasks that draw masks with the model's settings.
@@ -55,7 +63,9 @@ class Context:
     earlier_subtasks: tuple[Any, ...] | None = None
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
-        """A dataset's config with the run's split names filled in, and its name for `split`."""
+        """A dataset's config with the run's storage and split names, and its name for `split`."""
+        if getattr(cfg, "storage", "") is None:
+            cfg = replace(cfg, storage=self.storage)
         if not hasattr(cfg, "train_subset") or not hasattr(cfg, "valid_subset"):
             return cfg, split
         run = self.dataset

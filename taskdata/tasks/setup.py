@@ -21,6 +21,7 @@ def setup_task(cfg: DictConfig) -> Task:
     context = Context(
         seed=run.common.seed,
         dataset=run.dataset,
+        storage=run.storage,
         update_freq=tuple(run.optimization.update_freq),
         skip_remainder_batch=run.optimization.skip_remainder_batch,
         model=run.model,

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from taskdata.loading.dataset import Dataset, Draw
-from taskdata.storage.base import Entry, Storage, child, storage_for
+from taskdata.storage.addresses import child
+from taskdata.storage.base import Entry, Storage
+from taskdata.storage.store import open_storage
 from taskdata.tasks.loader import build_loader
 from taskdata.testing.verdicts import failing_as, require
 
@@ -27,7 +29,7 @@ def check_storage(address: str, folder: str | os.PathLike[str]) -> None:
     paths = sorted(path for path in root.rglob("*") if path.is_file())
     require(paths, f"{root} holds no files. Give a local copy of what is at {address}.")
     with failing_as("The backend cannot be made"):
-        storage = storage_for(address)
+        storage = open_storage(address).backend
     subject = f"The backend {type(storage).__name__}"
     files = {child(address, path.relative_to(root).as_posix()): path.read_bytes() for path in paths}
     with failing_as(f"{subject} fails"):

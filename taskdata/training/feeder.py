@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from taskdata.errors import DataError, OutageError
 from taskdata.loading.feed import Batch
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.loading.skipping import TooManyErrors
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,16 @@ class Feeder:
         self._host_inputs = host_inputs
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: Staged | Exception | None = None
+
+    @property
+    def halt(self) -> DataError | None:
+        """Why no further batch will come, if the cause is one that a later launch gets past."""
+        return self._ahead if isinstance(self._ahead, (OutageError, TooManyErrors)) else None
+
+    def stand_in(self, last: Staged, step: int) -> Staged:
+        """After a halt, a filler for an update's `step`: the other ranks wait for this one's."""
+        ends_update = step + 1 == self._batches.update_freq
+        return replace(last, batch={**last.batch, "filler": True, "ends_update": ends_update})
 
     def __iter__(self) -> Feeder:
         return self

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import logging
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from taskdata import keys
 from taskdata.config.groups import DatasetConfig, RunConfig
 from taskdata.config.schema import build_component
+from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.loading.inspection import describe_epoch, try_loading, updates_left
+from taskdata.loading.inspection import describe_epoch, try_loading, updates_left, watch_skipping
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
 from taskdata.registry import EVALUATORS
@@ -27,7 +27,7 @@ from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
 from taskdata.training.metrics import read_metrics
 from taskdata.training.optimizer import Optimizer, schedules_for
-from taskdata.training.parallel import ParallelModel, seed_generators
+from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.ranks import Ranks, join_ranks
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
 from taskdata.training.resume import RunState
@@ -60,7 +60,7 @@ def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> b
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
     with ExitStack() as stack:
         trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
-        config_yaml = OmegaConf.to_yaml(node, resolve=True)
+        config_yaml = public_yaml(node)
         ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
@@ -85,8 +85,10 @@ def _build_trainer(
     valid_batches = _open_validation(task, cfg.dataset, ranks)
     if valid_batches is not None:
         stack.enter_context(valid_batches)
+    iterators = [batches] if valid_batches is None else [batches, valid_batches]
+    watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
     cls = model_class(str(cfg.model._name))
-    seed_generators(keys.derive(seed, "weights"), ranks.device)
+    seed_with_device(keys.derive(seed, "weights"), ranks.device)
     model = cls(cls.config_for(cfg.model, task))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     if cfg.common.torch_compile:
@@ -117,8 +119,7 @@ def _build_trainer(
             cfg.common, run_dir, progress.metrics_bytes, progress.update, last_update
         )
         stack.enter_context(reporter)
-    endless = itertools.chain.from_iterable(itertools.repeat(batches))
-    feeder = Feeder(batches, endless, ranks.device, model.host_inputs)
+    feeder = Feeder(batches, batches.endless(), ranks.device, model.host_inputs)
     clip_norm = cfg.optimization.clip_norm
     stepper = Stepper(parallel, optimizer, feeder, ranks, stop, batches.addresses, seed, clip_norm)
     validator = None

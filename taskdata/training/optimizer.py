@@ -57,7 +57,7 @@ class Optimizer:
             spared = [weight for weight in weights if weight.ndim <= 1 and not cfg.decay_vectors]
             groups.append({**shared, "params": decayed, "weight_decay": own.weight_decay})
             groups.append({**shared, "params": spared, "weight_decay": 0})
-        fused = device.type == "cuda"
+        fused = device.type in ("cpu", "cuda")
         self._adam = torch.optim.AdamW(groups, fused=fused, foreach=not fused)
         # Made now, not at each weight's first step, so that a checkpoint has a place to load into.
         for weight in self._weights.values():

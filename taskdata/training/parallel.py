@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import random
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from taskdata.errors import PluginError
+from taskdata.loading.generators import seed_generators
 from taskdata.models.base import Loss, Model
 from taskdata.training.ranks import Ranks
 
@@ -41,6 +40,10 @@ class ParallelModel:
                 model, find_unused_parameters=True, forward_sync_buffers=False
             )
 
+    @property
+    def has_running_statistics(self) -> bool:
+        return bool(self._buffers)
+
     def syncing(self, sync: bool) -> AbstractContextManager[Any]:
         """Goes around forward and backward. FSDP always syncs, so that gradients stay sharded."""
         return nullcontext() if sync or self._ddp is None else self._ddp.no_sync()
@@ -52,7 +55,7 @@ class ParallelModel:
 
     def loss(self, net_input: Mapping[str, Any], key: int) -> Loss:
         """A forward pass, all of whose chance follows from `key`."""
-        seed_generators(key, self._device)
+        seed_with_device(key, self._device)
         module: nn.Module = self._ddp if self._ddp and self.model.training else self.model
         try:
             self._signature.bind(**net_input)
@@ -71,10 +74,8 @@ class ParallelModel:
         return loss
 
 
-def seed_generators(key: int, device: torch.device) -> None:
-    random.seed(key)
-    np.random.seed(key >> 32)
-    torch.default_generator.manual_seed(key)
+def seed_with_device(key: int, device: torch.device) -> None:
+    seed_generators(key)
     if device.type == "cuda":
         torch.cuda.manual_seed(key)
 

@@ -83,6 +83,11 @@ class RunState:
         logger.info("Saved %s", target)
         self._prune(progress)
 
+    def is_saved(self, progress: Progress) -> bool:
+        return self.ranks.on_first(
+            checkpoints.checkpoint_path(self.run_dir, progress.update).exists
+        )
+
     def amend(self, progress: Progress) -> None:
         """Add to this update's checkpoint what its validation changed."""
         target = checkpoints.checkpoint_path(self.run_dir, progress.update)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -13,6 +15,7 @@ from taskdata.errors import ConfigError, TrainingError, summarise
 
 CONFIG_FILE = "config.yaml"
 FINISHED_FILE = "finished"
+SKIPPED_FILE = "skipped.jsonl"
 _LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.
 
 
@@ -47,6 +50,13 @@ def record_finish(run_dir: Path) -> None:
     """Lets a job script tell a finished run from one that was asked to stop."""
     with writing_to(run_dir / FINISHED_FILE):
         (run_dir / FINISHED_FILE).touch()
+
+
+def record_skipped(run_dir: Path, rank: int, record: Mapping[str, Any]) -> None:
+    """Any rank may call this. Appends can overwrite each other on a network file system."""
+    path = run_dir / SKIPPED_FILE
+    with writing_to(path), FileLock(run_dir / ".skipped.lock"), open(path, "ab") as file:
+        file.write(json.dumps({**record, "rank": rank}).encode() + b"\n")
 
 
 def write_durably(path: Path, text: str) -> None:

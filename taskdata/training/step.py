@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from taskdata import keys
+from taskdata.errors import TrainingError
 from taskdata.loading.feed import Batch
 from taskdata.models.base import Loss
 from taskdata.models.positions import on_device
@@ -22,6 +24,14 @@ from taskdata.training.ranks import Ranks
 from taskdata.training.stopping import StopRequest
 
 _SIZES = ("nsentences", "ntokens", "padded_tokens")
+
+
+_NEXT_UPDATE_LOST, _THIS_UPDATE_LOST = 1, 2
+ONLY_FILLERS = "only broken samples"
+
+
+class Halted(TrainingError):
+    """Raised on all ranks at once, with the weights as the last whole update left them."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,8 @@ class Outcome:
     skipped: str | None
     suspects: list[str]
     stop_wanted: bool
+    #: Why some rank can get no further batch.
+    halt: str | None
 
 
 @dataclass
@@ -63,30 +75,37 @@ class Stepper:
         model.train()
         model.num_updates = update - 1
         real: list[tuple[Batch, torch.Tensor]] = []
-        waited = 0.0
-        for step, staged in enumerate(self.feeder):
+        waited, lost, staged = 0.0, 0, next(self.feeder)
+        for step in itertools.count():
             batch, slot = staged.batch, step * ranks.world_size + ranks.rank
             with self.parallel.syncing(batch["ends_update"]):
                 # Keyed by slot, not rank, so that dropout is the same for any split of the update.
                 loss = self.parallel.loss(staged.net_input, keys.derive(self.seed, update, slot))
                 # Fillers run backward too: the other ranks wait for this one's gradients.
                 (loss.total * (0.0 if batch["filler"] else 1.0)).backward()
-            waited_ahead = self.feeder.stage_next()
+            waited_ahead = 0.0 if lost else self.feeder.stage_next()
             waited += staged.seconds_waited
             row = loss_row(loss)
             if not batch["filler"]:
                 real.append((_without_inputs(batch), row))
             if batch["ends_update"]:
                 break
+            lost = _THIS_UPDATE_LOST if self.feeder.halt else 0
+            staged = self.feeder.stand_in(staged, step + 1) if lost else next(self.feeder)
 
-        own = self._own_row(real, torch.zeros_like(row), [waited, waited_ahead])
+        lost = lost or (_NEXT_UPDATE_LOST if self.feeder.halt else 0)
+        own = self._own_row(real, torch.zeros_like(row), [lost, waited, waited_ahead])
         rows = ranks.gather_rows(own).cpu().numpy()  # The one wait for the device in an update.
-        stop_wanted, waited, waited_ahead, norm = rows[:, :4].max(axis=0).tolist()
-        samples, tokens, padded, total, count, *stats = rows[:, 4:].sum(axis=0).tolist()
+        stop_wanted, lost, waited, waited_ahead, norm = rows[:, :5].max(axis=0).tolist()
+        halt = next(filter(None, ranks.gather(str(self.feeder.halt or "")))) if lost else None
+        if lost == _THIS_UPDATE_LOST:
+            self.optimizer.clear_gradients()
+            raise Halted(halt)
+        samples, tokens, padded, total, count, *stats = rows[:, 5:].sum(axis=0).tolist()
         # The gradients are means over ranks of sums, and the loss is a mean over the whole count.
         scale = ranks.world_size / count if count else 0.0
         norm *= scale
-        skipped = None if count else "nothing to predict"
+        skipped = None if count else "nothing to predict" if samples else ONLY_FILLERS
         if not math.isfinite(total) or not math.isfinite(norm):
             skipped = "a non-finite loss or gradient"
         if not skipped:
@@ -114,13 +133,14 @@ class Stepper:
             skipped=skipped,
             suspects=self._suspects(real) if skipped else [],
             stop_wanted=bool(stop_wanted),
+            halt=halt,
         )
 
     def _own_row(
-        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, waits: list[float]
+        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, figures: list[float]
     ) -> torch.Tensor:
         device = self.ranks.device
-        wishes = np.array([self.stop.reason is not None, *waits], np.float64)
+        wishes = np.array([self.stop.reason is not None, *figures], np.float64)
         sizes = [sum(batch[key] for batch, _ in real) for key in _SIZES]
         norm = self.optimizer.gradient_norm().to(device, torch.float64).reshape(1)
         losses = sum((row for _, row in real), zeros)

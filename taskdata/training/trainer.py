@@ -14,7 +14,7 @@ from taskdata.training import metrics
 from taskdata.training.optimizer import CosineSchedule
 from taskdata.training.reporting import BottleneckWatch, Reporter
 from taskdata.training.resume import Progress, RunState
-from taskdata.training.step import Outcome, Stepper
+from taskdata.training.step import ONLY_FILLERS, Halted, Outcome, Stepper
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Trainer:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
             update = progress.update + 1
-            outcome = self.stepper.run(update, [schedule(update) for schedule in self.schedules])
+            outcome = self._step(update)
             self._record(outcome)
             bottleneck.add(outcome)
             self._check_health(outcome)
@@ -50,13 +50,27 @@ class Trainer:
             saving = cfg.checkpoint.save_interval, cfg.checkpoint.save_interval_updates
             progress.validation_due = bool(self.validator) and self._is_due(outcome, *validating)
             # Saved before validating, so that a failure there loses no training.
-            if is_saved := outcome.stop_wanted or self._is_due(outcome, *saving):
+            halt = outcome.halt if update < self.last_update else None
+            if is_saved := bool(halt) or outcome.stop_wanted or self._is_due(outcome, *saving):
                 self.state.save(self._committed())
             if outcome.stop_wanted:
                 break
+            if halt:
+                raise TrainingError(f"{halt} The run is saved after update {update}.")
             if progress.validation_due:
                 self._validate(is_saved)
         return progress.update >= self.last_update and not progress.validation_due
+
+    def _step(self, update: int) -> Outcome:
+        try:
+            return self.stepper.run(update, [schedule(update) for schedule in self.schedules])
+        except Halted as halt:
+            # The lost update's forward passes have already moved any running statistics.
+            if update == 1 or self.stepper.parallel.has_running_statistics:
+                raise
+            if not self.state.is_saved(self.progress):
+                self.state.save(self._committed())
+            raise TrainingError(f"{halt} The run is saved after update {update - 1}.") from None
 
     def _is_due(self, outcome: Outcome, every_epochs: int, every_updates: int) -> bool:
         by_epoch = every_epochs and outcome.ends_epoch and outcome.epoch % every_epochs == 0
@@ -84,6 +98,9 @@ class Trainer:
                 name: total / outcome.sums["count"] for name, total in outcome.stat_sums.items()
             }
             self.state.model.check_stats(outcome.mode, stats)
+            return
+        if outcome.skipped == ONLY_FILLERS:  # dataset.max_errors limits those.
+            logger.warning("Update %d (%s) has %s", outcome.update, subtask, outcome.skipped)
             return
         in_a_row[subtask] = in_a_row.get(subtask, 0) + 1
         samples = ", ".join(outcome.suspects[:_ADDRESSES_SHOWN])

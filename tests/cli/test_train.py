@@ -129,7 +129,7 @@ def test_a_terminal_gets_a_progress_bar(small_run):
         (["task.audio.data={tmp}/bad"], "x.wav: cannot decode it as audio.*Mend the file"),
         (["task.image.data={tmp}/bad"], "x.jpg: cannot decode it as an image. Mend the file"),
         (["task.text.data={tmp}/bad/x.txt"], "x.txt:1: this is not UTF-8"),
-        (["task.audio.data={tmp}/moved.tsv"], "/moved/a.wav does not exist.*root folder"),
+        (["task.audio.data={tmp}/moved.tsv"], "/moved/a.wav does not exist.*set root"),
         (["task.audio.data=s4://bucket"], 'no storage "s4"'),
         (["task.audio.max_tokens=5000"], "17.wav has size 7587, over max_tokens.*max_sample_size"),
         (["task.audio_ratio=-1"], "task.audio_ratio: -1.0 is out of range. Give"),

@@ -12,11 +12,11 @@ import psutil
 import pytest
 import torch
 
+from taskdata import open_storage
 from taskdata.loading.processes import pack_feed
 from taskdata.modalities.audio.manifest import read_manifest
 from taskdata.planning import samplers
 from taskdata.storage import folders
-from taskdata.storage.base import storage_for
 from taskdata.storage.local import LocalStorage
 from tests.support import commands, files
 from tests.support.loading import Numbers, frozen, iterator, make_task, numbers_task, task_of
@@ -59,7 +59,7 @@ def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
         events = Counter()
         sys.setprofile(lambda frame, event, argument: events.update([event]))
         try:
-            manifest = read_manifest(storage_for("/"), str(path))
+            manifest = read_manifest(open_storage("/"), str(path))
         finally:
             sys.setprofile(None)
         assert manifest.frames[-1] == lines + 8

@@ -14,7 +14,7 @@ import torch
 
 from taskdata import TaskdataError
 from taskdata.loading import workers
-from taskdata.loading.feed import Feed
+from taskdata.loading.feed import Feed, Order
 from taskdata.loading.processes import WorkerProcess, pack_feed
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
@@ -197,12 +197,9 @@ def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
     try:
         (pid,) = running()[1] - before
         os.kill(pid, signal.SIGTERM)
-        assert (
-            worker.load("numbers", pack_feed("numbers", feeds["numbers"]), np.arange(4), 0)[
-                "nsentences"
-            ]
-            == 4
-        )
+        packed = pack_feed("numbers", feeds["numbers"])
+        made, _ = worker.load("numbers", packed, Order(np.arange(4), 0), None)
+        assert made.value["nsentences"] == 4
     finally:
         worker.kill()
         worker.close()

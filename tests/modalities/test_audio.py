@@ -8,9 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata import TaskdataError
+from taskdata import TaskdataError, open_storage
 from taskdata.modalities.audio.manifest import read_manifest
-from taskdata.storage.base import storage_for
 from tests.support import files
 from tests.support.loading import frozen, iterator, make_task, one_epoch, sources_by_id
 
@@ -156,7 +155,7 @@ def test_a_manifest_gives_its_rows_in_order_however_it_was_saved(listed, tmp_pat
         ("a.wav\t700\n", r"train\.tsv:1: expected the root folder"),
         ("{root}\n", "lists no files"),
         ("{root}\na.wav\t701\n", r"a\.wav has 700 frames, but .*train\.tsv says 701"),
-        ("/moved/away\na.wav\t700\n", "/moved/away/a.wav does not exist.*mend the root"),
+        ("/moved/away\na.wav\t700\n", "/moved/away/a.wav does not exist.*set root"),
     ],
 )
 def test_a_bad_manifest_is_named_with_its_line(listed, text, message):
@@ -177,6 +176,6 @@ def test_real_manifests_are_planned_without_their_audio(test_data, name):
 def test_any_bytes_give_a_manifest_or_our_error(tmp_path, data):
     (tmp_path / "any.tsv").write_bytes(b"root\n" + data)
     with suppress(TaskdataError):
-        manifest = read_manifest(storage_for("/"), str(tmp_path / "any.tsv"))
+        manifest = read_manifest(open_storage("/"), str(tmp_path / "any.tsv"))
         assert (manifest.name_starts < manifest.name_ends).all()
         assert (manifest.frames >= 0).all()

@@ -92,6 +92,6 @@ def test_a_class_called_train_is_noticed_and_can_be_read_as_a_class(tmp_path, ca
     for name in ("car", "train", "truck"):
         files.write_image(tmp_path / name / "1.png")
     make_task("mae_image_pretraining", f"task.data={tmp_path}")
-    assert "not 2 other folders, such as car/" in caplog.text
+    assert "not 2 others, such as car." in caplog.text
     task = make_task("mae_image_pretraining", f"task.data={tmp_path}", "task.train_subset=.")
     assert task.dataset("train").classes == ["car", "train", "truck"]

@@ -49,7 +49,7 @@ def test_batches_are_fairseqs_with_its_dropped_samples_kept(test_data):
 @given(SIZES, LIMITS, st.integers(0, 2**64 - 1))
 def test_any_pass_by_length_has_each_sample_once_within_the_limits(sizes, limits, key):
     batches = LengthSampler(None, Samples(len(sizes), sizes), limits).batches(key)
-    assert sorted(batches.ids) == list(range(len(sizes)))
+    assert sorted(batches.gather(np.arange(len(batches)))[0]) == list(range(len(sizes)))
     for ids in (batches[number] for number in range(len(batches))):
         assert len(ids) * sizes[ids].max() <= (limits.max_tokens or np.inf)
         assert len(ids) <= (limits.batch_size or np.inf)
@@ -59,6 +59,7 @@ def test_any_pass_by_length_has_each_sample_once_within_the_limits(sizes, limits
 def test_rebuilt_batches_of_a_large_corpus_are_new_and_under_one_percent_padding():
     sizes = np.random.RandomState(0).randint(32_000, 320_000, 50_000)
     sampler = LengthSampler(None, Samples(len(sizes), sizes), Limits(1_000_000))
-    first, second = (np.split(b.ids, b.bounds[1:-1]) for b in map(sampler.batches, (1, 2)))
+    passes = (sampler.batches(key).gather(np.arange(sampler.fixed_count())) for key in (1, 2))
+    first, second = (np.split(ids, bounds[1:-1]) for ids, bounds in passes)
     assert sum(len(ids) * sizes[ids].max() for ids in first) < 1.01 * sizes.sum()
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < 0.01 * len(first)

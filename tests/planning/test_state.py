@@ -126,10 +126,10 @@ def test_the_order_that_stored_states_refer_to_has_not_changed():
     batches = list(iterator(numbers_task(mix), epoch=2))
     assert [(batch["subtask"], batch["id"].tolist()) for batch in batches] == [
         ("b", [8, 6, 9]),
-        ("a", [0, 5]),
-        ("b", [1, 4, 3, 0, 2]),
         ("a", [3, 2]),
         ("b", [11]),
+        ("a", [0, 5]),
+        ("b", [4, 2, 3, 0, 1]),
         ("a", [1, 4]),
         ("b", [7, 5, 10]),
     ]

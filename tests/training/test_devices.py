@@ -111,7 +111,8 @@ def test_an_update_waits_for_the_device_only_once(corpus):
     class MetaRanks(Ranks):
         def gather_rows(self, row):
             waits.append(row.device)
-            return torch.ones(1, len(row), dtype=row.dtype)
+            # No rank wants to stop, and none has lost its data.
+            return (torch.arange(len(row)) > 1).to(row.dtype)[None]
 
     class MetaFeeder(Feeder):
         def _copy(self, tensor):

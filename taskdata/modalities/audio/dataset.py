@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,13 +16,15 @@ from taskdata.loading.dataset import Draw
 from taskdata.modalities import Modality
 from taskdata.modalities.audio import decoding
 from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
-from taskdata.modalities.audio.manifest import index_manifest
+from taskdata.modalities.audio.manifest import ManifestList, index_manifest
 from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.splits import CorpusConfig, find_split, labels_of
+from taskdata.modalities.own_transform import OwnTransform
+from taskdata.modalities.splits import Split
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
-from taskdata.storage.folders import extension_of, index_folder
+from taskdata.storage.file_list import FileList
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +41,20 @@ class AudioMaskSettings(MaskSettings):
 
 
 @dataclass
-class AudioConfig(CorpusConfig):
+class AudioConfig(FileConfig):
     data: str | None = setting(
-        None, "A folder with train.tsv or train/, a plain folder of audio files, or a .tsv file."
+        None, "A folder, with or without train.tsv or train/; a .tsv file; or archives or Parquet."
     )
+    root: str | None = setting(None, "Where a .tsv file's paths start, instead of its first line.")
     sample_rate: int = setting(16_000, "Files are resampled to this rate.", at_least=1)
     normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
     min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
     max_sample_size: int | None = setting(None, "Crop longer waveforms, in samples.", at_least=1)
     enable_padding: bool = setting(
         False, "Pad to the batch's longest instead of cropping to its shortest."
+    )
+    transform: str | None = setting(
+        None, "Your own module:function, from a float32 waveform to another, before cropping."
     )
     precompute_mask_config: AudioMaskSettings | None = setting(
         None, "Draw masks in the loader. Keys left out, or all with {}, are the model's."
@@ -63,50 +70,49 @@ class AudioDataset(FileDataset):
     mode = Modality.AUDIO
     default_limits = Limits(max_tokens=1_000_000)
     too_long_advice = "crop them with {key}.max_sample_size"
+    extensions = decoding.EXTENSIONS
+    probe = staticmethod(decoding.probe)
 
     def __init__(self, cfg: AudioConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
-        self.cfg = cfg
-        where = find_split(cfg, split, [".tsv"])
-        where.voice_doubts()
-        self._manifest = None if where.is_folder else where.address
-        if where.is_folder:
-            files = index_folder(
-                where.storage, where.address, "audio", decoding.EXTENSIONS, decoding.probe
-            )
-        elif extension_of(where.address) in decoding.EXTENSIONS:
-            raise DataError(f"{where.address} is one audio file. Point data at its folder.")
-        else:
-            files = index_manifest(where.storage, where.address, cfg.sample_rate)
-        self.files = files
+        self._own_transform = cfg.transform and OwnTransform(cfg.transform)
+        self.uses_global_generators = bool(cfg.transform)
+        super().__init__(cfg, split)
+        if cfg.root and not isinstance(self.files, ManifestList):
+            raise ConfigError(f"root is for a .tsv file, and {cfg.data} has none. Remove root.")
         lengths = self._lengths(slice(None))
+        if (is_broken := self.files.index["is_broken"] & (lengths == 0)).any():
+            # They keep a place in the plan, so that they are reported when their turn comes.
+            lengths[is_broken] = np.sort(lengths[~is_broken])[(~is_broken).sum() // 2]
         self.sizes = self._cropped(lengths)
-        selected = where.select(lambda: labels_of(files.names()))
-        super().__init__(files, self._long_enough(lengths, selected, where.address))
+        self._keep(self._long_enough(lengths))
         self._warn_of_ruinous_cropping(lengths if self.ids is None else lengths[self.ids])
 
-    def decode(self, index: int) -> np.ndarray:
-        try:
-            waveform, rate, stated = decoding.decode(self.files.source(index))
-        except FileNotFoundError:
-            if self._manifest is None:
-                raise self.changed(index) from None
-            self.files.index.discard()  # It may hold a guess at the rate of missing files.
-            raise SampleError(
-                f"{self.address(index)} does not exist, but {self._manifest} lists it. "
-                "If the files have moved, mend the root folder on its first line."
-            ) from None
-        frames = int(self.files.index["headers"][index, 0])
+    def decode(self, index: int, source: str | BinaryIO) -> np.ndarray:
+        waveform, rate, stated = decoding.decode(source)
+        frames = int(self.headers[index, 0])
         if frames not in (len(waveform), stated):
-            if self._manifest is None:
+            if not isinstance(self.files, ManifestList):
                 raise self.changed(index)
             raise SampleError(
-                f"{self.address(index)} has {len(waveform)} frames, but {self._manifest} says "
+                f"{self.address(index)} has {len(waveform)} frames, but {self.files.manifest} says "
                 f"{frames}. Mend the manifest, which counts frames at the file's own rate."
             )
         return decoding.resample(waveform, rate, self.cfg.sample_rate)
 
+    def explain(self, index: int, error: Exception) -> Exception:
+        if not isinstance(error, FileNotFoundError) or not isinstance(self.files, ManifestList):
+            return super().explain(index, error)
+        self.files.index.discard()  # It may hold a guess at the rate of missing files.
+        return SampleError(
+            f"{self.address(index)} does not exist, but {self.files.manifest} lists it. "
+            "If the files have moved, set root to their folder."
+        )
+
     def transform(self, loaded: list[np.ndarray], draw: Draw) -> dict[str, Any]:
+        if self._own_transform:
+            changed = self._own_transform.apply(map(np.array, loaded), draw, self.address)
+            loaded = list(map(_as_waveform, changed))
         available = np.array([len(waveform) for waveform in loaded])
         # Never more than was planned, or the batch could go over max_tokens.
         lengths = np.minimum(available, self._cropped(self._lengths(draw.ids)))
@@ -127,11 +133,17 @@ class AudioDataset(FileDataset):
         if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
             frames = count_frames(lengths, masks.feature_encoder_spec)
             net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
-        return {"net_input": net_input, "ntokens": lengths.sum()}
+        return {"net_input": net_input, "ntokens": lengths.sum(), **self.targets(draw.ids)}
+
+    def _indexers(self) -> Mapping[str, Callable[[Split], FileList]]:
+        cfg = self.cfg
+        return {
+            ".tsv": lambda at: index_manifest(at.storage, at.address, cfg.root, cfg.sample_rate)
+        }
 
     def _lengths(self, ids: np.ndarray | slice) -> np.ndarray:
-        frames, rates = self.files.index["headers"][ids].T
-        return decoding.resampled_length(frames, rates, self.cfg.sample_rate)
+        frames, rates = self.headers[ids].T
+        return decoding.resampled_length(frames, np.maximum(rates, 1), self.cfg.sample_rate)
 
     def _cropped(self, lengths: np.ndarray) -> np.ndarray:
         most = self.cfg.max_sample_size
@@ -147,12 +159,11 @@ class AudioDataset(FileDataset):
                 *(self.address(place if self.ids is None else self.ids[place]), lengths[place]),
             )
 
-    def _long_enough(
-        self, lengths: np.ndarray, selected: np.ndarray | None, address: str
-    ) -> np.ndarray:
-        least = max(self.cfg.min_sample_size, 1)
-        kept = lengths >= least if selected is None else selected & (lengths >= least)
-        before = len(lengths) if selected is None else int(selected.sum())
+    def _long_enough(self, lengths: np.ndarray) -> np.ndarray:
+        least, address, before = max(self.cfg.min_sample_size, 1), self.files.root, len(self)
+        kept = lengths >= least
+        if self.ids is not None:
+            kept &= np.isin(np.arange(len(kept)), self.ids, kind="table")
         if not kept.any():
             raise DataError(
                 f"{address}: all {before} files are under min_sample_size ({least}). Lower it."
@@ -163,6 +174,13 @@ class AudioDataset(FileDataset):
                 *(address, short, before, least),
             )
         return kept
+
+
+def _as_waveform(value: Any) -> np.ndarray:
+    waveform = np.asarray(value, np.float32)
+    if waveform.ndim != 1 or not len(waveform):
+        raise ConfigError(f"transform gave the shape {waveform.shape}. Return one row of samples.")
+    return waveform
 
 
 def _normalize(source: np.ndarray, lengths: np.ndarray, padding: np.ndarray | None) -> None:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.encodings import read_text
-from taskdata.errors import DataError
-from taskdata.modalities.audio.decoding import probe
-from taskdata.storage.base import Storage, absolute, child, is_absolute, storage_for
-from taskdata.storage.file_list import FileList, address_below, source_at
-from taskdata.storage.folders import in_threads, unreadable
-from taskdata.storage.index_cache import cached_index
+from taskdata.errors import DataError, hide_secrets
+from taskdata.modalities.audio.decoding import EXTENSIONS, probe
+from taskdata.storage.addresses import absolute, below, child, is_absolute
+from taskdata.storage.base import Span, Storage
+from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, with_progress
+from taskdata.storage.file_list import FileList
+from taskdata.storage.index_cache import Index, cached_index
+from taskdata.storage.ranged_file import ranged_file
+from taskdata.storage.store import Store
+from taskdata.storage.threads import in_threads
 
 # A manifest gives no sample rates. If this many files agree on one, all are taken to have it.
 RATES_SAMPLED = 256
@@ -26,6 +31,8 @@ _FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
 _LOOSE_ROW = re.compile(rf"(.*?[^\s,;])[ \t,;]+[\"']?({_FRAMES})[\"']?")
 _HEADER_ROW = re.compile(r"[\"']?[^\W\d][\w ]*[\"']?[\t,;] *[\"']?[^\W\d][\w ]*[\"']?")
 _SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ")
+_SLICE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
+_LOCAL_THREADS = 4
 _TAB, _LINE_FEED = 9, 10
 
 
@@ -40,17 +47,45 @@ class Manifest(NamedTuple):
         return os.fsdecode(self.names[self.name_starts[row] : self.name_ends[row]].tobytes())
 
 
-def index_manifest(storage: Storage, address: str, default_rate: int) -> FileList:
+class ManifestList(FileList):
+    """Paths, or `archive.zip:offset:length` for a file that is stored uncompressed in a zip."""
+
+    def __init__(self, store: Store, manifest: str, index: Index) -> None:
+        super().__init__(store, store.root, index)
+        self.manifest = manifest
+
+    def span(self, number: int) -> Span:
+        return _span(self.name(number), self.root, self.index.facts["root"])
+
+    def address(self, number: int) -> str:
+        address, start, length, _ = self.span(number)
+        return hide_secrets(address) + ("" if length is None else f":{start}:{length}")
+
+    def local_path(self, number: int) -> str | None:
+        span = self.span(number)
+        return self.store.local_path(span.address) if span.length is None else None
+
+
+def index_manifest(store: Store, address: str, root: str | None, default_rate: int) -> ManifestList:
     """The files that a manifest lists. The index's `headers` has their frames and sample rates."""
-    entry = storage.stat(address)
-    assert entry is not None
+
+    def files_store(stated_root: str, first_name: str) -> Store:
+        own = store.at(root or _resolve_root(store, address, stated_root))
+        # Rows that are whole URLs say themselves which store has them.
+        is_elsewhere = "://" in first_name and not first_name.startswith((own.root, stated_root))
+        return own.at(first_name.partition("?")[0].rpartition("/")[0]) if is_elsewhere else own
 
     def build(draft: Path) -> dict[str, Any]:
-        manifest = read_manifest(storage, address)
-        rates, missing = _sample_rates(manifest, _resolve_root(storage, address, manifest.root))
+        manifest = read_manifest(store, address)
+        rates, missing, broken = _sample_rates(
+            manifest, files_store(manifest.root, manifest.name(0))
+        )
+        is_broken = np.zeros(len(rates), bool)
+        is_broken[broken] = True
         return {
             "root": manifest.root,
             "missing": missing[:RATES_SAMPLED],
+            "is_broken": is_broken,
             "names": manifest.names,
             "name_starts": manifest.name_starts,
             "name_ends": manifest.name_ends,
@@ -58,10 +93,20 @@ def index_manifest(storage: Storage, address: str, default_rate: int) -> FileLis
             "fingerprint": _fingerprint(manifest),
         }
 
-    identity = [storage.identity(address), entry.size, entry.version, default_rate]
-    index = cached_index("manifest", identity, build)
-    root = _resolve_root(storage, address, index.facts["root"])
-    return FileList(storage_for(root), root, index)
+    version, own_root = store.version(store.stat(address)), root and store.at(root).root
+    index = cached_index(
+        "manifest", [store.identity(address), version, own_root, default_rate], build
+    )
+    first_name = FileList(store, "", index).name(0)
+    return ManifestList(files_store(index.facts["root"], first_name), address, index)
+
+
+def _span(name: str, root: str, stated_root: str) -> Span:
+    if is_absolute(name):  # A path that repeats the stated root moves with it.
+        name = name.removeprefix(stated_root.rstrip("/") + "/") if stated_root.strip("/") else name
+    if name[-1].isdigit() and (piece := _SLICE.fullmatch(name)):
+        return Span(below(root, piece[1]), int(piece[2]), int(piece[3]), int(piece[3]))
+    return Span(below(root, name))
 
 
 def read_manifest(storage: Storage, address: str) -> Manifest:
@@ -158,31 +203,45 @@ def _resolve_root(storage: Storage, address: str, root: str) -> str:
     if is_absolute(root):
         return root
     beside = address.rpartition("/")[0] if root == "." else child(address.rpartition("/")[0], root)
-    return beside if storage.is_folder(beside) else absolute(root)
+    return beside if storage.is_remote or storage.is_folder(beside) else absolute(root)
 
 
-def _sample_rates(manifest: Manifest, root: str) -> tuple[np.ndarray, list[int]]:
-    """Each file's rate, or 0, and the rows found missing. Planning can do without their files."""
+def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[int], list[int]]:
+    """Each file's rate, or 0, and the rows found missing and broken. Planning can do without."""
     missing: list[int] = []
-    storage, count = storage_for(root), len(manifest.frames)
+    broken: list[int] = []
+    count, kind = len(manifest.frames), FileKind("audio", EXTENSIONS, probe)
 
     def rate_of(row: int) -> int:
-        address = address_below(root, manifest.name(row))
-        try:
-            return probe(source_at(storage, address))[1]
-        except FileNotFoundError:
+        address, start, length, _ = _span(manifest.name(row), store.root, manifest.root)
+        if (entry := store.stat(address)) is None:
             missing.append(row)
             return 0
-        except Exception as error:
-            raise unreadable(address, error) from error
+        size = max(min(entry.size - start, entry.size if length is None else length), 0)
+
+        def opener() -> BinaryIO:
+            def read(offset: int, wanted: int) -> bytes:
+                return store.fetch_one(Span(address, start + offset, wanted, wanted))
+
+            return ranged_file(read, size, HEAD_BYTES, size)
+
+        path = store.local_path(address) if length is None else None
+        if (header := inspect(kind, address, size, opener, path).header) is None:
+            broken.append(row)
+        return header[1] if header else 0
+
+    def rates_of(rows: Sequence[int]) -> np.ndarray:
+        rates = in_threads(
+            rate_of, rows, store.cfg.concurrency if store.is_remote else _LOCAL_THREADS
+        )
+        return np.fromiter(
+            with_progress(rates, len(rows), "reading sample rates", "file"), np.int64
+        )
 
     sampled = np.linspace(0, count - 1, min(count, RATES_SAMPLED)).astype(int).tolist()
-    rates = set(in_threads(rate_of, sampled, "reading sample rates")) - {0}
-    if len(rates) > 1:
-        found = np.fromiter(in_threads(rate_of, range(count), "reading sample rates"), np.int64)
-    else:
-        found = np.full(count, max(rates, default=0))
-    return found, sorted(set(missing))
+    rates = set(rates_of(sampled).tolist()) - {0}
+    found = rates_of(range(count)) if len(rates) > 1 else np.full(count, max(rates, default=0))
+    return found, sorted(set(missing)), broken
 
 
 def _fingerprint(manifest: Manifest) -> str:

@@ -31,6 +31,11 @@ def random_boxes(sizes: np.ndarray, min_scale: float, draw: Draw) -> np.ndarray:
     return np.hstack([corners, boxes])
 
 
+def least_side(size: tuple[int, int], min_scale: float) -> int:
+    """No random box of an image of this size has a shorter side."""
+    return min(*size, int(math.sqrt(size[0] * size[1] * min_scale / _WIDEST)))
+
+
 def centre_boxes(sizes: np.ndarray) -> np.ndarray:
     sides = np.rint(sizes.min(axis=1, keepdims=True) * _CENTRE_SHARE).astype(np.int64)
     return np.hstack([(sizes - sides) // 2, sides, sides])

@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-import bisect
-import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+from PIL import Image
 
 from taskdata.config.schema import setting
-from taskdata.errors import ConfigError, DataError
+from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Draw
 from taskdata.modalities import Modality
 from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.image import decoding
-from taskdata.modalities.image.crops import centre_boxes, random_boxes
+from taskdata.modalities.image.crops import centre_boxes, least_side, random_boxes
 from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.splits import CorpusConfig, Split, find_split, labels_of
+from taskdata.modalities.own_transform import OwnTransform
 from taskdata.registry import register_dataset
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import index_folder
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -32,9 +28,9 @@ class ImageMaskSettings(MaskSettings):
 
 
 @dataclass
-class ImageConfig(CorpusConfig):
+class ImageConfig(FileConfig):
     data: str | None = setting(
-        None, "A folder with train/, or a plain folder. Its sub-folders are the classes."
+        None, "A folder, with or without train/, or archives or Parquet. Sub-folders are classes."
     )
     input_size: int = setting(224, "The side of the square crops, in pixels.", at_least=1)
     min_crop_scale: float = setting(
@@ -49,6 +45,9 @@ class ImageConfig(CorpusConfig):
     std: tuple[float, float, float] = setting(
         (0.229, 0.224, 0.225), "What they are then divided by.", above=0
     )
+    transform: str | None = setting(
+        None, "Your own module:function, from a PIL image to one or to a tensor, instead of crops."
+    )
     precompute_mask_config: ImageMaskSettings | None = setting(
         None, "Draw masks in the loader. Keys left out, or all with {}, are the model's."
     )
@@ -57,43 +56,57 @@ class ImageConfig(CorpusConfig):
 @register_dataset("image", dataclass=ImageConfig)
 class ImageDataset(FileDataset):
     mode = Modality.IMAGE
+    extensions = decoding.EXTENSIONS
+    class_folders = True
+    probe = staticmethod(decoding.probe)
 
     def __init__(self, cfg: ImageConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
-        self.cfg = cfg
         if (masks := cfg.precompute_mask_config) and masks.patch_size:
             self._grid = patch_grid(cfg.input_size, masks.patch_size)
-        where = find_split(cfg, split, [])
-        where.voice_doubts()
-        files = _index(where)
-        super().__init__(files, where.select(lambda: labels_of(files.names())))
-
-        # Classes are numbered as in the train split, even if this one lacks some.
-        train = find_split(cfg, cfg.train_split, [])
-        own = _class_starts(files)
-        known = own if train.address == where.address else _class_starts(_index(train))
-        #: The names of the classes, in the order of their labels.
-        self.classes = sorted(known) + sorted(own.keys() - known.keys()) if own else []
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        self._starts = np.array(list(own.values()))
-        self._labels = np.array([numbers[name] for name in own], np.int64)
+        self._own_transform = cfg.transform and OwnTransform(cfg.transform)
+        self.uses_global_generators = bool(cfg.transform)
+        super().__init__(cfg, split)
 
     def encoder_settings(self) -> dict[str, Any]:
         return {"input_size": self.cfg.input_size}
 
-    def decode(self, index: int) -> Picture:
-        width, height, orientation = self.files.index["headers"][index].tolist()
-        if orientation:
-            data = self.files.storage.read(self.address(index))
-            if len(data) != self.files.index["bytes"][index]:
+    def decode(self, index: int, source: str | BinaryIO) -> Picture:
+        width, height, orientation = self.headers[index].tolist()
+        if orientation and not self._own_transform:
+            with open(source, "rb", buffering=0) if isinstance(source, str) else source as file:
+                data = file.read()
+            if len(data) != self.files.size(index):
                 raise self.changed(index)
             return Jpeg(data, (width, height), orientation)
-        picture = Pixels(decoding.decode(self.files.source(index)))
+        picture = Pixels(decoding.decode(source))
         if sorted(picture.size) != sorted((width, height)):
             raise self.changed(index)
         return picture
 
+    def load_for_echoes(self, draw: Draw) -> list[Picture]:
+        """Decodes each JPEG now, at the scale that the smallest of its crops could need."""
+        pictures, cfg = iter(self.load(draw.ids)), self.cfg
+
+        def decode_next(index: int) -> Picture:
+            picture = next(pictures)
+            return picture.decoded(least_side(picture.size, cfg.min_crop_scale), cfg.input_size)
+
+        return self.each_file(draw.ids, decode_next)
+
     def transform(self, loaded: list[Picture], draw: Draw) -> dict[str, Any]:
+        net_input = {
+            "source": self._own(loaded, draw) if self._own_transform else self._crops(loaded, draw)
+        }
+        if masks := self.cfg.precompute_mask_config:
+            patches = self._grid[0] * self._grid[1]
+            lengths = np.full(len(loaded), patches)
+            net_input["precomputed_mask"] = draw_masks(
+                draw.keys, lengths, patches, masks, self._grid
+            )
+        return {"net_input": net_input, **self.targets(draw.ids)}
+
+    def _crops(self, loaded: list[Picture], draw: Draw) -> np.ndarray:
         cfg, count = self.cfg, len(loaded)
         sizes = np.array([picture.size for picture in loaded])
         if draw.training:
@@ -110,17 +123,30 @@ class ImageDataset(FileDataset):
             row[:] = (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
 
         self.each_file(draw.ids, fill_next_row)
+        return self._normalised(crops)
+
+    def _own(self, loaded: list[Any], draw: Draw) -> np.ndarray:
+        """The user's transform. An image that it gives is normalised, and a tensor is not."""
+        assert self._own_transform
+        images = (Image.fromarray(picture.pixels) for picture in loaded)
+        rows, shape = [], (3, self.cfg.input_size, self.cfg.input_size)
+        for value in self._own_transform.apply(images, draw, self.address):
+            if isinstance(value, Image.Image):
+                value = self._normalised(np.asarray(value.convert("RGB")).transpose(2, 0, 1))
+            rows.append(np.asarray(value, np.float32))
+            if rows[-1].shape != shape:
+                raise ConfigError(
+                    f"transform gave the shape {rows[-1].shape}, and input_size asks for {shape}. "
+                    "Change one of them."
+                )
+        return np.stack(rows)
+
+    def _normalised(self, pixels: np.ndarray) -> np.ndarray:
+        cfg = self.cfg
         mean, std = (np.array(values, np.float32)[:, None, None] for values in (cfg.mean, cfg.std))
-        source = np.multiply(crops, 1 / (255 * std), dtype=np.float32)
+        source = np.multiply(pixels, 1 / (255 * std), dtype=np.float32)
         source -= mean / std
-        batch: dict[str, Any] = {"net_input": {"source": source}}
-        if masks := cfg.precompute_mask_config:
-            patches = self._grid[0] * self._grid[1]
-            drawn = draw_masks(draw.keys, np.full(count, patches), patches, masks, self._grid)
-            batch["net_input"]["precomputed_mask"] = drawn
-        if self.classes:
-            batch["target"] = self._labels[self._starts.searchsorted(draw.ids, "right") - 1]
-        return batch
+        return source
 
 
 def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:
@@ -130,26 +156,3 @@ def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:
             "least twice it. Change it, or model.modalities.image.patch_size."
         )
     return input_size // patch_size, input_size // patch_size
-
-
-def _index(where: Split) -> FileList:
-    if not where.is_folder:
-        raise DataError(f"{where.address} is a file. Point data at a folder of images.")
-    return index_folder(where.storage, where.address, "image", decoding.EXTENSIONS, decoding.probe)
-
-
-def _class_starts(files: FileList) -> dict[str, int]:
-    """The first id in each class folder, or nothing unless every file is in one."""
-    starts, start = {}, 0
-    while start < len(files):
-        folder, slash, _ = files.name(start).partition("/")
-        if not slash:
-            if len(files.index.facts["folders"]) > 1:
-                logger.warning(
-                    "%s is in no class folder, so there are no labels", files.address(start)
-                )
-            return {}
-        starts[folder] = start
-        # Files are in order of path, so each folder is one run. "0" comes right after "/".
-        start = bisect.bisect_left(range(len(files)), f"{folder}0", start, key=files.name)
-    return starts

@@ -19,16 +19,26 @@ _LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead 
 
 @dataclass(frozen=True)
 class Pixels:
+    """Crops are drawn on the image as it is stored, and turned upright when they are small."""
+
     pixels: np.ndarray
+    #: The image's own size, if the pixels have only one `shrink`th of each side.
+    full_size: tuple[int, int] | None = None
+    shrink: int = 1
+    orientation: int = 1
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.pixels.shape[1], self.pixels.shape[0]
+        return self.full_size or (self.pixels.shape[1], self.pixels.shape[0])
+
+    def decoded(self, least_side: int, side: int) -> Pixels:
+        return self
 
     def crop(self, box: Sequence[int], side: int) -> np.ndarray:
         """The box (left, top, width, height), resized to (side, side, 3)."""
-        left, top, width, height = box
-        return _resize(self.pixels[top : top + height, left : left + width], side)
+        left, top, width, height = (edge // self.shrink for edge in box)
+        resized = _resize(self.pixels[top : top + height, left : left + width], side)
+        return _upright(resized, self.orientation)
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,13 @@ class Jpeg:
     """Stays encoded until its crop is known: a large crop needs only a fraction of the pixels."""
 
     data: bytes
-    size: tuple[int, int]  # As stored. Crops are drawn there, and turned upright when small.
+    size: tuple[int, int]
     orientation: int
 
-    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
+    def decoded(self, least_side: int, side: int) -> Pixels:
+        """As few pixels as leave `side` of them to a box whose shorter side is `least_side`."""
         shrink = next(
-            factor for factor in (8, 4, 2, 1) if factor == 1 or min(box[2:]) >= side * factor
+            factor for factor in (8, 4, 2, 1) if factor == 1 or least_side >= side * factor
         )
         width, height = (-(-length // shrink) for length in self.size)
         try:
@@ -55,9 +66,10 @@ class Jpeg:
         else:
             if pixels.shape[:2] != (height, width):  # Too few pixels to tell the scales apart.
                 pixels, shrink = simplejpeg.decode_jpeg(self.data), 1
-        return _upright(
-            Pixels(pixels).crop([edge // shrink for edge in box], side), self.orientation
-        )
+        return Pixels(pixels, self.size, shrink, self.orientation)
+
+    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
+        return self.decoded(min(box[2:]), side).crop(box, side)
 
 
 Picture = Pixels | Jpeg

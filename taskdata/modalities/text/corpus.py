@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import BinaryIO
 
 from taskdata.config.schema import setting
@@ -20,7 +20,10 @@ from taskdata.modalities.text.raw import binarise, count_dictionary
 from taskdata.modalities.text.shards import split_shards
 from taskdata.modalities.text.sources import EXTENSIONS, TextFiles, TextSource
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
-from taskdata.storage.base import Entry, Storage, absolute, child, is_absolute, storage_for
+from taskdata.storage.addresses import child, is_absolute
+from taskdata.storage.base import Entry
+from taskdata.storage.local_copy import local_copy
+from taskdata.storage.store import Store, open_storage
 
 _SUFFIXES = (".idx", *(extension + packed for extension in EXTENSIONS for packed in ("", ".gz")))
 _LONGEST_DICTIONARY_LINE = 1 << 20
@@ -57,7 +60,7 @@ def find_text(cfg: TextCorpusConfig, split: str) -> list[Split]:
     found, missing = [], []
     for shard in _shards(cfg):
         try:
-            found.append(find_split(replace(cfg, data=shard), split, _SUFFIXES))
+            found.append(find_split(cfg, split, _SUFFIXES, shard))
         except MissingSplitError as error:
             missing.append(error)
     if not found:
@@ -107,54 +110,55 @@ def _is_binarised(where: Split) -> bool:
 
 def _mapped(where: Split) -> list[tuple[str, TokenFile]]:
     """`train1.idx` and so on continue `train.idx`."""
-    prefix = where.storage.local_path(where.address.removesuffix(".idx"))
-    if prefix is None:
-        raise DataError(f"{where.address}: binarised text is memory-mapped. Copy it to a disk.")
-    numbered = (f"{prefix}{number or ''}" for number in itertools.count())
-    parts = itertools.takewhile(lambda part: where.storage.is_file(f"{part}.idx"), numbered)
-    return [(f"{part}.bin", TokenFile(part)) for part in parts]
+    store, stem = where.storage, where.address.removesuffix(".idx")
+    numbered = (f"{stem}{number or ''}" for number in itertools.count())
+    return [
+        (f"{part}.bin", TokenFile(local_copy(store, part, [".bin", ".idx"])))
+        for part in itertools.takewhile(lambda part: store.is_file(f"{part}.idx"), numbered)
+    ]
 
 
-def _shards(cfg: TextCorpusConfig) -> list[str]:
-    shards = split_shards(cfg.data or "", lambda path: _stat(cfg, absolute(path)) is not None)
+def _shards(cfg: TextCorpusConfig) -> list[Store]:
+    shards = split_shards(cfg.data or "", lambda path: _stat(_open(cfg, path)) is not None)
     if not shards:
         raise ConfigError("data is not set. Point it at the files.")
-    return [absolute(shard) for shard in shards]
+    return [_open(cfg, shard) for shard in shards]
 
 
 def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
     """The one that the config names, or else the `dict.txt` in the data's folders."""
     if cfg.dictionary:
-        return _read(cfg, absolute(cfg.dictionary), _dictionary_in)
+        return _read(_open(cfg, cfg.dictionary), _dictionary_in)
     chosen, origin = (
         (_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
     )
     for shard in _shards(cfg):
-        address = child(shard, DICTIONARY_FILE)
-        if _stat(cfg, address) is None:
+        entry = _stat(shard)
+        if (entry and not entry.is_folder) or _stat(shard, DICTIONARY_FILE) is None:
             continue
         if chosen is None:
-            chosen, origin = _read(cfg, address, _dictionary_in), address
-        elif _stat(cfg, child(shard, f"{cfg.train_split}.idx")):
-            own = _read(cfg, address, _dictionary_in)
+            chosen, origin = (
+                _read(shard, _dictionary_in, DICTIONARY_FILE),
+                child(shard.root, DICTIONARY_FILE),
+            )
+        elif _stat(shard, f"{cfg.train_split}.idx"):
+            own = _read(shard, _dictionary_in, DICTIONARY_FILE)
             # RoBERTa's dict.txt spells its tokens as numbers, so only the sizes can be compared.
             if len(own) != len(chosen) if cfg.tokenizer else own.symbols != chosen.symbols:
                 raise DataError(
-                    f"{shard} was binarised with its own {DICTIONARY_FILE} ({len(own):,} tokens), "
-                    f"which differs from {origin} ({len(chosen):,}). Binarise it with that one."
+                    f"{shard.root} was binarised with its own {DICTIONARY_FILE} ({len(own):,} "
+                    f"tokens), which differs from {origin} ({len(chosen):,}). Binarise it with "
+                    "that one."
                 )
     return chosen
 
 
 def _tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
-    address = absolute(name)
-    entry = _stat(cfg, address)
+    entry = _stat(store := _open(cfg, name))
     is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
     if entry is None and not is_path:
         return fetch_tokenizer(name)
-    if entry and entry.is_folder:
-        address = child(address, TOKENIZER_FILE)
-    return _read(cfg, address, _tokenizer_in)
+    return _read(store, _tokenizer_in, TOKENIZER_FILE if entry and entry.is_folder else "")
 
 
 def _dictionary_in(file: BinaryIO, name: str) -> Dictionary:
@@ -165,24 +169,24 @@ def _tokenizer_in(file: BinaryIO, name: str) -> Dictionary:
     return parse_tokenizer("".join(read_text(file, name)), name)
 
 
-def _read(
-    cfg: TextCorpusConfig, address: str, parse: Callable[[BinaryIO, str], Dictionary]
-) -> Dictionary:
+def _read(store: Store, parse: Callable[[BinaryIO, str], Dictionary], name: str = "") -> Dictionary:
+    address = child(store.root, name) if name else store.root
     try:
-        with _storage(cfg, address).open(address) as file:
+        with store.open(address) as file:
             return parse(file, address)
     except OSError as error:
         raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
 
 
-def _stat(cfg: TextCorpusConfig, address: str) -> Entry | None:
+def _stat(store: Store, name: str = "") -> Entry | None:
+    address = child(store.root, name) if name else store.root
     try:
-        return _storage(cfg, address).stat(address)
+        return store.stat(address)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:  # Many shards, tried as one name.
             return None
         raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
 
 
-def _storage(cfg: TextCorpusConfig, address: str) -> Storage:
-    return storage_for(address)
+def _open(cfg: TextCorpusConfig, address: str) -> Store:
+    return open_storage(address, cfg.storage)

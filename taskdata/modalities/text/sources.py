@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Protocol
@@ -13,10 +12,9 @@ from taskdata.modalities.splits import Split
 from taskdata.modalities.text.compression import unpacked
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.records import read_csv, read_json_lines
-from taskdata.storage.base import Entry, child
-from taskdata.storage.folders import extension_of, list_folder, require_files
-
-logger = logging.getLogger(__name__)
+from taskdata.storage.addresses import child, extension_of
+from taskdata.storage.base import Entry
+from taskdata.storage.folders import list_folder, report_passed_over, require_files
 
 #: By extension: from a seekable or gunzipped file, its name and a column, to that column's texts.
 RECORD_READERS: dict[str, Callable[[BinaryIO, str, str], Iterator[str]]] = {
@@ -105,10 +103,8 @@ def _files_below(where: Split) -> dict[str, Entry]:
     listing.other_files.extend(file.name for file in set(listing.files) - set(texts))
     listing.files[:] = texts
     require_files(listing, where.address, "text", EXTENSIONS)
-    if others := [name for name in listing.other_files if name != DICTIONARY_FILE]:
-        logger.info(
-            "%s: passed over %d other files, such as %s", where.address, len(others), min(others)
-        )
+    others = [name for name in listing.other_files if name != DICTIONARY_FILE]
+    report_passed_over(where.address, len(others), min(others, default=""))
     return {child(where.address, file.name): file for file in texts}
 
 

@@ -1,0 +1,54 @@
+"""Keeps keys and signed queries out of every config that is printed or saved."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from taskdata.config.sources import leaves
+from taskdata.errors import HIDDEN, hide_secrets
+
+# Any option could be a secret, so only those that are known not to be are shown.
+_HARMLESS = frozenset(
+    {"addressing_style", "endpoint_url", "host", "port", "profile", "project", "region_name"}
+    | {"signature_version", "verify"}
+)
+_FROM_ENVIRONMENT = re.compile(r"\$\{oc\.env:\w+\}")
+_SECRET_NAME = re.compile("key|secret|token|pass|auth|user", re.IGNORECASE)
+
+
+def public_yaml(cfg: DictConfig) -> str:
+    """The config with its interpolations resolved, but for those that fetch a secret."""
+    resolved, written = (
+        OmegaConf.to_container(cfg, resolve=resolve, enum_to_str=True) for resolve in (True, False)
+    )
+    return OmegaConf.to_yaml(_public(resolved, written, ()))
+
+
+def secret_values(options: Mapping[str, Any]) -> list[str]:
+    """Those that are long enough to be looked for in other people's messages."""
+    found = (str(v) for key, v in leaves(options) if _is_secret(key.rpartition(".")[2], v))
+    return [value for value in found if len(value) > 3]
+
+
+def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
+    if isinstance(value, dict):
+        own = written if isinstance(written, dict) else {}
+        return {key: _public(entry, own.get(key), (*path, key)) for key, entry in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_public(entry, None, path) for entry in value]
+    is_option = ("storage", "options") in itertools.pairwise(path)
+    shown = hide_secrets(value) if isinstance(value, str) else value
+    if is_option and _is_secret(str(path[-1]), value):
+        shown = HIDDEN
+    return written if shown != value and _FROM_ENVIRONMENT.fullmatch(str(written)) else shown
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or name in _HARMLESS:
+        return False
+    return not isinstance(value, (int, float)) or bool(_SECRET_NAME.search(name))

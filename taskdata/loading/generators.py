@@ -1,0 +1,34 @@
+"""Lends the global random generators to users' code, seeded from a sample's key."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+_in_use = threading.RLock()
+
+
+def seed_generators(key: int) -> None:
+    import torch
+
+    random.seed(key)
+    np.random.seed(key >> 32)
+    torch.default_generator.manual_seed(key)
+
+
+@contextmanager
+def generators_borrowed() -> Iterator[None]:
+    import torch
+
+    with _in_use:
+        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            torch.default_generator.set_state(saved[2])

@@ -1,0 +1,125 @@
+"""Loads a split into memory that all ranks and workers of a node share."""
+
+from __future__ import annotations
+
+import io
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any, BinaryIO
+
+import numpy as np
+from tqdm import tqdm
+
+from taskdata import keys
+from taskdata.errors import DataError, SampleError, TaskdataError, summarise
+from taskdata.storage.node_memory import SharedFile, free_bytes, shared_file
+from taskdata.storage.threads import in_threads
+
+_SHARE_OF_FREE_MEMORY = 0.9
+_SAMPLES_WEIGHED = 32
+_BYTES_BETWEEN_CHECKS = 1 << 28
+
+
+class Preloaded(Sequence[Any]):
+    """Each item is a fresh copy, so that no caller can change what is held."""
+
+    def __init__(self, file: SharedFile, count: int) -> None:
+        self._file = file
+        self._bounds = file.data[: 8 * (count + 1)].cast("q")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Preloaded, (self._file, len(self))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        index = range(len(self))[operator.index(index)]
+        # Only this user's own live processes can have written these bytes.
+        return pickle.loads(self._file.data[self._bounds[index] : self._bounds[index + 1]])
+
+
+def preload(
+    load: Callable[[int], Any],
+    count: int,
+    *,
+    key: str,
+    name: str = "",
+    threads: int = 16,
+    total_bytes: int | None = None,
+) -> Sequence[Any]:
+    """`load(0)` to `load(count - 1)`, held once for all of a node's processes that give one `key`.
+
+    `key` must tell this data from any other, as its address and split do. `name` labels the
+    progress bar. Data that will not fit is refused: by `total_bytes`, or else by a few samples.
+    """
+    name = name or key
+
+    def packed(index: int) -> bytes:
+        try:
+            stream = io.BytesIO()
+            _Packer(stream, pickle.HIGHEST_PROTOCOL).dump(load(index))
+            return stream.getvalue()
+        except TaskdataError:
+            raise
+        except Exception as error:
+            raise SampleError(f"Preloading {name}, sample {index}: {summarise(error)}") from error
+
+    def fill(file: BinaryIO) -> None:
+        weighed: dict[int, bytes] = {}
+        expected = total_bytes
+        if expected is None:
+            spread = sorted(
+                {count * n // _SAMPLES_WEIGHED for n in range(_SAMPLES_WEIGHED) if count}
+            )
+            weighed = dict(zip(spread, in_threads(packed, spread, threads), strict=True))
+            expected = sum(map(len, weighed.values())) * count // max(len(spread), 1)
+        _require_room(name, expected)
+        bounds = np.empty(count + 1, np.int64)
+        bounds[0] = checked = file.seek(bounds.nbytes)
+        items = in_threads(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
+        with closing(items), tqdm(desc=f"preloading {name}", total=count, unit="sample") as bar:  # type: ignore[type-var]
+            for done, item in enumerate(items, 1):
+                bounds[done] = end = bounds[done - 1] + file.write(item)
+                bar.update()
+                if end - checked > _BYTES_BETWEEN_CHECKS:  # The estimate may have been too low.
+                    checked = end
+                    _require_room(
+                        name, min(int(end) // done * (count - done), 4 * _BYTES_BETWEEN_CHECKS), end
+                    )
+        file.seek(0)
+        file.write(bounds.data)
+
+    return Preloaded(shared_file(keys.digest(key, str(count), letters=32), fill), count)
+
+
+def _require_room(name: str, more: int, held: int = 0) -> None:
+    if more > (free := free_bytes()) * _SHARE_OF_FREE_MEMORY:
+        raise DataError(
+            f"Preloading {name} would take {(held + more) / 1e9:,.2f} GB or more, and "
+            f"{(held + free) / 1e9:,.2f} GB of memory is free. Turn preload off, or use "
+            "storage.disk_cache."
+        )
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A tensor as an array: torch would pickle all of the storage that it is a view of."""
+        if type(value).__name__ != "Tensor" or type(value).__module__ != "torch":
+            return NotImplemented
+        import torch
+
+        flat = value.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, value.shape)
+
+
+def _tensor(data: np.ndarray, dtype: Any, shape: Sequence[int]) -> Any:
+    import torch
+
+    return (
+        torch.from_numpy(data).view(dtype).reshape(shape)
+        if data.size
+        else torch.empty(shape, dtype=dtype)
+    )

@@ -1,0 +1,131 @@
+"""Samples in zip files and WebDataset's tar shards, read where they lie."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from taskdata.errors import DataError
+from taskdata.storage.addresses import extension_of
+from taskdata.storage.base import Entry, Span
+from taskdata.storage.caches import Part, Piece
+from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, inspection_columns
+from taskdata.storage.folders import is_litter
+from taskdata.storage.members import NO_CHECKSUM, Member, tar_members, unpack, zip_members
+from taskdata.storage.ranged_file import ranged_file
+from taskdata.storage.shards import Scan, ShardedList
+from taskdata.storage.store import Store
+
+_PIECE_BYTES = 1 << 23
+_RUNS_KEPT = 256
+_MAX_LABEL_BYTES = 1024
+_WHERE = ("offset", "stored", "method", "crc")
+
+
+class ArchiveList(ShardedList):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._runs: dict[tuple[int, int], np.ndarray] = {}
+
+    @staticmethod
+    def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
+        if any(columns):
+            raise DataError(f"{shard.name} has no columns. Remove column and label_column.")
+        read_members = zip_members if extension_of(shard.name) == ".zip" else tar_members
+        found, labels, others = {}, {}, []
+        with store.open_sized(shard.name, shard.size) as file:
+            for member in read_members(file, shard.name, shard.size):
+                name, opener = member.name, partial(_open_member, file, member)
+                if any(map(is_litter, name.split("/"))):
+                    continue
+                if extension_of(name) in kind.extensions:
+                    # Of two files with one name the later counts, as when they are unpacked.
+                    found[name] = member, inspect(kind, f"{shard.name}/{name}", member.size, opener)
+                elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
+                    labels[_key_of(name)] = opener().read().decode(errors="replace").strip()
+                else:
+                    others.append(name)
+        names = sorted(found)
+        members = [found[name][0] for name in names]
+        arrays = inspection_columns(found[name][1] for name in names)
+        arrays.update({c: np.array([getattr(m, c) for m in members], np.int64) for c in _WHERE})
+        arrays["place"] = arrays["offset"].argsort(kind="stable").argsort()
+        own_labels = [labels.get(_key_of(name)) for name in names]
+        return Scan(names, arrays, own_labels, others)
+
+    def address(self, number: int) -> str:
+        wrapper = self.index.facts["folder"]
+        return f"{self.shard_of(number).name}/{wrapper}{self.name(number)}"
+
+    def span(self, number: int) -> Span:
+        stored = int(self.index["stored"][number])
+        return Span(self.shard_of(number).name, int(self.index["offset"][number]), stored, stored)
+
+    def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
+        store = self.store
+        if store.caches.are_on:
+            stored = store.caches.read([self._part(number) for number in numbers], store.fetch)
+        else:
+            stored = list(store.fetch([self.span(number) for number in numbers]))
+        return [self._unpacked(number, data) for number, data in zip(numbers, stored, strict=True)]
+
+    def _unpacked(self, number: int, stored: bytes | Exception) -> bytes | Exception:
+        if isinstance(stored, Exception):
+            raise self.lost_shard(number, stored)
+        how = (int(self.index[column][number]) for column in ("bytes", "method", "crc"))
+        try:
+            return unpack(stored, *how)
+        except DataError as error:
+            return error
+
+    def _part(self, number: int) -> Part:
+        """With a disk to keep them on, a sample's neighbours come in the same request."""
+        store, shard, span = self.store, self.shard_of(number), self.span(number)
+        start, end = span.start, span.start + int(self.index["stored"][number])
+        if store.caches.disk and not store.backend.has_ranges:
+            start, end = 0, shard.size
+        elif store.caches.disk and self.run_length > 1:
+            start, end = self._pieces_of_run(number)[number % self.run_length].tolist()
+        whole = Span(shard.name, start, end - start, end - start)
+        piece = Piece(store.cache_key(whole, store.version(shard)), whole, whole != span)
+        return piece, span.start - start, span.length
+
+    def _pieces_of_run(self, number: int) -> np.ndarray:
+        """For each sample of a run, the bytes that it shares with those stored next to it."""
+        first = number - number % self.run_length
+        if (pieces := self._runs.get((first, self.run_length))) is None:
+            columns = ("shard", "place", "offset", "stored")
+            rows = np.stack([self.index[name][first : first + self.run_length] for name in columns])
+            order = np.lexsort(rows[1::-1])
+            shards, places, offsets, stored = rows[:, order]
+            steps = np.diff([shards, places - np.arange(len(order)), offsets // _PIECE_BYTES])
+            is_first = np.concatenate([[True], steps.any(axis=0)])
+            firsts = np.flatnonzero(is_first)
+            bounds = np.column_stack(
+                [offsets[firsts], np.maximum.reduceat(offsets + stored, firsts)]
+            )
+            pieces = bounds[is_first.cumsum() - 1][order.argsort()]
+            if len(self._runs) > _RUNS_KEPT:
+                self._runs.clear()
+            self._runs[first, self.run_length] = pieces
+        return pieces
+
+
+def _open_member(archive: BinaryIO, member: Member) -> BinaryIO:
+    def read(start: int, length: int) -> bytes:
+        archive.seek(member.offset + start)
+        return archive.read(length)
+
+    if member.method:
+        return io.BytesIO(unpack(read(0, member.stored), member.size, member.method, NO_CHECKSUM))
+    return ranged_file(read, member.stored, HEAD_BYTES, _PIECE_BYTES)
+
+
+def _key_of(name: str) -> str:
+    """WebDataset's name for a sample: its files differ only after the first dot."""
+    folder, slash, own = name.rpartition("/")
+    return folder + slash + own.partition(".")[0]

@@ -1,0 +1,83 @@
+"""Reads through the node's disk cache, then memcached, and only then from the source."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from taskdata.config.groups import StorageConfig
+from taskdata.storage.base import Span
+from taskdata.storage.disk_cache import DiskCache
+from taskdata.storage.memcached import Memcached
+
+# Pieces can be large, and each is locked and in memory while it is fetched.
+_SHARED_PIECES_AT_ONCE = 8
+
+
+class Piece(NamedTuple):
+    """What is fetched and cached as one. Its key changes whenever its source does."""
+
+    key: str
+    span: Span
+    #: It holds several samples, so that other threads and ranks may want it at the same time.
+    is_shared: bool = False
+
+
+#: `length` bytes of a piece from `start`, or all that follow.
+Part = tuple[Piece, int, int | None]
+Fetch = Callable[[Sequence[Span]], Sequence[bytes | Exception]]
+
+
+class Caches:
+    def __init__(self, cfg: StorageConfig) -> None:
+        self.disk = cfg.disk_cache and DiskCache(cfg.disk_cache.dir, cfg.disk_cache.max_bytes)
+        self.memcached = cfg.memcached and Memcached(cfg.memcached.servers)
+        self.are_on = bool(self.disk or self.memcached)
+
+    def read(self, parts: Sequence[Part], fetch: Fetch) -> list[bytes | Exception]:
+        found: dict[int, bytes | Exception] = {}
+        wanted: dict[Piece, list[int]] = defaultdict(list)
+
+        def is_on_disk(number: int) -> bool:
+            piece, start, length = parts[number]
+            data = self.disk.get(piece.key, start, length) if self.disk else None
+            if data is not None:
+                found[number] = data
+            return data is not None
+
+        for number, (piece, _, _) in enumerate(parts):
+            if piece in wanted or not is_on_disk(number):
+                wanted[piece].append(number)
+        shared = [piece for piece in wanted if piece.is_shared]
+        starts = range(0, len(shared), _SHARED_PIECES_AT_ONCE)
+        rounds = [shared[start : start + _SHARED_PIECES_AT_ONCE] for start in starts]
+        for pieces in filter(None, [[piece for piece in wanted if not piece.is_shared], *rounds]):
+            claims = self.disk and pieces[0].is_shared and self.disk.claimed(p.key for p in pieces)
+            with claims or nullcontext():
+                if claims:  # Whoever had them before us may have fetched them.
+                    pieces = [p for p in pieces if not all(map(is_on_disk, wanted[p]))]
+                for piece, data in self._bring(pieces, fetch).items():
+                    for number in wanted[piece]:
+                        _, start, length = parts[number]
+                        end = None if length is None else start + length
+                        found[number] = data if isinstance(data, Exception) else data[start:end]
+        return [found[number] for number in range(len(parts))]
+
+    def _bring(self, pieces: Sequence[Piece], fetch: Fetch) -> dict[Piece, bytes | Exception]:
+        kept = self.memcached.get([piece.key for piece in pieces]) if self.memcached else {}
+        brought: dict[Piece, bytes | Exception] = {p: kept[p.key] for p in pieces if p.key in kept}
+        if missing := [piece for piece in pieces if piece not in brought]:
+            brought.update(zip(missing, fetch([piece.span for piece in missing]), strict=True))
+        whole = {
+            piece.key: data
+            for piece, data in brought.items()
+            if isinstance(data, bytes) and piece.span.expected in (None, len(data))
+        }
+        if self.memcached:
+            self.memcached.put({key: data for key, data in whole.items() if key not in kept})
+        if self.disk:
+            for key, data in whole.items():
+                self.disk.put(key, data)
+        return brought

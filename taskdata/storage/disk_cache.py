@@ -1,0 +1,177 @@
+"""A bounded cache in a folder that a node's processes share. Any of them may be killed at any time.
+
+An entry is a file: its length, a checksum for each page, and the data. The checksums take in the
+key and the length, so a torn, damaged or misplaced entry is a miss, and nothing needs a flush.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import logging
+import os
+import struct
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from taskdata.errors import summarise
+from taskdata.storage.threads import pause
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+_PAGE = 1 << 15
+_DISK_BLOCK = 4096
+_LENGTH = struct.Struct("<Q")
+_KEPT_AFTER_EVICTION = 0.9
+_LOCK_POLL_SECONDS = 0.003
+_warned: set[str] = set()
+
+
+class DiskCache:
+    def __init__(self, folder: str, max_bytes: int) -> None:
+        # A folder of its own, so that eviction can never touch a file of the user's.
+        self.folder = os.path.join(
+            os.path.abspath(os.path.expanduser(folder)), f"taskdata-v{FORMAT_VERSION}"
+        )
+        self.max_bytes = max_bytes
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        path = self._path(key)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                data = _read_checked(file.fileno(), key, start, length)
+                if data is not None:
+                    with suppress(OSError):
+                        os.utime(file.fileno())
+                    return data
+            self._warn("an entry is damaged")
+            os.unlink(path)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            self._warn(summarise(error))
+        return None
+
+    def put(self, key: str, data: bytes) -> None:
+        seed, view = _seed(key, len(data)), memoryview(data)
+        starts = range(0, len(data) + 1, _PAGE)
+        sums = [zlib.crc32(view[start : start + _PAGE], seed + start // _PAGE) for start in starts]
+        head = _LENGTH.pack(len(data)) + struct.pack(f"<{len(sums)}I", *sums)
+        size, path = len(head) + len(data), self._path(key)
+        if _on_disk(size) > self.max_bytes:
+            self._warn(f"max_size is too small for a piece of {size:,} bytes")
+            return
+        draft = f"{path}.{uuid.uuid4().hex[:8]}"
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with ExitStack() as stack:
+                with self._room_for(size):
+                    file = stack.enter_context(open(draft, "wb"))
+                    file.truncate(size)  # From here on, a count of the folder takes it in.
+                file.write(head)
+                file.write(data)
+            os.replace(draft, path)
+        except FileNotFoundError:
+            pass  # Evicted while it was written.
+        except OSError as error:
+            self._warn(summarise(error))
+            with suppress(OSError):
+                os.unlink(draft)
+
+    @contextmanager
+    def claimed(self, keys: Iterable[str]) -> Iterator[None]:
+        """Others who claim one of these keys wait, so that a node fetches each piece once."""
+        with ExitStack() as stack:
+            try:
+                os.makedirs(f"{self.folder}/locks", exist_ok=True)
+                for stripe in sorted({key[:2] for key in keys}):  # In one order: no deadlock.
+                    lock = stack.enter_context(open(f"{self.folder}/locks/{stripe}", "ab"))
+                    while not _try_lock(lock.fileno()):
+                        pause(_LOCK_POLL_SECONDS)
+            except OSError as error:
+                self._warn(summarise(error))
+            yield
+
+    @contextmanager
+    def _room_for(self, size: int) -> Iterator[None]:
+        """The ledger is raised before a write, so a kill can only leave it too high."""
+        ledger = os.open(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+            text = os.pread(ledger, 64, 0)
+            number, _, checksum = text.partition(b" ")
+            is_sound = number.isdigit() and checksum == b"%010d" % zlib.crc32(number)
+            used = int(number) if is_sound else self.max_bytes
+            if used + _on_disk(size) > self.max_bytes:
+                used = self._evict(int(self.max_bytes * _KEPT_AFTER_EVICTION) - _on_disk(size))
+            number = b"%020d" % (used + _on_disk(size))
+            written = os.pwrite(ledger, b"%s %010d" % (number, zlib.crc32(number)), 0)
+            if len(text) > written:
+                os.ftruncate(ledger, written)
+            yield
+        finally:
+            os.close(ledger)
+
+    def _evict(self, target: int) -> int:
+        """Removes the entries that were used longest ago. Returns the bytes left."""
+        entries = {}
+        for folder in os.scandir(self.folder):
+            is_ours = len(folder.name) == 2 and folder.is_dir(follow_symlinks=False)
+            for file in os.scandir(folder) if is_ours else ():
+                # A draft may be renamed into place at any moment, and must count under either name.
+                for path in dict.fromkeys([file.path, os.path.splitext(file.path)[0]]):
+                    with suppress(FileNotFoundError):
+                        status = os.stat(path)
+                        entries[status.st_ino] = status.st_mtime_ns, _on_disk(status.st_size), path
+        used = sum(size for _, size, _ in entries.values())
+        for _, size, path in sorted(entries.values()):
+            if used <= target:
+                break
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+                used -= size
+        return used
+
+    def _path(self, key: str) -> str:
+        return f"{self.folder}/{key[:2]}/{key[2:]}"
+
+    def _warn(self, cause: str) -> None:
+        if self.folder not in _warned:
+            _warned.add(self.folder)
+            logger.warning("The disk cache %s: %s. This costs only speed", self.folder, cause)
+
+
+def _read_checked(file: int, key: str, start: int, length: int | None) -> bytes | None:
+    head = os.pread(file, _LENGTH.size, 0)
+    (size,) = _LENGTH.unpack(head.ljust(_LENGTH.size, b"\xff"))
+    data_start = _LENGTH.size + 4 * (size // _PAGE + 1)
+    if data_start + size != os.fstat(file).st_size:
+        return None
+    start, end = min(start, size), size if length is None else min(start + length, size)
+    first, pages = start // _PAGE, max(end - 1, start) // _PAGE - start // _PAGE + 1
+    sums = os.pread(file, 4 * pages, _LENGTH.size + 4 * first)
+    data = memoryview(os.pread(file, pages * _PAGE, data_start + first * _PAGE))
+    seed = _seed(key, size) + first
+    found = (zlib.crc32(data[n * _PAGE : (n + 1) * _PAGE], seed + n) for n in range(pages))
+    if sums != struct.pack(f"<{pages}I", *found):
+        return None
+    return bytes(data[start - first * _PAGE : end - first * _PAGE])
+
+
+def _seed(key: str, size: int) -> int:
+    return zlib.crc32(f"{key} {size}".encode()) >> 1
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK) * _DISK_BLOCK
+
+
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,114 @@
+"""What an index says of a corpus's files, wherever they are stored."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from taskdata import keys
+from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
+from taskdata.storage.store import is_outage
+
+HEAD_BYTES = 16_384
+_Item = TypeVar("_Item")
+
+
+class FileKind(NamedTuple):
+    """`probe` gives the numbers in a file's header that planning and loading need."""
+
+    name: str
+    extensions: Collection[str]
+    probe: Callable[[str | BinaryIO], Sequence[int]]
+
+    def identity(self) -> list[str]:
+        return [self.probe.__module__, self.probe.__qualname__, *sorted(self.extensions)]
+
+
+class Inspected(NamedTuple):
+    size: int
+    checksum: int
+    #: None for a file that cannot be read.
+    header: Sequence[int] | None
+
+
+def head_checksum(data: bytes) -> int:
+    return zlib.crc32(memoryview(data)[:HEAD_BYTES])
+
+
+def inspect(
+    kind: FileKind, address: str, size: int, opener: Callable[[], BinaryIO], path: str | None = None
+) -> Inspected:
+    """A broken file stays in the index, so that skipping it moves no other sample."""
+    checksum = 0
+    try:
+        with opener() as file:
+            checksum = head_checksum(file.read(HEAD_BYTES))
+            file.seek(0)
+            return Inspected(size, checksum, kind.probe(path or file))
+    except Exception as error:
+        blamed = unreadable(address, error)
+        if isinstance(blamed, SampleError):
+            return Inspected(size, checksum, None)
+        raise blamed from error
+
+
+def unreadable(address: str, error: BaseException) -> TaskdataError:
+    """The error to raise for one that came while a file was read."""
+    if isinstance(error, (ConfigError, OutageError, SampleError)):
+        return error
+    cause = summarise(error).rstrip(".")
+    if is_outage(error):
+        return OutageError(f"{address}: {cause}. The file may be sound: run again.")
+    return SampleError(f"{address}: {cause}. Mend the file or remove it.")
+
+
+def inspection_columns(inspected: Iterable[Inspected]) -> dict[str, np.ndarray]:
+    rows = list(inspected)
+    width = next((len(row.header) for row in rows if row.header is not None), 0)
+    headers = [(0,) * width if row.header is None else row.header for row in rows]
+    return {
+        "bytes": np.array([row.size for row in rows], np.int64),
+        "checksums": np.array([row.checksum for row in rows], np.uint32),
+        "headers": np.array(headers, np.int64).reshape(len(rows), width),
+        "is_broken": np.array([row.header is None for row in rows], bool),
+    }
+
+
+def described(
+    names: Sequence[str], columns: dict[str, np.ndarray], labels: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """An index's contents. Without `labels`, it has the folders that the files are in."""
+    facts: dict[str, Any] = {"labels_are_given": labels is not None, "in_no_folder": None}
+    if labels is None:
+        loose = [name for name in names if "/" not in name]
+        facts["in_no_folder"] = loose[0] if 0 < len(loose) < len(names) else None
+        labels = [] if loose else [name.partition("/")[0] for name in names]
+    texts = sorted(set(labels))
+    codes = {text: code for code, text in enumerate(texts)}
+    return {
+        **columns,
+        **pack_names(names),
+        **facts,
+        "label_texts": texts,
+        "label_codes": np.fromiter(map(codes.__getitem__, labels), np.int32, len(labels)),
+        # No names: the same files are the same data, in a folder or under an archive's keys.
+        "fingerprint": keys.digest(columns["bytes"], columns["checksums"]),
+    }
+
+
+def pack_names(names: Iterable[str]) -> dict[str, np.ndarray]:
+    encoded = [os.fsencode(name) for name in names]
+    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
+    ends = np.cumsum(lengths)
+    text = np.frombuffer(b"".join(encoded), np.uint8)
+    return {"names": text, "name_starts": ends - lengths, "name_ends": ends}
+
+
+def with_progress(items: Iterable[_Item], total: int, label: str, unit: str) -> Iterator[_Item]:
+    """Shows a bar on a terminal, once the work has taken a while."""
+    return iter(tqdm(items, label, total, unit=unit, delay=2, disable=None, leave=False))

@@ -1,0 +1,39 @@
+"""A copy on this machine, for files that have to be memory-mapped."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from taskdata.errors import DataError
+from taskdata.storage.index_cache import cached_index
+from taskdata.storage.store import Store
+
+_CHUNK_BYTES = 1 << 23
+
+
+def local_copy(store: Store, stem: str, suffixes: Sequence[str]) -> str:
+    """The path that stands for `stem`. Files from elsewhere are fetched once, into the cache."""
+    if path := store.local_path(stem):
+        return path
+    entries = {suffix: store.stat(stem + suffix) for suffix in suffixes}
+
+    def build(draft: Path) -> dict[str, Any]:
+        for suffix, entry in entries.items():
+            if entry is None:
+                raise DataError(f"{stem}{suffix} does not exist. Put it beside the other files.")
+            shown = {"desc": f"fetching {entry.name}", "delay": 2, "disable": None, "leave": False}
+            with (
+                store.open_sized(stem + suffix, entry.size) as source,
+                open(draft / f"copy{suffix}", "wb") as file,
+                tqdm.wrapattr(file, "write", entry.size, **shown) as target,  # type: ignore[call-overload]
+            ):
+                shutil.copyfileobj(source, target, _CHUNK_BYTES)
+        return {}
+
+    identity = [store.identity(stem), *map(store.version, entries.values())]
+    return str(cached_index("copy", identity, build).folder / "copy")

@@ -1,0 +1,207 @@
+"""Samples in Parquet files, as Hugging Face's `datasets` writes them: a file's bytes in each row.
+
+Parquet is compressed a page at a time, so a row is read with its whole row group.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from taskdata.errors import DataError, TaskdataError, import_extra, suggest, summarise
+from taskdata.storage.base import Entry, Span
+from taskdata.storage.caches import Piece
+from taskdata.storage.file_index import FileKind, inspect, inspection_columns
+from taskdata.storage.shards import Scan, ShardedList
+from taskdata.storage.store import Store
+from taskdata.storage.threads import in_threads
+
+logger = logging.getLogger(__name__)
+
+MAX_ROW_GROUP_BYTES = 1 << 32
+HELD_BYTES = 1 << 29
+_GROUPS_AT_ONCE = 8
+
+
+@contextmanager
+def open_table(store: Store, shard: Entry) -> Iterator[Any]:
+    parquet = import_extra("pyarrow.parquet", "parquet", shard.name)
+    from pyarrow import ArrowException
+
+    with store.open_sized(shard.name, shard.size, least=0) as file:
+        try:
+            table = parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+            yield table
+        except (ArrowException, OSError, UnicodeError) as error:
+            if isinstance(error, (FileNotFoundError, TaskdataError)):
+                raise
+            cause = summarise(error).splitlines()[0].rstrip(".")
+            raise DataError(
+                f"{shard.name} is no whole Parquet file: {cause}. Copy it again."
+            ) from None
+
+
+def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> Any:
+    if (size := table.metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
+        raise DataError(
+            f"{address} has a row group of {size:,} bytes, and the limit is 4 GiB. "
+            "Write it again with a smaller row_group_size."
+        )
+    return table.read_row_group(group, list(columns), use_threads=False)
+
+
+def pick_column(
+    address: str, names: Sequence[str], fitting: Sequence[str], chosen: str | None, usual: str
+) -> str:
+    if chosen is None and (usual in fitting or len(fitting) == 1):
+        return usual if usual in fitting else fitting[0]
+    if chosen not in fitting:
+        fault = f'has no {usual} in a column "{chosen}"' if chosen else f"has no one {usual} column"
+        raise DataError(f"{address} {fault}. Set column. {suggest(chosen or '', fitting or names)}")
+    return str(chosen)
+
+
+class ParquetList(ShardedList):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._held = _HeldGroups()
+
+    @staticmethod
+    def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
+        names: list[str] = []
+        labels: list[Any] = []
+        inspected, places = [], []
+        with open_table(store, shard) as table:
+            schema = table.schema_arrow
+            fitting = [field.name for field in schema if _holds_files(field.type)]
+            column = pick_column(shard.name, schema.names, fitting, columns[0], kind.name)
+            label = columns[1] or ("label" if "label" in schema.names else None)
+            if label and label not in schema.names:
+                raise DataError(
+                    f'{shard.name} has no label_column "{label}". {suggest(label, schema.names)}'
+                )
+            for group in range(table.num_row_groups):
+                rows = read_group(table, group, [column, *filter(None, [label])], shard.name)
+                labels += rows[label].to_pylist() if label else [None] * len(rows)
+                offset = 0
+                for data, path in _files_in(rows[column]):
+                    address, opener = f"{shard.name}[{len(names)}]", partial(io.BytesIO, data)
+                    inspected.append(inspect(kind, address, len(data), opener))
+                    places.append((len(names), group, offset))
+                    names.append(path or f"{shard.name.rpartition('/')[2]}[{len(names)}]")
+                    offset += len(data)
+        where = np.array(places, np.int64).reshape(-1, 3).T
+        arrays = {
+            **inspection_columns(inspected),
+            **dict(zip(("row", "group", "offset"), where, strict=True)),
+        }
+        facts = {"column": column, "class_names": _class_names(schema, label)}
+        return Scan(names, arrays, [None if v is None else str(v) for v in labels], facts=facts)
+
+    def address(self, number: int) -> str:
+        return f"{self.shard_of(number).name}[row {self.index['row'][number]}]"
+
+    def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
+        threads = min(_GROUPS_AT_ONCE, len(numbers)) if self.store.is_remote else 1
+        return list(in_threads(self._read_one, numbers, threads))
+
+    def _read_one(self, number: int) -> bytes | Exception:
+        store, shard, column = self.store, self.shard_of(number), self.index.facts["column"]
+        group, start, size = (
+            int(self.index[name][number]) for name in ("group", "offset", "bytes")
+        )
+        span = Span(shard.name)
+        piece = Piece(store.cache_key(span, store.version(shard), column, group), span, True)
+
+        def fetch(spans: Sequence[Span]) -> list[bytes | Exception]:
+            try:
+                with open_table(store, shard) as table:
+                    rows = read_group(table, group, [column], shard.name)
+            except OSError as error:
+                raise self.lost_shard(number, error) from None
+            return [b"".join(data for data, _ in _files_in(rows[column]))]
+
+        try:
+            if store.caches.disk:
+                return store.caches.read([(piece, start, size)], fetch)[0]
+            whole = self._held.get(
+                piece.key, lambda: store.caches.read([(piece, 0, None)], fetch)[0]
+            )
+        except DataError as error:
+            if type(error) is not DataError:
+                raise
+            return error
+        if self._held.is_thrashing() and self.run_length == 1:
+            logger.warning(
+                "%s: each sample costs its whole row group. Set storage.disk_cache, or the "
+                "sub-task's sampler to block",
+                store.root,
+            )
+        return whole[start : start + size]
+
+
+class _HeldGroups:
+    """The row groups read last. Threads that want the same one read it once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._groups: OrderedDict[str, tuple[threading.Lock, list[bytes]]] = OrderedDict()
+        self._bytes = self._hits = self._evictions = 0
+        self._has_told = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _HeldGroups, ()
+
+    def get(self, key: str, read: Any) -> bytes:
+        with self._lock:
+            lock, value = self._groups.setdefault(key, (threading.Lock(), []))
+            self._groups.move_to_end(key)
+        with lock:
+            if value:
+                self._hits += 1
+                return value[0]
+            data = read()
+            with self._lock:
+                value.append(data)
+                self._bytes = sum(len(held[0]) for _, held in self._groups.values() if held)
+                while self._bytes > HELD_BYTES and len(self._groups) > 2:
+                    self._bytes -= sum(map(len, self._groups.popitem(last=False)[1][1]))
+                    self._evictions += 1
+            return data
+
+    def is_thrashing(self) -> bool:
+        """True once, when more groups have been thrown out than were found here."""
+        tells = not self._has_told and self._evictions > max(self._hits, 16)
+        self._has_told |= tells
+        return tells
+
+
+def _holds_files(kind: Any) -> bool:
+    from pyarrow import types
+
+    if types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0
+    return types.is_binary(kind) or types.is_large_binary(kind)
+
+
+def _files_in(column: Any) -> Iterator[tuple[bytes, str | None]]:
+    """A row without bytes is an empty file, and so a broken sample."""
+    for value in column.to_pylist():
+        cell = value if isinstance(value, dict) else {"bytes": value}
+        yield cell["bytes"] or b"", (cell.get("path") or "").rpartition("/")[2]
+
+
+def _class_names(schema: Any, label: str | None) -> list[str]:
+    with suppress(KeyError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return list(map(str, features[label]["names"]))
+    return []

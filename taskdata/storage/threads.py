@@ -1,0 +1,84 @@
+"""Work in threads that ends promptly: a thread that waits for a store can be called off."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+_POLL_SECONDS = 0.1
+_AHEAD_PER_THREAD = 4
+_Result = TypeVar("_Result")
+
+
+class CalledOff(BaseException):
+    """Nobody wants this thread's result any more. No handler of errors may take it for one."""
+
+
+class _Orders(threading.local):
+    called_off = threading.Event()
+
+
+_orders = _Orders()
+
+
+class Pool(ThreadPoolExecutor):
+    """Once it is called off, `pause` and `result_of` raise in its threads."""
+
+    def __init__(self, count: int, name: str = "taskdata-reader") -> None:
+        self._called_off = threading.Event()
+        super().__init__(count, name, setattr, (_orders, "called_off", self._called_off))
+
+    def call_off(self, wait: bool = True) -> None:
+        self._called_off.set()
+        self.shutdown(wait, cancel_futures=True)
+
+
+def pause(seconds: float) -> None:
+    if _orders.called_off.wait(seconds):
+        raise CalledOff
+
+
+def result_of(future: Future[_Result]) -> _Result:
+    try:
+        while not wait([future], _POLL_SECONDS).done:
+            pause(0)
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def in_threads(
+    function: Callable[[Any], _Result], items: Iterable[Any], count: int
+) -> Iterator[_Result]:
+    """`map`. The first error in any thread, or Ctrl-C, ends it at once and leaves no thread."""
+    if count == 1:
+        yield from map(function, items)
+        return
+    pool, waiting = Pool(count), iter(items)
+    running: deque[Future[_Result]] = deque()
+    failure: Future[_Result] = Future()
+    failing = threading.Lock()
+
+    def run(item: Any) -> _Result:
+        try:
+            return function(item)
+        except Exception as error:
+            if failing.acquire(blocking=False):
+                failure.set_exception(error)
+            raise
+
+    try:
+        while True:
+            room = count * _AHEAD_PER_THREAD - len(running)
+            running.extend(pool.submit(run, item) for item in itertools.islice(waiting, room))
+            if not running:
+                return
+            while not wait([running[0], failure], _POLL_SECONDS, FIRST_COMPLETED).done:
+                pause(0)
+            yield (failure if failure.done() else running.popleft()).result()
+    finally:
+        pool.call_off()
