@@ -15,6 +15,7 @@ from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
 from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.file_sources import FileConfig
+from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.planning.samplers import Sampler
 from taskdata.registry import (
     register_collator,
@@ -55,6 +56,7 @@ __all__ = [
     "FileDataset",
     "GroupedEpochBatchIterator",
     "Loss",
+    "MaskSettings",
     "MissingSplitError",
     "Modality",
     "Model",
@@ -64,6 +66,7 @@ __all__ = [
     "TaskConfig",
     "TaskdataError",
     "build_loader",
+    "draw_masks",
     "load_config",
     "load_model",
     "open_storage",

@@ -17,6 +17,7 @@ TASKS = {
     "audio/listed.tsv": ["task._name=audio_pretraining", "task.max_tokens=9000"],
     "image": ["task._name=mae_image_pretraining", "task.input_size=32", "task.batch_size=3"],
     "text": ["task._name=masked_lm", "task.tokens_per_sample=16", "task.batch_size=3"],
+    "binarised": ["task._name=masked_lm", "task.tokens_per_sample=16", "task.batch_size=3"],
 }
 
 

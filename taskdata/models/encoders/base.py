@@ -76,7 +76,11 @@ class Encoder(nn.Module, ABC):
         return lengths
 
     def grid(self) -> tuple[int, int] | None:
-        """The (height, width) that positions form, row by row, if masks are to be 2-D."""
+        """The (height, width) that positions form, row by row, if masks are to be 2-D.
+
+        A row may be several grids, as a clip's frames are. The decoder then works on each alone,
+        and `draw_masks` must be your own.
+        """
         return None
 
     def draw_masks(self, sample_keys: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:

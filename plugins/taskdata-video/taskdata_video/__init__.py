@@ -1,0 +1,1 @@
+"""Video as one more modality for taskdata."""
