@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from taskdata.cli import new_plugin, plugins
 from taskdata.cli.console import run_command
+from taskdata.cli.run_arguments import take_leftovers
 from taskdata.cli.user_dir import import_user_dir
 
 COMMANDS = {
@@ -28,12 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         command.add_arguments(own)
         own.add_argument("--debug", action="store_true", help="show the traceback of an error")
-        own.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
-    return run_command(lambda: _run(arguments), arguments.debug)
+        own.set_defaults(run=command.run, parser=own)
+    arguments, leftovers = parser.parse_known_args(argv)
+    return run_command(lambda: _run(arguments, leftovers), arguments.debug)
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace, leftovers: list[str]) -> None:
+    take_leftovers(arguments.parser, arguments, leftovers)
     for user_dir in getattr(arguments, "user_dir", None) or []:
         import_user_dir(user_dir)
     arguments.run(arguments)

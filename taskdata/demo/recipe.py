@@ -62,7 +62,7 @@ def banner() -> str:
     rule = "=" * 78
     return (
         f"{rule}\n"
-        "DEMO: no sub-task is configured, so this run trains on GENERATED data:\n"
+        "DEMO: no sub-task is configured, so this uses GENERATED data:\n"
         f"melodies, patterns and toy sentences in {corpus_folder()}\n"
         "For your own data, set task.audio.data, task.image.data or task.text.data.\n"
         f"{rule}"

@@ -1,0 +1,105 @@
+"""The arguments that describe a run. Training and every command about its data share them."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+
+from omegaconf import DictConfig
+
+from taskdata.cli.console import is_first_rank
+from taskdata.cli.start_up import importing_torch
+from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.config.load import config_from, read_sources, task_name
+from taskdata.config.sources import Tree, leaves
+from taskdata.demo import recipe
+from taskdata.errors import ConfigError, suggest
+from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
+
+logger = logging.getLogger(__name__)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="config keys, which win over the file")
+    add(
+        "--task", metavar="NAME", action="append", help="the task, unless the config has task._name"
+    )
+    add("--config", metavar="FILE", action="append", help="a YAML config; later ones win")
+    add("--fairseq-config", metavar="FILE", action="append", help="a fairseq data2vec 2.0 recipe")
+    add_user_dir_flag(parser)
+
+
+def take_leftovers(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, leftovers: list[str]
+) -> None:
+    """argparse leaves over unknown flags, and the overrides that come after a flag."""
+    takes_settings = hasattr(arguments, "overrides")
+    for word in leftovers:
+        if word.startswith("-"):
+            flags = [part.strip("[]") for part in parser.format_usage().split() if "--" in part]
+            advice = " Settings are KEY=VALUE, such as optimization.max_update=100."
+            raise ConfigError(
+                f"There is no flag {word}. {suggest(word, flags)}{advice * takes_settings}"
+            )
+        if not takes_settings:
+            raise ConfigError(f'"{word}" is one argument too many. See {parser.prog} --help.')
+        arguments.overrides = [*arguments.overrides, word]
+
+
+def read_config(arguments: argparse.Namespace) -> DictConfig:
+    """The checked config, for `setup_task`. With no sub-task it is the demo's, data and all."""
+    given = read_given(arguments)
+    cfg = checked_config(given, arguments)
+    generate_if_demo(given)
+    return cfg
+
+
+def read_given(arguments: argparse.Namespace) -> Tree:
+    """What the user said, with no default filled in."""
+    settings = [text.lstrip("+") for text in arguments.overrides if not text.startswith("~")]
+    overriding = task_name(read_sources([], settings))
+    tasks: set[str] = {*(arguments.task or []), *([overriding] if overriding else [])}
+    if len(tasks) > 1:
+        raise ConfigError(f"The tasks {' and '.join(sorted(tasks))} are both named. Keep one.")
+    overrides = [*arguments.overrides, *(f"task._name={task}" for task in tasks)]
+    if not arguments.fairseq_config:
+        return read_sources(arguments.config or [], overrides)
+    if arguments.config:
+        raise ConfigError(
+            "--config and --fairseq-config do not mix. Pass each file with --fairseq-config, or "
+            "first save the recipe as our own YAML with --print-config."
+        )
+    given, remarks = translate_recipe(read_recipe(arguments.fairseq_config, overrides))
+    for remark in remarks:
+        logger.warning("%s", remark)
+    return given
+
+
+def checked_config(given: Tree, arguments: argparse.Namespace) -> DictConfig:
+    is_demo = recipe.is_demo(given)
+    with importing_torch():
+        if not arguments.fairseq_config:  # A recipe describes its model in full.
+            given = _with_starting_model(given)
+        cfg = config_from(recipe.with_demo(given) if is_demo else given)
+    if is_demo and is_first_rank():
+        print(recipe.banner(), file=sys.stderr, flush=True)
+    return cfg
+
+
+def generate_if_demo(given: Tree) -> None:
+    if recipe.is_demo(given):
+        from taskdata.demo.corpus import ensure_corpus
+
+        ensure_corpus(recipe.corpus_folder())
+
+
+def _with_starting_model(given: Tree) -> Tree:
+    """A file of fairseq's comes with no config.yaml, so the model's keys default to its own."""
+    if dict(leaves(given)).get("checkpoint.finetune_from_model") is None:
+        return given
+    from taskdata.from_fairseq.checkpoint import with_saved_model
+
+    path = config_from({**given, "model": None}).checkpoint.finetune_from_model
+    return with_saved_model(given, path or "")
