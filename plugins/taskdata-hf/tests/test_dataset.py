@@ -20,11 +20,6 @@ ROWS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def library_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf-cache")
-
-
 @pytest.fixture
 def saved(tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
