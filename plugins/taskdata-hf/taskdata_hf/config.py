@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import taskdata
 from taskdata import setting
@@ -15,6 +16,7 @@ class HfConfig:
     revision: str | None = setting(None, "The repo's branch, tag or commit.")
     name: str | None = setting(None, "The configuration, for a dataset that has several.")
     data_files: dict[str, list[str]] = setting({}, "Each split's files or globs, below the folder.")
+    options: dict[str, Any] = setting({}, "More arguments of load_dataset, as {sep: ';'} for CSV.")
     train_subset: str | None = setting(None, "Overrides dataset.train_subset for this data.")
     valid_subset: str | None = setting(None, "Overrides dataset.valid_subset for this data.")
     columns: dict[str, str] = setting(
@@ -34,5 +36,9 @@ class HfConfig:
     def check(self) -> None:
         if bool(self.data) == bool(self.repo):
             raise taskdata.ConfigError("set either data, for files, or repo, for the Hub.")
+        for key in sorted(self.options.keys() & {"split", "streaming"}):
+            raise taskdata.ConfigError(
+                f"options.{key} is not supported: a plan needs whole splits on disk. Remove it."
+            )
         if self.revision and not self.repo:
             raise taskdata.ConfigError("revision is for a repo on the Hub. Remove it.")

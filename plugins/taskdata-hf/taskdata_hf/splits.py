@@ -37,7 +37,7 @@ def open_split(cfg: HfConfig, split: str) -> datasets.Dataset:
 def _open(cfg: HfConfig) -> Any:
     files = dict(cfg.data_files) or None
     if cfg.repo:
-        return datasets.load_dataset(cfg.repo, cfg.name, data_files=files, revision=cfg.revision)
+        return _load(cfg, cfg.repo, data_files=files, revision=cfg.revision)
     # Checked here, since the library would look for a mistyped path on the Hub.
     path = Path(str(cfg.data)).expanduser().absolute()
     if not path.exists():
@@ -45,14 +45,19 @@ def _open(cfg: HfConfig) -> Any:
             f"{cfg.data} is not on this machine. Check data, or for the Hub, set repo instead."
         )
     is_saved = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
-    if (is_saved or path.is_file()) and (files or cfg.name):
-        raise taskdata.ConfigError(
-            f"{cfg.data} is not a folder of data files, so name and data_files do not apply. "
-            "Remove them."
-        )
+    moot = ["name", "data_files"] if is_saved or path.is_file() else []
+    for key in [*moot, "options"] if is_saved else moot:
+        if getattr(cfg, key):
+            raise taskdata.ConfigError(
+                f"{cfg.data} is not a folder of data files, so {key} does not apply. Remove it."
+            )
     if is_saved:
         saved = datasets.load_from_disk(str(path))
         return {"train": saved} if isinstance(saved, datasets.Dataset) else saved
     if path.is_file():
         path, files = path.parent, {"train": [glob.escape(path.name)]}
-    return datasets.load_dataset(str(path), cfg.name, data_files=files)
+    return _load(cfg, str(path), data_files=files)
+
+
+def _load(cfg: HfConfig, path: str, **arguments: Any) -> Any:
+    return datasets.load_dataset(path, cfg.name, **arguments, **cfg.options)

@@ -81,6 +81,12 @@ def test_a_file_or_a_folder_of_files_loads(tmp_path, load, kind):
     assert len(list(folder.iterdir())) == 2
 
 
+def test_options_reach_the_librarys_reader(tmp_path, load):
+    (tmp_path / "a.csv").write_text("Report\nscore;text\n1,5;one\n")
+    (batch,) = load(*generic(tmp_path / "a.csv", "options={sep: ';', decimal: ',', skiprows: 1}"))
+    assert (batch["score"].tolist(), batch["text"]) == ([1.5], ["one"])
+
+
 def test_splits_are_found_by_name_and_a_missing_one_lists_them(saved, load):
     assert column(load(*generic(saved), split="valid"), "text") == ["row 8", "row 9"]
     assert column(load(*generic(saved, "valid_subset=test"), split="valid"), "text") == ["row 3"]
@@ -161,7 +167,9 @@ def test_a_broken_row_is_named(tmp_path, load, bad, cause):
         ("data=null", "set either data"),
         ("repo=owner/name", "set either data"),
         ("revision=main", "revision is for a repo"),
-        ("name=en", "do not apply"),
+        ("name=en", "name does not apply"),
+        ("options.sep=x", "options does not apply"),
+        ("options.streaming=true", "streaming is not supported"),
         ("columns={source: token}", 'no column "token". Choose from: tokens, label'),
         ("size_column=text", "must have a whole number or a list"),
         ("transform=absent:f", 'transform "absent:f" cannot be imported'),
