@@ -68,6 +68,10 @@ class Dataset(ABC):
         """Where a person would find this sample."""
         return f"{type(self).__name__}[{index}]"
 
+    def sample_name(self, index: int) -> str | None:
+        """What tells this sample from the others when the data moves or grows, if anything does."""
+        return None
+
     def fingerprint(self) -> str:
         """Changes when the data does, but not when it moves. Ids and sizes are counted anyway."""
         return ""

@@ -59,6 +59,11 @@ class Feed:
     batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
     echoes: bool = False
     skips_errors: bool = False
+    #: The ids that are never to be read.
+    excluded: np.ndarray | None = None
+
+    def without_excluded(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
 
     def make_batch(self, order: Order, held: Held | None = None) -> Made:
         ids, key, echo = order

@@ -35,7 +35,7 @@ def try_loading(batches: GroupedEpochBatchIterator) -> None:
     """Finds now, not when its turn comes, that a sub-task's files are not where it says."""
     for feed in batches._feeds.values():
         if not feed.skips_errors:
-            feed.load_singly(feed.dataset.trial_ids())
+            feed.load_singly(feed.without_excluded(feed.dataset.trial_ids()))
 
 
 def watch_skipping(

@@ -39,5 +39,6 @@ class Skipped:
             if len(self.records) > self.max_errors:
                 raise TooManyErrors(
                     f"{len(self.records)} samples are broken, over dataset.max_errors "
-                    f"({self.max_errors}). The last is {address}: {cause}. Mend them, or raise it."
+                    f"({self.max_errors}). The last is {address}: {cause}. Mend them, or raise it. "
+                    '"taskdata check" finds them all.'
                 )

@@ -17,6 +17,7 @@ from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 from taskdata.modalities.file_sources import FileConfig, find_files
 from taskdata.modalities.splits import Split, labels_of
+from taskdata.storage.addresses import is_absolute
 from taskdata.storage.file_index import FileKind, unreadable
 from taskdata.storage.file_list import FileList
 from taskdata.storage.folders import report_passed_over
@@ -79,6 +80,11 @@ class FileDataset(IndexedDataset):
 
     def address(self, index: int) -> str:
         return self.files.address(index)
+
+    def sample_name(self, index: int) -> str:
+        if not is_absolute(name := self.files.name(index)):
+            return name
+        return self.address(index).removeprefix(f"{self.files.root.rstrip('/')}/")
 
     def fingerprint(self) -> str:
         labels = self.labels(np.arange(len(self.files) if len(self._label_of_code) else 0))

@@ -51,7 +51,10 @@ class PathList(NamedTuple):
         except OSError as error:
             raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
         if not rows:
-            raise DataError(f'{self.address} lists no files. Write "path label" on each line.')
+            raise DataError(
+                f'{self.address} lists no files. Write "path label" on each line, or for images '
+                'run "taskdata prepare image".'
+            )
         is_labelled = any(label for _, _, label in rows)
         for number, path, label in rows:
             if not path or (is_labelled and not label):

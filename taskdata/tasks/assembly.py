@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
-from taskdata.config.groups import DatasetConfig
+from taskdata.config.groups import DatasetConfig, StorageConfig
 from taskdata.config.schema import build_component, check_values
-from taskdata.errors import ConfigError, DataError, blame, suggest
+from taskdata.errors import ConfigError, DataError, SampleError, blame, hide_secrets, suggest
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -28,6 +28,7 @@ from taskdata.planning.samplers import Sampler, Samples
 from taskdata.planning.schedule import Schedule, Stream
 from taskdata.registry import COLLATORS, SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskConfig
+from taskdata.tasks.exclusions import Entry, find_excluded, read_list
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,7 @@ class Part:
     mode: str
     ratio: float
     cfg: TaskConfig
+    storage: StorageConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,15 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
     world_size, rank = _shards(request.num_shards, request.shard_id)
     feeds, streams, fingerprints = {}, {}, {}
     for part in parts:
-        dataset = _as_dataset(part)
+        dataset = as_dataset(part)
         limits = _limits(part, dataset, request)
-        subset = _usable_ids(part, dataset, limits, request)
+        excluded = np.array(sorted(excluded_from(part, dataset, _list_split(request))), np.int64)
+        subset = _usable_ids(part, dataset, excluded, limits, request)
         count = len(dataset if subset is None else subset)
         samples = Samples(count, dataset.sizes, subset, part.dataset)
         chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
         sampler = build_component(SAMPLERS, chosen, samples, limits)
-        feeds[part.name] = _feed(part, dataset, sampler, request)
+        feeds[part.name] = _feed(part, dataset, excluded, sampler, request)
         streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset, samples)
     if request.evaluation:
@@ -148,7 +151,7 @@ def _shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
     return operator.index(num_shards), operator.index(shard_id)
 
 
-def _as_dataset(part: Part) -> Dataset:
+def as_dataset(part: Part) -> Dataset:
     if not isinstance(part.dataset, Dataset):
         return PlainDataset(
             part.dataset, build_component(COLLATORS, part.cfg.collator or "default")
@@ -158,16 +161,43 @@ def _as_dataset(part: Part) -> Dataset:
     return part.dataset
 
 
-def _feed(part: Part, dataset: Dataset, sampler: Sampler, request: Request) -> Feed:
-    training, skips = not request.evaluation, request.defaults.on_error == "skip"
-    feed = Feed(
-        dataset, part.mode, training, sampler.batch_shape, training and part.cfg.echo > 1, skips
+def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
+    if part.cfg.exclude is None:
+        return {}
+    with blame(f"{part.key}.exclude"):
+        entries = read_list(part.cfg.exclude, getattr(part.cfg, "storage", None) or part.storage)
+    address = hide_secrets(part.cfg.exclude)
+    excluded = find_excluded(dataset, entries, split, address) if len(dataset) else {}
+    logger.log(
+        logging.WARNING if excluded else logging.INFO,
+        '%s: excluded %d of %d samples in "%s", by %s',
+        *(part.name, len(excluded), len(dataset), split, address),
     )
+    return excluded
+
+
+def _list_split(request: Request) -> str:
+    """A dataset that was not loaded as a split is taken for the one that it is used as."""
+    usual = request.defaults.valid_subset if request.evaluation else request.defaults.train_subset
+    splits = request.split.split(", ")
+    return usual if usual in splits or not request.split else splits[0]
+
+
+def _feed(
+    part: Part, dataset: Dataset, excluded: np.ndarray, sampler: Sampler, request: Request
+) -> Feed:
+    training, skips = not request.evaluation, request.defaults.on_error == "skip"
+    echoes = training and part.cfg.echo > 1
+    feed = Feed(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
     with blame(part.key):
         if not skips:
-            feed.load_singly(dataset.unreadable_ids()[:1])
+            try:
+                feed.load_singly(feed.without_excluded(dataset.unreadable_ids())[:1])
+            except SampleError as error:
+                error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
+                raise
         if part.cfg.preload:
-            dataset.preload(f"{part.name} {request.split}".strip(), skips)
+            dataset.preload(f"{part.name} {request.split}".strip(), skips or bool(len(excluded)))
     dataset.expect_runs(sampler.run_length)
     return feed
 
@@ -196,7 +226,7 @@ def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
 
 
 def _usable_ids(
-    part: Part, dataset: Dataset, limits: Limits, request: Request
+    part: Part, dataset: Dataset, excluded: np.ndarray, limits: Limits, request: Request
 ) -> np.ndarray | None:
     """None where all of 0 to len - 1 are."""
     if not 0 < len(dataset) <= MAX_SAMPLES:
@@ -204,9 +234,14 @@ def _usable_ids(
             f"{part.key} has {len(dataset):,} samples, and needs from 1 to {MAX_SAMPLES:,}. "
             "Check its data."
         )
+    subset = dataset.ids
+    if len(excluded):
+        subset = np.arange(len(dataset), dtype=np.uint32) if subset is None else subset
+        if not len(subset := subset[~np.isin(subset, excluded)]):
+            raise DataError(f"{part.key}.exclude leaves out every sample. Shorten the list.")
     if dataset.sizes is None:
-        return dataset.ids
-    sizes = dataset.sizes if dataset.ids is None else dataset.sizes[dataset.ids]
+        return subset
+    sizes = dataset.sizes if subset is None else dataset.sizes[subset]
     if sizes.dtype.kind not in "iu" or sizes.min() < 0:
         raise DataError(f"{part.key}: the dataset's sizes must be integers of at least 0.")
     most, limit_name = min(
@@ -215,8 +250,8 @@ def _usable_ids(
         (MAX_SIZE, "the largest size supported"),
     )
     if sizes.max() <= most:
-        return dataset.ids
-    ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
+        return subset
+    ids = np.arange(len(dataset), dtype=np.uint32) if subset is None else subset
     fits = sizes <= most
     too_long, longest = len(ids) - int(fits.sum()), int(sizes.argmax())
     if not request.ignore_invalid or too_long == len(ids):

@@ -154,7 +154,9 @@ class Task:
         own_mode = dataset.mode if isinstance(dataset, Dataset) else None
         mode = str(own_mode or self.supported_modalities[0])
         ratio = first_given(self.cfg.ratio, 1)
-        return [Part(self.name, self.context.key, dataset, mode, ratio, self.cfg)]
+        return [
+            Part(self.name, self.context.key, dataset, mode, ratio, self.cfg, self.context.storage)
+        ]
 
 
 def build_task(cfg: Any, context: Context, default_name: str | None = None) -> Task:

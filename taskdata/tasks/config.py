@@ -39,6 +39,7 @@ class TaskConfig(BatchingConfig):
         at_most=1000,
     )
     preload: bool = setting(False, "Hold each split in memory, once for each node.")
+    exclude: str | None = setting(None, 'A list of samples to leave out, from "taskdata check".')
     sampler: ComponentConfig | None = component(
         SAMPLERS, None, "What shares a batch: length for samples with sizes, otherwise random."
     )

@@ -96,7 +96,8 @@ class AudioDataset(FileDataset):
                 raise self.changed(index)
             raise SampleError(
                 f"{self.address(index)} has {len(waveform)} frames, but {self.files.manifest} says "
-                f"{frames}. Mend the manifest, which counts frames at the file's own rate."
+                f"{frames}. Mend the manifest, which counts frames at the file's own rate. "
+                '"taskdata prepare audio" writes one.'
             )
         return decoding.resample(waveform, rate, self.cfg.sample_rate)
 

@@ -126,7 +126,8 @@ def read_manifest(storage: Storage, address: str) -> Manifest:
                 pieces.append(piece)
     if root is None or not pieces:
         raise DataError(
-            f'{address} lists no files. Write a root folder, then "path<TAB>frames" lines.'
+            f'{address} lists no files. Write a root folder, then "path<TAB>frames" lines, as '
+            '"taskdata prepare audio" does.'
         )
     offsets = np.cumsum([0] + [len(piece[0]) for piece in pieces])
     return Manifest(
@@ -182,7 +183,7 @@ def _tidy(text: str, address: str, first_line: int) -> str:
         if row is None or "\t" in row[1]:
             raise DataError(
                 f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. '
-                "Mend the line, or remove the manifest to have the folder scanned."
+                'Mend the line. "taskdata prepare audio" writes this file.'
             )
         rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
     return "".join(rows)

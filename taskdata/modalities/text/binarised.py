@@ -17,7 +17,7 @@ _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CHECKED_PIECES, _PIECE_LINES = 64, 16_384
 _FINGERPRINT_PIECES, _PIECE_TOKENS = 64, 8192
-_REDO = "Binarise the text again, or point data at the raw text."
+_REDO = 'Binarise the text again with "taskdata prepare text", or point data at the raw text.'
 
 
 class TokenFile:

@@ -148,7 +148,7 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
                 raise DataError(
                     f"{shard.root} was binarised with its own {DICTIONARY_FILE} ({len(own):,} "
                     f"tokens), which differs from {origin} ({len(chosen):,}). Binarise it with "
-                    "that one."
+                    'that one: "taskdata prepare text" takes it.'
                 )
     return chosen
 
