@@ -58,6 +58,11 @@ def hide_secrets(text: str) -> str:
     return _QUERY.sub(rf"\1?{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text)) if "://" in text else text
 
 
+def printable(text: str) -> str:
+    """`text` with control characters, and the bytes of names that are not UTF-8, spelt out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the choice nearest to `word`, or all of them if none is near."""
     choices = sorted(choices)

@@ -19,6 +19,7 @@ LAYERS = [
     {"from_fairseq"},
     {"training"},
     {"demo", "testing"},
+    {"preparing", "checking", "previewing"},
     {"cli"},
     {"train", "__init__", "__main__"},
 ]

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import argparse
+import json
 import logging
 import os
+import re
+import shlex
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,7 +19,18 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def run_command(command: Callable[[], None], debug: bool) -> int:
+def add_debug_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+
+
+def setting_argument(key: str, value: str) -> str:
+    """KEY=VALUE to paste into a shell. Neither it nor the config finds any code in the value."""
+    if not re.fullmatch(r"/[\w/.{}-]*", value):
+        value = json.dumps(re.sub(r"(\\*)\$\{", r"\1\1\\${", value), ensure_ascii=False)
+    return shlex.quote(f"{key}={value}")
+
+
+def run_command(command: Callable[[], int | None], debug: bool) -> int:
     logger = logging.getLogger("taskdata")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -24,7 +39,7 @@ def run_command(command: Callable[[], None], debug: bool) -> int:
     # Every rank would say the same.
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     try:
-        command()
+        return command() or 0
     except (TaskdataError, KeyboardInterrupt) as error:
         if debug:
             traceback.print_exc()
@@ -33,7 +48,6 @@ def run_command(command: Callable[[], None], debug: bool) -> int:
     except BrokenPipeError:  # As with `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
 
 
 class _Formatter(logging.Formatter):

@@ -1,7 +1,7 @@
 """`taskdata COMMAND`.
 
-A command is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`. All are imported
-for `--help`, so each imports torch, if at all, inside `run`.
+A command is a module with `SUMMARY`, `add_arguments(parser)` and `run(arguments)`, which may return
+an exit code. All are imported for `--help`, so each imports torch, if at all, inside `run`.
 """
 
 from __future__ import annotations
@@ -9,12 +9,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli import new_plugin, plugins
-from taskdata.cli.console import run_command
+from taskdata.cli import new_plugin, plugins, prepare
+from taskdata.cli.console import add_debug_flag, run_command
 from taskdata.cli.run_arguments import take_leftovers
 from taskdata.cli.user_dir import import_user_dir
 
 COMMANDS = {
+    "prepare": prepare,
     "plugins": plugins,
     "new-plugin": new_plugin,
 }
@@ -28,14 +29,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=command.SUMMARY, description=command.SUMMARY, allow_abbrev=False
         )
         command.add_arguments(own)
-        own.add_argument("--debug", action="store_true", help="show the traceback of an error")
+        add_debug_flag(own)
         own.set_defaults(run=command.run, parser=own)
     arguments, leftovers = parser.parse_known_args(argv)
     return run_command(lambda: _run(arguments, leftovers), arguments.debug)
 
 
-def _run(arguments: argparse.Namespace, leftovers: list[str]) -> None:
+def _run(arguments: argparse.Namespace, leftovers: list[str]) -> int | None:
     take_leftovers(arguments.parser, arguments, leftovers)
     for user_dir in getattr(arguments, "user_dir", None) or []:
         import_user_dir(user_dir)
-    arguments.run(arguments)
+    return arguments.run(arguments)

@@ -25,7 +25,8 @@ from taskdata.storage.base import Entry
 from taskdata.storage.local_copy import local_copy
 from taskdata.storage.store import Store, open_storage
 
-_SUFFIXES = (".idx", *(extension + packed for extension in EXTENSIONS for packed in ("", ".gz")))
+RAW_SUFFIXES = tuple(extension + packed for extension in EXTENSIONS for packed in ("", ".gz"))
+_SUFFIXES = (".idx", *RAW_SUFFIXES)
 _LONGEST_DICTIONARY_LINE = 1 << 20
 
 
@@ -130,7 +131,7 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
     if cfg.dictionary:
         return _read(_open(cfg, cfg.dictionary), _dictionary_in)
     chosen, origin = (
-        (_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
+        (load_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
     )
     for shard in _shards(cfg):
         entry = _stat(shard)
@@ -153,7 +154,7 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
     return chosen
 
 
-def _tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
+def load_tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
     entry = _stat(store := _open(cfg, name))
     is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
     if entry is None and not is_path:

@@ -7,7 +7,8 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,40 +30,59 @@ _BATCH_CHARACTERS, _BATCH_LINES, _PART_CHARACTERS = 1 << 20, 1 << 15, 1 << 17
 _BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 
 
+#: `map`, or one that works in parallel.
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_Batch = tuple[list[str], list[int]]
+
+
 def count_dictionary(sources: Sequence[TextSource], max_words: int | None) -> Dictionary:
     def build(draft: Path) -> dict[str, Any]:
-        counts: Counter[str] = Counter()
-        for source in sources:
-            for texts, _ in _batches(source, "counting words"):
-                counts.update(" ".join(texts).split())
-        if not counts:
-            raise DataError(f"{sources[0].address} holds no words: it is empty. Check the path.")
-        lines = dictionary_lines(counts, max_words)
-        (draft / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_dictionary(sources, max_words, draft)
         return {}
 
     identity = [*(part for source in sources for part in source.identity), max_words]
-    index = cached_index("dictionary", identity, build)
+    return read_counted(cached_index("dictionary", identity, build).folder)
+
+
+def read_counted(folder: Path) -> Dictionary:
     # Words and counts alternate, as no word holds white space.
-    return Dictionary((index.folder / DICTIONARY_FILE).read_text(encoding="utf-8").split()[::2])
+    return Dictionary((folder / DICTIONARY_FILE).read_text(encoding="utf-8").split()[::2])
+
+
+def write_dictionary(
+    sources: Sequence[TextSource], max_words: int | None, folder: Path, each: Mapper = map
+) -> None:
+    counts: Counter[str] = Counter()
+    for source in sources:
+        for found in each(_words if each is map else _counted, _batches(source, "counting words")):
+            counts.update(found)
+    if not counts:
+        raise DataError(f"{sources[0].address} holds no words: it is empty. Check the path.")
+    lines = dictionary_lines(counts, max_words)
+    (folder / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def write_tokens(
+    source: TextSource, dictionary: Dictionary, prefix: Path, each: Mapper = map
+) -> dict[str, Any]:
+    """Writes `PREFIX.bin` and `PREFIX.idx`, and gives the facts about them."""
+    dtype, hasher = token_type(len(dictionary)), hashlib.sha256()
+    offsets, written, unknown = array.array("q", [0]), 0, 0
+    with open(prefix.with_suffix(".bin"), "wb") as file:
+        for ids, ends in each(partial(_encoded, dictionary), _batches(source, "binarising")):
+            file.write(ids.astype(dtype).data)
+            hasher.update(ids.astype("<i8", copy=False).data)
+            offsets.frombytes((written + ends).tobytes())
+            written += len(ids)
+            unknown += int((ids == dictionary.unk()).sum())
+    write_idx(prefix.with_suffix(".idx"), np.diff(offsets), dtype)
+    counts = {"lines": len(offsets) - 1, "tokens": written, "unknown": unknown}
+    return {**counts, "fingerprint": hasher.hexdigest()}
 
 
 def binarise(source: TextSource, dictionary: Dictionary) -> TokenFile:
     def build(draft: Path) -> dict[str, Any]:
-        dtype, hasher = token_type(len(dictionary)), hashlib.sha256()
-        offsets, written, unknown = array.array("q", [0]), 0, 0
-        with open(draft / "text.bin", "wb") as file:
-            for texts, unfinished in _batches(source, "binarising"):
-                ids, counts = dictionary.encode(texts)
-                ends = np.delete(np.cumsum(counts), unfinished)
-                ids = np.insert(ids, ends, dictionary.eos())
-                file.write(ids.astype(dtype).data)
-                hasher.update(ids.astype("<i8", copy=False).data)
-                offsets.frombytes((written + ends + np.arange(1, len(ends) + 1)).tobytes())
-                written += len(ids)
-                unknown += int((ids == dictionary.unk()).sum())
-        write_idx(draft / "text.idx", np.diff(offsets), dtype)
-        return {"unknown": unknown, "fingerprint": hasher.hexdigest()}
+        return write_tokens(source, dictionary, draft / "text")
 
     index = cached_index("text", [*source.identity, dictionary.encoding_identity()], build)
     tokens = TokenFile(str(index.folder / "text"), index.facts["fingerprint"])
@@ -74,7 +94,24 @@ def binarise(source: TextSource, dictionary: Dictionary) -> TokenFile:
     return tokens
 
 
-def _batches(source: TextSource, label: str) -> Iterator[tuple[list[str], list[int]]]:
+def _words(batch: _Batch) -> list[str]:
+    return " ".join(batch[0]).split()
+
+
+def _counted(batch: _Batch) -> Counter[str]:
+    """Less to send back from another process than the words themselves."""
+    return Counter(_words(batch))
+
+
+def _encoded(dictionary: Dictionary, batch: _Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, with `</s>` after each line, and where the lines end."""
+    texts, unfinished = batch
+    ids, counts = dictionary.encode(texts)
+    ends = np.delete(np.cumsum(counts), unfinished)
+    return np.insert(ids, ends, dictionary.eos()), ends + np.arange(1, len(ends) + 1)
+
+
+def _batches(source: TextSource, label: str) -> Iterator[_Batch]:
     """Stripped lines, long ones in parts, and the places of the parts that do not end a line."""
     texts: list[str] = []
     unfinished: list[int] = []

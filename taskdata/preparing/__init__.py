@@ -1,0 +1,1 @@
+"""What `taskdata prepare` writes: manifests and binarised text."""
