@@ -11,8 +11,9 @@ import shlex
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
-from taskdata.errors import TaskdataError, exit_code_for
+from taskdata.errors import ConfigError, TaskdataError, exit_code_for
 
 
 def is_first_rank() -> bool:
@@ -21,6 +22,12 @@ def is_first_rank() -> bool:
 
 def add_debug_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+
+
+def out_path(given: str) -> Path:
+    if "://" in given:
+        raise ConfigError("--out must be on this machine. Upload the result afterwards.")
+    return Path(os.path.abspath(os.path.expanduser(given)))
 
 
 def setting_argument(key: str, value: str) -> str:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 from pathlib import Path
 from typing import Any
 
-from taskdata.cli.console import add_debug_flag, setting_argument
+from taskdata.cli.console import add_debug_flag, out_path, setting_argument
 from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.config.groups import StorageConfig
 from taskdata.config.load import read_sources
@@ -61,9 +60,7 @@ def _add_text_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if "://" in arguments.out:
-        raise ConfigError("--out must be a folder on this machine. Upload it afterwards.")
-    out = Path(os.path.abspath(os.path.expanduser(arguments.out)))
+    out = out_path(arguments.out)
     prepare = _prepare_text if arguments.kind == "text" else _prepare_manifests
     result = {"out": str(out), **prepare(arguments, _storage(arguments.overrides), out)}
     result["keys"] = {key: hide_secrets(value) for key, value in result["keys"].items()}

@@ -161,11 +161,17 @@ def as_dataset(part: Part) -> Dataset:
     return part.dataset
 
 
-def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
+def listed_for(part: Part) -> dict[int, Entry]:
     if part.cfg.exclude is None:
         return {}
     with blame(f"{part.key}.exclude"):
-        entries = read_list(part.cfg.exclude, getattr(part.cfg, "storage", None) or part.storage)
+        return read_list(part.cfg.exclude, getattr(part.cfg, "storage", None) or part.storage)
+
+
+def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
+    if part.cfg.exclude is None:
+        return {}
+    entries = listed_for(part)
     address = hide_secrets(part.cfg.exclude)
     excluded = find_excluded(dataset, entries, split, address) if len(dataset) else {}
     logger.log(

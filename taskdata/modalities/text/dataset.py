@@ -74,7 +74,7 @@ class TextDataset(IndexedDataset):
         places = find_text(cfg, split)
         for where in places:
             where.voice_doubts()
-        dictionary = dictionary or choose_dictionary(cfg)
+        self.dictionary = dictionary = dictionary or choose_dictionary(cfg)
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._bos, self._pad = dictionary.bos(), dictionary.pad()
         self._words = find_words(dictionary) if cfg.mask_whole_words else None
@@ -96,6 +96,9 @@ class TextDataset(IndexedDataset):
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
         if (selected := places[0].select(lambda: np.arange(self._first_ids[-1]))) is not None:
             self.ids = np.flatnonzero(selected).astype(np.uint32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "dictionary": None}  # No worker needs its words.
 
     def __len__(self) -> int:
         return self._first_ids[-1] if self.ids is None else len(self.ids)

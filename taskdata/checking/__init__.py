@@ -1,0 +1,1 @@
+"""What `taskdata check` does: reads every sample, and says what is wrong."""

@@ -1,0 +1,117 @@
+"""Checks all of a task's data, and writes the lists that `exclude` takes."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from taskdata.checking import findings
+from taskdata.checking.survey import Survey, survey
+from taskdata.config.groups import DatasetConfig
+from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.storage.whole_file import require_writable, write_whole
+from taskdata.tasks.assembly import Part, listed_for
+from taskdata.tasks.base import Task
+from taskdata.tasks.exclusions import Entry, entries_for, list_text, read_list
+
+logger = logging.getLogger(__name__)
+
+
+def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict[str, Any]:
+    """The report, as `--json` prints it."""
+    cfg = task.context.dataset
+    parts = _load(task, cfg)
+    lists = {part.name: out / f"{quote(part.name, safe='')}.jsonl" for _, part in parts}
+    for path in lists.values():
+        _require_replaceable(path)
+    surveys = [survey(part, split, workers, cfg.worker_type) for split, part in parts]
+    trained_on = [own for own in surveys if own.split == cfg.train_subset]
+
+    def rivals(own: Survey) -> list[Survey]:
+        """For validation data: what is trained on, in any sub-task with the same encoder."""
+        is_validation = own.split != cfg.train_subset
+        return [train for train in trained_on if is_validation and train.part.mode == own.part.mode]
+
+    for own in surveys:
+        findings.find_wrong_sizes(own)
+    for own in surveys:
+        for train in rivals(own):
+            findings.find_overlap(train, own)
+    for own in surveys:
+        findings.find_duplicates(own)
+
+    subtasks = {}
+    for name, path in lists.items():
+        splits = [own for own in surveys if own.part.name == name]
+        subtasks[name] = {
+            "key": splits[0].part.key,
+            "exclude": _write_list(path, splits, allowed),
+            "splits": {own.split: _summary(own, rivals(own), allowed) for own in splits},
+        }
+    faults = sum(kind not in allowed for own in surveys for kind, _ in own.faults.values())
+    return {"faults": faults, "subtasks": subtasks}
+
+
+def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, Part]]:
+    splits = [cfg.train_subset]
+    try:
+        task.load_dataset(cfg.train_subset)
+    except FileNotFoundError as error:
+        raise DataError(summarise(error) if error.filename is None else str(error)) from error
+    if not cfg.disable_validation and cfg.valid_subset not in splits:
+        try:
+            task.load_dataset(cfg.valid_subset)
+            splits.append(cfg.valid_subset)
+        except FileNotFoundError as error:
+            if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
+                raise DataError(f"dataset.valid_subset: {error}") from error
+            logger.warning("There is no validation data to check. %s", error)
+    return [(split, part) for split in splits for part in task._parts(task.dataset(split))]
+
+
+def _require_replaceable(path: Path) -> None:
+    """Found out before the long work. `prepare`'s manifests, for one, have such names too."""
+    require_writable(path)
+    try:
+        if path.exists():
+            read_list(str(path), None)
+    except DataError as error:
+        raise ConfigError(f"{path} would be replaced. Choose another --out. {error}") from None
+
+
+def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
+    """It keeps what is excluded already, so that it can take the old list's place."""
+    part, checked = splits[0].part, {None, *(own.split for own in splits)}
+    entries: list[Entry] = []
+    for own in splits:
+        reasons = {index: entry.why or "excluded" for index, entry in own.excluded.items()}
+        reasons.update({i: kind for i, (kind, _) in own.faults.items() if kind not in allowed})
+        entries += entries_for(own.dataset, own.split, reasons)
+    entries += (entry for entry in listed_for(part).values() if entry.split not in checked)
+    if not entries and not path.exists():
+        return None
+    write_whole(path, list_text(entries))
+    return str(path)
+
+
+def _summary(own: Survey, rivals: Sequence[Survey], allowed: Collection[str]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"samples": len(own.ids), "excluded": len(own.excluded)}
+    if own.rates:
+        summary["rates"] = {str(rate): count for rate, count in own.rates.most_common()}
+    if own.tokens:
+        summary.update(tokens=own.tokens, unknown_tokens=own.unknown)
+    faults = [
+        {"kind": kind, "id": index, "address": own.address(index), "cause": cause}
+        for index, (kind, cause) in sorted(own.faults.items())
+        if kind not in allowed
+    ]
+    return {
+        **summary,
+        "faults": faults,
+        "allowed": Counter(kind for kind, _ in own.faults.values() if kind in allowed),
+        "warnings": dict(findings.warnings_about(own, rivals)),
+    }

@@ -1,0 +1,82 @@
+"""`taskdata check`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from taskdata.cli.console import out_path, setting_argument
+from taskdata.cli.run_arguments import add_run_arguments, read_config
+from taskdata.cli.workers_flag import add_workers_flag, worker_count
+from taskdata.errors import printable
+
+SUMMARY = "Decode every sample, and list those that are broken, silent or there twice."
+
+_KINDS = ("broken", "wrong_length", "silent", "unknown_tokens", "overlap", "duplicate")
+_SHOWN_OF_EACH_KIND = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser)
+    add = parser.add_argument
+    add("--out", metavar="DIR", default="exclude", help='where the lists go; "exclude" by default')
+    add(
+        "--allow",
+        metavar="KIND",
+        action="append",
+        choices=_KINDS[2:],
+        help=f"only count this fault: {', '.join(_KINDS[2:])}",
+    )
+    add_workers_flag(parser)
+    add("--json", action="store_true", help="print every finding, as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from taskdata.checking.report import check
+    from taskdata.tasks.setup import setup_task
+
+    workers, out = worker_count(arguments), out_path(arguments.out)
+    report = check(setup_task(read_config(arguments)), workers, arguments.allow or (), out)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print("\n".join(map(printable, _describe(report))))
+    return 1 if report["faults"] else 0
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    settings = []
+    for name, subtask in report["subtasks"].items():
+        for split, found in subtask["splits"].items():
+            yield from _describe_split(f"{name} {split}", found)
+        if any(found["faults"] for found in subtask["splits"].values()):
+            settings.append(setting_argument(f"{subtask['key']}.exclude", subtask["exclude"]))
+    yield ""
+    if not settings:
+        yield "No faults."
+        return
+    yield f"Samples with faults: {report['faults']:,}. Mend them, or leave them out with:"
+    yield from (f"  {setting}" for setting in settings)
+
+
+def _describe_split(title: str, found: dict[str, Any]) -> Iterator[str]:
+    figures = [f"{found['samples']:,} samples"]
+    if found["excluded"]:
+        figures.append(f"{found['excluded']:,} more excluded")
+    if len(found.get("rates", ())) == 1:
+        figures += (f"{rate} Hz" for rate in found["rates"])
+    if "tokens" in found:
+        share = found["unknown_tokens"] / found["tokens"]
+        figures.append(f"{found['tokens']:,} tokens, {share:.1%} unknown")
+    yield f"{title}: {', '.join(figures)}"
+    for kind in _KINDS:
+        if faults := [fault for fault in found["faults"] if fault["kind"] == kind]:
+            yield f"  {kind}: {len(faults):,}"
+            yield from (f"    {f['address']}: {f['cause']}" for f in faults[:_SHOWN_OF_EACH_KIND])
+        if len(faults) > _SHOWN_OF_EACH_KIND:
+            yield "    ... --json lists them all."
+    yield from (f"  {kind}: {count:,}, allowed" for kind, count in found["allowed"].items())
+    for kind, text in found["warnings"].items():
+        yield f"  warning, {kind}: {text}."
