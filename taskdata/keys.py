@@ -14,7 +14,7 @@ import numpy as np
 _GAMMA = 0x9E3779B97F4A7C15
 _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
-_FEISTEL_STEPS = 8
+_FEISTEL_STEPS, _MOST_RANKED = 8, 48
 _LOW_64 = 2**64 - 1
 
 
@@ -47,26 +47,13 @@ def uniform(keys: np.ndarray, count: int, purpose: str) -> np.ndarray:
 
 
 def permuted(places: np.ndarray, counts: np.ndarray | int, keys: np.ndarray | int) -> np.ndarray:
-    """Where each place goes in its key's shuffle of 0 to `counts` - 1, which is never built.
-
-    A Feistel network on the smallest near-square that holds the count. A place that lands outside
-    the count goes through again.
-    """
-    places, counts, keys = (
-        part.astype(np.uint64) for part in np.broadcast_arrays(places, counts, np.uint64(keys))
-    )
-    widths = np.ceil(np.sqrt(counts)).astype(np.uint64)
-    heights = (counts + widths - np.uint64(1)) // widths
-    row, column = np.divmod(places, widths)
-    for number in range(_FEISTEL_STEPS):
-        changed, other, size = (row, column, heights) if number % 2 else (column, row, widths)
-        other = other + np.uint64(number << 32)
-        changed += (_mix(other * np.uint64(_GAMMA) + keys) >> np.uint64(32)) * size >> np.uint64(32)
-        changed -= size * (changed >= size)
-    places = row * widths + column
-    if (outside := places >= counts).any():
-        places[outside] = permuted(places[outside], counts[outside], keys[outside])
-    return places.view(np.int64)
+    """Where each place goes in its key's shuffle of 0 to `counts` - 1, which is never built."""
+    parts = [part.astype(np.uint64) for part in np.broadcast_arrays(places, counts, np.uint64(keys))]
+    moved, is_small = np.empty(len(places), np.int64), parts[1] <= _MOST_RANKED
+    for chosen, shuffle in ((is_small, _by_rank), (~is_small, _by_feistel)):
+        if chosen.any():
+            moved[chosen] = shuffle(*(part[chosen] for part in parts))
+    return moved
 
 
 def generator(key: int) -> np.random.RandomState:
@@ -99,3 +86,26 @@ def _mix(values: np.ndarray) -> np.ndarray:
     values *= np.uint64(_SECOND)
     values ^= values >> np.uint64(31)
     return values
+
+
+def _by_rank(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """For a few places, which a Feistel network would shuffle unevenly."""
+    scores = bits(keys, int(counts.max()), "rank")
+    own = scores[np.arange(len(places)), places.view(np.int64)]
+    return ((scores < own[:, None]) & (np.arange(scores.shape[1]) < counts[:, None])).sum(axis=1)
+
+
+def _by_feistel(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """On the smallest near-square that holds the count. What lands outside goes through again."""
+    widths = np.ceil(np.sqrt(counts)).astype(np.uint64)
+    heights = (counts + widths - np.uint64(1)) // widths
+    row, column = np.divmod(places, widths)
+    for number in range(_FEISTEL_STEPS):
+        changed, other, size = (row, column, heights) if number % 2 else (column, row, widths)
+        other = other + np.uint64(number << 32)
+        changed += (_mix(other * np.uint64(_GAMMA) + keys) >> np.uint64(32)) * size >> np.uint64(32)
+        changed -= size * (changed >= size)
+    places = row * widths + column
+    if (outside := places >= counts).any():
+        places[outside] = _by_feistel(places[outside], counts[outside], keys[outside])
+    return places

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from taskdata import keys
 
@@ -28,3 +29,18 @@ def test_numbers_are_uniform_and_purposes_are_independent():
     assert np.abs(np.histogram(crop, 10, (0, 1))[0] - 4000).max() < 250
     correlations = np.corrcoef(np.hstack([crop, flip]).T) - np.eye(4)
     assert np.abs(correlations).max() < 0.03
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 10, 97, 4096, 100_003])
+def test_a_keyed_shuffle_moves_each_place_to_one_of_its_own(count):
+    assert sorted(keys.permuted(np.arange(count), count, 7).tolist()) == list(range(count))
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 12, 50])
+def test_a_keyed_shuffle_makes_all_places_of_a_pair_about_equally_likely(count):
+    draws = 400 * count * (count - 1)
+    own_keys = keys.derive_each(1, np.arange(draws))
+    first, second = (keys.permuted(np.full(draws, place), count, own_keys) for place in (0, 1))
+    pairs = np.unique(first * count + second, return_counts=True)[1]
+    assert len(pairs) == count * (count - 1)
+    assert 300 < pairs.min() <= pairs.max() < 500
