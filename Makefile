@@ -4,7 +4,7 @@ BIN := .venv/bin
 TESTS ?= not slow
 PLUGINS := $(wildcard plugins/taskdata-*)
 
-.PHONY: install demo test lint docs soak bench
+.PHONY: servers install demo test lint docs soak bench
 
 install: .venv/installed
 
@@ -16,6 +16,12 @@ install: .venv/installed
 # pip leaves editable source uncompiled, which every process pays for if none may write bytecode.
 	$(BIN)/python -m compileall -q taskdata
 	touch $@
+
+# SeaweedFS, which stands in for S3 in the tests.
+servers: .servers/bin/weed
+
+.servers/bin/weed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --channel conda-forge seaweedfs
 
 demo: install
 	$(BIN)/taskdata-train --task multimodal_pretraining

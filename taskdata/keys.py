@@ -48,7 +48,9 @@ def uniform(keys: np.ndarray, count: int, purpose: str) -> np.ndarray:
 
 def permuted(places: np.ndarray, counts: np.ndarray | int, keys: np.ndarray | int) -> np.ndarray:
     """Where each place goes in its key's shuffle of 0 to `counts` - 1, which is never built."""
-    parts = [part.astype(np.uint64) for part in np.broadcast_arrays(places, counts, np.uint64(keys))]
+    parts = [
+        part.astype(np.uint64) for part in np.broadcast_arrays(places, counts, np.uint64(keys))
+    ]
     moved, is_small = np.empty(len(places), np.int64), parts[1] <= _MOST_RANKED
     for chosen, shuffle in ((is_small, _by_rank), (~is_small, _by_feistel)):
         if chosen.any():

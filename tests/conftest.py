@@ -26,6 +26,11 @@ def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TASKDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("GLOO_SOCKET_IFNAME", commands.LOOPBACK_INTERFACE)
+        # Without these, an S3 client would ask a cloud's metadata address, or Amazon itself.
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+        patch.setenv("AWS_ACCESS_KEY_ID", "none")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "none")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

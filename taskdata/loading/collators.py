@@ -18,6 +18,8 @@ from taskdata.errors import DataError
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_collator
 
+NUMERIC_KINDS = "biufc"
+
 
 class Collator(ABC):
     #: The limits that hold when the config has none, if not the dataset's.
@@ -175,4 +177,4 @@ def padding_mask(lengths: np.ndarray, width: int | None = None) -> np.ndarray:
 
 
 def is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError, SampleError, hide_secrets
-from taskdata.loading.collators import is_numeric_array
+from taskdata.loading.collators import NUMERIC_KINDS
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
 
@@ -136,7 +136,7 @@ class Feed:
         return self._completed(self.dataset.read(draw), draw.ids)
 
     def _completed(self, batch: Batch, ids: np.ndarray) -> Batch:
-        dataset = self.dataset
+        dataset, batch = self.dataset, dict(batch)
         self._check_keys(batch, ids)
         if "net_input" not in batch:
             batch["net_input"] = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
@@ -145,10 +145,11 @@ class Feed:
             batch["ntokens"] = len(ids) if dataset.sizes is None else dataset.sizes[ids]
         if not isinstance(batch["ntokens"], int):
             batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
-        return {**batch, "id": ids.copy() if self.echoes else ids, "nsentences": len(ids)}
+        batch["id"], batch["nsentences"] = ids.copy() if self.echoes else ids, len(ids)
+        return batch
 
     def _check_keys(self, batch: Batch, ids: np.ndarray) -> None:
-        taken = sorted(_RESERVED.intersection(batch))
+        taken = [] if _RESERVED.isdisjoint(batch) else sorted(_RESERVED.intersection(batch))
         # A sample may state its own index as its id, as fairseq's do.
         if "id" in batch and not np.array_equal(batch["id"], ids):
             taken.append("id")
@@ -161,15 +162,21 @@ class Feed:
 
 def as_tensors(batch: Batch) -> Batch:
     """Turns the arrays of a batch into tensors, in place and where possible without copying."""
+    from_numpy = _torch().from_numpy
+    for key, value in batch.items():
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind in NUMERIC_KINDS:
+                batch[key] = from_numpy(value if value.flags.carray else value.copy())
+        elif isinstance(value, dict):
+            as_tensors(value)
+    return batch
+
+
+@cache
+def _torch() -> Any:
     import torch
 
-    for key, value in batch.items():
-        if isinstance(value, dict):
-            as_tensors(value)
-        elif is_numeric_array(value):
-            shareable = value.flags.writeable and value.flags.c_contiguous
-            batch[key] = torch.from_numpy(value if shareable else value.copy())
-    return batch
+    return torch
 
 
 def as_arrays(batch: Batch) -> Batch:

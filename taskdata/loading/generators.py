@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,15 @@ def generators_borrowed() -> Iterator[None]:
     import torch
 
     with _in_use:
-        saved = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        saved: Any = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
         try:
             yield
         finally:
             random.setstate(saved[0])
-            np.random.set_state(saved[1])
+            np.random.set_state(_with_list(saved[1]))
             torch.default_generator.set_state(saved[2])
+
+
+def _with_list(state: Any) -> Any:
+    """NumPy reads the Mersenne twister's words one by one, and much faster from a list."""
+    return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state

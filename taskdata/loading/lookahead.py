@@ -56,6 +56,9 @@ class Lookahead:
 
     def take(self, deliveries: Iterator[Delivery]) -> tuple[Delivery, Job] | None:
         """The next of `deliveries`, and what waits for its batch."""
+        if not self._depth and not self._has_echoes:
+            delivery = next(deliveries, None)
+            return delivery and (delivery, self.start(delivery))
         entries = self._entries
         entry = entries.popleft() if entries else self._enter(next(deliveries, None))
         if entry is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mmap
 import operator
 import pickle
 from collections.abc import Callable, Sequence
@@ -19,6 +20,8 @@ from taskdata.storage.threads import in_threads
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _SAMPLES_WEIGHED = 32
+_THREADS = 16
+_PAGED_AT_ONCE = 1 << 22
 _BYTES_BETWEEN_CHECKS = 1 << 28
 
 
@@ -47,7 +50,7 @@ def preload(
     *,
     key: str,
     name: str = "",
-    threads: int = 16,
+    threads: int = _THREADS,
     total_bytes: int | None = None,
 ) -> Sequence[Any]:
     """`load(0)` to `load(count - 1)`, held once for all of a node's processes that give one `key`.
@@ -93,6 +96,22 @@ def preload(
         file.write(bounds.data)
 
     return Preloaded(shared_file(keys.digest(key, str(count), letters=32), fill), count)
+
+
+def page_in(mapped: Sequence[np.ndarray], name: str) -> None:
+    """Preloads memory-mapped arrays. The page cache is already one copy for the node."""
+    parts = [
+        array.view(np.uint8)[start : start + _PAGED_AT_ONCE]
+        for array in mapped
+        for start in range(0, array.nbytes, _PAGED_AT_ONCE)
+    ]
+    _require_room(name, total := sum(map(len, parts)))
+    with tqdm(desc=f"preloading {name}", total=total, unit="B", unit_scale=True) as bar:
+        touched = in_threads(
+            lambda part: (part[:: mmap.PAGESIZE].max(), len(part)), parts, _THREADS
+        )
+        for _, size in touched:
+            bar.update(size)
 
 
 def _require_room(name: str, more: int, held: int = 0) -> None:

@@ -49,7 +49,7 @@ class Workers:
         """Begin loading a batch. The result waits for it."""
         feed, is_auto = self._feeds[name], self._kind == "auto"
         job = partial(feed.make_batch, order, held)
-        if not self._pools:
+        if not self._pools or self.is_instant(name):
             return job
         if name in self._packed:
             future = self._pools[0].submit(self._in_process, name, self._packed[name], order, held)
@@ -57,8 +57,6 @@ class Workers:
         if feed.dataset.uses_global_generators:
             # In another thread, it would race with the caller's dropout for those generators.
             return partial(self._load_here_until_slow, name, job) if is_auto else job
-        if self.is_instant(name):
-            return job
         needs_reading = held is None or not order.echo
         return self._pools[needs_reading and self.waits_for(name)].submit(job).result
 

@@ -60,13 +60,18 @@ def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> 
 
 
 def pick_column(
-    address: str, names: Sequence[str], fitting: Sequence[str], chosen: str | None, usual: str
+    address: str,
+    names: Sequence[str],
+    fitting: Sequence[str],
+    chosen: str | None,
+    usual: str,
+    key: str,
 ) -> str:
     if chosen is None and (usual in fitting or len(fitting) == 1):
         return usual if usual in fitting else fitting[0]
     if chosen not in fitting:
         fault = f'has no {usual} in a column "{chosen}"' if chosen else f"has no one {usual} column"
-        raise DataError(f"{address} {fault}. Set column. {suggest(chosen or '', fitting or names)}")
+        raise DataError(f"{address} {fault}. Set {key}. {suggest(chosen or '', fitting or names)}")
     return str(chosen)
 
 
@@ -83,7 +88,7 @@ class ParquetList(ShardedList):
         with open_table(store, shard) as table:
             schema = table.schema_arrow
             fitting = [field.name for field in schema if _holds_files(field.type)]
-            column = pick_column(shard.name, schema.names, fitting, columns[0], kind.name)
+            column = pick_column(shard.name, schema.names, fitting, columns[0], kind.name, "column")
             label = columns[1] or ("label" if "label" in schema.names else None)
             if label and label not in schema.names:
                 raise DataError(

@@ -26,14 +26,14 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 def find_shards(store: Store, address: str, loose: Collection[str]) -> list[Entry]:
     """Named by their addresses. None for a folder that has sub-folders, or `loose` extensions."""
-    is_pattern = _is_shard(address) and (_BRACES.search(address) or _WILDCARD.search(address))
+    is_pattern = is_shard(address) and (_BRACES.search(address) or _WILDCARD.search(address))
     # A path may really hold brackets. A server is not asked: it may refuse such a request.
     if is_pattern and (store.is_remote or store.stat(address) is None):
         return _checked(_matching(store, address))
     entry = store.stat(address)
     if entry is not None and entry.is_folder:
         return _in_folder(store, address, loose)
-    return _checked([entry._replace(name=address)]) if entry and _is_shard(address) else []
+    return _checked([entry._replace(name=address)]) if entry and is_shard(address) else []
 
 
 def refuse_compressed(address: str, suffix: str) -> DataError:
@@ -46,7 +46,7 @@ def refuse_compressed(address: str, suffix: str) -> DataError:
     )
 
 
-def _is_shard(name: str) -> bool:
+def is_shard(name: str) -> bool:
     return extension_of(name) in SHARD_EXTENSIONS or bool(_COMPRESSED_TAR.search(name))
 
 
@@ -60,7 +60,7 @@ def _in_folder(store: Store, folder: str, loose: Collection[str]) -> list[Entry]
                 has_data_folder = True
             elif entry.is_folder or extension_of(entry.name) in loose:
                 return []
-            elif _is_shard(entry.name):
+            elif is_shard(entry.name):
                 shards.append(entry._replace(name=child(folder, entry.name)))
     if has_data_folder:
         return [] if shards else _in_folder(store, child(folder, "data"), loose)

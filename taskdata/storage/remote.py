@@ -93,6 +93,8 @@ class RemoteStorage(Storage):
         except OSError as error:
             if "InvalidRange" in str(error.__cause__):
                 return b""
+            if "NoSuchBucket" in str(error.__cause__):  # No one file is at fault.
+                raise ConnectionError(str(error)) from None
             raise
 
     def _options(self) -> dict[str, Any]:
@@ -191,8 +193,6 @@ def _entry(info: dict[str, Any]) -> Entry:
 
 def _translated(error: Exception, address: str) -> Exception:
     """A client's error as one of ours or an `OSError`, whose type says whether to try again."""
-    if isinstance(error, FileNotFoundError) and "bucket" in str(error).lower():
-        return ConnectionAbortedError(str(error))
     if isinstance(error, (OSError, TaskdataError)):
         return error
     if "Credentials" in type(error).__name__:

@@ -122,15 +122,15 @@ class AudioDataset(FileDataset):
         spare = available - lengths
         starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
         source = np.empty((len(loaded), lengths.max()), np.float32)
-        for row, (start, length) in enumerate(zip(starts.astype(int), lengths, strict=True)):
-            source[row, :length] = loaded[row][start : start + length]
-            source[row, length:] = 0
+        crops = zip(source, loaded, starts.astype(int).tolist(), lengths.tolist(), strict=True)
+        write: Any = _write_normalized if self.cfg.normalize else np.copyto
+        for row, waveform, start, length in crops:
+            write(row[:length], waveform[start : start + length])
+            row[length:] = 0
 
         net_input = {"source": source}
         if self.cfg.enable_padding:
             net_input["padding_mask"] = padding_mask(lengths)
-        if self.cfg.normalize:
-            _normalize(source, lengths, net_input.get("padding_mask"))
         if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
             frames = count_frames(lengths, masks.feature_encoder_spec)
             net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
@@ -184,11 +184,7 @@ def _as_waveform(value: Any) -> np.ndarray:
     return waveform
 
 
-def _normalize(source: np.ndarray, lengths: np.ndarray, padding: np.ndarray | None) -> None:
-    """In place. Padding stays zero, and does not count."""
-    counts = lengths.astype(np.float32)[:, None]
-    source -= source.sum(axis=1, keepdims=True) / counts
-    if padding is not None:
-        source[padding] = 0
-    variance = np.einsum("ij,ij->i", source, source)[:, None] / counts
-    source *= 1 / np.sqrt(variance + np.float32(_VARIANCE_FLOOR))
+def _write_normalized(row: np.ndarray, waveform: np.ndarray) -> None:
+    """A row at a time, which stays in the CPU's cache."""
+    np.subtract(waveform, np.einsum("i->", waveform) / np.float32(len(row)), out=row)
+    row *= np.float32((np.einsum("i,i->", row, row) / len(row) + _VARIANCE_FLOOR) ** -0.5)

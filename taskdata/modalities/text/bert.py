@@ -27,7 +27,7 @@ class BertMasking:
     def __call__(
         self, tokens: np.ndarray, lengths: np.ndarray, padding: np.ndarray, sample_keys: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The corrupted tokens, and a target that is `<pad>` except at the chosen positions."""
+        """Corrupts the tokens in place. The target is `<pad>` except at the chosen positions."""
         scores = random_scores(sample_keys, tokens.shape[1], "positions")
         if self.words is None:
             chosen = np.flatnonzero(self._choose(scores, lengths, padding.copy(), sample_keys))
@@ -40,14 +40,16 @@ class BertMasking:
             own_scores = random_scores(sample_keys, tokens.shape[1], "pieces")
             position_keys = keys.derive_each(0, own_scores.ravel()[chosen])
 
-        source, target = tokens.copy(), np.full_like(tokens, self.pad_index)
+        target = np.full(tokens.shape, self.pad_index, tokens.dtype)
         originals = target.ravel()[chosen] = tokens.ravel()[chosen]
-        fate = keys.uniform(fate_keys, 1, "fate")[:, 0]
-        picks = keys.uniform(position_keys, 1, "word")[:, 0] * len(self.ordinary_ids)
-        others = self.ordinary_ids[picks.astype(np.int64)]
-        replaced = np.where(fate >= 1 - self.random_token_prob, others, self.mask_index)
-        source.ravel()[chosen] = np.where(fate < self.leave_unmasked_prob, originals, replaced)
-        return source, target
+        # A key's two halves are two random numbers.
+        fate = (fate_keys >> np.uint64(32)).view(np.int64) * 2.0**-32
+        picks = (position_keys & np.uint64(2**32 - 1)).view(np.int64) * len(self.ordinary_ids) >> 32
+        replaced = np.where(
+            fate >= 1 - self.random_token_prob, self.ordinary_ids[picks], self.mask_index
+        )
+        tokens.put(chosen, np.where(fate < self.leave_unmasked_prob, originals, replaced))
+        return tokens, target
 
     def _choose(
         self, scores: np.ndarray, lengths: np.ndarray, barred: np.ndarray, sample_keys: np.ndarray

@@ -16,13 +16,15 @@ from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
+from taskdata.modalities.text.packed import PackedSplit, PackedText, find_packed, packed
 from taskdata.modalities.text.raw import binarise, count_dictionary
 from taskdata.modalities.text.shards import split_shards
-from taskdata.modalities.text.sources import EXTENSIONS, TextFiles, TextSource
+from taskdata.modalities.text.sources import EXTENSIONS, TextFiles, TextReader, TextSource
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
 from taskdata.storage.addresses import child, is_absolute
 from taskdata.storage.base import Entry
 from taskdata.storage.local_copy import local_copy
+from taskdata.storage.patterns import is_shard
 from taskdata.storage.store import Store, open_storage
 
 RAW_SUFFIXES = tuple(extension + packed for extension in EXTENSIONS for packed in ("", ".gz"))
@@ -36,7 +38,7 @@ class TextCorpusConfig(CorpusConfig):
         None, "A .txt, .jsonl or .csv file, a folder of them or with train.idx, or several as a:b."
     )
     text_column: str | None = setting(
-        None, 'The column of JSON Lines or CSV, "text" by default. With no header, its number.'
+        None, 'The column of JSON Lines, CSV or Parquet, if not "text". Or its number.'
     )
     tokenizer: str | None = setting(
         None, "A tokenizer.json or a Hugging Face name. By default text is split at white space."
@@ -61,7 +63,9 @@ def find_text(cfg: TextCorpusConfig, split: str) -> list[Split]:
     found, missing = [], []
     for shard in _shards(cfg):
         try:
-            found.append(find_split(cfg, split, _SUFFIXES, shard))
+            found.append(
+                find_packed(cfg, split, shard) or packed(find_split(cfg, split, _SUFFIXES, shard))
+            )
         except MissingSplitError as error:
             missing.append(error)
     if not found:
@@ -102,7 +106,8 @@ def choose_dictionary(cfg: TextCorpusConfig, shared: Dictionary | None = None) -
 
 
 def _source(cfg: TextCorpusConfig, where: Split) -> TextSource:
-    return TextFiles(where, cfg.text_column, as_documents=cfg.sample_break_mode == "complete_doc")
+    reader = TextReader(cfg.text_column, as_documents=cfg.sample_break_mode == "complete_doc")
+    return PackedText(where, reader) if isinstance(where, PackedSplit) else TextFiles(where, reader)
 
 
 def _is_binarised(where: Split) -> bool:
@@ -134,6 +139,8 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
         (load_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
     )
     for shard in _shards(cfg):
+        if is_shard(shard.root):
+            continue
         entry = _stat(shard)
         if (entry and not entry.is_folder) or _stat(shard, DICTIONARY_FILE) is None:
             continue

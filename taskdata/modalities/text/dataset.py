@@ -14,6 +14,7 @@ from taskdata.config.schema import setting
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw, IndexedDataset
+from taskdata.loading.preloading import page_in
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.text.bert import BertMasking
@@ -119,13 +120,17 @@ class TextDataset(IndexedDataset):
             "skip_masking": self._bert is None,
         }
 
+    def preload(self, name: str, skips_errors: bool) -> None:
+        page_in([part.file.tokens for part in self._parts], name)
+
     def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The padded blocks, and their lengths unless no block is padded."""
         blocks = self._parts[0].gather(ids) if len(self._parts) == 1 else None
         lengths = None
         if blocks is None:
             blocks, lengths = self._gather_unevenly(ids)
-        if blocks.max() >= self._vocabulary_size or (blocks.dtype.kind == "i" and blocks.min() < 0):
+        highest = int(np.maximum.reduce(blocks, axis=None))
+        if highest >= self._vocabulary_size or (blocks.dtype.kind == "i" and blocks.min() < 0):
             row, place = np.argwhere(
                 (blocks < 0) | (blocks.astype(np.int64) >= self._vocabulary_size)
             )[0]
@@ -141,7 +146,8 @@ class TextDataset(IndexedDataset):
         tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
         tokens[:, 0], tokens[:, 1:] = self._bos, blocks
         if block_lengths is None:
-            whole_lengths = lengths = np.full(len(tokens), tokens.shape[1])
+            whole_lengths = lengths = np.empty(len(tokens), np.int64)
+            lengths.fill(tokens.shape[1])
             padding: np.ndarray = np.zeros(tokens.shape, bool)
         else:
             whole_lengths = block_lengths + 1

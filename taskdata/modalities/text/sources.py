@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO, NamedTuple, Protocol
 
 from taskdata.encodings import read_lines
 from taskdata.errors import DataError, summarise
@@ -27,7 +27,7 @@ RECORD_READERS: dict[str, Callable[[BinaryIO, str, str], Iterator[str]]] = {
 EXTENSIONS = (".txt", *RECORD_READERS)
 _DEFAULT_COLUMN = "text"
 # Read as plain text, their markup would be trained on.
-_NOT_TEXT = frozenset({".bin", ".bz2", ".parquet", ".tar", ".tgz", ".xz", ".zip", ".zst"})
+_NOT_TEXT = frozenset({".bin", ".bz2", ".xz", ".zst"})
 _NOTES = re.compile(r"(?:read_?me|licen[cs]e|copying|notice)\.txt", re.IGNORECASE)
 
 
@@ -44,49 +44,59 @@ class TextSource(Protocol):
         """The texts that each end with one `</s>`. They may hold line breaks."""
 
 
+class TextReader(NamedTuple):
+    """A record is one line. With `as_documents` it gives its own lines, and then a blank one."""
+
+    column: str | None
+    as_documents: bool
+
+    def of_file(self, file: BinaryIO, address: str) -> Iterator[str]:
+        file, read_records = unpacked(file, address), RECORD_READERS.get(format_of(address))
+        if read_records is None:
+            return read_lines(file, address)
+        return self.of_records(read_records(file, address, self.column or _DEFAULT_COLUMN))
+
+    def of_records(self, texts: Iterator[str]) -> Iterator[str]:
+        if not self.as_documents:
+            return texts
+        return (line for text in texts for line in (*filter(str.strip, text.split("\n")), ""))
+
+
 class TextFiles:
-    """One file, or the text files below a folder in order of path.
+    """One file, or the text files below a folder in order of path."""
 
-    A record is one line. With `as_documents` it gives its own lines, and then a blank one.
-    """
-
-    def __init__(self, where: Split, column: str | None, as_documents: bool) -> None:
+    def __init__(self, where: Split, reader: TextReader) -> None:
         self.address = where.address
-        self._storage = where.storage
+        self._storage, self._reader = where.storage, reader
         self._files = _files_below(where) if where.is_folder else _one_file(where)
-        self._column, self._as_documents = column or _DEFAULT_COLUMN, as_documents
         self.size = sum(entry.size for entry in self._files.values())
-        self.has_columns = any(_format_of(address) in RECORD_READERS for address in self._files)
-        self.identity: list[object] = [where.storage.identity(where.address), *self._files.values()]
+        self.has_columns = any(format_of(address) in RECORD_READERS for address in self._files)
+        self.identity: list[object] = [where.storage.identity(where.address)]
+        self.identity += ((file.name, where.storage.version(file)) for file in self._files.values())
         if self.has_columns:
-            self.identity += self._column, as_documents
+            self.identity.append(reader)
 
     def lines(self) -> Iterator[str]:
-        for address in self._files:
+        for address, entry in self._files.items():
             try:
-                with self._storage.open(address) as file:
-                    yield from self._lines_of(unpacked(file, address), address)
+                with self._storage.open_sized(address, entry.size) as file:
+                    yield from self._reader.of_file(file, address)
             except OSError as error:
                 raise DataError(f"{address}: {summarise(error)}. Make it readable.") from error
 
-    def _lines_of(self, file: BinaryIO, address: str) -> Iterator[str]:
-        read_records = RECORD_READERS.get(_format_of(address))
-        if read_records is None:
-            yield from read_lines(file, address)
-        elif not self._as_documents:
-            yield from read_records(file, address, self._column)
-        else:
-            for text in read_records(file, address, self._column):
-                yield from filter(str.strip, text.split("\n"))
-                yield ""
 
-
-def _format_of(name: str) -> str:
+def format_of(name: str) -> str:
     return extension_of(name.rpartition("/")[2].lower().removesuffix(".gz"))
 
 
+def texts_among(paths: Sequence[str]) -> list[str]:
+    texts = list(filter(_is_text, paths))
+    # Beside other text, a plain .json file describes the data.
+    return [path for path in texts if extension_of(path) != ".json"] or texts
+
+
 def _one_file(where: Split) -> dict[str, Entry]:
-    if _format_of(where.address) in _NOT_TEXT:
+    if format_of(where.address) in _NOT_TEXT:
         raise DataError(
             f"{where.address} is not text. Give {', '.join(EXTENSIONS)} files, gzipped or not."
         )
@@ -97,9 +107,8 @@ def _one_file(where: Split) -> dict[str, Entry]:
 
 def _files_below(where: Split) -> dict[str, Entry]:
     listing = list_folder(where.storage, where.address, {*EXTENSIONS, ".gz"})
-    texts = [file for file in listing.files if _is_text(file.name)]
-    # Beside other text, a plain .json file describes the data.
-    texts = [file for file in texts if extension_of(file.name) != ".json"] or texts
+    kept = set(texts_among([file.name for file in listing.files]))
+    texts = [file for file in listing.files if file.name in kept]
     listing.other_files.extend(file.name for file in set(listing.files) - set(texts))
     listing.files[:] = texts
     require_files(listing, where.address, "text", EXTENSIONS)
@@ -110,4 +119,4 @@ def _files_below(where: Split) -> dict[str, Entry]:
 
 def _is_text(path: str) -> bool:
     is_note = _NOTES.fullmatch(path.rpartition("/")[2])
-    return _format_of(path) in EXTENSIONS and not is_note and path != DICTIONARY_FILE
+    return format_of(path) in EXTENSIONS and not is_note and path != DICTIONARY_FILE
