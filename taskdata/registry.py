@@ -91,7 +91,7 @@ class Registry:
         return _path_of(cls)
 
     def names(self) -> list[str]:
-        return sorted({name for name, _ in self.providers()})
+        return sorted({name for name, _ in self.providers()} | self.inherited.keys())
 
     def providers(self) -> list[tuple[str, Provider]]:
         """Each name with each of its providers, found without importing any."""

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import taskdata
 from tests.support.commands import ROOT, Job
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -51,3 +52,16 @@ def test_training_commands_run(page, users_folder, train):
         names = {}
         exec(blocks(page, "python")[0], names)
         assert names["features"].shape == (2, 49, 96)
+
+
+def test_the_loaders_page_runs(users_folder, corpus, tmp_path, capsys):
+    exec(blocks("docs/loaders.md", "python")[0], {})
+    assert "torch.Size([32, 8]) torch.Size([32])" in capsys.readouterr().out
+    (tmp_path / "other-photos").symlink_to(corpus / "image/valid")
+    (tmp_path / "run.yaml").write_text(blocks("docs/loaders.md", "yaml")[0])
+    task, counts = taskdata.setup_task(taskdata.load_config("run.yaml")), {}
+    for split in ("train", "valid", "preview"):
+        task.load_dataset(split)
+        with task.get_batch_iterator(task.dataset(split)) as batches:
+            counts[split] = sorted(batch["nsentences"] for batch in batches)
+    assert counts == {"train": [2, 8, 8], "valid": [5], "preview": [1] * 6}

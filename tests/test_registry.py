@@ -180,7 +180,7 @@ from taskdata import open_storage
 import_user_dir("mine/")
 os.chdir("/")
 
-@taskdata.register_storage("echo")
+@taskdata.register_storage("memory")  # fsspec has one of this name too.
 class Echo(taskdata.Storage):
     stat = list = None
     def read(self, address, start=0, length=None):
@@ -191,7 +191,7 @@ class Opens:
     def __init__(self, cfg, split): pass
     def __len__(self): return 2
     def __getitem__(self, index):
-        return open_storage(f"echo://{index}").read(f"echo://{index}"), os.getpid()
+        return open_storage(f"memory://{index}").read(f"memory://{index}"), os.getpid()
 
 keys = ["task={_name: generic, dataset: opens, sampler: sequential, collator: first}"]
 workers = "dataset={batch_size: 1, num_workers: 1, worker_type: process}"
@@ -215,7 +215,7 @@ def test_components_of_a_script_and_a_user_dir_reach_the_workers_of_each_rank(tm
     (tmp_path / "mine/first.py").write_text(COLLATOR)
     (tmp_path / "script.py").write_text(SCRIPT)
     output = PythonJob(["script.py"], ranks=2, cwd=tmp_path).finish().succeeded()
-    assert {"0 b'echo://0' True", "1 b'echo://1' True"} <= set(output.splitlines())
+    assert {"0 b'memory://0' True", "1 b'memory://1' True"} <= set(output.splitlines())
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ _PATHS = {
     "dataset": "task.dataset",
     "sampler": "task.sampler",
     "collator": "task.collator",
+    "storage": "storage.options.{name}",
     "encoder": "model.modalities.{name}",
 }
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.errors import DataError
+from taskdata.errors import ConfigError, DataError
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_collator
 
@@ -97,8 +97,8 @@ class PassthroughCollator(Collator):
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         if len(samples) != 1:
-            raise DataError(
-                f'the collator "passthrough" takes one sample as a batch, not {len(samples)}. '
+            raise ConfigError(
+                f'The collator "passthrough" takes one sample as a batch, not {len(samples)}. '
                 "Set batch_size=1, or leave the limits out."
             )
         return _copied(samples[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.errors import DataError
+from taskdata.errors import ConfigError, DataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.generators import generators_borrowed, seed_generators
@@ -72,8 +72,8 @@ class PlainDataset(Dataset):
         if shape is None:
             return self.samples[index]
         if not hasattr(self.samples, "resized"):
-            raise DataError(
-                "the sampler picks each batch's size. Give the dataset a method "
+            raise ConfigError(
+                f"The sampler picks each batch's size. Give {type(self.samples).__name__} a method "
                 "resized(index, height, width), which returns the sample at that size."
             )
         return self.samples.resized(index, *shape)

@@ -64,8 +64,8 @@ class PadCollator(Collator):
         for path in [*chosen, *uneven]:
             mask_path = (*path[:-1], mask_key(path[-1]))
             if mask_path in columns or mask_path in made:
-                raise DataError(
-                    f'the collator "pad" makes "{mask_path[-1]}". Rename the samples\'.'
+                raise ConfigError(
+                    f'The collator "pad" makes "{mask_path[-1]}". Rename the samples\'.'
                 )
             made[path], mask = self._pad(".".join(path), columns.pop(path), path in chosen)
             made[mask_path] = mask
@@ -151,7 +151,7 @@ def _sequences(columns: Columns, named: list[str] | None, axes: list[int]) -> li
     if named:
         return list(dict.fromkeys(_path(name, arrays) for name in named))
     if not arrays:
-        raise DataError('the samples have no array to work on. Use the collator "default".')
+        raise ConfigError('The samples have no array to work on. Use the collator "default".')
     lead = next((path for path in arrays if path[-1] == "source"), next(iter(arrays)))
     _axes(".".join(lead), arrays[lead], axes)
     extents = _extents(arrays.pop(lead), axes)
@@ -161,7 +161,7 @@ def _sequences(columns: Columns, named: list[str] | None, axes: list[int]) -> li
 def _path(name: str, columns: Columns) -> tuple[str, ...]:
     paths = {".".join(path): path for path in columns}
     if name not in paths:
-        raise DataError(f'the collator names "{name}", which is no array. {suggest(name, paths)}')
+        raise ConfigError(f'The collator names "{name}", which is no array. {suggest(name, paths)}')
     return paths[name]
 
 

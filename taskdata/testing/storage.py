@@ -19,17 +19,17 @@ from taskdata.testing.verdicts import failing_as, require
 _THREADS = 4
 
 
-def check_storage(address: str, folder: str | os.PathLike[str]) -> None:
+def check_storage(address: str, folder: str | os.PathLike[str], settings: Any = None) -> None:
     """Check the backend of `address`, a folder that holds the same files as the local `folder`.
 
     It must list, describe and read them, whole and in ranges, from threads, and from a worker
-    process that it is copied into after it has been used.
+    process that it is copied into after it has been used. `settings` are `open_storage`'s.
     """
     root = Path(folder)
     paths = sorted(path for path in root.rglob("*") if path.is_file())
     require(paths, f"{root} holds no files. Give a local copy of what is at {address}.")
     with failing_as("The backend cannot be made"):
-        storage = open_storage(address).backend
+        storage = open_storage(address, settings).backend
     subject = f"The backend {type(storage).__name__}"
     files = {child(address, path.relative_to(root).as_posix()): path.read_bytes() for path in paths}
     with failing_as(f"{subject} fails"):

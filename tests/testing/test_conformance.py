@@ -19,7 +19,7 @@ def test_the_built_in_tasks_and_datasets_pass(corpus):
     check_task("multimodal_pretraining", [*keys, *sizes, "task.text_ratio=1.5"])
 
 
-@pytest.mark.parametrize("name", ["sequential", "random", "length"])
+@pytest.mark.parametrize("name", ["sequential", "random", "length", "block"])
 def test_the_built_in_samplers_pass(name):
     check_sampler(name)
 

@@ -16,7 +16,7 @@ from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.crops import centre_boxes, least_side, random_boxes
-from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels
+from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels, as_stored, squared
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform
 from taskdata.registry import register_dataset
@@ -63,13 +63,24 @@ class ImageDataset(FileDataset):
     def __init__(self, cfg: ImageConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
         if (masks := cfg.precompute_mask_config) and masks.patch_size:
-            self._grid = patch_grid(cfg.input_size, masks.patch_size)
+            patch_grid(cfg.input_size, masks.patch_size)
         self._own_transform = cfg.transform and OwnTransform(cfg.transform)
         self.uses_global_generators = bool(cfg.transform)
         super().__init__(cfg, split)
 
     def encoder_settings(self) -> dict[str, Any]:
         return {"input_size": self.cfg.input_size}
+
+    @property
+    def input_size(self) -> int:
+        return self.cfg.input_size
+
+    def image_sizes(self, ids: np.ndarray) -> np.ndarray:
+        """Each (height, width), upright where the index knows which way that is."""
+        if self._own_transform:
+            raise ConfigError("transform and the sampler both decide the size. Remove one of them.")
+        headers = self.headers[ids]
+        return np.where(headers[:, 2:] > 4, headers[:, :2], headers[:, 1::-1])
 
     def decode(self, index: int, source: str | BinaryIO) -> Picture:
         width, height, orientation = self.headers[index].tolist()
@@ -90,7 +101,8 @@ class ImageDataset(FileDataset):
 
         def decode_next(index: int) -> Picture:
             picture = next(pictures)
-            return picture.decoded(least_side(picture.size, cfg.min_crop_scale), cfg.input_size)
+            size, side = squared(picture.size, as_stored(self._shape(draw), picture.orientation))
+            return picture.decoded(least_side(size, cfg.min_crop_scale), side)
 
         return self.each_file(draw.ids, decode_next)
 
@@ -99,27 +111,31 @@ class ImageDataset(FileDataset):
             "source": self._own(loaded, draw) if self._own_transform else self._crops(loaded, draw)
         }
         if masks := self.cfg.precompute_mask_config:
-            patches = self._grid[0] * self._grid[1]
+            grid = _grid(self._shape(draw), masks.patch_size)
+            patches = grid[0] * grid[1]
             lengths = np.full(len(loaded), patches)
-            net_input["precomputed_mask"] = draw_masks(
-                draw.keys, lengths, patches, masks, self._grid
-            )
+            net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, patches, masks, grid)
         return {"net_input": net_input, **self.targets(draw.ids)}
 
+    def _shape(self, draw: Draw) -> tuple[int, int]:
+        return draw.shape or (self.cfg.input_size, self.cfg.input_size)
+
     def _crops(self, loaded: list[Picture], draw: Draw) -> np.ndarray:
-        cfg, count = self.cfg, len(loaded)
+        cfg, count, shape = self.cfg, len(loaded), self._shape(draw)
         sizes = np.array([picture.size for picture in loaded])
+        stored = np.array([as_stored(shape, picture.orientation) for picture in loaded])
+        aspects = stored[:, 1:] / stored[:, :1]
         if draw.training:
-            boxes = random_boxes(sizes, cfg.min_crop_scale, draw)
+            boxes = random_boxes(sizes, cfg.min_crop_scale, draw, aspects)
             flips = draw.uniform(1, "flip")[:, 0] < cfg.flip_prob
         else:
-            boxes, flips = centre_boxes(sizes), np.zeros(count, bool)
-        crops = np.empty((count, 3, cfg.input_size, cfg.input_size), np.uint8)
+            boxes, flips = centre_boxes(sizes, aspects), np.zeros(count, bool)
+        crops = np.empty((count, 3, *shape), np.uint8)
         rows = zip(crops, loaded, boxes.tolist(), flips, strict=True)
 
         def fill_next_row(index: int) -> None:
             row, picture, box, flip = next(rows)
-            crop = picture.crop(box, cfg.input_size)
+            crop = picture.crop(box, shape)
             row[:] = (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
 
         self.each_file(draw.ids, fill_next_row)
@@ -147,6 +163,15 @@ class ImageDataset(FileDataset):
         source = np.multiply(pixels, 1 / (255 * std), dtype=np.float32)
         source -= mean / std
         return source
+
+
+def _grid(shape: tuple[int, int], patch_size: int) -> tuple[int, int]:
+    if shape[0] % patch_size or shape[1] % patch_size:
+        raise ConfigError(
+            f"A batch of {shape[0]} by {shape[1]} is no whole number of patches. "
+            f"Set sampler.multiple={patch_size}."
+        )
+    return shape[0] // patch_size, shape[1] // patch_size
 
 
 def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from taskdata.modalities.image import decoding
 
 # libjpeg's warnings that pixels are lost. Pillow would fill them in with grey, and say nothing.
 _LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+
+#: An upright (height, width), or the side of a square.
+Shape = tuple[int, int] | int
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,14 @@ class Pixels:
     def size(self) -> tuple[int, int]:
         return self.full_size or (self.pixels.shape[1], self.pixels.shape[0])
 
-    def decoded(self, least_side: int, side: int) -> Pixels:
+    def decoded(self, least_side: float, side: float) -> Pixels:
         return self
 
-    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
-        """The box (left, top, width, height), resized to (side, side, 3)."""
+    def crop(self, box: Sequence[int], shape: Shape) -> np.ndarray:
+        """The box (left, top, width, height), resized to (*shape, 3)."""
         left, top, width, height = (edge // self.shrink for edge in box)
-        resized = _resize(self.pixels[top : top + height, left : left + width], side)
-        return _upright(resized, self.orientation)
+        part = self.pixels[top : top + height, left : left + width]
+        return _upright(_resize(part, as_stored(shape, self.orientation)), self.orientation)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Jpeg:
     size: tuple[int, int]
     orientation: int
 
-    def decoded(self, least_side: int, side: int) -> Pixels:
+    def decoded(self, least_side: float, side: float) -> Pixels:
         """As few pixels as leave `side` of them to a box whose shorter side is `least_side`."""
         shrink = next(
             factor for factor in (8, 4, 2, 1) if factor == 1 or least_side >= side * factor
@@ -68,11 +72,23 @@ class Jpeg:
                 pixels, shrink = simplejpeg.decode_jpeg(self.data), 1
         return Pixels(pixels, self.size, shrink, self.orientation)
 
-    def crop(self, box: Sequence[int], side: int) -> np.ndarray:
-        return self.decoded(min(box[2:]), side).crop(box, side)
+    def crop(self, box: Sequence[int], shape: Shape) -> np.ndarray:
+        sides, side = squared(box[2:], as_stored(shape, self.orientation))
+        return self.decoded(min(sides), side).crop(box, shape)
 
 
 Picture = Pixels | Jpeg
+
+
+def as_stored(shape: Shape, orientation: int) -> tuple[int, int]:
+    height, width = (shape, shape) if isinstance(shape, int) else shape
+    return (width, height) if orientation > 4 else (height, width)
+
+
+def squared(size: Sequence[int], shape: tuple[int, int]) -> tuple[tuple[float, float], float]:
+    """A (width, height) under the stretch that makes `shape` a square, and that square's side."""
+    stretch = math.sqrt(shape[1] / shape[0])
+    return (size[0] / stretch, size[1] * stretch), math.sqrt(shape[0] * shape[1])
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -83,7 +99,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels.swapaxes(0, 1) if orientation > 4 else pixels
 
 
-def _resize(pixels: np.ndarray, side: int) -> np.ndarray:
+def _resize(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Antialiased bicubic, as Pillow's, in torch's vectorised kernel for channels-last bytes."""
     import torch
 
@@ -91,5 +107,5 @@ def _resize(pixels: np.ndarray, side: int) -> np.ndarray:
     # `[None]` in place of `reshape` would give strides that torch does not take for channels-last.
     copied = np.array(pixels, order="C").reshape(1, *pixels.shape)
     image = torch.from_numpy(copied).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(image, (side, side), mode="bicubic", antialias=True)
+    resized = torch.nn.functional.interpolate(image, shape, mode="bicubic", antialias=True)
     return resized.numpy()[0].transpose(1, 2, 0)
