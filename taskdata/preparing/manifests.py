@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from taskdata.errors import DataError
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
-from taskdata.modalities.splits import CorpusConfig, Split, labels_of, open_data
+from taskdata.modalities.splits import CorpusConfig, Split, find_split, labels_of, open_data
 from taskdata.preparing.output import drafting
 from taskdata.preparing.splits import SPLITS, find_splits
 from taskdata.storage.addresses import child
@@ -88,13 +89,16 @@ def _find(
     cfg: CorpusConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
 ) -> _Found:
     store = open_data(cfg)
-    places = find_splits(cfg)
+    places = find_splits(cfg, partial(find_split, suffixes=()))
     if valid_fraction and "valid" in places:
         raise DataError(f"There is {places['valid'].address} already. Remove --valid-fraction.")
     found = _Found(store.root, {}, [])
     for split, where in places.items():
         if not where.is_folder:
-            raise DataError(f"{where.address} is one file. Give a folder of {kind.name} files.")
+            raise DataError(
+                f"{where.address} is one file. Give a folder of {kind.name} files. Archives and "
+                "Parquet need no manifest: train on them as they are, with valid_fraction."
+            )
         listing = list_folder(store, where.address, kind.extensions)
         require_files(listing, where.address, kind.name, kind.extensions)
         others = listing.other_files

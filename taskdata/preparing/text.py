@@ -9,17 +9,19 @@ from typing import Any
 
 from taskdata.encodings import read_text
 from taskdata.errors import ConfigError, DataError
-from taskdata.modalities.splits import Split, find_split
+from taskdata.modalities.splits import Split
 from taskdata.modalities.text.corpus import (
     RAW_SUFFIXES,
     TextCorpusConfig,
     choose_dictionary,
+    find_text,
     load_tokenizer,
+    text_source,
 )
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.raw import Mapper, read_counted, write_dictionary, write_tokens
-from taskdata.modalities.text.sources import TextFiles
+from taskdata.modalities.text.sources import TextSource
 from taskdata.preparing.output import drafting
 from taskdata.preparing.processes import in_processes
 from taskdata.preparing.splits import find_splits
@@ -34,15 +36,11 @@ def prepare_text(
     cfg: TextCorpusConfig, valid: str | None, workers: int, out: Path, force: bool
 ) -> dict[str, Any]:
     with drafting(out, _OWN_FILES, "train.idx", force) as draft:
-        as_documents = cfg.sample_break_mode == "complete_doc"
-        sources = {
-            split: TextFiles(where, cfg.text_column, as_documents)
-            for split, where in _places(cfg, valid).items()
-        }
+        sources = {split: text_source(cfg, where) for split, where in _places(cfg, valid).items()}
         if cfg.text_column and not any(source.has_columns for source in sources.values()):
             raise ConfigError(f"{cfg.data} has no columns. Remove --text-column.")
 
-        def mapper(source: TextFiles) -> Mapper:
+        def mapper(source: TextSource) -> Mapper:
             # A tokenizer has threads of its own.
             is_worth_it = source.size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
             return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
@@ -64,13 +62,23 @@ def prepare_text(
 
 
 def _places(cfg: TextCorpusConfig, valid: str | None) -> dict[str, Split]:
-    places = find_splits(cfg, RAW_SUFFIXES)
+    places = find_splits(cfg, _find_raw)
     if valid and "valid" in places:
         raise ConfigError(f"There is {places['valid'].address} already. Remove --valid.")
     if valid:
-        whole = replace(cfg, data=valid, train_subset=".")
-        places["valid"] = find_split(whole, whole.train_split, ())
+        whole = replace(cfg, data=valid, train_subset=".", valid_fraction=0)
+        places["valid"] = _find_raw(whole, whole.train_split)
     return places
+
+
+def _find_raw(cfg: TextCorpusConfig, split: str) -> Split:
+    where, *others = find_text(cfg, split, RAW_SUFFIXES)
+    if others:
+        raise ConfigError(
+            f"{cfg.data} names several corpora. Prepare each alone, the later ones with the first "
+            "one's dict.txt as --dictionary."
+        )
+    return where
 
 
 def _given_dictionary(cfg: TextCorpusConfig, draft: Path) -> Dictionary:

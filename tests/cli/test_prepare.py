@@ -4,6 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from filelock import FileLock
 
@@ -12,6 +13,7 @@ from taskdata.modalities.text import raw
 from taskdata.preparing import text as preparing_text
 from tests.support.files import write_audio, write_image, write_text
 from tests.support.loading import frozen, make_task, one_epoch
+from tests.support.packing import write_zip
 
 TASKS = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
 
@@ -148,6 +150,21 @@ def test_records_are_binarised_with_a_given_dictionary(command, tmp_path):
     assert json.loads(result)["splits"] == {"train": {"lines": 3, "tokens": 6, "unknown": 1}}
     assert (tmp_path / "out/train.bin").read_bytes()[::2] == bytes([5, 4, 2, 3, 2, 2])
     assert (tmp_path / "out/dict.txt").read_text() == "y 5\nx 1\n"
+
+
+@pytest.mark.parametrize("container", ["zip", "parquet"])
+def test_text_in_a_container_is_binarised_as_the_plain_files_are(
+    command, corpus, tmp_path, container
+):
+    (data := tmp_path / "data").mkdir()
+    if container == "zip":
+        data = write_zip(data / "all.zip", contents(corpus / "text"))
+    for path in (corpus / "text").iterdir() if container == "parquet" else ():
+        table = pyarrow.table({"text": path.read_text().splitlines()})
+        pyarrow.parquet.write_table(table, data / f"{path.stem}-0.parquet")
+    command("prepare", "text", data, "--out", tmp_path / "packed")
+    command("prepare", "text", corpus / "text", "--out", tmp_path / "plain")
+    assert contents(tmp_path / "packed") == contents(tmp_path / "plain")
 
 
 def test_a_tokenizers_ids_are_binarised(command, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -58,13 +58,15 @@ class TextCorpusConfig(CorpusConfig):
             raise ConfigError("tokenizer and dictionary are both set. Keep one.")
 
 
-def find_text(cfg: TextCorpusConfig, split: str) -> list[Split]:
+def find_text(
+    cfg: TextCorpusConfig, split: str, suffixes: Sequence[str] = _SUFFIXES
+) -> list[Split]:
     """The split in each of `a:b:c` that has it."""
     found, missing = [], []
     for shard in _shards(cfg):
         try:
             found.append(
-                find_packed(cfg, split, shard) or packed(find_split(cfg, split, _SUFFIXES, shard))
+                find_packed(cfg, split, shard) or packed(find_split(cfg, split, suffixes, shard))
             )
         except MissingSplitError as error:
             missing.append(error)
@@ -77,7 +79,7 @@ def open_tokens(
     cfg: TextCorpusConfig, split: str, places: list[Split], dictionary: Dictionary
 ) -> list[tuple[str, TokenFile]]:
     """The split's tokens, each with where they came from."""
-    sources = [None if _is_binarised(where) else _source(cfg, where) for where in places]
+    sources = [None if _is_binarised(where) else text_source(cfg, where) for where in places]
     has_columns = any(source.has_columns for source in sources if source)
     if cfg.text_column and split == cfg.train_split and not has_columns:
         raise ConfigError(f"text_column is set, but {cfg.data} has no columns. Remove text_column.")
@@ -99,13 +101,13 @@ def choose_dictionary(cfg: TextCorpusConfig, shared: Dictionary | None = None) -
             )
         dictionary = shared
         if dictionary is None:
-            return count_dictionary([_source(cfg, where) for where in train], cfg.max_words)
+            return count_dictionary([text_source(cfg, where) for where in train], cfg.max_words)
     if cfg.max_words is not None:
         raise ConfigError("max_words is set, but there is a dictionary already. Remove max_words.")
     return dictionary
 
 
-def _source(cfg: TextCorpusConfig, where: Split) -> TextSource:
+def text_source(cfg: TextCorpusConfig, where: Split) -> TextSource:
     reader = TextReader(cfg.text_column, as_documents=cfg.sample_break_mode == "complete_doc")
     return PackedText(where, reader) if isinstance(where, PackedSplit) else TextFiles(where, reader)
 
