@@ -16,7 +16,7 @@ LAYERS = [
     {"tasks"},
     {"modalities"},
     {"models"},
-    {"from_fairseq"},
+    {"from_fairseq", "exporting"},
     {"training"},
     {"demo", "testing"},
     {"preparing", "checking", "previewing"},

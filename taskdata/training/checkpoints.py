@@ -59,7 +59,11 @@ def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
 
 
 def save_checkpoint(
-    target: Path, tensors: Mapping[str, torch.Tensor], state: Mapping[str, Any], ranks: Ranks
+    target: Path,
+    tensors: Mapping[str, torch.Tensor],
+    state: Mapping[str, Any],
+    files: Mapping[str, str],
+    ranks: Ranks,
 ) -> None:
     """All ranks write into a draft folder, which one rename then publishes."""
     # Never the same name twice: a node of a network file system may remember where the last led.
@@ -73,8 +77,10 @@ def save_checkpoint(
     def publish(checksums: dict[str, str]) -> None:
         for name in checksums:
             os.stat(draft / name)  # Other nodes' files must have reached this folder.
-        write_durably(draft / STATE, json.dumps(state, indent=1))
-        checksums.update({name: _checksum(draft / name) for name in (STATE, ".metadata")})
+        texts = {**files, STATE: json.dumps(state, indent=1)}
+        for name, text in texts.items():
+            write_durably(draft / name, text)
+        checksums.update({name: _checksum(draft / name) for name in (*texts, ".metadata")})
         manifest = {"version": FORMAT_VERSION, "sha256": checksums}
         write_durably(draft / MANIFEST, json.dumps(manifest, indent=1))
         _sync_folder(draft)

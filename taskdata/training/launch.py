@@ -16,6 +16,7 @@ from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.exporting.inputs import input_files
 from taskdata.loading.inspection import describe_epoch, try_loading, updates_left, watch_skipping
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
@@ -99,7 +100,8 @@ def _build_trainer(
     evaluator = build_component(EVALUATORS, cfg.evaluator)
 
     ranks.on_first(lambda: stack.enter_context(run_folder.claimed(run_dir)))
-    state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks)
+    inputs = input_files(task, cfg.dataset.train_subset)
+    state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
     progress = state.restore()
     last_update = _last_update(cfg, batches, progress.update)
     stop.catch_signals()

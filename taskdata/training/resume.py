@@ -69,6 +69,8 @@ class RunState:
     optimizer: Optimizer
     batches: GroupedEpochBatchIterator
     ranks: Ranks
+    #: The dictionary and the preprocessing settings, as texts by file name.
+    input_files: Mapping[str, str]
 
     def save(self, progress: Progress) -> None:
         target = checkpoints.checkpoint_path(self.run_dir, progress.update)
@@ -79,7 +81,7 @@ class RunState:
             "resets": [name for name in _RESETS if getattr(self.cfg, name)],
         }
         tensors = {**model_tensors(self.model), **self._optimizer_tensors()}
-        checkpoints.save_checkpoint(target, tensors, state, self.ranks)
+        checkpoints.save_checkpoint(target, tensors, state, self.input_files, self.ranks)
         logger.info("Saved %s", target)
         self._prune(progress)
 

@@ -44,7 +44,7 @@ class TextCorpusConfig(CorpusConfig):
         None, "A tokenizer.json or a Hugging Face name. By default text is split at white space."
     )
     dictionary: str | None = setting(
-        None, "A dict.txt. By default the data's own, or one counted from the raw train split."
+        None, "A dict.txt or its folder. By default the data's own, or counted from the raw text."
     )
     max_words: int | None = setting(
         None, "When counting a dictionary, keep this many of the commonest words.", at_least=1
@@ -135,11 +135,14 @@ def _shards(cfg: TextCorpusConfig) -> list[Store]:
 
 def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
     """The one that the config names, or else the `dict.txt` in the data's folders."""
+    chosen, origin = None, cfg.dictionary or cfg.tokenizer
     if cfg.dictionary:
-        return _read(_open(cfg, cfg.dictionary), _dictionary_in)
-    chosen, origin = (
-        (load_tokenizer(cfg, cfg.tokenizer), cfg.tokenizer) if cfg.tokenizer else (None, "")
-    )
+        entry = _stat(store := _open(cfg, cfg.dictionary))
+        if not (entry and entry.is_folder):
+            return _read(store, _dictionary_in)
+        chosen = _read(store, _dictionary_in, DICTIONARY_FILE)
+    elif cfg.tokenizer:
+        chosen = load_tokenizer(cfg, cfg.tokenizer)
     for shard in _shards(cfg):
         if is_shard(shard.root):
             continue

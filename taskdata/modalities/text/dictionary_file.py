@@ -1,4 +1,4 @@
-"""Reads a `dict.txt`: lines of a token and its count."""
+"""Reads and writes a `dict.txt`: lines of a token and its count."""
 
 from __future__ import annotations
 
@@ -45,6 +45,18 @@ def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
         seen.add(word)
         words.append(word)
     return Dictionary(words)
+
+
+def format_dictionary(dictionary: Dictionary) -> str:
+    """A `dict.txt` that gives the same ids. A dictionary keeps no counts, so each is 1."""
+    words, lines, seen = dictionary.symbols[len(SPECIALS) :], [], set(SPECIALS)
+    # Only a table can quote a token that has blanks at an end.
+    is_table = any(_token(f"{word} 1") != word for word in words)
+    for word in words:
+        line = '"{}",1'.format(word.replace('"', '""')) if is_table else f"{word} 1"
+        lines.append(f"{line} {_OVERWRITE}\n" if word in seen else f"{line}\n")
+        seen.add(word)
+    return "".join(lines)
 
 
 def _below_heading(rows: list[tuple[int, str]], name: str) -> list[tuple[int, str]]:

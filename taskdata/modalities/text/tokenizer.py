@@ -29,6 +29,7 @@ class TokenizerDictionary(Dictionary):
 
     def __init__(self, tokenizer: Any, name: str) -> None:
         self._tokenizer, self._name = tokenizer, name
+        self._padding = tokenizer.padding
         stated_pad = (tokenizer.padding or {}).get("pad_token")
         tokenizer.no_padding()
         tokenizer.no_truncation()
@@ -77,6 +78,13 @@ class TokenizerDictionary(Dictionary):
     def encoding_identity(self) -> str:
         description = json.dumps(json.loads(self._tokenizer.to_str()), sort_keys=True)
         return keys.digest(description, str(self._eos))
+
+    def to_json(self) -> str:
+        """A `tokenizer.json` that gives the same ids."""
+        copy = _library().Tokenizer.from_str(self._tokenizer.to_str())
+        if self._padding:  # It names the padding token.
+            copy.enable_padding(**self._padding)
+        return copy.to_str()
 
     def _template_ends(self) -> tuple[str | None, str | None]:
         """The tokens that the tokenizer itself puts before and after a text."""
