@@ -8,189 +8,30 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import corpora
-from benchmarks.race import HOME, Entry, one_shot, throughput
+from benchmarks import footprint, loaders, stores, training
+from benchmarks.corpora import Folders
+from benchmarks.race import HOME
 
-CORES = os.cpu_count()
-WORKERS = (CORES, CORES + 1)
-MASKS = {"keys": ["precompute_mask_config={}"]}
-
-
-def settings(name, module, function, workers=WORKERS, **arguments):
-    return [Entry(name, module, function, {**arguments, "workers": count}) for count in workers]
-
-
-def ours(folder, mode, name="taskdata", **arguments):
-    return Entry(name, "ours", "batches", {"folder": folder, "mode": mode, **arguments})
-
-
-def image_peers(folder):
-    loaders = {"DataLoader + v2": "dataloader", "SPDL + v2": "spdl", "Grain + v2": "grain"}
-    return [
-        entry
-        for name, loader in loaders.items()
-        for entry in settings(name, "peers", "photos", folder=folder, loader=loader)
-    ]
-
-
-def race(title, unit, per, entries, rounds):
-    """Prints a table, and returns each contestant's rate."""
-    results = throughput(entries, rounds)
-    print(f"\n| {title} | {unit}/s | CPU {per[0]} | Workers |\n| --- | ---: | ---: | ---: |")
-    for name, result in results.items():
-        rate, workers = result["rate"], result["workers"]
-        cells = (
-            f"{rate.median / per[2]:,.{per[3]}f} ±{rate.spread:.0%}",
-            f"{result['cpu'].median * per[1]:.3g}",
-        )
-        print(f"| {name} | {' | '.join(cells)} | {'default' if workers is None else workers} |")
-    return {name: result["rate"].median for name, result in results.items()}
-
-
-def fastest(rates, entries):
-    return max(rates[entry.name] for entry in entries)
-
-
-PER_IMAGE = ("ms/image", 1e3, 1, 0)
-
-
-def photos(folders, rounds):
-    folder = folders["photos"]
-    peers = image_peers(folder)
-    pillow = settings(
-        "DataLoader + Pillow", "peers", "photos", folder=folder, loader="dataloader", pillow=True
-    )
-    limit = settings("bare decode", "limits", "photos", [CORES], folder=folder)
-    own = [ours(folder, "image"), ours(folder, "image", "taskdata, 16 masks", **MASKS)]
-    rates = race("Photos", "images", PER_IMAGE, own + pillow + peers + limit, rounds)
-    yield "Photos: speed over DataLoader on Pillow", rates["taskdata"] / fastest(rates, pillow), 2
-    yield "Photos: speed over the fastest peer", rates["taskdata"] / fastest(rates, peers), 1.2
-    yield "Photos: share of bare decode", rates["taskdata"] / fastest(rates, limit), 0.6
-    yield "Photos: share of speed kept with masks", rates[own[1].name] / rates["taskdata"], 0.95
-
-
-def large_photos(folders, rounds):
-    peers = image_peers(folders["large"])
-    rates = race(
-        "Photos of 2,000 px", "images", PER_IMAGE, [ours(folders["large"], "image"), *peers], rounds
-    )
-    yield (
-        "Large photos: speed over the fastest peer",
-        rates["taskdata"] / fastest(rates, peers),
-        1.5,
-    )
-
-
-def speech(folders, rounds):
-    folder = folders["speech"]
-    fairseq = settings("fairseq", "fairseq_012", "speech", folder=folder)
-    peers = fairseq + [
-        entry
-        for name in ("DataLoader", "Lhotse", "SPDL", "Grain")
-        for entry in settings(name, "peers", "speech", folder=folder, loader=name.lower())
-    ]
-    limit = settings("bare decode", "limits", "speech", [CORES], folder=folder)
-    own = [ours(folder, "audio"), ours(folder, "audio", "taskdata, 8 masks", **MASKS)]
-    rates = race("Speech", "audio s", ("ms/audio s", 1e3, 1, 0), own + peers + limit, rounds)
-    yield "Speech: speed over fairseq", rates["taskdata"] / rates["fairseq"], 2.2
-    yield "Speech: speed over the fastest peer", rates["taskdata"] / fastest(rates, peers), 1.6
-    yield "Speech: share of bare decode", rates["taskdata"] / fastest(rates, limit), 0.75
-    yield "Speech: share of speed kept with masks", rates[own[1].name] / rates["taskdata"], 0.95
-
-
-def text(folders, rounds):
-    folder, kinds = folders["text"], {"BERT masks": (True, 30), "skip_masking": (False, 100)}
-    entries = []
-    for kind, (masked, _) in kinds.items():
-        entries.append(
-            ours(folder, "text", f"taskdata, {kind}", keys=[f"skip_masking={not masked}"])
-        )
-        entries += settings(
-            f"fairseq, {kind}", "fairseq_012", "text", (0, CORES), folder=folder, masked=masked
-        )
-    rates = race("Text", "M tokens", ("ns/token", 1e9, 1e6, 2), entries, rounds)
-    for kind, (_, target) in kinds.items():
-        yield (
-            f"Text, {kind}: speed over fairseq",
-            rates[f"taskdata, {kind}"] / rates[f"fairseq, {kind}"],
-            target,
-        )
-
-
-def plain(folders, rounds):
-    kinds, entries = {"photos": "PlainPhotos", "rows in memory": "PlainRows"}, []
-    for kind, dataset in kinds.items():
-        arguments = {"folder": folders["photos"], "dataset": dataset}
-        entries.append(Entry(f"taskdata, {kind}", "ours", "plain", arguments))
-        entries += settings(f"DataLoader, {kind}", "peers", "plain", (0, CORES), **arguments)
-    rates = race("`__getitem__`", "samples", ("ms/sample", 1e3, 1, 0), entries, rounds)
-    for kind in kinds:
-        ratio = rates[f"taskdata, {kind}"] / rates[f"DataLoader, {kind}"]
-        yield f"`__getitem__`, {kind}: speed over DataLoader", ratio, 1
-
-
-def mixed(folders, rounds):
-    own = {"audio": folders["speech"], "image": folders["photos"], "text": folders["text"]}
-    (seconds,) = one_shot(
-        [Entry("mixed", "ours", "mixed", {"folders": own, "rounds": rounds})], 1
-    ).values()
-    yield (
-        "All three mixed: speed over its parts",
-        seconds["parts"].median / seconds["mixed"].median,
-        0.91,
-    )
-
-
-def planning(folders, rounds):
-    entries = [
-        Entry("taskdata, 10M", "ours", "planning", {"count": 10**7, "ranks": 1}),
-        Entry("fairseq, 10M", "fairseq_012", "planning", {"count": 10**7}),
-        Entry("taskdata, 100M on 1,024 ranks", "ours", "planning", {"count": 10**8, "ranks": 1024}),
-    ]
-    results, stages = one_shot(entries, rounds), ("first batch", "later epoch", "resume")
-    print("\n| Planning | First batch, s | Later epoch, s | Resume, s | Peak MB |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    for name, result in results.items():
-        cells = [
-            f"{result[s].median:.3g} ±{result[s].spread:.0%}" if s in result else "" for s in stages
-        ]
-        print(f"| {name} | {' | '.join(cells)} | {result['later epoch MB'].median:,.0f} |")
-    small, fairseq, large = (
-        {key: figure.median for key, figure in r.items()} for r in results.values()
-    )
-    yield (
-        "First batch of 10M: speed over fairseq",
-        fairseq["first batch"] / small["first batch"],
-        40,
-    )
-    yield (
-        "First batch of 10M: fairseq's memory over ours",
-        fairseq["first batch MB"] / small["first batch MB"],
-        3,
-    )
-    yield "Later epoch: speed over fairseq", fairseq["later epoch"] / small["later epoch"], 15
-    yield "Resume: speed over a first batch", small["first batch"] / small["resume"], 0.9
-    yield (
-        "100M: 15 times 10M's time, over its own",
-        15 * small["first batch"] / large["first batch"],
-        1,
-    )
-    yield "100M: 20 bytes a sample, over its peak", 2000 / large["later epoch MB"], 1
+SECTIONS = (
+    *(loaders.planning, loaders.photos, loaders.large_photos, loaders.speech, loaders.text),
+    *(loaders.mixed, loaders.plain, stores.remote, stores.echo),
+    *(footprint.start_up, footprint.memory, training.step),
+)
 
 
 def main():
-    sections = {f.__name__: f for f in (planning, photos, large_photos, speech, text, mixed, plain)}
+    sections = {section.__name__: section for section in SECTIONS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    for name in set(options.sections) - sections.keys():
+        parser.error(f"there is no section {name}. Choose from {', '.join(sections)}.")
     if not os.environ.get("TASKDATA_TEST_DATA"):
         sys.exit("Set TASKDATA_TEST_DATA to the folder that holds corpora/.")
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["TASKDATA_CACHE"] = str(HOME / "cache")
-    folders = corpora.prepare(
-        Path(os.environ["TASKDATA_TEST_DATA"]).resolve() / "corpora", HOME / "data"
-    )
+    folders = Folders(Path(os.environ["TASKDATA_TEST_DATA"]).resolve() / "corpora", HOME / "data")
     chosen = [sections[name] for name in options.sections or sections]
     ratios = [ratio for section in chosen for ratio in section(folders, options.rounds)]
     print("\n| Ratio | Measured | Target | Met |\n| --- | ---: | ---: | --- |")

@@ -1,6 +1,8 @@
 """The benchmark's data, made once from the test corpora by listing their files many times."""
 
+import os
 import shutil
+import tarfile
 from collections import Counter
 
 import numpy as np
@@ -11,25 +13,29 @@ from taskdata.modalities.text.binarised import write_idx
 from taskdata.modalities.text.dictionary import EOS, dictionary_lines
 from taskdata.modalities.text.dictionary_file import parse_dictionary
 
-REPEATS = 60
-TEXT_TOKENS = 100_000_000
+REPEATS, SERVED_REPEATS = 60, 24
+TEXT_TOKENS, MANY_FILES, MANY_LINES = 100_000_000, 1_000_000, 10_000_000
 
 
-def prepare(corpora, root):
-    """Returns each workload's folder."""
-    writers = {"photos": _photos, "large": _large_photos, "speech": _speech, "text": _text}
-    for name, write in writers.items():
-        if not (root / name).exists():
-            shutil.rmtree(root / "draft", ignore_errors=True)
-            (root / "draft").mkdir(parents=True)
-            write(corpora, root / "draft")
-            (root / "draft").rename(root / name)
-    return {name: str(root / name) for name in writers}
+class Folders:
+    """Each workload's folder, which is written when it is first asked for."""
+
+    def __init__(self, corpora, root):
+        self.corpora, self.root = corpora, root
+
+    def __getitem__(self, name):
+        folder, draft = self.root / name, self.root / "draft"
+        if not folder.exists():
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir(parents=True)
+            _WRITERS[name](self.corpora, draft)
+            draft.rename(folder)
+        return str(folder)
 
 
-def _link_many_times(paths, folder):
-    for repeat in range(REPEATS):
-        (folder / str(repeat)).mkdir()
+def _link_many_times(paths, folder, repeats=REPEATS):
+    for repeat in range(repeats):
+        (folder / str(repeat)).mkdir(parents=True)
         for path in paths:
             (folder / str(repeat) / path.name).symlink_to(path)
 
@@ -65,3 +71,40 @@ def _text(corpora, folder):
     repeats = TEXT_TOKENS // len(tokens)
     np.tile(tokens, repeats).tofile(folder / "train.bin")
     write_idx(folder / "train.idx", np.tile(list(map(len, lines)), repeats), tokens.dtype)
+
+
+def _served(corpora, folder):
+    _link_many_times(sorted(corpora.glob("photos/*/*.jpg")), folder / "photos", SERVED_REPEATS)
+    _link_many_times(sorted(corpora.glob("speech/**/*.flac")), folder / "speech", SERVED_REPEATS)
+    (folder / "shards").mkdir()
+    for part in (folder / "photos").iterdir():
+        with tarfile.open(folder / "shards" / f"{part.name}.tar", "w", dereference=True) as shard:
+            shard.add(part, part.name)
+
+
+def _many_files(corpora, folder):
+    """Hard links, so that they take no room."""
+    for number in range(MANY_FILES // 1000):
+        (part := folder / str(number)).mkdir()
+        Image.new("RGB", (8, 8)).save(part / "0.jpg")
+        for copy in range(1, 1000):
+            os.link(part / "0.jpg", part / f"{copy}.jpg")
+
+
+def _many_lines(corpora, folder):
+    _speech(corpora, folder)
+    root, *rows = (folder / "train.tsv").read_text().splitlines(keepends=True)
+    with open(folder / "train.tsv", "w") as manifest:
+        manifest.write(root)
+        manifest.writelines(rows[number % len(rows)] for number in range(MANY_LINES))
+
+
+_WRITERS = {
+    "photos": _photos,
+    "large": _large_photos,
+    "speech": _speech,
+    "text": _text,
+    "served": _served,
+    "many-files": _many_files,
+    "many-lines": _many_lines,
+}

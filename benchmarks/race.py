@@ -12,8 +12,6 @@ from typing import NamedTuple
 HOME = Path(__file__).parents[1] / ".bench"
 LOG = HOME / "contestants.log"
 PYTHONS = {
-    "ours": sys.executable,
-    "limits": sys.executable,
     "peers": HOME / "peers/bin/python",
     "fairseq_012": HOME / "fairseq/bin/python",
 }
@@ -36,7 +34,10 @@ class Figure(NamedTuple):
     @classmethod
     def of(cls, values):
         median = statistics.median(values)
-        return cls(median, (max(values) - min(values)) / 2 / median)
+        return cls(median, (max(values) - min(values)) / 2 / (median or 1))
+
+    def __str__(self):
+        return f"{self.median:.3g} ±{self.spread:.0%}"
 
 
 class Running:
@@ -45,7 +46,7 @@ class Running:
         call = ["benchmarks.contestant", entry.module, entry.function, json.dumps(entry.arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with open(LOG, "a") as log:
-            command = [PYTHONS[entry.module], "-m", *call]
+            command = [PYTHONS.get(entry.module, sys.executable), "-m", *call]
             self._process = subprocess.Popen(command, cwd=HOME.parent, stderr=log, **pipes)
 
     def ask(self, request=None):

@@ -62,13 +62,49 @@ def speech(folder, workers):
     return (batch["net_input"]["source"].numel() / work.RATE for batch in batches)
 
 
+class Unmasked(data.BaseWrapperDataset):
+    """Stands in for skip_masking, which 0.12 lacks, with the work that main does for a block."""
+
+    def __init__(self, blocks, mask_id):
+        super().__init__(blocks)
+        self.mask_id = mask_id
+
+    def __getitem__(self, index):
+        np.random.default_rng(index)  # Made before main finds that it has no use for it.
+        block = self.dataset[index]
+        assert self.mask_id not in block
+        return block.clone()
+
+
+class NothingPadded(data.BaseWrapperDataset):
+    def __getitem__(self, index):
+        return torch.zeros(len(self.dataset[index]), dtype=torch.bool)
+
+    def collater(self, samples):
+        return data.data_utils.collate_tokens(samples, True)
+
+
+def _for_data2vec(task):
+    blocks = task.dataset("train").dataset.defn["net_input.src_tokens"].dataset.dataset.dataset
+    source = data.LRUCacheDataset(Unmasked(blocks, task.mask_idx))
+    inputs = {
+        "source": data.RightPadDataset(source, task.dictionary.pad()),
+        "padding_mask": NothingPadded(source),
+    }
+    parts = {
+        "id": data.IdDataset(),
+        "net_input": inputs,
+        "ntokens": data.NumelDataset(source, True),
+    }
+    order = [np.random.permutation(len(source))]
+    return data.SortDataset(data.NestedDictionaryDataset(parts, [source.sizes]), order)
+
+
 def text(folder, workers, masked):
-    """0.12 has no skip_masking. Its stand-in is the same task with the masking step bypassed."""
-    if not masked:
-        data.MaskTokensDataset.__getitem__ = lambda self, index: self.dataset[index]
     task = MaskedLMTask.setup_task(
         MaskedLMConfig(data=folder, tokens_per_sample=work.TEXT_BLOCK, seed=1)
     )
     task.load_dataset("train")
-    batches = _epochs(task.dataset("train"), workers, max_sentences=work.TEXT_BATCH)
+    dataset = task.dataset("train") if masked else _for_data2vec(task)
+    batches = _epochs(dataset, workers, max_sentences=work.TEXT_BATCH)
     return (int(batch["ntokens"]) for batch in batches)

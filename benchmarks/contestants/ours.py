@@ -1,8 +1,11 @@
 """taskdata, through its public iterator, with its default workers and all checks."""
 
 import itertools
+import os
+import tempfile
 import time
 
+import psutil
 import torch  # noqa: F401  (Importing it is not part of any figure.)
 
 import taskdata
@@ -54,6 +57,39 @@ def mixed(folders, rounds=3):
     return {"mixed": seconds.pop("mixed"), "parts": sum(seconds.values())}
 
 
+def cold(folder, mode, keys=()):
+    """With nothing cached, not even the index."""
+    with tempfile.TemporaryDirectory() as os.environ["TASKDATA_CACHE"]:
+        meter = work.Meter()
+        iterator = open_iterator({mode: folder}, *(f"task.{mode}.{key}" for key in keys))
+        meter.lap("index")
+        amount = sum(map(AMOUNT[mode], iterator))
+        meter.lap("first epoch")
+    return {**meter.figures, "rate": amount / meter.figures["first epoch"]}
+
+
+def first_batch(folder, mode, cache):
+    os.environ["TASKDATA_CACHE"] = cache
+    meter = work.Meter()
+    next(iter(open_iterator({mode: folder})))
+    meter.lap("batch")
+    return meter.figures
+
+
+def epochs(folders, keys, count):
+    """After each epoch, the memory and open files of this process and its workers."""
+    iterator, figures = open_iterator(folders, "task.text.ratio=0.002", *keys), {}
+    for number in range(count):
+        for _ in iterator:
+            pass
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        # Without pages of mapped files, which the system takes back at will.
+        memories = (process.memory_info() for process in family)
+        figures[f"MB {number}"] = sum(memory.rss - memory.shared for memory in memories) / 1e6
+        figures[f"files {number}"] = sum(process.num_fds() for process in family)
+    return figures
+
+
 class Sized(taskdata.Dataset):
     def __init__(self, sizes):
         self.sizes = sizes
@@ -98,18 +134,14 @@ def planning(count, ranks):
     first = open_on(ranks)
     next(iter(first))
     meter.lap("first batch")
-    state = first.state_dict()
-    state["epoch"] = 2
-    state["subtasks"]["given"].update({"pass": 1, "batch": 0})
-    first.load_state_dict(state)  # Stands in for running the first epoch to its end.
-    meter.restart()
+    first.seek(len(first))
     next(iter(first))
     meter.lap("later epoch")
+    first.seek(int(999.6 * len(first)))
+    state = first.state_dict()
     first.close()
     del first
 
-    state["epoch"] = 1000
-    state["subtasks"]["given"].update({"pass": 999, "batch": count // 7})
     meter.restart()
     resumed = open_on(ranks + 7)
     resumed.load_state_dict(state)

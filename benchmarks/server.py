@@ -1,0 +1,71 @@
+"""A slow store on loopback: HTTP with a delay on every request and, if asked, a narrow link.
+
+It shares the cores with the loader, so it does as little as a server can.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import re
+import socket
+import stat
+from contextlib import contextmanager
+
+_RANGE = re.compile(r"bytes=(\d+)-(\d*)")
+
+
+@contextmanager
+def serving(folder, delay, bytes_per_second=float("inf")):
+    """Gives the folder's URL."""
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        process = multiprocessing.get_context("fork").Process(
+            target=lambda: asyncio.run(_serve(listener, folder, delay, bytes_per_second))
+        )
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            process.kill()
+            process.join()
+
+
+async def _serve(listener, folder, delay, bytes_per_second):
+    loop, link_free_at = asyncio.get_running_loop(), 0.0
+
+    class Connection(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport, self.request = transport, b""
+            transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def data_received(self, data):
+            nonlocal link_free_at
+            self.request += data
+            if self.request.endswith(b"\r\n\r\n"):
+                answer, self.request = _answer(folder, self.request.decode()), b""
+                link_free_at = max(link_free_at, loop.time()) + len(answer) / bytes_per_second
+                loop.call_at(link_free_at + delay, self.transport.write, answer)
+
+    await (await loop.create_server(Connection, sock=listener, backlog=1024)).serve_forever()
+
+
+def _answer(folder, request):
+    path = folder + request.split(" ", 2)[1]
+    if ".." in path or not os.path.exists(path):
+        return _framed("404 Not Found", b"")
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        links = (f'<a href="{entry.name}{"/" * entry.is_dir()}">' for entry in os.scandir(path))
+        return _framed("200 OK", "".join(links).encode(), "Content-Type: text/html")
+    wanted, tag = _RANGE.search(request), f'ETag: "{status.st_mtime_ns}"'
+    start, last = (int(wanted[1]), wanted[2]) if wanted else (0, "")
+    with open(path, "rb", buffering=0) as file:
+        body = os.pread(file.fileno(), int(last or status.st_size) + 1 - start, start)
+    if not wanted:
+        return _framed("200 OK", body, tag)
+    sent = f"Content-Range: bytes {start}-{start + len(body) - 1}/{status.st_size}"
+    return _framed("206 Partial Content", body, tag, sent)
+
+
+def _framed(status, body, *headers):
+    lines = [f"HTTP/1.1 {status}", f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
