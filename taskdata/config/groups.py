@@ -127,15 +127,40 @@ class OptimizationConfig:
     stop_time_hours: float = setting(
         0.0, "Save and exit this long after each launch. 0 is off.", at_least=0
     )
+    skip_updates: list[str] = setting(
+        [], "Step over these updates and their data, as [1200-1250, 3000]. Later ones keep theirs."
+    )
     max_nonfinite_updates: int = setting(
         5, "Stop when this many updates of a sub-task in a row are skipped, as for NaN.", at_least=1
     )
 
+    @property
+    def skipped_ranges(self) -> list[range]:
+        """In order, with those that touch joined."""
+        ranges: list[range] = []
+        for own in sorted(map(_range_of_updates, self.skip_updates), key=lambda own: own.start):
+            if ranges and own.start <= ranges[-1].stop:
+                ranges[-1] = range(ranges[-1].start, max(ranges[-1].stop, own.stop))
+            else:
+                ranges.append(own)
+        return ranges
+
     def check(self) -> None:
+        self.skipped_ranges  # noqa: B018
         if not self.update_freq:
             raise ConfigError("update_freq is empty. Give at least one entry, such as [1].")
         if len(self.lr) != 1:
             raise ConfigError("lr takes one value, the peak of the schedule, such as [0.0005].")
+
+
+def _range_of_updates(text: str) -> range:
+    found = re.fullmatch(r"(\d{1,18})(?: *- *(\d{1,18}))?", str(text).strip())
+    if found is None or not 1 <= int(found[1]) <= int(found[2] or found[1]):
+        raise ConfigError(
+            f'skip_updates has "{text}". Give updates from 1 on, or ranges as FIRST-LAST, such as '
+            "[1200-1250, 3000]."
+        )
+    return range(int(found[1]), int(found[2] or found[1]) + 1)
 
 
 @dataclass

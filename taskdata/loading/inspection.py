@@ -1,34 +1,79 @@
-"""What our own commands ask of an iterator, beyond its public methods. None of it moves it."""
+"""What our own commands ask of an iterator, beyond its public methods."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+from taskdata.config.groups import OptimizationConfig
+from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.planning.schedule import Position, Schedule
+from taskdata.planning.shares import ShareSchedule
+from taskdata.planning.steering import describe_mix, mix_of
+
+DEFAULT_MAX_UPDATE = 1000
 
 
 def describe_epoch(batches: GroupedEpochBatchIterator) -> list[str]:
-    """A line for each sub-task about the whole of the round that comes next."""
-    schedule, position = batches._schedule, batches._position
-    whole = "a round of its passes" if schedule.updates_per_epoch else f"epoch {position.epoch}"
-    return [
-        f"{name}: {len(batches._feeds[name].dataset):,} samples; {whole} has "
-        f"{share.batches:,} batches and {share.fillers:,} fillers in {share.updates:,} updates"
-        for name, share in schedule.whole_round(position).items()
-    ]
+    """A line for each sub-task about what comes next, and one for each later change of shares."""
+    schedule, position = plan_of(batches)
+    parts, later, made = {}, [], position.tally.updates
+    if isinstance(schedule, ShareSchedule):
+        for name, amount in mix_of(schedule, made).items():
+            count = schedule.streams[name].passes.count(0)
+            parts[name] = f"a pass has {count:,} batches, and it gets {amount}"
+        for after in (phase.after for phase in schedule.phases if phase.after > made):
+            later.append(f"From update {after + 1}: {describe_mix(mix_of(schedule, after))}")
+    else:
+        whole = "a round of its passes" if schedule.updates_per_epoch else f"epoch {position.epoch}"
+        if any(s.origin and s.origin.round == position.round for s in schedule.streams.values()):
+            whole = f"since the mix changed, {whole}"
+        for name, share in schedule.whole_round(position).items():
+            parts[name] = (
+                f"{whole} has {share.batches:,} batches and {share.fillers:,} fillers in "
+                f"{share.updates:,} updates"
+            )
+    feeds = batches._feeds
+    return [f"{n}: {len(feeds[n].dataset):,} samples; {part}" for n, part in parts.items()] + later
 
 
-def updates_left(batches: GroupedEpochBatchIterator, last_epoch: int) -> int:
-    """The number of updates from here to the end of `last_epoch`."""
+def plan_of(batches: GroupedEpochBatchIterator) -> tuple[Schedule, Position]:
+    return batches._schedule, batches._position
+
+
+def datasets_of(batches: GroupedEpochBatchIterator) -> dict[str, Dataset]:
+    return {name: feed.dataset for name, feed in batches._feeds.items()}
+
+
+def step_over(batches: GroupedEpochBatchIterator, updates: int) -> None:
+    """Moves on by this many updates, from the end of one. No sample is read."""
+    batches._restore(batches._schedule, batches._schedule.skip(batches._position, updates))
+
+
+def count_from(batches: GroupedEpochBatchIterator, update: int) -> None:
+    """Its data starts afresh in a run that has made this many updates, which shares go by."""
+    schedule, position = plan_of(batches)
+    batches._restore(schedule, position._replace(tally=position.tally._replace(updates=update)))
+
+
+def find_last_update(
+    cfg: OptimizationConfig, batches: GroupedEpochBatchIterator, update: int
+) -> int:
+    """Where a run ends that has come here in `update` updates."""
+    limits = [cfg.max_update] if cfg.max_update else []
+    if cfg.max_epoch:
+        limits.append(update + _updates_left(batches, cfg.max_epoch))
+    return min(limits, default=DEFAULT_MAX_UPDATE)
+
+
+def _updates_left(batches: GroupedEpochBatchIterator, last_epoch: int) -> int:
     schedule, position = batches._schedule, batches._position
     if position.epoch > last_epoch:
         return 0
     later = range(position.epoch + 1, last_epoch + 1)
     own = schedule.epoch_updates(position) - position.updates
-    if schedule.updates_per_epoch:
-        return own + len(later) * schedule.updates_per_epoch
-    return own + sum(schedule.epoch_updates(schedule.start_of(epoch)) for epoch in later)
+    return own + sum(map(schedule.updates_in, later))
 
 
 def try_loading(batches: GroupedEpochBatchIterator) -> None:

@@ -42,7 +42,8 @@ class GroupedEpochBatchIterator:
     ) -> None:
         self._feeds = feeds
         self._fingerprints = fingerprints
-        self._schedule = schedule
+        # The second also knows where the mix last changed, once a state has said so.
+        self._configured = self._schedule = schedule
         self._rank = rank
         self._prefetch = prefetch
         self._skipped = skipped
@@ -117,15 +118,27 @@ class GroupedEpochBatchIterator:
     def seek(self, update: int) -> None:
         """Go to where a run of this layout is after `update` updates. No sample is read."""
         check_values(update, "seek", {"at_least": 0})
-        self._restore(self._schedule.skip(self._schedule.start_of(1), int(update)))
+        schedule = self._configured
+        self._restore(schedule, schedule.skip(schedule.start_of(1), int(update)))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
         return save_position(self._position, self._schedule, self._fingerprints)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a position saved on any number of ranks, with any `update_freq`."""
-        self._restore(restore_position(state, self._schedule, self._fingerprints))
+    def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
+        """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
+
+        `update` is the number of updates made, which `task.mix.schedule` goes by. A state that was
+        saved under shares knows it. One that was saved under ratios only gives an estimate.
+        """
+        check_values(update, "update", {"at_least": 0})
+        made = None if update is None else int(update)
+        schedule, position, changes = restore_position(
+            state, self._configured, self._fingerprints, made
+        )
+        self._restore(schedule, position)
+        if changes and self._rank == 0:
+            logger.warning("The mix has changed: %s", "; ".join(changes))
 
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
@@ -155,8 +168,9 @@ class GroupedEpochBatchIterator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _restore(self, position: Position) -> None:
+    def _restore(self, schedule: Schedule, position: Position) -> None:
         self._move_to(position)
+        self._schedule = schedule
         self._restored, self._epoch = position, position.epoch
 
     def _move_to(self, position: Position) -> None:
@@ -170,7 +184,8 @@ class GroupedEpochBatchIterator:
                 self._lookahead = Lookahead(self._feeds, self._prefetch)
                 self._close_workers = weakref.finalize(self, self._lookahead.workers.close)
             if self._deliveries is None:
-                self._deliveries = _in_bursts(self._schedule.deliveries(self._position, self._rank))
+                updates = self._schedule.updates(self._position)
+                self._deliveries = _in_bursts(self._schedule.deliveries(updates, self._rank))
             if self._round_reported != self._position.round:
                 self._report_dropped()
             if (taken := self._lookahead.take(self._deliveries)) is None:

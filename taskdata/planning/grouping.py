@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 
 class EchoGroup(NamedTuple):
-    """A group that was cut for updates of `width`, with `progress` of its deliveries made."""
+    """`size` batches, cut for updates of `width`, with `progress` of their deliveries made."""
 
+    size: int
     width: int
     progress: int
 
@@ -57,27 +58,28 @@ class Lane(NamedTuple):
         if group:
             size, step, left = self._open_group(group)
             if updates < left:
-                return self._replace(group=EchoGroup(group.width, group.progress + updates * step))
+                return self._replace(group=group._replace(progress=group.progress + updates * step))
             batches, updates = batches - size, updates - left
         batches, echoes = max(batches - updates // echo * width, 0), updates % echo
-        group = EchoGroup(width, echoes * min(width, batches)) if echoes else None
+        size = min(width, batches)
+        group = EchoGroup(size, width, echoes * size) if echoes else None
         return Lane(batches, group, width, echo, skip_remainder)
 
     def after_part(self, delivered: int) -> Lane:
         """After an update that was cut short at this many batches."""
-        _, first, real = self.next()
+        size, first, real = self.next()
         if delivered >= real:
             return self.after(1)
         if self.echo == 1:  # Nothing ties the rest of the group together.
             return self._replace(batches=self.batches - delivered)
         width = self.group.width if self.group else self.width
-        return self._replace(group=EchoGroup(width, first + delivered))
+        return self._replace(group=EchoGroup(size, width, first + delivered))
 
     def _open_group(self, group: EchoGroup) -> tuple[int, int, int]:
         """Its size, the deliveries in each update, and the updates left.
 
         At another width, what is left of it is regrouped.
         """
-        size = min(group.width, self.batches)
+        size = group.size
         step = size if group.width == self.width else self.width
         return size, step, -(-(size * self.echo - group.progress) // step)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from taskdata.planning.samplers import Sampler
 _PASSES_HELD = 2
 # Batches are worked out about this many samples at a time.
 _STRETCH_SAMPLES = 8192
+_PIECE_SAMPLES = 1 << 16
 
 
 class Cursor(NamedTuple):
@@ -33,18 +35,20 @@ def _sample_key(key: int, pass_number: int) -> int:
 
 class Passes:
     def __init__(self, sampler: Sampler, key: int, rebuild_batches: bool = True) -> None:
-        self._sampler = sampler
+        self.sampler = sampler
         self._key = key
         self._rebuild_batches = rebuild_batches
         self._held: dict[int, Batches] = {}
         self._stretch: tuple[int, range, np.ndarray, list[int]] = -1, range(0), np.empty(0), []
         self._counts: dict[int, int] = {}
-        self._fixed_count = sampler.fixed_count()
+        #: The number of batches in each pass, if it is known to be the same in all.
+        self.fixed_count = sampler.fixed_count()
 
     def count(self, pass_number: int) -> int:
         """The number of batches in a pass."""
-        if self._fixed_count is not None:
-            return self._fixed_count
+        if self.fixed_count is not None:
+            return self.fixed_count
+        pass_number = pass_number if self._rebuild_batches else 0
         if pass_number not in self._counts:
             self._counts[pass_number] = len(self._pass(pass_number))
         return self._counts[pass_number]
@@ -70,33 +74,49 @@ class Passes:
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         pass_number, batch = cursor.pass_number, cursor.batch + batches
+        if self.fixed_count:
+            return Cursor(pass_number + batch // self.fixed_count, batch % self.fixed_count)
         while batch and batch >= (count := self.count(pass_number)):
             pass_number, batch = pass_number + 1, batch - count
         return Cursor(pass_number, batch)
 
     def distance(self, start: Cursor, end: Cursor) -> int:
         """The number of batches from `start` up to `end`."""
-        between = sum(map(self.count, range(start.pass_number, end.pass_number)))
+        passes, fixed = range(start.pass_number, end.pass_number), self.fixed_count
+        between = len(passes) * fixed if fixed else sum(map(self.count, passes))
         return between + end.batch - start.batch
+
+    def pieces(self, cursor: Cursor, count: int) -> Iterator[Batches]:
+        """The `count` batches from `cursor` on, many at a time."""
+        while count:
+            batches = self._pass(cursor.pass_number)
+            most = max(_PIECE_SAMPLES * len(batches) // len(batches.ids), 1)
+            taken = min(count, most, len(batches) - cursor.batch)
+            numbers = range(cursor.batch, cursor.batch + taken)
+            yield Batches(*self._gather(cursor.pass_number, numbers))
+            cursor, count = self.advance(cursor, taken), count - taken
 
     def _stretch_at(self, cursor: Cursor) -> tuple[int, range, np.ndarray, list[int]]:
         batches = self._pass(cursor.pass_number)
         length = max(_STRETCH_SAMPLES * len(batches) // len(batches.ids), 1)
         start = cursor.batch - cursor.batch % length
         numbers = range(start, min(start + length, len(batches)))
-        order = np.arange(start, numbers.stop)
-        if not self._sampler.keeps_order:
-            key = keys.derive(self._key, "order", cursor.pass_number)
-            order = keys.permuted(order, len(batches), key)
-        ids, bounds = batches.gather(order)
+        ids, bounds = self._gather(cursor.pass_number, numbers)
         return cursor.pass_number, numbers, ids.astype(np.int64), bounds.tolist()
+
+    def _gather(self, pass_number: int, numbers: range) -> tuple[np.ndarray, np.ndarray]:
+        batches, order = self._pass(pass_number), np.arange(numbers.start, numbers.stop)
+        if not self.sampler.keeps_order:
+            key = keys.derive(self._key, "order", pass_number)
+            order = keys.permuted(order, len(batches), key)
+        return batches.gather(order)
 
     def _pass(self, number: int) -> Batches:
         number = number if self._rebuild_batches else 0
         if number not in self._held:
             if len(self._held) == _PASSES_HELD:
                 del self._held[next(iter(self._held))]
-            self._held[number] = self._sampler.batches(keys.derive(self._key, number))
+            self._held[number] = self.sampler.batches(keys.derive(self._key, number))
         return self._held[number]
 
 
@@ -106,7 +126,7 @@ class EvaluationPasses(Passes):
     def __init__(self, sampler: Sampler, key: int) -> None:
         super().__init__(sampler, key)
         self._batches = sampler.evaluation_batches()
-        self._fixed_count = len(self._batches)
+        self.fixed_count = len(self._batches)
 
     def ids(self, cursor: Cursor) -> np.ndarray:
         return self._batches[cursor.batch].astype(np.int64)

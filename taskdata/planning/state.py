@@ -3,50 +3,78 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from taskdata.errors import StateError
 from taskdata.planning.grouping import EchoGroup
 from taskdata.planning.passes import Cursor
-from taskdata.planning.schedule import OpenUpdate, Place, Position, Schedule
+from taskdata.planning.schedule import (
+    MAX_RATIO,
+    OpenUpdate,
+    Origin,
+    Place,
+    Position,
+    Schedule,
+    Tally,
+)
+from taskdata.planning.shares import ShareSchedule
+from taskdata.planning.steering import Amount, describe_changes, mix_of, steer, with_origins
 
 FORMAT_VERSION = 1
+
+
+class Restored(NamedTuple):
+    """A `position` means something only in this `schedule`. `changes` are those of the mix."""
+
+    schedule: Schedule
+    position: Position
+    changes: list[str]
 
 
 def save_position(
     position: Position, schedule: Schedule, fingerprints: Mapping[str, str]
 ) -> dict[str, Any]:
+    has_shares, subtasks = isinstance(schedule, ShareSchedule), {}
+    for name, amount in mix_of(schedule, position.tally.updates).items():
+        stream = schedule.streams[name]
+        subtasks[name] = {
+            **_saved_place(position.places[name]),
+            amount.kind: amount.value,
+            **({"turns": position.tally.turns[name]} if has_shares else {}),
+            **({"origin": _saved_origin(stream.origin)} if stream.origin else {}),
+            "fingerprint": fingerprints[name],
+            "settings": dict(stream.settings),
+        }
+    opened = position.open_update
     return {
         "version": FORMAT_VERSION,
         "epoch": position.epoch,
         "updates_in_epoch": position.updates,
         "round": position.round,
-        "open_update": position.open_update._asdict() if position.open_update else None,
-        "subtasks": {
-            name: {
-                "pass": cursor.pass_number,
-                "batch": cursor.batch,
-                **({"echo_group": group._asdict()} if group else {}),
-                "fingerprint": fingerprints[name],
-                "settings": dict(schedule.streams[name].settings),
-            }
-            for name, (cursor, group) in position.places.items()
-        },
+        **({"updates": position.tally.updates} if has_shares else {}),
+        "open_update": opened
+        and {**opened._asdict(), "cut_short": _saved_place(schedule.cut_short(position))},
+        "subtasks": subtasks,
+        **({"dropped": dict(schedule.dropped)} if schedule.dropped else {}),
     }
 
 
 def restore_position(
-    state: Mapping[str, Any], schedule: Schedule, fingerprints: Mapping[str, str]
-) -> Position:
+    state: Mapping[str, Any],
+    schedule: Schedule,
+    fingerprints: Mapping[str, str],
+    updates: int | None = None,
+) -> Restored:
+    """`updates` is how many the run has made, if the caller knows."""
     try:
         if state["version"] != FORMAT_VERSION:
             raise StateError(
                 f"The iterator state has version {state['version']!r}, and this taskdata reads "
                 f"version {FORMAT_VERSION}. Upgrade taskdata."
             )
-        _refuse_other_data(state["subtasks"], schedule, fingerprints)
-        position = _read_position(state)
-        _require_inside_epoch(position, schedule)
+        return _restore(state, schedule, fingerprints, updates)
     except StateError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -54,21 +82,77 @@ def restore_position(
         raise StateError(
             f"The iterator state is damaged: {cause}. Pass what state_dict() returned."
         ) from None
-    return schedule.regroup(position)
+
+
+def saved_mix(state: Mapping[str, Any]) -> dict[str, Amount]:
+    kind = "share" if "updates" in state else "ratio"
+    mix = {name: Amount(kind, saved[kind]) for name, saved in state["subtasks"].items()}
+    for amount in mix.values():
+        if type(amount.value) not in (int, float) or not 0 <= amount.value <= MAX_RATIO:
+            raise ValueError(f"{kind} is {amount.value!r}")
+    return mix
+
+
+def _restore(
+    state: Mapping[str, Any],
+    schedule: Schedule,
+    fingerprints: Mapping[str, str],
+    updates: int | None,
+) -> Restored:
+    saved = {**state.get("dropped", {}), **state["subtasks"]}
+    _refuse_other_data(saved, schedule, fingerprints)
+    position, was = _read_position(state, saved, schedule, updates), saved_mix(state)
+    origins = {name: _read_origin(own["origin"]) for name, own in saved.items() if "origin" in own}
+    if changes := describe_changes(was, mix_of(schedule, position.tally.updates)):
+        position = _cut_short(position, state)
+        places = position.places
+        schedule, position = steer(schedule, position, was, origins)
+    else:
+        schedule, places = with_origins(schedule, origins), position.places
+        position = position._replace(places={name: places[name] for name in schedule.streams})
+    _require_possible(position, schedule)
+    if position.open_update and not schedule.can_finish(position):
+        position = _cut_short(position, state)
+        _require_possible(position, schedule)
+        position = schedule.settled(position)
+    elif changes or (isinstance(schedule, ShareSchedule) and not position.open_update):
+        position = schedule.settled(position)
+    dropped = {
+        name: {**_saved_place(places[name]), **{k: own[k] for k in ("fingerprint", "settings")}}
+        for name, own in saved.items()
+        if name not in schedule.streams
+    }
+    return Restored(replace(schedule, dropped=dropped), position, changes)
+
+
+def _cut_short(position: Position, state: Mapping[str, Any]) -> Position:
+    """With its open update, if it has one, counted as made."""
+    if position.open_update is None:
+        return position
+    name, (made, turns) = position.open_update.subtask, position.tally
+    return position._replace(
+        updates=position.updates + 1,
+        places={**position.places, name: _read_place(state["open_update"]["cut_short"])},
+        open_update=None,
+        tally=Tally(made + 1, {**turns, name: turns[name] + 1}),
+    )
 
 
 def _refuse_other_data(
     saved: Mapping[str, Any], schedule: Schedule, fingerprints: Mapping[str, str]
 ) -> None:
-    changes = [f'"{name}" is gone or off' for name in saved if name not in schedule.streams]
-    for name, stream in schedule.streams.items():
-        if name not in saved:
-            changes.append(f'"{name}" is new')
-            continue
+    streams, changes = schedule.streams, []
+    is_evaluation = any(stream.settings.get("evaluation") for stream in streams.values())
+    # With no sub-task in common, it is the position of another run.
+    if is_evaluation or not saved.keys() & streams.keys():
+        changes += [f'"{name}" is gone or off' for name in saved if name not in streams]
+        changes += [f'"{name}" is new' for name in streams if name not in saved]
+    for name in (name for name in streams if name in saved):
         if saved[name]["fingerprint"] != fingerprints[name]:
             changes.append(f'the data of "{name}" has changed')
-        for key in {**stream.settings, **saved[name]["settings"]}:
-            if (was := saved[name]["settings"].get(key)) != (now := stream.settings.get(key)):
+        for key in {**streams[name].settings, **saved[name]["settings"]}:
+            was, now = saved[name]["settings"].get(key), streams[name].settings.get(key)
+            if was != now:
                 changes.append(f'"{name}" had {key}={was} and now has {now}')
     if changes:
         raise StateError(
@@ -77,42 +161,84 @@ def _refuse_other_data(
         )
 
 
-def _read_position(state: Mapping[str, Any]) -> Position:
-    places = {}
-    for name, saved in state["subtasks"].items():
-        group = saved.get("echo_group")
-        places[name] = Place(
-            Cursor(_count(saved, "pass"), _count(saved, "batch")),
-            group and EchoGroup(_count(group, "width", 1), _count(group, "progress", 1)),
-        )
+def _saved_place(place: Place) -> dict[str, Any]:
+    group = {"echo_group": place.group._asdict()} if place.group else {}
+    return {"pass": place.cursor.pass_number, "batch": place.cursor.batch, **group}
+
+
+def _saved_origin(origin: Origin) -> dict[str, Any]:
+    return {
+        "round": origin.round,
+        **_saved_place(Place(origin.cursor)),
+        "began": list(origin.began.as_integer_ratio()),
+        "end": list(origin.end.as_integer_ratio()),
+    }
+
+
+def _read_position(
+    state: Mapping[str, Any], saved: Mapping[str, Any], schedule: Schedule, made: int | None
+) -> Position:
     opened = state["open_update"]
     if opened is not None:
         opened = OpenUpdate(opened["subtask"], _count(opened, "width"), _count(opened, "delivered"))
+        if not 0 < opened.delivered < opened.width or opened.subtask not in state["subtasks"]:
+            raise ValueError("its open update is impossible")
     epoch, updates = _count(state, "epoch", 1), _count(state, "updates_in_epoch")
-    return Position(epoch, updates, _count(state, "round", 1), places, opened)
+    number, length = _count(state, "round", 1), schedule.updates_per_epoch
+    has_shares = "updates" in state
+    if updates >= length if length else not has_shares and number != epoch:
+        raise ValueError(f"its place is not in epoch {epoch}")
+    if made is None and has_shares:
+        made = _count(state, "updates")
+    elif made is None and isinstance(schedule, ShareSchedule):
+        made = (epoch - 1) * schedule.updates_in(epoch) + updates  # Ratios keep no count.
+    turns = {n: _count(own, "turns") if has_shares else 0 for n, own in state["subtasks"].items()}
+    places = {name: _read_place(own) for name, own in saved.items()}
+    return Position(epoch, updates, number, places, opened, Tally(made or 0, turns))
 
 
-def _count(fields: Mapping[str, Any], name: str, least: int = 0) -> int:
+def _read_place(saved: Mapping[str, Any]) -> Place:
+    group = saved.get("echo_group")
+    return Place(
+        Cursor(_count(saved, "pass"), _count(saved, "batch")),
+        group and EchoGroup(*(_count(group, name, 1) for name in EchoGroup._fields)),
+    )
+
+
+def _read_origin(saved: Mapping[str, Any]) -> Origin:
+    began, end = (
+        Fraction(_count(pair, 0), _count(pair, 1, 1))
+        for pair in (dict(enumerate(saved[key])) for key in ("began", "end"))
+    )
+    cursor = _read_place(saved).cursor
+    if not (began <= end <= began + 2 * MAX_RATIO and began < cursor.pass_number + 1):
+        raise ValueError("the start of its mix is impossible")
+    return Origin(_count(saved, "round", 1), cursor, began, end)
+
+
+def _count(fields: Mapping[Any, Any], name: str | int, least: int = 0) -> int:
     if type(fields[name]) is not int or fields[name] < least:
         raise ValueError(f"{name} is {fields[name]!r}")
     return fields[name]
 
 
-def _require_inside_epoch(position: Position, schedule: Schedule) -> None:
-    length = schedule.updates_per_epoch
-    if position.updates >= length if length else position.round != position.epoch:
-        raise ValueError(f"its place is not in epoch {position.epoch}")
-    left = {}
+def _require_possible(position: Position, schedule: Schedule) -> None:
     for name, stream in schedule.streams.items():
-        (cursor, group), end = position.places[name], stream.end_of(position.round)
-        inside = stream.end_of(position.round - 1) <= cursor <= end
-        if not inside or stream.passes.advance(cursor, 0) != cursor:
-            raise ValueError(f'the place of "{name}" is not in epoch {position.epoch}')
-        left[name] = stream.passes.distance(cursor, end)
+        cursor, group = position.places[name]
+        if cursor.batch and cursor.batch >= stream.passes.count(cursor.pass_number):
+            raise ValueError(f'"{name}" has no batch {cursor.batch}')
         if group and (
-            stream.echo == 1 or group.progress >= min(group.width, left[name]) * stream.echo
+            stream.echo == 1
+            or group.size > group.width
+            or group.progress >= group.size * stream.echo
         ):
             raise ValueError(f'the echo of "{name}" is impossible')
-    opened = position.open_update
-    if opened and not (0 < opened.delivered < opened.width and left[opened.subtask]):
-        raise ValueError("its open update is impossible")
+        if isinstance(schedule, ShareSchedule):
+            continue
+        number, opened = position.round, position.open_update
+        is_inside = (not stream.origin or stream.origin.round <= number) and (
+            stream.start_of(number) <= cursor <= stream.end_of(number)
+        )
+        needed = group.size if group else int(bool(opened and opened.subtask == name))
+        if not is_inside or stream.passes.distance(cursor, stream.end_of(number)) < needed:
+            raise ValueError(f'the place of "{name}" is not in epoch {position.epoch}')

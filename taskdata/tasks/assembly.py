@@ -26,9 +26,11 @@ from taskdata.planning.batching import Limits
 from taskdata.planning.passes import EvaluationPasses, Passes
 from taskdata.planning.samplers import Sampler, Samples
 from taskdata.planning.schedule import Schedule, Stream
+from taskdata.planning.shares import ShareSchedule
 from taskdata.registry import COLLATORS, SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskConfig
 from taskdata.tasks.exclusions import Entry, find_excluded, read_list
+from taskdata.tasks.mix import MixConfig
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +68,9 @@ class Request:
     epoch: int
     update_freq: Sequence[int]
     skip_remainder: bool
+    mix: MixConfig | None
     evaluation: bool
+    plans_only: bool
     split: str
 
     def batching(self, part: Part, key: str) -> Any:
@@ -95,11 +99,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         feeds[part.name] = _feed(part, dataset, excluded, sampler, request)
         streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset, samples)
-    if request.evaluation:
-        schedule = Schedule(streams, world_size)
-    else:
-        grouping = tuple(request.update_freq), request.skip_remainder
-        schedule = Schedule(streams, world_size, *grouping, request.defaults.updates_per_epoch)
+    schedule = _schedule(streams, world_size, request)
     if schedule.skip_remainder:
         for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
             schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
@@ -117,6 +117,19 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         Skipped(request.defaults.max_errors),
         None if request.evaluation else for_evaluation,
     )
+
+
+def _schedule(streams: Mapping[str, Stream], world_size: int, request: Request) -> Schedule:
+    if request.evaluation:
+        return Schedule(streams, world_size)
+    grouping = (
+        tuple(request.update_freq),
+        request.skip_remainder,
+        request.defaults.updates_per_epoch,
+    )
+    if request.mix is None:
+        return Schedule(streams, world_size, *grouping)
+    return ShareSchedule(streams, world_size, *grouping, phases=request.mix.phases(streams))
 
 
 def _check_arguments(parts: Sequence[Part], request: Request) -> None:
@@ -195,6 +208,8 @@ def _feed(
     training, skips = not request.evaluation, request.defaults.on_error == "skip"
     echoes = training and part.cfg.echo > 1
     feed = Feed(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
+    if request.plans_only:
+        return feed
     with blame(part.key):
         if not skips:
             try:
@@ -301,7 +316,7 @@ def _stream(part: Part, sampler: Sampler, limits: Limits, request: Request) -> S
     }
     if request.evaluation:
         return Stream(EvaluationPasses(sampler, key), settings=settings)
-    settings.update(ratio=float(part.ratio), rebuild_batches=rebuild)
+    settings["rebuild_batches"] = rebuild
     if part.cfg.echo > 1:
         settings["echo"] = part.cfg.echo
     if request.defaults.updates_per_epoch:

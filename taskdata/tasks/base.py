@@ -15,6 +15,7 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import TASKS, short_name
 from taskdata.tasks.assembly import Part, Request, assemble_iterator, first_given
 from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
+from taskdata.tasks.mix import MixConfig
 
 _Task = TypeVar("_Task", bound="Task")
 
@@ -142,13 +143,18 @@ class Task:
             epoch=operator.index(epoch) or 1,  # fairseq's multimodal task passes 0 for the first.
             update_freq=self._update_freq(),
             skip_remainder=first_given(skip_remainder_batch, context.skip_remainder_batch),
+            mix=self._mix(),
             evaluation=evaluation,
+            plans_only=context.plans_only,
             split=", ".join(splits),
         )
         return assemble_iterator(self._parts(dataset), request)
 
     def _update_freq(self) -> Sequence[int]:
         return self.context.update_freq
+
+    def _mix(self) -> MixConfig | None:
+        return None
 
     def _parts(self, dataset: Any) -> list[Part]:
         own_mode = dataset.mode if isinstance(dataset, Dataset) else None

@@ -7,9 +7,8 @@ from typing import Any
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
+from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import COLLATORS, SAMPLERS
-
-MAX_RATIO = 1_000_000
 
 
 @dataclass
@@ -58,6 +57,8 @@ class Context:
     storage: StorageConfig = field(default_factory=StorageConfig)
     update_freq: tuple[int, ...] = (1,)
     skip_remainder_batch: bool = False
+    #: Its iterators are only asked for their plan, so no sample is preloaded or tried.
+    plans_only: bool = False
     #: The model's config, for tasks that draw masks with the model's settings.
     model: Any = None
     #: For a sub-task, those that come before it. None for a task that stands alone.

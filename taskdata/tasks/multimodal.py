@@ -10,10 +10,12 @@ from typing import Any
 
 from taskdata.config.schema import component, setting
 from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
+from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import TASKS, register_task
 from taskdata.tasks.assembly import Part, first_given
 from taskdata.tasks.base import Task, build_task
-from taskdata.tasks.config import MAX_RATIO, BatchingConfig, TaskConfig
+from taskdata.tasks.config import BatchingConfig, TaskConfig
+from taskdata.tasks.mix import MixConfig
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ class MultimodalPretrainingConfig(BatchingConfig):
     audio_ratio: float | None = _ratio("audio")
     image_ratio: float | None = _ratio("image")
     text_ratio: float | None = _ratio("text")
+    mix: MixConfig = setting(MixConfig, "Shares of the updates, in place of ratios.")
     audio: TaskConfig | None = _subtask("audio")
     image: TaskConfig | None = _subtask("image")
     text: TaskConfig | None = _subtask("text")
@@ -47,11 +50,15 @@ class MultimodalPretrainingConfig(BatchingConfig):
 
     def subtasks(self) -> Iterator[tuple[str, str, TaskConfig, float]]:
         """The name, key, config and ratio of each sub-task, on or off."""
+        for name, key, cfg, ratio in self._as_given():
+            yield name, key, cfg, first_given(ratio, int(self.mix.ever_has(name)))
+
+    def _as_given(self) -> Iterator[tuple[str, str, TaskConfig, float | None]]:
         for name in _BUILT_IN:
             if (cfg := getattr(self, name)) is not None:
-                yield name, name, cfg, first_given(getattr(self, f"{name}_ratio"), cfg.ratio, 1)
+                yield name, name, cfg, first_given(getattr(self, f"{name}_ratio"), cfg.ratio)
         for name, cfg in self.extra.items():
-            yield name, f"extra.{name}", cfg, first_given(cfg.ratio, 1)
+            yield name, f"extra.{name}", cfg, cfg.ratio
 
     def check(self) -> None:
         for name, cfg in [
@@ -63,6 +70,8 @@ class MultimodalPretrainingConfig(BatchingConfig):
                     f'"{name}" cannot be a sub-task: its config does not derive from '
                     "taskdata.TaskConfig. List its own sub-tasks under extra instead."
                 )
+        if self.mix.is_given:
+            self._check_mix()
         ratios = [ratio for *_, ratio in self.subtasks()]
         if ratios and not any(ratios):
             raise ConfigError("all ratios are zero, so every sub-task is off. Make one positive.")
@@ -79,6 +88,16 @@ class MultimodalPretrainingConfig(BatchingConfig):
                     f"{name}_ratio is given, but no {name} data. "
                     f"Set task.{name}.data, or remove the ratio."
                 )
+
+    def _check_mix(self) -> None:
+        for name, _, _, ratio in self._as_given():
+            if ratio is not None:
+                raise ConfigError(
+                    f'mix and a ratio for "{name}" are both given. Shares take the place of '
+                    "ratios: remove every ratio, or set it to null."
+                )
+        if names := [name for name, *_ in self._as_given()]:
+            self.mix.check_names(names)
 
 
 @dataclass(frozen=True)
@@ -150,6 +169,9 @@ class MultimodalPretrainingTask(Task):
 
     def _update_freq(self) -> Sequence[int]:
         return self.cfg.update_freq or self.context.update_freq
+
+    def _mix(self) -> MixConfig | None:
+        return self.cfg.mix if self.cfg.mix.is_given else None
 
     def _parts(self, dataset: Any) -> list[Part]:
         if not isinstance(dataset, MultimodalDataset):

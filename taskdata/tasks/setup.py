@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from omegaconf import DictConfig, OmegaConf
 
 from taskdata.config.groups import RunConfig
 from taskdata.config.typed import checked_object
-from taskdata.errors import ConfigError
+from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.tasks.base import Task, build_task
 from taskdata.tasks.config import Context
 
@@ -27,3 +29,14 @@ def setup_task(cfg: DictConfig) -> Task:
         model=run.model,
     )
     return build_task(run.task, context)
+
+
+def load_split(task: Task, split: str) -> Any:
+    """A split that the run cannot do without."""
+    try:
+        task.load_dataset(split)
+    except FileNotFoundError as error:
+        if isinstance(error, DataError):
+            raise
+        raise DataError(f"{error.filename}: {summarise(error)}. Check task.data.") from error
+    return task.dataset(split)

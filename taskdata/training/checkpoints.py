@@ -52,6 +52,19 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
+def peek_state(run_dir: Path) -> dict[str, Any] | None:
+    """The newest whole `state.json`, for what must be known before the run is restored."""
+    with suppress(OSError):
+        for checkpoint in list_checkpoints(run_dir):
+            # Restoring reports whatever is wrong with it.
+            with suppress(OSError, KeyError, TypeError, ValueError):
+                manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+                is_readable = manifest["version"] <= FORMAT_VERSION
+                if is_readable and manifest["sha256"][STATE] == _checksum(checkpoint / STATE):
+                    return read_state(checkpoint)
+    return None
+
+
 def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
     text = json.dumps(changes, indent=1)
     with writing_to(checkpoint / _AMENDMENT):

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from taskdata.errors import DataError, OutageError
 from taskdata.loading.feed import Batch
+from taskdata.loading.inspection import step_over
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.skipping import TooManyErrors
 
@@ -42,16 +43,31 @@ class Feeder:
         self._host_inputs = host_inputs
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: Staged | Exception | None = None
+        self._last_state: dict[str, Any] | None = None
 
     @property
     def halt(self) -> DataError | None:
         """Why no further batch will come, if the cause is one that a later launch gets past."""
         return self._ahead if isinstance(self._ahead, (OutageError, TooManyErrors)) else None
 
+    @property
+    def next_epoch(self) -> int:
+        """Between two updates, the epoch of the second."""
+        return self._last_state["epoch"] if self._last_state else self._batches.next_epoch_idx
+
     def stand_in(self, last: Staged, step: int) -> Staged:
         """After a halt, a filler for an update's `step`: the other ranks wait for this one's."""
         ends_update = step + 1 == self._batches.update_freq
         return replace(last, batch={**last.batch, "filler": True, "ends_update": ends_update})
+
+    def step_over(self, updates: int) -> dict[str, Any]:
+        """Leaves out the next updates. Gives the iterator's state after them."""
+        if self._last_state is not None:  # The iterator is a batch ahead of that.
+            self._batches.load_state_dict(self._last_state)
+        step_over(self._batches, updates)
+        self._ahead, self._stream = None, self._batches.endless()
+        self._last_state = self._batches.state_dict()
+        return self._last_state
 
     def __iter__(self) -> Feeder:
         return self
@@ -60,6 +76,7 @@ class Feeder:
         staged, self._ahead = self._ahead or self._fetch(), None
         if isinstance(staged, Exception):
             raise staged
+        self._last_state = staged.state
         if self._copies is not None:
             computing = torch.cuda.current_stream(self._device)
             computing.wait_stream(self._copies)

@@ -17,7 +17,12 @@ from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.exporting.inputs import input_files
-from taskdata.loading.inspection import describe_epoch, try_loading, updates_left, watch_skipping
+from taskdata.loading.inspection import (
+    describe_epoch,
+    find_last_update,
+    try_loading,
+    watch_skipping,
+)
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
 from taskdata.registry import EVALUATORS
@@ -26,6 +31,7 @@ from taskdata.tasks.setup import setup_task
 from taskdata.training import run_folder
 from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
+from taskdata.training.kept_encoders import with_kept_encoders
 from taskdata.training.metrics import read_metrics
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
@@ -38,8 +44,6 @@ from taskdata.training.trainer import Trainer
 from taskdata.training.validation import validate
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_MAX_UPDATE = 1000
 
 
 def train(node: DictConfig, debug: bool = False) -> bool:
@@ -90,7 +94,7 @@ def _build_trainer(
     watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
     cls = model_class(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
-    model = cls(cls.config_for(cfg.model, task))
+    model = cls(with_kept_encoders(cls.config_for(cfg.model, task), cfg.model, run_dir, ranks))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     if cfg.common.torch_compile:
         for unit in model.compile_units():
@@ -103,7 +107,7 @@ def _build_trainer(
     inputs = input_files(task, cfg.dataset.train_subset)
     state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
     progress = state.restore()
-    last_update = _last_update(cfg, batches, progress.update)
+    last_update = find_last_update(cfg.optimization, batches, progress.update)
     stop.catch_signals()
     for line in describe_epoch(batches):
         logger.info("%s", line)
@@ -180,10 +184,3 @@ def _open_validation(
             raise DataError(f"dataset.valid_subset: {error}") from error
         logger.warning("Training without validation. %s", error)
         return None
-
-
-def _last_update(cfg: RunConfig, batches: GroupedEpochBatchIterator, update: int) -> int:
-    limits = [cfg.optimization.max_update] if cfg.optimization.max_update else []
-    if cfg.optimization.max_epoch:
-        limits.append(update + updates_left(batches, cfg.optimization.max_epoch))
-    return min(limits, default=DEFAULT_MAX_UPDATE)

@@ -49,10 +49,10 @@ class Reporter(ExitStack):
             self._bar = self.enter_context(bar)
             self.enter_context(logging_redirect_tqdm([logging.getLogger("taskdata")]))
 
-    def advance(self, epoch: int) -> None:
+    def advance(self, epoch: int, updates: int = 1) -> None:
         if self._bar is not None:
             self._bar.set_description(f"epoch {epoch}", refresh=False)
-            self._bar.update()
+            self._bar.update(updates)
 
     def log(self, line: Line) -> None:
         self.metrics.append(line)

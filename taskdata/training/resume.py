@@ -15,9 +15,11 @@ from taskdata.config.groups import CheckpointConfig
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
+from taskdata.loading.inspection import count_from
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Model
 from taskdata.training import checkpoints
+from taskdata.training.kept_encoders import added_modes
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.providers import providers_of
 from taskdata.training.ranks import Ranks
@@ -117,8 +119,10 @@ class RunState:
         saved = saved_shapes(checkpoint)
         self._refuse_another_model(checkpoint, state["model"], saved)
         if "reset_dataloader" in resets or not self._restore_iterator(checkpoint, progress):
+            count_from(self.batches, progress.update)
             logger.warning("checkpoint.reset_dataloader: the data starts again from epoch 1")
-        tensors = model_tensors(self.model)
+        # The encoder of a mode that has just been added keeps the weights that it was made with.
+        tensors = {k: t for k, t in model_tensors(self.model).items() if k in saved}
         if "reset_optimizer" in resets:
             logger.warning("checkpoint.reset_optimizer: Adam's moments start again from zero")
         else:
@@ -138,7 +142,7 @@ class RunState:
 
     def _restore_iterator(self, checkpoint: Path, progress: Progress) -> bool:
         try:
-            self.batches.load_state_dict(progress.iterator or {})
+            self.batches.load_state_dict(progress.iterator or {}, progress.update)
         except StateError as error:
             if self.cfg.reset_dataloader:
                 return False
@@ -153,7 +157,12 @@ class RunState:
     ) -> None:
         changes = _changes(saved_cfg, plain(self.model.cfg))
         saved = {name: s for name, s in all_saved.items() if name.startswith("model.")}
-        shapes = {name: tuple(tensor.shape) for name, tensor in model_tensors(self.model).items()}
+        added = added_modes(self.model.cfg, saved_cfg)
+        shapes = {
+            name: tuple(tensor.shape)
+            for name, tensor in model_tensors(self.model).items()
+            if name in saved or added.isdisjoint(name.split("."))
+        }
         fixed = self.model.architecture_keys | {"_name"}
         if saved != shapes or any(key.rpartition(".")[2] in fixed for key in changes):
             reshaped = sorted(name for name, _ in set(saved.items()) ^ set(shapes.items()))
@@ -162,6 +171,9 @@ class RunState:
                 "Undo that to go on. For a new run, choose another checkpoint.save_dir, with "
                 f"checkpoint.finetune_from_model={self.run_dir} to keep the weights that fit."
             )
+        changes.pop("model.supported_modalities", None)
+        for mode in sorted(added):
+            logger.warning('The model gains an encoder for "%s", with untrained weights', mode)
         for change in changes.values():
             logger.warning("Changed since the checkpoint: %s", change)
 

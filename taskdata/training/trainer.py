@@ -7,6 +7,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from taskdata.config.groups import RunConfig
 from taskdata.errors import TrainingError
@@ -19,6 +20,15 @@ from taskdata.training.step import ONLY_FILLERS, Halted, Outcome, Stepper
 logger = logging.getLogger(__name__)
 
 _ADDRESSES_SHOWN = 4
+
+
+class _Span(NamedTuple):
+    """The updates `first` to `last`, the epoch of the first, and that of the one after them."""
+
+    first: int
+    last: int
+    epoch: int
+    next_epoch: int
 
 
 @dataclass
@@ -37,21 +47,24 @@ class Trainer:
         """Train to the last update, or until asked to stop. Returns whether the run is finished."""
         cfg, progress = self.cfg, self.progress
         bottleneck = BottleneckWatch(cfg.dataset)
+        skipped_ranges = cfg.optimization.skipped_ranges
         if progress.validation_due:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
             update = progress.update + 1
+            if skipped := [own for own in skipped_ranges if update in own]:
+                self._step_over(min(skipped[0][-1], self.last_update))
+                continue
             outcome = self._step(update)
             self._record(outcome)
             bottleneck.add(outcome)
             self._check_health(outcome)
 
-            validating = cfg.dataset.validate_interval, cfg.dataset.validate_interval_updates
-            saving = cfg.checkpoint.save_interval, cfg.checkpoint.save_interval_updates
-            progress.validation_due = bool(self.validator) and self._is_due(outcome, *validating)
+            span = _Span(update, update, outcome.epoch, outcome.epoch + outcome.ends_epoch)
+            progress.validation_due = self._is_validation_due(span)
             # Saved before validating, so that a failure there loses no training.
             halt = outcome.halt if update < self.last_update else None
-            if is_saved := bool(halt) or outcome.stop_wanted or self._is_due(outcome, *saving):
+            if is_saved := bool(halt) or outcome.stop_wanted or self._is_save_due(span):
                 self.state.save(self._committed())
             if outcome.stop_wanted:
                 break
@@ -72,10 +85,38 @@ class Trainer:
                 self.state.save(self._committed())
             raise TrainingError(f"{halt} The run is saved after update {update - 1}.") from None
 
-    def _is_due(self, outcome: Outcome, every_epochs: int, every_updates: int) -> bool:
-        by_epoch = every_epochs and outcome.ends_epoch and outcome.epoch % every_epochs == 0
-        by_update = every_updates and outcome.update % every_updates == 0
-        return bool(by_epoch or by_update) or outcome.update == self.last_update
+    def _step_over(self, last: int) -> None:
+        """What would have been due in these updates is done after them."""
+        progress = self.progress
+        first, epoch = progress.update + 1, self.stepper.feeder.next_epoch
+        logger.warning("optimization.skip_updates: stepping over updates %d to %d", first, last)
+        self._log(metrics.take_lines(progress.unlogged))
+        progress.iterator = self.stepper.feeder.step_over(last - progress.update)
+        span = _Span(first, last, epoch, self.stepper.feeder.next_epoch)
+        at_its_start = progress.iterator["updates_in_epoch"] == 0
+        progress.update, progress.epoch = last, span.next_epoch - at_its_start
+        self.state.model.num_updates = last
+        if self.reporter:
+            self.reporter.advance(progress.epoch, last - first + 1)
+        progress.validation_due = self._is_validation_due(span)
+        if is_saved := self._is_save_due(span):
+            self.state.save(self._committed())
+        if progress.validation_due:
+            self._validate(is_saved)
+
+    def _is_validation_due(self, span: _Span) -> bool:
+        cfg = self.cfg.dataset
+        every = cfg.validate_interval, cfg.validate_interval_updates
+        return bool(self.validator) and self._is_due(span, *every)
+
+    def _is_save_due(self, span: _Span) -> bool:
+        cfg = self.cfg.checkpoint
+        return self._is_due(span, cfg.save_interval, cfg.save_interval_updates)
+
+    def _is_due(self, span: _Span, every_epochs: int, every_updates: int) -> bool:
+        by_epoch = _has_multiple(span.epoch, span.next_epoch - 1, every_epochs)
+        by_update = _has_multiple(span.first, span.last, every_updates)
+        return by_epoch or by_update or span.last == self.last_update
 
     def _record(self, outcome: Outcome) -> None:
         progress = self.progress
@@ -87,7 +128,7 @@ class Trainer:
             self._log([*metrics.take_lines(progress.unlogged), metrics.skipped_line(outcome)])
             return
         metrics.add_update(progress.unlogged, outcome)
-        if self._is_due(outcome, 0, self.cfg.common.log_interval):
+        if outcome.update % self.cfg.common.log_interval == 0 or outcome.update == self.last_update:
             self._log(metrics.take_lines(progress.unlogged))
 
     def _check_health(self, outcome: Outcome) -> None:
@@ -148,3 +189,7 @@ class Trainer:
         for line in lines:
             if self.reporter:
                 self.reporter.log(line)
+
+
+def _has_multiple(first: int, last: int, of: int) -> bool:
+    return bool(of) and last // of > (first - 1) // of

@@ -72,7 +72,8 @@ def test_the_state_holds_the_open_groups_start_width_and_progress():
     for _ in zip(range(10), world.steps(1), strict=False):
         pass
     own = world.state()["subtasks"]["a"]
-    assert (own["pass"], own["batch"], own["echo_group"]) == (0, 4, {"width": 4, "progress": 8})
+    assert (own["pass"], own["batch"]) == (0, 4)
+    assert own["echo_group"] == {"size": 4, "width": 4, "progress": 8}
 
 
 @pytest.mark.parametrize("workers", ["num_workers=0", "worker_type=thread", "worker_type=process"])

@@ -1,0 +1,53 @@
+"""Whose turn it is: the rule that keeps each sub-task within one update of its share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+
+def next_due(done: Mapping[str, int], weights: Mapping[str, int]) -> str:
+    """Of the sub-tasks not ahead of their share, the one whose next update is due first."""
+    turn, whole = sum(done.values()) + 1, sum(weights.values())
+    eligible = (n for n, weight in weights.items() if weight and done[n] * whole < turn * weight)
+    return min(eligible, key=lambda name: ((done[name] + 1) / weights[name], name))
+
+
+def done_later(done: Mapping[str, int], weights: Mapping[str, int], turns: int) -> dict[str, int]:
+    """What `next_due` makes of `done` in this many turns, mostly without taking them."""
+    later, end = dict(done), sum(done.values()) + turns
+    longest_wait = sum(weights.values()) // min(filter(None, weights.values()), default=1) + 1
+    while turns:
+        # After a change of width, the rule first has to catch up.
+        if turns > 2 * longest_wait and later == _done_after(end - turns, weights):
+            return _done_after(end, weights)
+        for _ in range(taken := min(turns, 2 * longest_wait)):
+            later[next_due(later, weights)] += 1
+        turns -= taken
+    return later
+
+
+def _done_after(turns: int, weights: Mapping[str, int]) -> dict[str, int]:
+    """Counted from none. Each has its due rounded down, and some have their next update too.
+
+    Those are granted in the order in which they are due, wherever a turn was free for them: for
+    no `start` may more updates become eligible after it than there are turns after it.
+    """
+    whole = sum(weights.values())
+    done = {name: turns * weight // whole for name, weight in weights.items()}
+    eligible_after = {n: done[n] * whole // w for n, w in weights.items() if turns * w % whole}
+
+    def free_after(start: int) -> int:
+        taken = (done[name] + -start * weight // whole for name, weight in weights.items())
+        return turns - start - sum(max(count, 0) for count in taken)
+
+    # No start before the first of these leaves fewer turns free than 0 does.
+    starts = eligible_after.values()
+    free = {
+        s: free_after(s) for s in (0, *range(min(starts, default=0), max(starts, default=0) + 1))
+    }
+    for name in sorted(eligible_after, key=lambda n: ((done[n] + 1) / weights[n], n)):
+        needed = {s: count - 1 for s, count in free.items() if s <= eligible_after[name]}
+        if min(needed.values()) >= 0:
+            free.update(needed)
+            done[name] += 1
+    return done
