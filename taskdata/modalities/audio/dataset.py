@@ -169,10 +169,11 @@ class AudioDataset(FileDataset):
             raise DataError(
                 f"{address}: all {before} files are under min_sample_size ({least}). Lower it."
             )
-        if short := before - int(kept.sum()):
+        self.too_short = before - int(kept.sum())
+        if self.too_short:
             logger.warning(
                 "%s: filtered %d of %d files under min_sample_size (%d)",
-                *(address, short, before, least),
+                *(address, self.too_short, before, least),
             )
         return kept
 

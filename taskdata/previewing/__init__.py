@@ -1,0 +1,1 @@
+"""What `taskdata plan` and `taskdata preview` show of a run before it starts."""
