@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from taskdata.models.base import Loss, Model
     from taskdata.models.encoders.base import Encoder, EncoderConfig
     from taskdata.training.evaluators import Evaluator
-    from taskdata.training.restore import load_model
+    from taskdata.training.restore import load_model, load_preprocessor
 
 __version__ = "0.1.0"
 
@@ -69,6 +69,7 @@ __all__ = [
     "draw_masks",
     "load_config",
     "load_model",
+    "load_preprocessor",
     "open_storage",
     "preload",
     "register_collator",
@@ -91,6 +92,7 @@ _LAZY = {
     "Loss": "taskdata.models.base",
     "Model": "taskdata.models.base",
     "load_model": "taskdata.training.restore",
+    "load_preprocessor": "taskdata.training.restore",
 }
 
 

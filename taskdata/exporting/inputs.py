@@ -3,29 +3,60 @@
 from __future__ import annotations
 
 import copy
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from taskdata.modalities.audio.dataset import AudioDataset
-from taskdata.modalities.image.dataset import ImageDataset
+from taskdata.config.typed import checked_object, typed_node
+from taskdata.encodings import read_lines
+from taskdata.errors import ConfigError, StateError, summarise
+from taskdata.modalities.audio.dataset import AudioConfig, AudioDataset
+from taskdata.modalities.image.dataset import ImageConfig, ImageDataset
 from taskdata.modalities.text.corpus import TextCorpusConfig
-from taskdata.modalities.text.dataset import TextDataset
+from taskdata.modalities.text.dataset import TextConfig, TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, format_dictionary
-from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary
+from taskdata.modalities.text.dictionary_file import (
+    DICTIONARY_FILE,
+    format_dictionary,
+    parse_dictionary,
+)
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
 from taskdata.tasks.base import Task
 
 PREPROCESSING_FILE = "preprocessing.json"
+INPUT_FILES = (PREPROCESSING_FILE, DICTIONARY_FILE, TOKENIZER_FILE)
 # The keys that bear on a sample in validation. None of them is a path or a secret.
 _KEPT_KEYS: dict[type, tuple[str, tuple[str, ...]]] = {
     AudioDataset: ("audio", ("sample_rate", "normalize", "max_sample_size", "transform")),
     ImageDataset: ("image", ("input_size", "mean", "std", "transform")),
     TextDataset: ("text", ("tokens_per_sample", "shorten_method")),
 }
+_CONFIGS = {"audio": AudioConfig, "image": ImageConfig, "text": TextConfig}
+
+
+@dataclass
+class Subtask:
+    """An entry of `preprocessing.json`."""
+
+    mode: str
+    #: The built-in dataset that it used, if any.
+    dataset: str | None
+    settings: dict[str, Any]
+    #: The name of the file that gives its ids.
+    dictionary: str | None = None
+
+    def config(self, name: str) -> Any:
+        if self.dataset not in _CONFIGS:
+            raise ConfigError(
+                f'"{name}" was loaded by a dataset of its own, whose preprocessing is not saved. '
+                "Make its batches with that dataset, and pass them to the model."
+            )
+        return checked_object(typed_node(_CONFIGS[self.dataset], self.settings, name), name)
 
 
 def input_files(task: Task, split: str) -> dict[str, str]:
@@ -35,13 +66,50 @@ def input_files(task: Task, split: str) -> dict[str, str]:
     for part in task._parts(task.dataset(split)):
         dataset, keys = _KEPT_KEYS.get(type(part.dataset), (None, ()))
         settings = {key: getattr(part.dataset.cfg, key) for key in keys}
-        subtasks[part.name] = {"mode": part.mode, "dataset": dataset, "settings": settings}
+        subtasks[part.name] = Subtask(part.mode, dataset, settings)
         if dataset == "text":
             # Text sub-tasks have the same ids, but one may split at spaces and another tokenize.
             name, text = _dictionary_file(part.dataset.dictionary)
             files.setdefault(name, text)
-            subtasks[part.name]["dictionary"] = name
-    return {**files, PREPROCESSING_FILE: json.dumps(subtasks, indent=1)}
+            subtasks[part.name].dictionary = name
+    return {**files, PREPROCESSING_FILE: _format(subtasks)}
+
+
+def read_input_files(folder: Path) -> dict[str, bytes]:
+    """Those of a checkpoint or an export."""
+    present = (
+        name for name in INPUT_FILES if name == PREPROCESSING_FILE or (folder / name).exists()
+    )
+    try:
+        return {name: (folder / name).read_bytes() for name in present}
+    except OSError as error:
+        raise StateError(f"{error.filename}: {summarise(error)}. Use another checkpoint.") from None
+
+
+def subtasks_in(files: Mapping[str, bytes]) -> dict[str, Subtask]:
+    try:
+        saved = json.loads(files[PREPROCESSING_FILE])
+        subtasks = {name: Subtask(**entry) for name, entry in saved.items()}
+        # Saved settings are data: an interpolation in them could read the environment.
+        if "${" not in repr([each.settings for each in subtasks.values()]) and all(
+            each.dictionary in files for each in subtasks.values() if each.dataset == "text"
+        ):
+            return subtasks
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise StateError(f"its {PREPROCESSING_FILE} is damaged. Use another copy.")
+
+
+def files_of_mode(files: Mapping[str, bytes], mode: str) -> dict[str, bytes]:
+    kept = {name: each for name, each in subtasks_in(files).items() if each.mode == mode}
+    needed = {each.dictionary: files[each.dictionary] for each in kept.values() if each.dictionary}
+    return {**needed, PREPROCESSING_FILE: _format(kept).encode()}
+
+
+def parse_kept_dictionary(files: Mapping[str, bytes], name: str) -> Dictionary:
+    if name == TOKENIZER_FILE:
+        return parse_tokenizer(files[name].decode(errors="replace"), name)
+    return parse_dictionary(read_lines(io.BytesIO(files[name]), name), name)
 
 
 def with_kept_dictionary(cfg: DictConfig, checkpoint: Path) -> DictConfig:
@@ -56,6 +124,10 @@ def with_kept_dictionary(cfg: DictConfig, checkpoint: Path) -> DictConfig:
         text.tokenizer, text.dictionary = (folder, None) if tokenizes else (None, folder)
         text.max_words = None
     return cfg
+
+
+def _format(subtasks: Mapping[str, Subtask]) -> str:
+    return json.dumps({name: asdict(each) for name, each in subtasks.items()}, indent=1)
 
 
 def _text_configs(node: Any) -> Iterator[DictConfig]:

@@ -104,8 +104,9 @@ class FairseqCheckpoint:
 
 
 def is_fairseqs(path: str | os.PathLike[str]) -> bool:
-    """Our own checkpoints are folders."""
-    return Path(path).expanduser().is_file()
+    """Our own checkpoints and exports are folders, whose files are not torch.save's."""
+    path = Path(path).expanduser()
+    return path.is_file() and path.suffix not in (".json", ".safetensors", ".txt", ".yaml")
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> FairseqCheckpoint:

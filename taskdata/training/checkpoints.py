@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -18,6 +17,7 @@ import torch
 
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, summarise
+from taskdata.storage.whole_file import sha256_of
 from taskdata.training.ranks import Ranks
 from taskdata.training.run_folder import write_durably, writing_to
 from taskdata.training.tensor_files import save_tensors
@@ -93,7 +93,7 @@ def save_checkpoint(
         texts = {**files, STATE: json.dumps(state, indent=1)}
         for name, text in texts.items():
             write_durably(draft / name, text)
-        checksums.update({name: _checksum(draft / name) for name in (*texts, ".metadata")})
+        checksums.update({name: sha256_of(draft / name) for name in (*texts, ".metadata")})
         manifest = {"version": FORMAT_VERSION, "sha256": checksums}
         write_durably(draft / MANIFEST, json.dumps(manifest, indent=1))
         _sync_folder(draft)
@@ -108,7 +108,7 @@ def save_checkpoint(
                 "that all nodes share."
             )
         save_tensors(tensors, draft)
-        own = {path.name: _checksum(path) for path in draft.glob(f"__{ranks.rank}_*")}
+        own = {path.name: sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
         checksums = {name: value for part in ranks.gather(own) for name, value in part.items()}
         ranks.on_first(lambda: publish(checksums))
     except OSError as error:
@@ -181,7 +181,7 @@ def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
         if not {STATE, ".metadata"} <= checksums.keys():
             return f"{name} is incomplete"
         for name in sorted(checksums)[ranks.rank :: ranks.world_size]:
-            if _checksum(checkpoint / os.path.basename(name)) != checksums[name]:
+            if sha256_of(checkpoint / os.path.basename(name)) != checksums[name]:
                 return f"{name} fails its checksum"
     except StateError:
         raise
@@ -192,14 +192,6 @@ def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
     except (AttributeError, KeyError, TypeError, ValueError):
         return f"{MANIFEST} is not readable"
     return None
-
-
-def _checksum(path: Path) -> str:
-    hasher = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            hasher.update(chunk)
-    return hasher.hexdigest()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
 
-from taskdata.config.sources import leaves
 from taskdata.config.typed import checked_object, component_node
 from taskdata.errors import StateError, blame
+from taskdata.exporting.folder import RECORD, find_export, read_record, read_weights
+from taskdata.exporting.inputs import read_input_files
+from taskdata.exporting.preprocessor import Preprocessor
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.models.base import Model, model_class
 from taskdata.registry import MODELS
@@ -26,24 +28,62 @@ _ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    """The model of a run, a checkpoint or a file of fairseq's, on the CPU in eval mode."""
+    """The model of a run, a checkpoint, an export or a fairseq file, on the CPU in eval mode."""
+    if export := find_export(path):
+        return _exported_model(export)
     if is_fairseqs(path):
         return read_checkpoint(path).model().eval()
-    checkpoint = find_checkpoint(path, _ALONE)
+    return checkpoint_model(find_checkpoint(path))
+
+
+def load_preprocessor(path: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
+    """`preprocess(inputs, mode, transform=None)` for a run, a checkpoint or an export.
+
+    It makes the arguments of `extract_features` from files or sentences, as validation did.
+    """
+    if folder := find_export(path):
+        read_record(folder, with_weights=False)
+    else:
+        folder = find_checkpoint(path)
+    with blame(str(folder)):
+        return Preprocessor(read_input_files(folder))
+
+
+def checkpoint_model(checkpoint: Path) -> Model:
     state = read_state(checkpoint)
-    with blame(str(checkpoint)), saved_components(state), torch.random.fork_rng(devices=[]):
-        # A stored config is data: an interpolation in it could read the environment.
-        if any("${" in str(value) for _, value in leaves(state["model"])):
-            raise StateError("its model config holds an interpolation, which is never resolved.")
-        cfg = checked_object(component_node(MODELS, state["model"], "model", None), "model")
-        model = model_class(cfg._name)(cfg)
+    model = _built(state, checkpoint)
     load_tensors(model_tensors(model), checkpoint)
     model.num_updates = state["progress"]["update"]
     return model.eval()
 
 
-def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks) -> Path:
+def _exported_model(export: Path) -> Model:
+    record = read_record(export)
+    model, tensors = _built(record, export), read_weights(export)
+    own, saved = ({(k, t.shape) for k, t in each.items()} for each in (model.state_dict(), tensors))
+    if misfits := own ^ saved:
+        raise StateError(
+            f"{export}: its weights do not fit the model that its config builds, as with "
+            f"{min(misfits)[0]}. Install the versions that {RECORD} lists."
+        )
+    model.load_state_dict(tensors)
+    model.num_updates = record["update"]
+    return model.eval()
+
+
+def _built(state: Mapping[str, Any], folder: Path) -> Model:
+    with blame(str(folder)), saved_components(state), torch.random.fork_rng(devices=[]):
+        # A stored config is data: an interpolation in it could read the environment.
+        if "${" in repr(state["model"]):
+            raise StateError("its model config holds an interpolation, which is never resolved.")
+        cfg = checked_object(component_node(MODELS, state["model"], "model", None), "model")
+        return model_class(cfg._name)(cfg)
+
+
+def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks = _ALONE) -> Path:
     folder = Path(path).expanduser()
+    if find_export(folder):
+        raise StateError(f"{folder} is an export. Give a run's folder, or a checkpoint in one.")
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise StateError(f"{folder} {found}. Give a run's folder, or a checkpoint in one.")
@@ -54,7 +94,7 @@ def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks) -> Path:
     checkpoint, _ = newest_whole(folder, ranks)
     if checkpoint is None:
         raise StateError(
-            f"{folder} holds no checkpoint. Give the checkpoint.save_dir of a run, or a .pt file."
+            f"{folder} holds no checkpoint and no {RECORD}. Give the checkpoint.save_dir of a run."
         )
     return checkpoint
 

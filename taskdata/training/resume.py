@@ -14,6 +14,7 @@ import torch
 from taskdata.config.groups import CheckpointConfig
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError
+from taskdata.exporting.folder import find_export, read_record, read_weights
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.loading.inspection import count_from
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -180,7 +181,12 @@ class RunState:
     def _start_from(self, path: str) -> None:
         tensors, cfg = model_tensors(self.model), plain(self.model.cfg)
         fill: Callable[[Mapping[str, torch.Tensor]], None]
-        if is_fairseqs(path):
+        if source := find_export(path):
+            changes = _changes(read_record(source)["model"], cfg)
+            whole = prefixed("model", read_weights(source))
+            saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
+            fill = partial(copy_tensors, whole=whole)
+        elif is_fairseqs(path):
             theirs = read_checkpoint(path)
             source, changes = theirs.path, _changes(theirs.config, cfg)
             _refuse_another_transformer(source, changes)

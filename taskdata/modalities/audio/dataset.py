@@ -113,7 +113,7 @@ class AudioDataset(FileDataset):
     def transform(self, loaded: list[np.ndarray], draw: Draw) -> dict[str, Any]:
         if self._own_transform:
             changed = self._own_transform.apply(map(np.array, loaded), draw, self.address)
-            loaded = list(map(_as_waveform, changed))
+            loaded = list(map(as_waveform, changed))
         available = np.array([len(waveform) for waveform in loaded])
         # Never more than was planned, or the batch could go over max_tokens.
         lengths = np.minimum(available, self._cropped(self._lengths(draw.ids)))
@@ -123,7 +123,7 @@ class AudioDataset(FileDataset):
         starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
         source = np.empty((len(loaded), lengths.max()), np.float32)
         crops = zip(source, loaded, starts.astype(int).tolist(), lengths.tolist(), strict=True)
-        write: Any = _write_normalized if self.cfg.normalize else np.copyto
+        write: Any = write_normalized if self.cfg.normalize else np.copyto
         for row, waveform, start, length in crops:
             write(row[:length], waveform[start : start + length])
             row[length:] = 0
@@ -178,14 +178,14 @@ class AudioDataset(FileDataset):
         return kept
 
 
-def _as_waveform(value: Any) -> np.ndarray:
+def as_waveform(value: Any) -> np.ndarray:
     waveform = np.asarray(value, np.float32)
     if waveform.ndim != 1 or not len(waveform):
         raise ConfigError(f"transform gave the shape {waveform.shape}. Return one row of samples.")
     return waveform
 
 
-def _write_normalized(row: np.ndarray, waveform: np.ndarray) -> None:
+def write_normalized(row: np.ndarray, waveform: np.ndarray) -> None:
     """A row at a time, which stays in the CPU's cache."""
     np.subtract(waveform, np.einsum("i->", waveform) / np.float32(len(row)), out=row)
     row *= np.float32((np.einsum("i,i->", row, row) / len(row) + _VARIANCE_FLOOR) ** -0.5)

@@ -139,30 +139,33 @@ class ImageDataset(FileDataset):
             row[:] = (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
 
         self.each_file(draw.ids, fill_next_row)
-        return self._normalised(crops)
+        return normalised(crops, cfg)
 
     def _own(self, loaded: list[Any], draw: Draw) -> np.ndarray:
-        """The user's transform. An image that it gives is normalised, and a tensor is not."""
         assert self._own_transform
         images = (Image.fromarray(picture.pixels) for picture in loaded)
-        rows, shape = [], (3, self.cfg.input_size, self.cfg.input_size)
-        for value in self._own_transform.apply(images, draw, self.address):
-            if isinstance(value, Image.Image):
-                value = self._normalised(np.asarray(value.convert("RGB")).transpose(2, 0, 1))
-            rows.append(np.asarray(value, np.float32))
-            if rows[-1].shape != shape:
-                raise ConfigError(
-                    f"transform gave the shape {rows[-1].shape}, and input_size asks for {shape}. "
-                    "Change one of them."
-                )
-        return np.stack(rows)
+        values = self._own_transform.apply(images, draw, self.address)
+        return np.stack([from_transform(value, self.cfg) for value in values])
 
-    def _normalised(self, pixels: np.ndarray) -> np.ndarray:
-        cfg = self.cfg
-        mean, std = (np.array(values, np.float32)[:, None, None] for values in (cfg.mean, cfg.std))
-        source = np.multiply(pixels, 1 / (255 * std), dtype=np.float32)
-        source -= mean / std
-        return source
+
+def from_transform(value: Any, cfg: ImageConfig) -> np.ndarray:
+    """What the user's transform gave. An image is normalised, and a tensor is not."""
+    if isinstance(value, Image.Image):
+        value = normalised(np.asarray(value.convert("RGB")).transpose(2, 0, 1), cfg)
+    row, shape = np.asarray(value, np.float32), (3, cfg.input_size, cfg.input_size)
+    if row.shape != shape:
+        raise ConfigError(
+            f"transform gave the shape {row.shape}, and input_size asks for {shape}. "
+            "Change one of them."
+        )
+    return row
+
+
+def normalised(pixels: np.ndarray, cfg: ImageConfig) -> np.ndarray:
+    mean, std = (np.array(values, np.float32)[:, None, None] for values in (cfg.mean, cfg.std))
+    source = np.multiply(pixels, 1 / (255 * std), dtype=np.float32)
+    source -= mean / std
+    return source
 
 
 def _grid(shape: tuple[int, int], patch_size: int) -> tuple[int, int]:
