@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import importlib.util
 import re
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from taskdata.errors import DataError
 
 MAX_LINE_CHARACTERS = 1 << 27  # The corpus text8 is one line of 100 million.
+MAX_MANIFEST_LINE_CHARACTERS = 1 << 20
 
 _OPENINGS = (
     (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),  # Before UTF-16's mark, its first half.
@@ -19,6 +21,19 @@ _OPENINGS = (
     (re.compile(rb"(?:\0[\t\n\r -~]){2}"), "utf-16-be"),
 )
 _CHUNK_BYTES = 1 << 20
+
+
+def _own_csv() -> Any:
+    """A second copy of csv's reader, since its limit of 128 KB a field is the whole process's."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_LINE_CHARACTERS)
+    return module
+
+
+#: Has the standard module's `reader` and `Error`.
+csv = _own_csv()
 
 
 def read_text(file: BinaryIO, name: str, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:

@@ -1,12 +1,16 @@
+import csv
 import io
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image, PngImagePlugin
 
 from taskdata import encodings
 from taskdata.errors import DataError
+from taskdata.modalities.image.decoding import decode
+from taskdata.modalities.text.records import read_csv
 from tests.support.damage import damaged
 
 
@@ -51,3 +55,11 @@ def test_any_bytes_give_lines_or_our_error(data):
 def test_other_bytes_are_refused_with_their_line(data):
     with pytest.raises(DataError, match=r"file:2: .*UTF-8"):
         lines_of(data)
+
+
+def test_reading_changes_no_limit_of_the_users_process(tmp_path):
+    field_limit = csv.field_size_limit()
+    Image.new("RGB", (3, 2)).save(tmp_path / "a.png", icc_profile=bytes(2 << 20))
+    assert decode(str(tmp_path / "a.png")).shape == (2, 3, 3)
+    assert list(read_csv(io.BytesIO(b"text\n" + b"a" * 200_000), "a", "text")) == ["a" * 200_000]
+    assert (csv.field_size_limit(), PngImagePlugin.MAX_TEXT_CHUNK) == (field_limit, 1 << 20)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from taskdata.errors import DataError, TaskdataError, summarise
 
@@ -30,20 +32,53 @@ _TURNS = {
 }
 MAX_PIXELS = 178_956_970  # Pillow refuses more, unless a program changes that for all its users.
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels, the most that an image may have"
-# Photo editors write colour profiles and XMP of more than the 1 MB at which Pillow refuses a PNG.
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, 1 << 24)
+_PNG_SIGNATURE_BYTES = 8
+_PNG_NOTES = (b"iCCP", b"iTXt", b"zTXt")
+_Result = TypeVar("_Result")
 
 
 def probe(source: str | BinaryIO) -> tuple[int, int, int]:
     """A file's width and height as stored, and a plain JPEG's EXIF orientation, or else 0."""
+    return _despite_large_notes(_probe, source)
+
+
+def decode(source: str | BinaryIO, upright: bool = True) -> np.ndarray:
+    """The first frame, as (height, width, 3) uint8. Transparent parts are white."""
+    return _despite_large_notes(lambda file: _decode(file, upright), source)
+
+
+def _despite_large_notes(
+    read: Callable[[str | BinaryIO], _Result], source: str | BinaryIO
+) -> _Result:
+    """Photo editors write profiles and XMP of more than the 1 MB at which Pillow refuses a PNG.
+
+    That limit is the whole process's, so such a file is read again without its packed notes.
+    """
+    try:
+        return read(source)
+    except DataError as error:
+        if "decompressed data too large" not in str(error).lower():
+            raise
+    if not isinstance(source, str):
+        source.seek(0)
+    data = Path(source).read_bytes() if isinstance(source, str) else source.read()
+    kept, start = [data[:_PNG_SIGNATURE_BYTES]], _PNG_SIGNATURE_BYTES
+    while start < len(data):
+        end = start + int.from_bytes(data[start : start + 4], "big") + 12
+        if data[start + 4 : start + 8] not in _PNG_NOTES:
+            kept.append(data[start:end])
+        start = end
+    return read(io.BytesIO(b"".join(kept)))
+
+
+def _probe(source: str | BinaryIO) -> tuple[int, int, int]:
     with _opened(source) as image:
         if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
             return *image.size, 0
         return *image.size, _orientation(image)
 
 
-def decode(source: str | BinaryIO, upright: bool = True) -> np.ndarray:
-    """The first frame, as (height, width, 3) uint8. Transparent parts are white."""
+def _decode(source: str | BinaryIO, upright: bool) -> np.ndarray:
     with _opened(source) as file:
         stored_mode = file.tile[0][3] if file.format == "PNG" and file.tile else None
         image: Image.Image = file

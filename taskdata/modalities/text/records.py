@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import json
 import logging
@@ -11,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from taskdata.encodings import read_lines
+from taskdata.encodings import csv, read_lines
 from taskdata.errors import DataError, suggest
 
 logger = logging.getLogger(__name__)
@@ -56,8 +55,6 @@ def read_json_lines(file: BinaryIO, name: str, column: str) -> Iterator[str]:
 
 def read_csv(file: BinaryIO, name: str, column: str) -> Iterator[str]:
     """`column` is a name in the header, or a number from 1 for a table with no header."""
-    # The limit is the process's own, and would refuse a field of 128 KB.
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_RECORD_CHARACTERS))
     lines = enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1)
     opening = list(itertools.islice(((n, line) for n, line in lines if line.strip()), 1))
     if not opening:
