@@ -102,7 +102,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes a tab for a space, and stops at the limits before it has read everything."""
+    """Takes a tab or a no-break space for a space, and stops as soon as it is past a limit."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -111,7 +111,7 @@ class _Loader(yaml.SafeLoader):
     def peek(self, index: int = 0) -> str:
         # Only the structure is read through this, so a tab inside a value stays.
         character = self.buffer[self.pointer + index]
-        return " " if character == "\t" else character
+        return " " if character in "\t\xa0" else character
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._values += index is not None  # A key has no index.

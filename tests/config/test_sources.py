@@ -29,6 +29,7 @@ optimization:
         CLEAN.rstrip().encode(),
         CLEAN.replace("  ", "\t").encode(),
         CLEAN.replace(": ", ":\t").encode(),
+        CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0\xa0").encode(),
         f"# A title\n---\n{CLEAN}...\n".encode(),
         CLEAN.replace("C:", "'C:").replace("007", "007'").encode(),
         CLEAN.replace("16000", "16000.0").replace("0.0001", "1e-4").encode(),
