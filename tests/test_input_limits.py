@@ -6,19 +6,25 @@ import json
 import os
 import struct
 import sys
+import tarfile
+import zipfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import soundfile
 from PIL import Image
 
 from taskdata.config import sources
 from taskdata.config.expansion import MAX_INTERPOLATIONS
-from taskdata.encodings import MAX_LINE_CHARACTERS
+from taskdata.encodings import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from taskdata.modalities.audio import limits as audio
 from taskdata.modalities.image.decoding import MAX_PIXELS
 from taskdata.modalities.text.compression import MAX_EXPANSION
 from taskdata.modalities.text.records import MAX_RECORD_CHARACTERS
+from taskdata.storage import members
+from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES
+from taskdata.storage.patterns import MAX_SHARDS
 from tests.support.commands import ROOT, Job
 from tests.support.sounds import encoded, replaced, with_flac_length
 
@@ -30,14 +36,18 @@ import taskdata
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
 
-def load_text(path):
-    cfg = taskdata.load_config(None, ["task._name=masked_lm", f"task.data={path}"])
-    taskdata.setup_task(cfg).load_dataset("train")
+def loader(task, key="data", *more):
+    def load(path):
+        cfg = taskdata.load_config(None, [f"task._name={task}", f"task.{key}={path}", *more])
+        taskdata.setup_task(cfg).load_dataset("train")
+    return load
 
 READERS = {
     "audio": [audio.probe, audio.decode],
     "image": [image.probe, image.decode],
-    "text": [load_text],
+    "text": [loader("masked_lm")],
+    "files": [loader("audio_pretraining")],
+    "manifest": [loader("audio_pretraining", "manifest", "task.data=.")],
     "config": [taskdata.load_config],
 }
 for kind, path in zip(sys.argv[1::2], sys.argv[2::2]):
@@ -69,6 +79,37 @@ def index(lines, *columns):
     return struct.pack("<9sQBQ", b"MMIDIDX", 1, 8, lines) + b"".join(columns)
 
 
+def zip_that_unpacks_to(size):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.wav", b"a")
+        archive.getinfo("a.wav").file_size = size
+    return file.getvalue()
+
+
+def end_of_zip(directory_bytes):
+    """The records that follow a directory which fills all of the file before them."""
+    records = struct.pack("<4sQ2H2L4Q", b"PK\6\6", 44, 45, 45, 0, 0, 1, 1, directory_bytes, 0)
+    return records + struct.pack("<4sLQL4s18x", b"PK\6\7", 0, directory_bytes, 1, b"PK\5\6")
+
+
+def tar_with_header(size):
+    info = tarfile.TarInfo("a.wav")
+    info.pax_headers = {"comment": "a" * size}
+    return info.tobuf() + bytes(1024)
+
+
+def parquet_with_group(size):
+    def field(number):  # A 64-bit number, as Thrift's compact protocol spells it.
+        sevens = [2 * number >> shift & 127 for shift in range(0, (2 * number).bit_length(), 7)]
+        return bytes([0x16, *(seven | 128 for seven in sevens[:-1]), sevens[-1]])
+
+    pyarrow.parquet.write_table(pyarrow.table({"audio": [bytes(999)]}), file := io.BytesIO())
+    data, metadata = file.getvalue()[:-8], pyarrow.parquet.read_metadata(file)
+    rows, footer = data[: -metadata.serialized_size], data[-metadata.serialized_size :]
+    footer = footer.replace(field(metadata.row_group(0).total_byte_size), field(size))
+    return rows + footer + struct.pack("<I4s", len(footer), b"PAR1")
+
+
 def doubling(entry):
     return "".join(f"  k{n + 1}: {entry.format(n=n, next=n + 1)}\n" for n in range(30))
 
@@ -91,6 +132,14 @@ def cases():
     length, far = struct.pack("<i", 2**31 - 1), struct.pack("<q", 2**62)
     yield "text", "length/train.idx", index(1, length, bytes(8)), "but its .idx describes"
     yield "text", "offset/train.idx", index(1, length, far), "offsets that disagree"
+    line = b"a" * (MAX_MANIFEST_LINE_CHARACTERS + 1)
+    yield "files", "a.tsv", b".\n" + line, "a.tsv:2: a line may have 1,048,576"
+    yield "manifest", "list.txt", line, "list.txt:1: a line may have 1,048,576"
+    yield "files", "a.zip", zip_that_unpacks_to(members.MAX_UNPACKED_BYTES + 1), "limit is 1 GiB"
+    yield "files", "a.tar", tar_with_header(members.MAX_TAR_HEADER_BYTES), "at most 1,048,576"
+    yield "files", "a.parquet", parquet_with_group(MAX_ROW_GROUP_BYTES + 1), "limit is 4 GiB"
+    yield "files", f"{{0..{MAX_SHARDS}}}.tar", None, "over 1,000,000 shards"
+    yield "files", "sparse.zip", None, "at most 4,294,967,296"
     yield "config", "a.yaml", b"#" * (sources.MAX_FILE_BYTES + 1), "at most 1 MB"
     yield "config", "b.yaml", b"a: " + b"[" * 1_000_000, "32 levels deep"
     yield "config", "c.yaml", b"a: [" + b"b," * 500_000 + b"]", "100,000 values"
@@ -107,17 +156,20 @@ def test_input_past_a_limit_is_refused_within_2_gb(tmp_path):
     for kind, name, data, message in cases():
         path = tmp_path / name
         path.parent.mkdir(exist_ok=True)
-        path.write_bytes(data)
+        if data is not None:
+            path.write_bytes(data)
         if path.suffix == ".idx":
             path.with_suffix(".bin").write_bytes(bytes(2))
             (path.parent / "dict.txt").write_text("a 1")
         arguments += kind, tmp_path / name.partition("/")[0]
         messages.append(message)
     os.truncate(tmp_path / "sparse.wav", 2 * audio.MAX_SAMPLES + 1000)
+    with open(tmp_path / "sparse.zip", "wb") as file:
+        file.write(end_of_zip(file.seek(members.MAX_ZIP_DIRECTORY_BYTES + 1)))
     output = Job([sys.executable, "-c", READ_EACH, *arguments]).finish().succeeded()
     for line, message in zip(output.splitlines(), messages, strict=True):
         assert all(message in error for error in json.loads(line)), line
-    for name in ("a.txt", "a.jsonl", "a.csv", "sparse.wav"):
+    for name in ("a.txt", "a.jsonl", "a.csv", "sparse.wav", "sparse.zip"):
         (tmp_path / name).unlink()  # pytest keeps its folders.
 
 
@@ -125,5 +177,7 @@ def test_the_docs_state_the_limits():
     page = (ROOT / "docs/limits.md").read_text()
     stated = [MAX_PIXELS, audio.MAX_SAMPLES, audio.MAX_HOURS, MAX_EXPANSION, MAX_LINE_CHARACTERS]
     stated += MAX_RECORD_CHARACTERS, sources.MAX_FILE_BYTES, sources.MAX_VALUES, sources.MAX_DEPTH
-    stated.append(MAX_INTERPOLATIONS)
+    stated += MAX_INTERPOLATIONS, MAX_MANIFEST_LINE_CHARACTERS, MAX_SHARDS, MAX_ROW_GROUP_BYTES
+    stated += members.MAX_UNPACKED_BYTES, members.MAX_TAR_HEADER_BYTES
+    stated.append(members.MAX_ZIP_DIRECTORY_BYTES)
     assert [limit for limit in stated if f" {limit:,} " not in page] == []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, BinaryIO, ClassVar
@@ -16,6 +15,7 @@ from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 from taskdata.modalities.file_sources import FileConfig, find_files
+from taskdata.modalities.label_numbers import label_numbers
 from taskdata.modalities.splits import Split, labels_of
 from taskdata.storage.addresses import is_absolute
 from taskdata.storage.file_index import FileKind, unreadable
@@ -24,7 +24,6 @@ from taskdata.storage.folders import report_passed_over
 
 logger = logging.getLogger(__name__)
 
-_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 _MOST_UNNAMED_CLASSES = 1_000_000
 _LOCAL_PRELOAD_THREADS = 8
 
@@ -187,10 +186,10 @@ class FileDataset(IndexedDataset):
         if not own:
             return [], np.empty(0, np.int64)
         known = own if is_train else self._find(self.cfg.train_split)[0].index.facts["label_texts"]
-        if are_given and all(map(_WHOLE_NUMBER.fullmatch, [*own, *known])):
-            count = max(map(int, [*own, *known])) + 1
+        if are_given and (given := label_numbers(self.files, known)):
+            count = max(given.values()) + 1
             unnamed = map(str, range(count if count <= _MOST_UNNAMED_CLASSES else 0))
-            return facts.get("class_names") or list(unnamed), np.array(list(map(int, own)))
+            return facts.get("class_names") or list(unnamed), np.array([given[t] for t in own])
         classes = known + sorted(set(own) - set(known))
         numbers = {name: number for number, name in enumerate(classes)}
         return classes, np.array([numbers[name] for name in own], np.int64)

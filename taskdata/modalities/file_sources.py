@@ -22,8 +22,9 @@ from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind
 from taskdata.storage.file_list import FileList
 from taskdata.storage.folders import index_folder
+from taskdata.storage.listed_files import index_listed, pick_listed
 from taskdata.storage.parquet import ParquetList
-from taskdata.storage.path_lists import PathList, index_listed, pick_listed
+from taskdata.storage.path_lists import PathList
 from taskdata.storage.patterns import find_shards
 from taskdata.storage.shards import ShardedList
 from taskdata.storage.store import Store

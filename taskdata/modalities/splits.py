@@ -146,6 +146,9 @@ def shards_of_split(
         found = named.search(shard.name[common:])
         groups.setdefault(found[1] if found else shard.name.rpartition("/")[2], []).append(shard)
     if not groups.keys() & spellings_of(cfg.train_split):
+        others = [groups[name][0].name for name in _OTHER_SPLITS if name in groups]
+        if others and len(groups) > 1 and split == cfg.train_split != _WHOLE_FOLDER:
+            logger.warning('No shard is named "%s", so %s is trained on too', split, others[0])
         return None
     name, where = split_among(cfg, split, storage, groups)
     return groups[str(name)], where

@@ -46,7 +46,7 @@ class ArchiveList(ShardedList):
                     # Of two files with one name the later counts, as when they are unpacked.
                     found[name] = member, inspect(kind, f"{shard.name}/{name}", member.size, opener)
                 elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
-                    labels[_key_of(name)] = opener().read().decode(errors="replace").strip()
+                    labels[_stem_of(name)] = opener().read().decode(errors="replace").strip()
                 else:
                     others.append(name)
         names = sorted(found)
@@ -54,7 +54,8 @@ class ArchiveList(ShardedList):
         arrays = inspection_columns(found[name][1] for name in names)
         arrays.update({c: np.array([getattr(m, c) for m in members], np.int64) for c in _WHERE})
         arrays["place"] = arrays["offset"].argsort(kind="stable").argsort()
-        own_labels = [labels.get(_key_of(name)) for name in names]
+        # cat.1.jpg has its own cat.1.cls, though WebDataset would call all of them "cat".
+        own_labels = [labels.get(_stem_of(n), labels.get(_key_of(n))) for n in names]
         return Scan(names, arrays, own_labels, others)
 
     def address(self, number: int) -> str:
@@ -123,6 +124,10 @@ def _open_member(archive: BinaryIO, member: Member) -> BinaryIO:
     if member.method:
         return io.BytesIO(unpack(read(0, member.stored), member.size, member.method, NO_CHECKSUM))
     return ranged_file(read, member.stored, HEAD_BYTES, _PIECE_BYTES)
+
+
+def _stem_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _key_of(name: str) -> str:

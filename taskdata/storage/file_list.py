@@ -56,6 +56,9 @@ class FileList:
     def span(self, number: int) -> Span:
         return Span(below(self.root, self.name(number)), 0, None, self.size(number))
 
+    def broken_addresses(self) -> Iterator[str]:
+        return (self.span(int(n)).address for n in np.flatnonzero(self.index["is_broken"]))
+
     def size(self, number: int) -> int | None:
         return int(self.index["bytes"][number]) if "bytes" in self.index else None
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 # Up to this many files, each start compares every file with the index. Above, only the folders.
 MAX_FILES_COMPARED = 50_000
+_BROKEN_FILES_COMPARED = 1000
 _LOCAL_THREADS = 4
 
 
@@ -45,6 +47,12 @@ class Listing(NamedTuple):
 
 def signature(files: Sequence[Entry]) -> str:
     return keys.digest("\0".join(f"{file.name}\0{file.size}\0{file.version}" for file in files))
+
+
+def broken_signature(store: Store, addresses: Iterable[str]) -> str:
+    """Where not all files are compared with the index, the broken ones are: users mend those."""
+    entries = store.each(store.stat, itertools.islice(addresses, _BROKEN_FILES_COMPARED))
+    return signature([entry or Entry("", False) for entry in entries])
 
 
 def is_litter(name: str) -> bool:
@@ -110,15 +118,21 @@ def index_folder(store: Store, root: str, kind: FileKind) -> FileList:
         folders = index.facts["folders"]
         if len(index["name_ends"]) <= MAX_FILES_COMPARED or not all(was for _, was in folders):
             return index.facts["signature"] == signature(listing().files)
+        broken = FileList(store, root, index).broken_addresses()
+        if index.facts.get("broken") != broken_signature(store, broken):
+            return False
         entries = ((store.stat(child(root, name)), was) for name, was in folders)
         return all(entry and entry.version == was for entry, was in entries)
 
     def build(draft: Path) -> dict[str, Any]:
         files, folders, others = listing()
         require_files(listing(), root, kind.name, kind.extensions)
+        names, columns = [file.name for file in files], inspect_files(store, root, files, kind)
+        broken = itertools.compress(names, columns["is_broken"])
         return {
-            **described([file.name for file in files], inspect_files(store, root, files, kind)),
+            **described(names, columns),
             "signature": signature(files),
+            "broken": broken_signature(store, (below(root, name) for name in broken)),
             "has_versions": all(file.version for file in files),
             "folders": [(folder.name, folder.version) for folder in folders],
             "other_files": [len(others), min(others, default="")],

@@ -150,8 +150,9 @@ class _Bounded:
 
     def read(self, size: int = -1) -> bytes:
         if size > max(self._most, _ZEROS_READ * 2):
-            raise ValueError(f"a header of {size:,} bytes")
-        return self._read(size if size >= 0 else self._most)
+            raise ValueError(f"a header of {size:,} bytes, where at most {self._most:,} can be")
+        # zipfile reads to the end only from its last 64 KB. A read reserves all that it asks for.
+        return self._read(size if size >= 0 else _ZEROS_READ * 2)
 
 
 def _tidy(name: str) -> str:

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import json
+import logging
+import os
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from taskdata.encodings import read_lines
+from taskdata.encodings import MAX_MANIFEST_LINE_CHARACTERS, csv, read_lines
 from taskdata.errors import DataError, suggest, summarise
-from taskdata.storage.addresses import below, extension_of, is_absolute
-from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind, described
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import MAX_FILES_COMPARED, inspect_files, signature
-from taskdata.storage.index_cache import Index, cached_index
-from taskdata.storage.shards import ShardedList
+from taskdata.storage.addresses import extension_of, is_absolute
 from taskdata.storage.store import Store
 
-MAX_REMOTE_FILES_COMPARED = 2000
+logger = logging.getLogger(__name__)
+
 _PATH_COLUMNS = ("path", "file_name", "filename", "file_path", "filepath", "file")
 _LABEL_COLUMNS = ("label", "class", "category", "target", "labels")
 _HEADER_WITHIN = 20  # Lines.
 _DELIMITERS = "\t;,|"
+_JSON = re.compile(r"""\s*(?:\{\s*(?:["'}]|$)|\[\s*(?:\{|$))""")
+_ROOT = re.compile(r"\.|(?:\w:)?[/\\~][^\t,;]*|\w+://\S+")
+# No title or header starts with a file's name, or has a number for its last cell.
+_LIKE_A_ROW = re.compile(r"""^[^\s#,;]*\.[a-zA-Z]\w{1,4}["']?(?:[\s,;|]|$)|^[^#].*[\t,;|]-?\d+$""")
+_NO_LABEL = re.compile(r"[\t,;]|^-?[\d.]+ +-?[\d.]+(?: |$)")  # Those are further columns.
+_FIRST_WORD = re.compile(r"[^\s,;]+")
 _Line = tuple[int, str]
 _Row = tuple[int, str, str | None]
 
@@ -46,7 +47,7 @@ class PathList(NamedTuple):
         """The paths, and their labels if they have any."""
         try:
             with self.store.open(self.address) as file:
-                lines = enumerate(read_lines(file, self.address), 1)
+                lines = enumerate(read_lines(file, self.address, MAX_MANIFEST_LINE_CHARACTERS), 1)
                 rows = list(self._rows((n, line) for n, line in lines if line.strip(" \t,;")))
         except OSError as error:
             raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
@@ -61,51 +62,59 @@ class PathList(NamedTuple):
                 lacking = "a label, though other rows have one" if path else "a path"
                 raise DataError(f"{self.address}:{number}: this row lacks {lacking}. Mend it.")
         paths = [_tidy(path) for _, path, _ in rows]
-        return paths, [_plain_number(str(label)) for _, _, label in rows] if is_labelled else None
+        return paths, [str(label) for _, _, label in rows] if is_labelled else None
 
     def _rows(self, lines: Iterator[_Line]) -> Iterator[_Row]:
         opening = list(itertools.islice(lines, _HEADER_WITHIN))
         if not opening:
             return iter(())
-        if opening[0][1].lstrip().startswith("{"):
+        if any(_JSON.match(line) for _, line in opening):
             return self._json_rows(itertools.chain(opening, lines))
         endings = "|".join(map(re.escape, self.extensions))
-        path_then_label = re.compile(
-            rf"""["']?(.*?(?:{endings})(?:\?[^\s,;"']*)?)["']?(?:[\s,;|]+["']?(.*?)["']?)?[\s,;]*""",
-            re.I,
+        up_to_extension = re.compile(
+            rf""".*(?:{endings})(?:\?[^\s,;"'?]*)?["']?(?=[\s,;|]|$)""", re.IGNORECASE
         )
-        # Where no name has a known extension, the first line is a header if it looks like one.
-        is_row = [bool(path_then_label.fullmatch(line.strip())) for _, line in opening]
-        first = is_row.index(True) if any(is_row) else int(self._names_a_path_column(opening[0][1]))
-        if first == 1 and re.fullmatch(r"\.|(?:\w:)?[/\\~].*|\S+://\S+", opening[0][1].strip()):
+        first = self._first_row([line.strip() for _, line in opening], up_to_extension)
+        above, rows = opening[:first], itertools.chain(opening[first:], lines)
+        header = above[-1][1] if above else ""
+        if first == 1 and _ROOT.fullmatch(header.strip()):
             raise DataError(
-                f"{self.address}:{opening[0][0]}: this is a root folder, as in fairseq's audio "
+                f"{self.address}:{above[0][0]}: this is a root folder, as in fairseq's audio "
                 "manifests. Point data at such a file, and leave manifest out."
             )
-        header, rows = (
-            opening[first - 1] if first else None,
-            itertools.chain(opening[first:], lines),
-        )
         sample = opening[min(first, len(opening) - 1)][1]
-        delimiter = max(
-            _DELIMITERS, key=lambda d: min(sample.count(d), header[1].count(d) if header else 0)
-        )
-        if header and delimiter in header[1] and delimiter in sample:
-            return self._table_rows(header, rows, delimiter)
-        if any(self.columns):
+        delimiter = max(_DELIMITERS, key=lambda d: min(sample.count(d), header.count(d)))
+        is_table = delimiter in header and delimiter in sample
+        if titles := above[:-1] if is_table or self._is_header(header) else above:
+            number, line = titles[-1]
+            logger.warning("%s:%d: taking %r for a title", self.address, number, line[:80])
+        if is_table:
+            return self._table_rows(above[-1], rows, delimiter)
+        if self.columns[1] or (self.columns[0] and not self._is_header(header)):
             raise DataError(f"{self.address} has no header to pick a column from. Add one.")
-        return (self._plain_row(*line, path_then_label) for line in rows)
+        return (self._plain_row(*line, up_to_extension) for line in rows)
 
-    def _plain_row(self, number: int, line: str, path_then_label: re.Pattern[str]) -> _Row:
-        row = path_then_label.fullmatch(line.strip()) or re.fullmatch(
-            r"([^\s,;]+)(?:[\s,;]+([^\s,;]+))?[\s,;]*", line.strip()
-        )
-        if row is None or re.search(r"[\t,;]", row[2] or "") or "\t" in row[1]:
+    def _first_row(self, opening: list[str], up_to_extension: re.Pattern[str]) -> int:
+        """How many lines are titles and a header. A row must never be taken for one of those."""
+        known = next((n for n, line in enumerate(opening) if up_to_extension.match(line)), None)
+        above = list(enumerate(opening[: 1 if known is None else known]))
+        if headers := [n for n, line in above if self._is_header(line)]:
+            return headers[-1] + 1
+        return next((n for n, line in above if _LIKE_A_ROW.search(line)), known or 0)
+
+    def _plain_row(self, number: int, line: str, up_to_extension: re.Pattern[str]) -> _Row:
+        line = line.strip().rstrip(" \t,;")
+        found = up_to_extension.match(line) or _FIRST_WORD.match(line)
+        path = found[0] if found else ""
+        label = line[len(path) :].lstrip(" \t,;|\xa0")
+        is_quoted = unquoted(label) != label and label[0] not in label[1:-1]
+        is_unclear = " " in label and not up_to_extension.match(path)
+        if "\t" in path or is_unclear or (not is_quoted and _NO_LABEL.search(label)):
             raise DataError(
                 f'{self.address}:{number}: expected "path label", found {line[:80]!r}. For more '
                 'columns, add a header that names "path" and "label".'
             )
-        return number, row[1], row[2]
+        return number, unquoted(path), unquoted(label)
 
     def _table_rows(self, header: _Line, lines: Iterable[_Line], delimiter: str) -> Iterator[_Row]:
         numbers: list[int] = []
@@ -165,79 +174,31 @@ class PathList(NamedTuple):
                 f"{self.address}:{number}: which column has the paths? Set column. "
                 f"{suggest('', with_files or record)}"
             )
-        labels = (lower[name] for name in _LABEL_COLUMNS if name in lower)
-        return paths[0], self.columns[1] or next(labels, None)
-
-    def _names_a_path_column(self, line: str) -> bool:
-        words = re.split(r"[\s,;|\"']+", line.lower())
-        return any(name in words for name in (*_PATH_COLUMNS, str(self.columns[0]).lower()))
-
-
-def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
-    """The files that a manifest names, from `store`'s root."""
-    root = store.root
-    compared: list[Index] = []
-
-    def entries(names: Iterable[str]) -> list[Entry]:
-        def look_up(name: str) -> Entry:
-            return (store.stat(below(root, name)) or Entry(name, False))._replace(name=name)
-
-        return list(store.each(look_up, names))
-
-    def is_current(index: Index) -> bool:
-        files = FileList(store, root, index)
-        if len(files) > (MAX_REMOTE_FILES_COMPARED if store.is_remote else MAX_FILES_COMPARED):
-            return True
-        compared.append(index)
-        return index.facts["signature"] == signature(entries(files.names()))
-
-    def build(draft: Path) -> dict[str, Any]:
-        names, labels = listed.read()
-        files = entries(names)
-        if not any(file.size for file in files):
-            raise DataError(
-                f"None of the files in {listed.address} exists, such as {below(root, names[0])}. "
-                "Point data at the folder that its paths start from."
+        label = self.columns[1] or next((lower[n] for n in _LABEL_COLUMNS if n in lower), None)
+        if label is None and (others := [name for name in record if name and name != paths[0]]):
+            logger.warning(
+                "%s has no column of labels. If one of these is, set label_column: %s",
+                *(self.address, ", ".join(others)[:200]),
             )
-        columns = inspect_files(store, root, files, kind)
-        return {
-            **described(names, columns, labels or []),
-            "signature": signature(files),
-            "has_versions": all(file.version for file in files),
-        }
+        return paths[0], label
 
-    identity = [store.identity(root), *listed.identity(), *kind.identity()]
-    index = cached_index(kind.name, identity, build, is_current)
-    return FileList(
-        store,
-        root,
-        index,
-        any(index is other for other in compared) and index.facts["has_versions"],
-    )
-
-
-def pick_listed(files: ShardedList, listed: PathList) -> ShardedList:
-    """The files that a manifest names, from archives."""
-
-    def pick() -> tuple[list[int], Sequence[str]]:
-        rows = {name: row for row, name in enumerate(files.names())}
-        paths, labels = listed.read()
-        names = [path.removeprefix(files.index.facts["folder"]) for path in paths]
-        if missing := [name for name in names if name not in rows]:
-            raise DataError(
-                f"{listed.address} lists {len(missing):,} files that are not in {files.root}, "
-                f"such as {missing[0]}. Its paths look like {files.name(0)}."
-            )
-        return [rows[name] for name in names], labels or []
-
-    return files.picked(listed.identity(), pick)
+    def _is_header(self, line: str) -> bool:
+        """Whether it names a column of paths. A title may have such a word among others."""
+        cells = re.split(r"[\t,;|]", line.strip().lower())
+        cells = cells if len(cells) > 1 else cells[0].rsplit(None, 1)
+        cells = [cell.strip(" \"'") for cell in cells]
+        names = (*_PATH_COLUMNS, (self.columns[0] or "path").lower())
+        return any(name in cells for name in names) and not _LIKE_A_ROW.search(line)
 
 
 def _tidy(path: str) -> str:
     path = path.replace("\\", "/")
+    if path.startswith("~/"):
+        return os.path.expanduser(path)
     return path if is_absolute(path) else posixpath.normpath(path)
 
 
-def _plain_number(label: str) -> str:
-    """A spreadsheet writes 3 as 3.0."""
-    return re.sub(r"^(-?\d+)\.0$", r"\1", label)
+def unquoted(cell: str) -> str:
+    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "\"'":
+        return cell[1:-1].replace(cell[0] * 2, cell[0])
+    return cell

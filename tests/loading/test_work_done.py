@@ -14,7 +14,7 @@ import torch
 
 from taskdata import open_storage
 from taskdata.loading.processes import pack_feed
-from taskdata.modalities.audio.manifest import read_manifest
+from taskdata.modalities.audio.manifest_file import read_manifest
 from taskdata.planning import samplers
 from taskdata.storage import folders
 from taskdata.storage.local import LocalStorage

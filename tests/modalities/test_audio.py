@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError, open_storage
-from taskdata.modalities.audio.manifest import read_manifest
+from taskdata.modalities.audio.manifest_file import read_manifest
 from tests.support import files
 from tests.support.loading import frozen, iterator, make_task, one_epoch, sources_by_id
 
@@ -115,8 +115,9 @@ def test_public_test_files_decode_to_their_planned_length(test_data, tmp_path):
 
 
 @pytest.fixture
-def listed(tmp_path):
+def listed(tmp_path, monkeypatch):
     """Two files, and a function from a manifest's text to its batches."""
+    monkeypatch.setenv("HOME", str(tmp_path))
     files.write_audio(tmp_path / "audio/b c/é.wav", 900, seed=1)
     files.write_audio(tmp_path / "audio/a.wav", 700, seed=2)
 
@@ -136,6 +137,11 @@ def listed(tmp_path):
         ("audio\nb c/é.wav 900\na.wav  700\n", "utf-8"),
         ('"{root}",\npath,frames\n"b c\\é.wav",900.0\n"a.wav";"700"\n', "utf-8"),
         ("{root}\nb c/é.wav\t9.00E+02\na.wav\t7e2\n", "utf-8"),
+        ("\n{root}/b c/é.wav\t900\n{root}/a.wav\t700\n", "utf-8"),
+        ("path\tframes\naudio/b c/é.wav\t900\naudio/a.wav\t700\n", "utf-8"),
+        ("Speech 2024\n\n{root}\npath\tframes\nb c/é.wav\t900\na.wav\t700\n", "utf-8"),
+        ("{root}\n# Exported: 2024-04-23\nb c/é.wav\t900\na.wav\t700\n", "utf-8"),
+        ("~/audio\nb c/é.wav\t900\n~/audio/a.wav\t700\n", "utf-8"),
         ("/\n{root}/b c/é.wav\t900\n{root}/a.wav\t700\n", "utf-8"),
     ],
 )
@@ -153,6 +159,9 @@ def test_a_manifest_gives_its_rows_in_order_however_it_was_saved(listed, tmp_pat
         ("{root}\na.wav\t-700\n", r"train\.tsv:2: expected"),
         ("{root}\na.wav\t700\t3\n", r"train\.tsv:2: expected"),
         ("a.wav\t700\n", r"train\.tsv:1: expected the root folder"),
+        ("{root}/a.wav 700\n{root}/a.wav 700\n", r"train\.tsv:1: expected the root folder"),
+        ("{root}\n/other\na.wav\t700\n", r"train\.tsv:2: expected the root folder"),
+        ("{root}\nb.wav\na.wav\t700\n", r'train\.tsv:2: expected "path<TAB>frames"'),
         ("{root}\n", "lists no files"),
         ("{root}\na.wav\t701\n", r"a\.wav has 700 frames, but .*train\.tsv says 701"),
         ("/moved/away\na.wav\t700\n", "/moved/away/a.wav does not exist.*set root"),
@@ -161,6 +170,16 @@ def test_a_manifest_gives_its_rows_in_order_however_it_was_saved(listed, tmp_pat
 def test_a_bad_manifest_is_named_with_its_line(listed, text, message):
     with pytest.raises(TaskdataError, match=message):
         listed(text)
+
+
+def test_a_relative_root_starts_from_the_working_folder_if_the_files_are_there(
+    tmp_path, monkeypatch
+):
+    files.write_audio(tmp_path / "audio/a.wav", 700)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/train.tsv").write_text(".\naudio/a.wav\t700\n")
+    monkeypatch.chdir(tmp_path)
+    assert epoch("lists")[0]["ntokens"] == 700
 
 
 @pytest.mark.parametrize("name", ["librispeech-dev-clean", "librispeech-flat", "windows-paths"])

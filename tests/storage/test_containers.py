@@ -1,5 +1,6 @@
 import gzip
 import io
+import itertools
 import json
 import shutil
 import subprocess
@@ -309,6 +310,7 @@ LISTS = {
     ),
     "d.csv": lambda rows: "My photos;;\nPath;Class;\n" + "".join(f"{p};{n};\n" for p, n in rows),
     "e.csv": lambda rows: "".join(f"{path},{label}\n" for path, label in rows),
+    "g.txt": lambda rows: "# From np.savetxt\n" + "".join(f"{p} {n:.18e}\n" for p, n in rows),
     "f.jsonl": lambda rows: "".join(json.dumps({"image": p, "label": n}) + "\n" for p, n in rows),
 }
 
@@ -350,6 +352,11 @@ def test_a_manifest_keeps_its_order_and_its_paths_spaces(corpus, tmp_path):
         ('{"path": "a/00.png"}\n[1]\n', "list:2: broken JSON"),
         ("x,y\na/00.png,a/02.png\n", "which column has the paths"),
         ("/data\na/00.png\t1600\n", "list:1: this is a root folder"),
+        ("a/00.png 1 2\n", 'list:1: expected "path label"'),
+        ("path,label\n,-\na/00.png,1\n", "list:2: this row lacks a path"),
+        ('[\n{"path": "a/00.png"}\n]', "list:1: broken JSON"),
+        ('// A note\n{"path": "a/00.png"}', "list:1: broken JSON"),
+        ("a/00.png 1\na/02.png NaN\na/04.png 2\n", r'02\.png has the label "NaN"'),
         ("elsewhere/00.png 1\n", "None of the files .* exists"),
         ("a/00.png 1\na/gone.png 1\n", r"a/gone\.png: No such file"),
     ],
@@ -358,6 +365,61 @@ def test_a_bad_manifest_is_named_with_its_line(corpus, tmp_path, batches_of, tex
     (tmp_path / "list").write_text(text)
     with pytest.raises(TaskdataError, match=message):
         batches_of("image", corpus / "image/train", f"task.manifest={tmp_path}/list")
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "warning"),
+    [
+        ("a.heic 0\nb.png 1", {"a.heic": "0", "b.png": "1"}, ""),
+        ("path,label\na.heic,x\nb.png,y", {"a.heic": "x", "b.png": "y"}, ""),
+        ("a,0\nb.png,1", {"a": "0", "b.png": "1"}, ""),
+        ("a.png (1).png 0\n'tis.png 1", {"a.png (1).png": "0", "'tis.png": "1"}, ""),
+        ('"a,b.png","x, y"\n~/c.png,z', {"a,b.png": "x, y", "/home/me/c.png": "z"}, ""),
+        ("My file list\na.png 0", {"a.png": "0"}, "list:1: taking 'My file list' for a title"),
+        ("image,breed\na.png,pug", {"a.png": None}, "set label_column: breed"),
+        (f"path,label,note\na.png,0,{'x' * 200_000}", {"a.png": "0"}, ""),
+        (f"a.png{' ' * 500_000}x{' ' * 500_000}y", {"a.png": f"x{' ' * 500_000}y"}, ""),
+    ],
+    ids=range(9),
+)
+def test_no_row_or_label_of_a_manifest_is_lost_unsaid(
+    tmp_path, monkeypatch, caplog, text, rows, warning
+):
+    monkeypatch.setenv("HOME", "/home/me")
+    (tmp_path / "list").write_text(text)
+    paths, labels = PathList(open_storage("/"), f"{tmp_path}/list", {".png"}, (None, None)).read()
+    assert dict(itertools.zip_longest(paths, labels or [])) == rows
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_labels_that_pandas_made_floats_keep_their_numbers(corpus, tmp_path, caplog):
+    def labels(values):
+        image = (corpus / "image/train/a/00.png").read_bytes()
+        table = pyarrow.table({"image": [image] * 3, "label": values})
+        pyarrow.parquet.write_table(table, path := tmp_path / f"{values[2]}.parquet")
+        dataset = make_task("mae_image_pretraining", f"task.data={path}").dataset("train")
+        return dataset.labels(np.arange(3)).tolist()
+
+    assert labels([2.0, 10.0, 0.0]) == [2, 10, 0]
+    with pytest.raises(TaskdataError, match=r'row 2\] has the label "nan"'):
+        labels([2.0, 10.0, float("nan")])
+    assert labels(["2", "10", "cat"]) == [1, 0, 2]
+    assert "has the label 'cat', so the numbers count as names" in caplog.text
+
+
+def test_keys_with_dots_keep_their_own_labels(corpus, tmp_path):
+    image = (corpus / "image/train/a/00.png").read_bytes()
+    files = {f"a.{n}.png": image for n in range(3)} | {f"a.{n}.cls": b"%d" % n for n in range(3)}
+    path = write_tar(tmp_path / "a.tar", {**files, "b.left.png": image, "b.cls": b"7"})
+    dataset = make_task("mae_image_pretraining", f"task.data={path}").dataset("train")
+    assert dataset.labels(np.arange(4)).tolist() == [0, 1, 2, 7]
+
+
+def test_a_validation_shard_is_not_trained_on_unsaid(corpus, tmp_path, caplog):
+    for name in ("part-0", "validation-0"):
+        write_tar(tmp_path / f"{name}.tar", files_below(corpus / "image/valid"))
+    make_task("mae_image_pretraining", f"task.data={tmp_path}")
+    assert "validation-0.tar is trained on too" in caplog.text
 
 
 @given(damaged(*(write([("a b.png", 0), ("c.png", 1)]).encode() for write in LISTS.values())))

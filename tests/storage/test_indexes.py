@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from taskdata import TaskdataError
-from taskdata.storage import folders
+from taskdata.storage import folders, listed_files
 from taskdata.storage.index_cache import cached_index
 from tests.support import commands, files
 from tests.support.loading import iterator, make_task
@@ -64,6 +64,23 @@ def test_a_large_corpus_is_compared_by_folder_and_a_rewritten_file_is_caught_on_
     with pytest.raises(TaskdataError, match=r"b\.wav has changed since it was indexed"):
         list(iterator(audio(tmp_path)))
     assert sizes(tmp_path) == [100, 300]
+
+
+@pytest.mark.parametrize("keys", ["", "/train.tsv", ", manifest: list.txt"])
+def test_a_mended_file_is_read_in_the_very_next_run(tmp_path, monkeypatch, keys):
+    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(listed_files, "MAX_FILES_COMPARED", 0)
+    files.write_audio(tmp_path / "a.wav", 900)
+    (tmp_path / "b.wav").write_text("broken")
+    (tmp_path / "list.txt").write_text("a.wav\nb.wav")
+    if "tsv" in keys:
+        (tmp_path / "train.tsv").write_text(".\na.wav\t900\nb.wav\t900")
+    arguments = "audio_pretraining", f"task={{data: {tmp_path}{keys}}}", "dataset.on_error=skip"
+    first, again = (make_task(*arguments) for _ in range(2))
+    assert first.dataset("train").files.index.folder == again.dataset("train").files.index.folder
+    assert first.dataset("train").unreadable_ids().tolist() == [1]
+    files.write_audio(tmp_path / "b.wav", 900)
+    assert [batch["nsentences"] for batch in iterator(make_task(*arguments))] == [2]
 
 
 @pytest.mark.parametrize("victim", ["values.npy", "index.json"])

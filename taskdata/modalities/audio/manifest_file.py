@@ -1,0 +1,149 @@
+"""Reads fairseq's audio manifests: a root folder, and then `path<TAB>frames` lines."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from taskdata.encodings import MAX_MANIFEST_LINE_CHARACTERS, read_text
+from taskdata.errors import DataError
+from taskdata.modalities.audio.decoding import EXTENSIONS
+from taskdata.storage.addresses import extension_of
+from taskdata.storage.base import Storage
+from taskdata.storage.path_lists import unquoted
+
+logger = logging.getLogger(__name__)
+
+_MAX_DIGITS = 12
+# A spreadsheet may write 16000.0 or 1.6E+04. "16.000" could be either of two numbers.
+_FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
+_LOOSE_ROW = re.compile(rf"(.*?[^\s,;])[ \t,;]+[\"']?({_FRAMES})[\"']?")
+_HEADER_ROW = re.compile(r"[\"']?[^\W\d][\w ]*[\"']?[\t,;] *[\"']?[^\W\d][\w ]*[\"']?")
+_SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ")
+_FILE_NAME = re.compile(r"""\.[a-zA-Z]\w{1,4}(?::\d+:\d+)?["']?$""")
+_FOLDER = re.compile(r"\.{1,2}$|\.{0,2}/|~|\w+:/|\S+/\S*$")
+_ROOT_WITHIN = 20  # Lines.
+_LONGEST_LOOSE_ROW = 8192
+_TAB, _LINE_FEED = 9, 10
+
+
+class Manifest(NamedTuple):
+    root: str
+    names: np.ndarray
+    name_starts: np.ndarray
+    name_ends: np.ndarray
+    frames: np.ndarray
+
+    def name(self, row: int) -> str:
+        return os.fsdecode(self.names[self.name_starts[row] : self.name_ends[row]].tobytes())
+
+
+def read_manifest(storage: Storage, address: str) -> Manifest:
+    root: str | None = None
+    pieces, next_line = [], 1
+    with storage.open(address) as file:
+        for text in read_text(file, address, MAX_MANIFEST_LINE_CHARACTERS):
+            first_line, next_line = next_line, next_line + text.count("\n")
+            if root is None:
+                if not text.strip():
+                    continue
+                root, rows = _take_root(text, address, first_line)
+                first_line, text = next_line - rows.count("\n"), rows
+            plain = not any(mark in f"\n{text}" for mark in _SIGNS_OF_LOOSE_ROWS)
+            piece = _parse_strictly(text) if plain else None
+            if piece := piece or _parse_strictly(_tidy(text, address, first_line)):
+                pieces.append(piece)
+    if root is None or not pieces:
+        raise DataError(
+            f'{address} lists no files. Write a root folder, then "path<TAB>frames" lines, as '
+            '"taskdata prepare audio" does.'
+        )
+    offsets = np.cumsum([0] + [len(piece[0]) for piece in pieces])
+    return Manifest(
+        root,
+        np.concatenate([piece[0] for piece in pieces]),
+        np.concatenate([piece[1] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
+        np.concatenate([piece[2] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
+        np.concatenate([piece[3] for piece in pieces]),
+    )
+
+
+def _take_root(text: str, address: str, first_line: int) -> tuple[str, str]:
+    """The root, and the rows. Titles may stand around the root, and a header below it."""
+    *lines, rest = text.split("\n", _ROOT_WITHIN + text[: -len(text.lstrip())].count("\n"))
+    filled = [(n, own) for n, line in enumerate(lines) if (own := line.strip().strip(" \t,;"))]
+    # A row that has lost its frames is still one, but a root may end as a file's name does.
+    rows = (n for n, line in filled if _is_row(line) or (n > filled[0][0] and _names_audio(line)))
+    end = next(rows, filled[0][0] + 1 if filled else 0)
+    above = [(n, line) for n, line in filled if n < end]
+    if above and _HEADER_ROW.fullmatch(above[-1][1]) and (above[1:] or "\t" in above[0][1]):
+        above.pop()
+    roots = [(n, line) for n, line in above if not above[1:] or _FOLDER.match(_unquote(line))]
+    # fairseq takes a blank first line for no root.
+    if not end or (above and (len(roots) != 1 or "\t" in roots[0][1])):
+        number, line = (roots[1:] or above or [(0, lines[0])])[0]
+        raise DataError(
+            f"{address}:{first_line + number}: expected the root folder alone, found "
+            f"{_excerpt(line)}. Put the folder that the paths start from on the first line."
+        )
+    for number, line in (title for title in above if title not in roots):
+        logger.warning("%s:%d: taking %s for a title", address, first_line + number, _excerpt(line))
+    return _unquote(roots[0][1]) if roots else ".", "\n".join([*lines[end:], rest])
+
+
+def _is_row(line: str) -> bool:
+    row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+    return row is not None and ("\t" in line or bool(_FILE_NAME.search(row[1])))
+
+
+def _names_audio(line: str) -> bool:
+    return any(extension_of(word) in EXTENSIONS for word in re.split(r"[\s,;\"']", line))
+
+
+def _parse_strictly(text: str) -> tuple[np.ndarray, ...] | None:
+    """Lines of exactly `path<TAB>digits`, with no Python object for each. None for any others."""
+    if not text:
+        return None
+    data = np.frombuffer(text.encode(), np.uint8)
+    tabs, ends = np.flatnonzero(data == _TAB), np.flatnonzero(data == _LINE_FEED)
+    if len(tabs) != len(ends):
+        return None
+    starts, digits = np.concatenate([[0], ends[:-1] + 1]), ends - tabs - 1
+    if (tabs <= starts).any() or digits.min() < 1 or digits.max() > _MAX_DIGITS:
+        return None
+    frames = np.zeros(len(ends), np.int64)
+    for place in range(int(digits.max())):
+        values = np.where(place < digits, data[np.maximum(ends - 1 - place, 0)] - np.uint8(48), 0)
+        if values.max() > 9:
+            return None
+        frames += values.astype(np.int64) * 10**place
+    return data, starts, tabs, frames
+
+
+def _tidy(text: str, address: str, first_line: int) -> str:
+    """Lines as people and spreadsheets write them, in the strict form."""
+    rows = []
+    for number, line in enumerate(text.split("\n"), first_line):
+        line = line.strip().rstrip(" \t,;")
+        if not line:
+            continue
+        row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+        if row is None or "\t" in row[1]:
+            raise DataError(
+                f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. '
+                'Mend the line. "taskdata prepare audio" writes this file.'
+            )
+        rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
+    return "".join(rows)
+
+
+def _unquote(cell: str) -> str:
+    return unquoted(cell).replace("\\", "/")
+
+
+def _excerpt(line: str) -> str:
+    return repr(line if len(line) <= 80 else line[:77] + "...")
