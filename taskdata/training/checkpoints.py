@@ -60,7 +60,7 @@ def peek_state(run_dir: Path) -> dict[str, Any] | None:
             with suppress(OSError, KeyError, TypeError, ValueError):
                 manifest = json.loads((checkpoint / MANIFEST).read_bytes())
                 is_readable = manifest["version"] <= FORMAT_VERSION
-                if is_readable and manifest["sha256"][STATE] == _checksum(checkpoint / STATE):
+                if is_readable and manifest["sha256"][STATE] == sha256_of(checkpoint / STATE):
                     return read_state(checkpoint)
     return None
 
