@@ -9,12 +9,13 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli import check, export, new_plugin, plugins, prepare
+from taskdata.cli import check, export, new_plugin, plan, plugins, prepare
 from taskdata.cli.console import add_debug_flag, run_command
 from taskdata.cli.run_arguments import take_leftovers
 from taskdata.cli.user_dir import import_user_dir
 
 COMMANDS = {
+    "plan": plan,
     "check": check,
     "prepare": prepare,
     "export": export,

@@ -17,7 +17,7 @@ _HARMLESS = frozenset(
     {"addressing_style", "endpoint_url", "host", "port", "profile", "project", "region_name"}
     | {"signature_version", "verify"}
 )
-_FROM_ENVIRONMENT = re.compile(r"\$\{oc\.env:\w+\}")
+FROM_ENVIRONMENT = re.compile(r"\$\{oc\.env:\w+\}")
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|user", re.IGNORECASE)
 
 
@@ -45,7 +45,7 @@ def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
     shown = hide_secrets(value) if isinstance(value, str) else value
     if is_option and _is_secret(str(path[-1]), value):
         shown = HIDDEN
-    return written if shown != value and _FROM_ENVIRONMENT.fullmatch(str(written)) else shown
+    return written if shown != value and FROM_ENVIRONMENT.fullmatch(str(written)) else shown
 
 
 def _is_secret(name: str, value: Any) -> bool:

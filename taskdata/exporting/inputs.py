@@ -112,6 +112,19 @@ def parse_kept_dictionary(files: Mapping[str, bytes], name: str) -> Dictionary:
     return parse_dictionary(read_lines(io.BytesIO(files[name]), name), name)
 
 
+def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, str]:
+    """A mode that no sub-task has any more keeps its encoder, and so its part of these files."""
+    earlier = read_input_files(checkpoint)
+    subtasks, kept = subtasks_in({name: text.encode() for name, text in files.items()}), {}
+    modes = {each.mode for each in subtasks.values()}
+    for name, each in subtasks_in(earlier).items():
+        if each.mode not in modes and name not in subtasks:
+            subtasks[name] = each
+            if each.dictionary:
+                kept[each.dictionary] = earlier[each.dictionary].decode()
+    return {**kept, **files, PREPROCESSING_FILE: _format(subtasks)}
+
+
 def with_kept_dictionary(cfg: DictConfig, checkpoint: Path) -> DictConfig:
     """A run's config whose text, wherever that is now, gets the ids that the model learned."""
     cfg = copy.deepcopy(cfg)

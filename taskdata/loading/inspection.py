@@ -10,7 +10,7 @@ from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.schedule import Position, Schedule
 from taskdata.planning.shares import ShareSchedule
-from taskdata.planning.steering import describe_mix, mix_of
+from taskdata.planning.steering import describe_mix, mix_of, mixes_from
 
 DEFAULT_MAX_UPDATE = 1000
 
@@ -18,13 +18,11 @@ DEFAULT_MAX_UPDATE = 1000
 def describe_epoch(batches: GroupedEpochBatchIterator) -> list[str]:
     """A line for each sub-task about what comes next, and one for each later change of shares."""
     schedule, position = plan_of(batches)
-    parts, later, made = {}, [], position.tally.updates
+    parts, made = {}, position.tally.updates
     if isinstance(schedule, ShareSchedule):
         for name, amount in mix_of(schedule, made).items():
             count = schedule.streams[name].passes.count(0)
             parts[name] = f"a pass has {count:,} batches, and it gets {amount}"
-        for after in (phase.after for phase in schedule.phases if phase.after > made):
-            later.append(f"From update {after + 1}: {describe_mix(mix_of(schedule, after))}")
     else:
         whole = "a round of its passes" if schedule.updates_per_epoch else f"epoch {position.epoch}"
         if any(s.origin and s.origin.round == position.round for s in schedule.streams.values()):
@@ -34,7 +32,7 @@ def describe_epoch(batches: GroupedEpochBatchIterator) -> list[str]:
                 f"{whole} has {share.batches:,} batches and {share.fillers:,} fillers in "
                 f"{share.updates:,} updates"
             )
-    feeds = batches._feeds
+    feeds, later = batches._feeds, list(map(describe_mix, mixes_from(schedule, made)[1:]))
     return [f"{n}: {len(feeds[n].dataset):,} samples; {part}" for n, part in parts.items()] + later
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from taskdata.planning.passes import Cursor
 from taskdata.planning.schedule import Origin, Place, Position, Schedule, Stream, Tally
@@ -32,16 +32,27 @@ def mix_of(schedule: Schedule, updates: int) -> dict[str, Amount]:
     return {name: Amount("ratio", float(s.ratio)) for name, s in schedule.streams.items()}
 
 
-def plain_mix(mix: Mapping[str, Amount]) -> dict[str, dict[str, float]]:
-    """As {"ratios": {NAME: RATIO}}, or the same with "shares"."""
-    (kind,) = {amount.kind for amount in mix.values()}
-    return {f"{kind}s": {name: amount.value for name, amount in mix.items()}}
+def mixes_from(schedule: Schedule, updates: int) -> list[dict[str, Any]]:
+    """As JSON, the mix once this many updates are made, and each later one."""
+    phases = schedule.phases if isinstance(schedule, ShareSchedule) else ()
+    return [
+        {
+            "update": after + 1,
+            "shares" if phases else "ratios": {
+                name: amount.value for name, amount in mix_of(schedule, after).items()
+            },
+        }
+        for after in (updates, *(phase.after for phase in phases if phase.after > updates))
+    ]
 
 
-def describe_mix(mix: Mapping[str, Amount]) -> str:
-    return ", ".join(
-        f"{name} {amount}".removesuffix(" of the updates") for name, amount in mix.items()
-    )
+def describe_mix(mix: Mapping[str, Any]) -> str:
+    """Of one of `mixes_from`."""
+    if "shares" in mix:
+        parts = [f"{name} {share * 100:.3g}%" for name, share in mix["shares"].items()]
+    else:
+        parts = [f"{name} at ratio {ratio:g}" for name, ratio in mix["ratios"].items()]
+    return f"From update {mix['update']:,}: {', '.join(parts)}"
 
 
 def describe_changes(was: Mapping[str, Amount], now: Mapping[str, Amount]) -> list[str]:

@@ -18,8 +18,7 @@ from taskdata.loading.inspection import datasets_of, find_last_update, plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.modalities.audio.dataset import AudioDataset
 from taskdata.planning.schedule import Position, Schedule
-from taskdata.planning.shares import ShareSchedule
-from taskdata.planning.steering import mix_of, plain_mix
+from taskdata.planning.steering import mixes_from
 from taskdata.previewing.contents import Contents, first_epoch
 from taskdata.tasks.setup import load_split, setup_task
 
@@ -98,7 +97,9 @@ def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
     optimization: OptimizationConfig = checked_object(cfg.optimization, "optimization")
     last = find_last_update(optimization, batches, 0)
     contents = first_epoch(schedule)
-    with _progress("sizing epoch 1", sum(own.batches for own in contents.values()), "batch") as bar:
+    with progress_bar(
+        "sizing epoch 1", sum(own.batches for own in contents.values()), "batch"
+    ) as bar:
         for name, own in contents.items():
             own.measure(schedule.streams[name].passes, bar.update)
     binned, end = _bins(schedule, start, last, min(bins, last))
@@ -117,13 +118,13 @@ def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
         subtasks=subtasks,
         order=[update.subtask for update in first_updates],
         bins=binned,
-        mix=_mixes(schedule),
+        mix=mixes_from(schedule, 0),
         skip_updates=[(own[0], own[-1]) for own in skipped],
         warnings=list(_warnings(subtasks, schedule, last, skipped)),
     )
 
 
-def _progress(label: str, total: int, unit: str) -> tqdm[Any]:
+def progress_bar(label: str, total: int, unit: str) -> tqdm[Any]:
     return tqdm(None, label, total, unit=unit, delay=1, disable=None, leave=False)
 
 
@@ -131,7 +132,7 @@ def _bins(
     schedule: Schedule, position: Position, last: int, count: int
 ) -> tuple[list[Bin], Position]:
     bins = []
-    with _progress("planning the run", last, "update") as bar:
+    with progress_bar("planning the run", last, "update") as bar:
         for before, end in itertools.pairwise(last * n // count for n in range(count + 1)):
             updates = Counter(dict.fromkeys(schedule.streams, 0))
             while left := end - before - updates.total():
@@ -176,13 +177,6 @@ def _subtask(
     )
 
 
-def _mixes(schedule: Schedule) -> list[dict[str, Any]]:
-    afters = (
-        [phase.after for phase in schedule.phases] if isinstance(schedule, ShareSchedule) else [0]
-    )
-    return [{"update": after + 1, **plain_mix(mix_of(schedule, after))} for after in afters]
-
-
 def _warnings(
     subtasks: dict[str, SubtaskForecast], schedule: Schedule, last: int, skipped: list[range]
 ) -> Iterator[str]:
@@ -201,7 +195,7 @@ def _warnings(
             )
         if not own.run_updates:
             yield f'"{name}" gets none of the {last:,} updates. Give it more of the mix.'
-    for update in (mix["update"] for mix in _mixes(schedule) if mix["update"] > last):
+    for update in (mix["update"] for mix in mixes_from(schedule, 0) if mix["update"] > last):
         yield f"task.mix.schedule has update {update:,}, but the run ends at {last:,}."
     for update in (own.start for own in skipped if own.start > last):
         yield f"optimization.skip_updates has update {update:,}, but the run ends at {last:,}."

@@ -38,6 +38,7 @@ from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.ranks import Ranks, join_ranks
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
 from taskdata.training.resume import RunState
+from taskdata.training.starts import add_start, start_at
 from taskdata.training.step import Stepper
 from taskdata.training.stopping import StopRequest
 from taskdata.training.trainer import Trainer
@@ -67,6 +68,8 @@ def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> b
         trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
         config_yaml = public_yaml(node)
         ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
+        start = start_at(trainer.state.batches, trainer.progress.update, trainer.last_update)
+        ranks.on_first(lambda: add_start(run_dir, start, config_yaml))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()

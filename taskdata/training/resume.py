@@ -15,6 +15,7 @@ from taskdata.config.groups import CheckpointConfig
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError
 from taskdata.exporting.folder import find_export, read_record, read_weights
+from taskdata.exporting.inputs import with_kept_inputs
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.loading.inspection import count_from
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -50,6 +51,19 @@ class Progress:
     #: A fingerprint of the validation batches that `best_loss` was measured on.
     best_measured_on: str | None = None
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)
+    #: The first and last of each range that `optimization.skip_updates` has left out, in order.
+    stepped_over: list[list[int]] = field(default_factory=list)
+
+    def warn_if_made(self, to_skip: range) -> None:
+        update = to_skip.start
+        for first, last in self.stepped_over:
+            update = last + 1 if first <= update <= last else update
+        if update in to_skip and update <= self.update:
+            logger.warning(
+                "optimization.skip_updates: update %d has already been trained on. To undo that, "
+                "move the checkpoints from there on out of the run's folder",
+                update,
+            )
 
     def validate_on(self, fingerprint: str) -> None:
         if self.best_measured_on != fingerprint and self.best_loss is not None:
@@ -131,6 +145,7 @@ class RunState:
             tensors.update({k: t for k, t in self._optimizer_tensors().items() if k in saved})
         self.model.num_updates = progress.update
         load_tensors(tensors, checkpoint)
+        self.input_files = with_kept_inputs(self.input_files, checkpoint)
         for path in damaged:
             self.ranks.on_first(partial(checkpoints.set_aside, path))
         logger.info("Resuming from %s, after update %d", checkpoint, progress.update)

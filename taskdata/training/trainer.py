@@ -48,6 +48,8 @@ class Trainer:
         cfg, progress = self.cfg, self.progress
         bottleneck = BottleneckWatch(cfg.dataset)
         skipped_ranges = cfg.optimization.skipped_ranges
+        for to_skip in skipped_ranges:
+            progress.warn_if_made(to_skip)
         if progress.validation_due:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
@@ -95,6 +97,7 @@ class Trainer:
         span = _Span(first, last, epoch, self.stepper.feeder.next_epoch)
         at_its_start = progress.iterator["updates_in_epoch"] == 0
         progress.update, progress.epoch = last, span.next_epoch - at_its_start
+        progress.stepped_over.append([first, last])
         self.state.model.num_updates = last
         if self.reporter:
             self.reporter.advance(progress.epoch, last - first + 1)

@@ -57,6 +57,14 @@ def test_dropping_the_text_with_the_longest_blocks_keeps_its_positions(
     assert taskdata.load_model(run).cfg.modalities["text"].max_source_positions == 40
 
 
+def test_a_dropped_text_keeps_its_dictionary_in_later_checkpoints(train, run, small_run):
+    keys = [*small_run, "task.audio_ratio=0", "dataset.disable_validation=true"]
+    train(*keys, "optimization.max_update=1").succeeded()
+    expected = taskdata.load_preprocessor(run)(["w1 w2 w3"], "text")["source"]
+    train(*keys, "task.text_ratio=0", "optimization.max_update=2").succeeded()
+    assert torch.equal(taskdata.load_preprocessor(run)(["w1 w2 w3"], "text")["source"], expected)
+
+
 def pair(run, *keys):
     subtasks = (
         "task={_name: multimodal_pretraining, extra: {a: {_name: points}, b: {_name: points}}}"
@@ -96,8 +104,16 @@ def test_a_run_with_skipped_updates_resumes_exactly_from_a_save_that_fell_among_
     train(*pair(tmp_path / "whole", *keys, saving, "optimization.max_update=9")).succeeded()
     assert (tmp_path / "whole/checkpoint_00000006").exists()
     for last in (3, 5, 9):
-        train(*pair(tmp_path / "stopped", *keys, f"optimization.max_update={last}")).succeeded()
+        result = train(*pair(tmp_path / "stopped", *keys, f"optimization.max_update={last}"))
+        assert "already been trained" not in result.succeeded()
     assert differing_tensors(tmp_path / "whole", tmp_path / "stopped") == []
+
+
+def test_it_warns_when_updates_to_skip_have_been_made(train, run):
+    train(*pair(run, "optimization={max_update: 4, skip_updates: [2]}")).succeeded()
+    later = train(*pair(run, "optimization={max_update: 6, skip_updates: [2-5]}")).succeeded()
+    assert "update 3 has already been trained on" in later
+    assert [line["update"] for line in read_metrics(run)] == [1, 3, 4, 6]
 
 
 @pytest.mark.parametrize("given", ["0", "9-3", "soon", "[[1, 2]]", "-4"])

@@ -1,0 +1,105 @@
+"""`starts/` in a run's folder: what each launch began with, from which its updates follow."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from taskdata.errors import StateError, summarise
+from taskdata.loading.inspection import plan_of
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.planning.steering import mixes_from
+from taskdata.training.run_folder import write_durably, writing_to
+
+FORMAT_VERSION = 1
+STARTS = "starts"
+_RECORD = re.compile(r"(\d+)\.json")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The launch's config is beside it, under the same number."""
+
+    #: The updates made before it, and the one that it was to end with.
+    update: int
+    last_update: int
+    world_size: int
+    #: G at its first update.
+    batches_per_update: int
+    #: As in a forecast.
+    mix: list[dict[str, Any]]
+    #: The iterator's, with the launch's mix already applied.
+    state: dict[str, Any]
+    #: Where the config's relative paths start.
+    working_directory: str
+
+
+def start_at(batches: GroupedEpochBatchIterator, update: int, last_update: int) -> Start:
+    schedule, position = plan_of(batches)
+    layout = schedule.world_size, schedule.width(position.epoch)
+    mix = mixes_from(schedule, update)
+    return Start(update, last_update, *layout, mix, batches.state_dict(), os.getcwd())
+
+
+def add_start(run_dir: Path, start: Start, config_yaml: str) -> None:
+    folder = run_dir / STARTS
+    with writing_to(folder):
+        folder.mkdir(exist_ok=True)
+        path = folder / f"{max(_numbered(folder), default=0) + 1:04d}.json"
+        write_durably(config_path(path), config_yaml)
+        draft = folder / ".draft"
+        write_durably(draft, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
+        draft.replace(path)
+
+
+def config_path(record: Path) -> Path:
+    return record.with_suffix(".yaml")
+
+
+def read_starts(run_dir: Path) -> dict[Path, Start]:
+    """Oldest first, by the path of the record."""
+    try:
+        numbered = _numbered(run_dir / STARTS)
+    except (FileNotFoundError, NotADirectoryError):
+        numbered = {}
+    except OSError as error:
+        raise StateError(f"{run_dir / STARTS}: {summarise(error)}. Make it readable.") from None
+    if not numbered:
+        raise StateError(
+            f"{run_dir} has no record in {STARTS}/. Give the checkpoint.save_dir of a run."
+        )
+    return {path: _read(path) for _, path in sorted(numbered.items())}
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    names = filter(None, map(_RECORD.fullmatch, os.listdir(folder)))
+    return {int(name[1]): folder / name[0] for name in names}
+
+
+def _read(path: Path) -> Start:
+    try:
+        record = json.loads(path.read_bytes())
+        if (version := record["version"]) == FORMAT_VERSION:
+            return _checked(Start(**{key.name: record[key.name] for key in fields(Start)}))
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else summarise(error)
+        raise StateError(f"{path} is damaged: {cause}. Restore it from a copy.") from None
+    raise StateError(
+        f"{path} has version {version!r}, and this taskdata reads version {FORMAT_VERSION}. "
+        "Upgrade taskdata."
+    )
+
+
+def _checked(start: Start) -> Start:
+    counts = [start.update, start.last_update, start.world_size, start.batches_per_update]
+    amounts = [a for mix in start.mix for a in (mix.get("shares") or mix["ratios"]).values()]
+    counts += (mix["update"] for mix in start.mix)
+    if any(type(count) is not int or count < 0 for count in counts) or not start.world_size:
+        raise ValueError("one of its counts is impossible")
+    if not amounts or any(type(amount) not in (int, float) for amount in amounts):
+        raise ValueError("its mix is impossible")
+    return start
