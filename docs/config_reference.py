@@ -2,7 +2,7 @@
 
 from taskdata.config.describe import describe, describe_general_groups
 from taskdata.config.typed import component_node
-from taskdata.registry import COLLATORS, MODELS, SAMPLERS, TASKS
+from taskdata.registry import COLLATORS, EVALUATORS, MODELS, SAMPLERS, TASKS
 
 INTRODUCTION = """\
 # Config reference
@@ -46,8 +46,8 @@ def sections():
         if name in TASK_NOTES:
             keys = (key for key in keys if key.key.count(".") == 1)
         yield table(f"Task {name}", keys, TASK_NOTES.get(name))
-    for registry in (SAMPLERS, COLLATORS):
-        path = f"task.{registry.kind}"
+    for registry in (SAMPLERS, COLLATORS, EVALUATORS):
+        path = "evaluator" if registry is EVALUATORS else f"task.{registry.kind}"
         for name in built_in(registry):
             if keys := list(describe(component_node(registry, {}, path, name), path)):
                 yield table(f"{registry.kind.title()} {name}", keys)

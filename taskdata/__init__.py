@@ -35,9 +35,12 @@ from taskdata.tasks.loader import build_loader
 from taskdata.tasks.setup import setup_task
 
 if TYPE_CHECKING:
+    from taskdata.evaluation.dump import ResultDump
+    from taskdata.evaluation.evaluators import Evaluator
+    from taskdata.evaluation.merge import merge_results
+    from taskdata.evaluation.scoring import evaluate_results
     from taskdata.models.base import Loss, Model
     from taskdata.models.encoders.base import Encoder, EncoderConfig
-    from taskdata.training.evaluators import Evaluator
     from taskdata.training.restore import load_model, load_preprocessor
 
 __version__ = "0.1.0"
@@ -60,6 +63,7 @@ __all__ = [
     "MissingSplitError",
     "Modality",
     "Model",
+    "ResultDump",
     "Sampler",
     "Storage",
     "Task",
@@ -67,9 +71,11 @@ __all__ = [
     "TaskdataError",
     "build_loader",
     "draw_masks",
+    "evaluate_results",
     "load_config",
     "load_model",
     "load_preprocessor",
+    "merge_results",
     "open_storage",
     "preload",
     "register_collator",
@@ -88,11 +94,14 @@ __all__ = [
 _LAZY = {
     "Encoder": "taskdata.models.encoders.base",
     "EncoderConfig": "taskdata.models.encoders.base",
-    "Evaluator": "taskdata.training.evaluators",
+    "Evaluator": "taskdata.evaluation.evaluators",
     "Loss": "taskdata.models.base",
     "Model": "taskdata.models.base",
+    "ResultDump": "taskdata.evaluation.dump",
+    "evaluate_results": "taskdata.evaluation.scoring",
     "load_model": "taskdata.training.restore",
     "load_preprocessor": "taskdata.training.restore",
+    "merge_results": "taskdata.evaluation.merge",
 }
 
 

@@ -16,7 +16,7 @@ LAYERS = [
     {"tasks"},
     {"modalities"},
     {"models"},
-    {"from_fairseq", "exporting"},
+    {"from_fairseq", "exporting", "evaluation"},
     {"training"},
     {"demo", "testing"},
     {"preparing", "checking", "previewing"},

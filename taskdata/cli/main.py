@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli import check, export, new_plugin, plan, plugins, prepare
+from taskdata.cli import check, evaluate, export, new_plugin, plan, plugins, prepare
 from taskdata.cli.console import add_debug_flag, run_command
 from taskdata.cli.run_arguments import take_leftovers
 from taskdata.cli.user_dir import import_user_dir
@@ -19,6 +19,7 @@ COMMANDS = {
     "check": check,
     "prepare": prepare,
     "export": export,
+    "evaluate": evaluate,
     "plugins": plugins,
     "new-plugin": new_plugin,
 }

@@ -265,6 +265,6 @@ class RunConfig:
         DistributedTrainingConfig, "How ranks share the model. torchrun says how many there are."
     )
     evaluator: ComponentConfig = component(
-        EVALUATORS, ComponentConfig, "What turns validation results into figures.", "loss"
+        EVALUATORS, ComponentConfig, "What turns a split's results into figures.", "loss"
     )
     model: ComponentConfig = component(MODELS, ComponentConfig, "What to train.")

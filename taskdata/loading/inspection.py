@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from taskdata.config.groups import OptimizationConfig
+from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.planning.passes import EvaluationPasses
 from taskdata.planning.schedule import Position, Schedule
 from taskdata.planning.shares import ShareSchedule
 from taskdata.planning.steering import describe_mix, mix_of, mixes_from
@@ -88,3 +90,28 @@ def watch_skipping(
     for batches in iterators:
         batches._skipped = iterators[0]._skipped
     iterators[0]._skipped.on_new = on_new
+
+
+class EvaluationPlan(NamedTuple):
+    """The last three are by sub-task."""
+
+    rank: int
+    world_size: int
+    datasets: dict[str, Dataset]
+    sample_counts: dict[str, int]
+    fingerprints: Mapping[str, str]
+
+
+def evaluation_plan(batches: GroupedEpochBatchIterator) -> EvaluationPlan:
+    schedule, counts = batches._schedule, {}
+    for name, stream in schedule.streams.items():
+        if not isinstance(stream.passes, EvaluationPasses):
+            raise ConfigError(
+                "These batches are for training, which may repeat samples. Get them with "
+                "get_batch_iterator(..., evaluation=True)."
+            )
+        counts[name] = stream.passes.sample_count
+    datasets = datasets_of(batches)
+    return EvaluationPlan(
+        batches._rank, schedule.world_size, datasets, counts, batches._fingerprints
+    )

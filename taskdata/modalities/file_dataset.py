@@ -15,7 +15,7 @@ from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 from taskdata.modalities.file_sources import FileConfig, find_files
-from taskdata.modalities.label_numbers import label_numbers
+from taskdata.modalities.label_numbers import label_numbers, number_classes
 from taskdata.modalities.splits import Split, labels_of
 from taskdata.storage.addresses import is_absolute
 from taskdata.storage.file_index import FileKind, unreadable
@@ -24,7 +24,6 @@ from taskdata.storage.folders import report_passed_over
 
 logger = logging.getLogger(__name__)
 
-_MOST_UNNAMED_CLASSES = 1_000_000
 _LOCAL_PRELOAD_THREADS = 8
 
 
@@ -175,21 +174,20 @@ class FileDataset(IndexedDataset):
         return ids if self.ids is None else ids[np.isin(ids, self.ids)]
 
     def _number_classes(self, is_train: bool) -> tuple[list[str], np.ndarray]:
-        """Given numbers stay. Names are numbered as in the train split, even if this lacks some."""
         facts = self.files.index.facts
         are_given = facts.get("labels_are_given")
-        own = facts["label_texts"] if are_given or self.class_folders else []
+        own = facts.get("label_texts", []) if are_given or self.class_folders else []
         if self.class_folders and facts.get("in_no_folder"):
             logger.warning(
                 "%s is in no class folder, so there are no labels", facts["in_no_folder"]
             )
         if not own:
             return [], np.empty(0, np.int64)
-        known = own if is_train else self._find(self.cfg.train_split)[0].index.facts["label_texts"]
-        if are_given and (given := label_numbers(self.files, known)):
-            count = max(given.values()) + 1
-            unnamed = map(str, range(count if count <= _MOST_UNNAMED_CLASSES else 0))
-            return facts.get("class_names") or list(unnamed), np.array([given[t] for t in own])
-        classes = known + sorted(set(own) - set(known))
-        numbers = {name: number for number, name in enumerate(classes)}
-        return classes, np.array([numbers[name] for name in own], np.int64)
+        train = facts if is_train else self._find(self.cfg.train_split)[0].index.facts
+        known = train.get("label_texts", [])
+
+        def first_with(label: str) -> str:
+            return self.address(int((self.files.index["label_codes"] == own.index(label)).argmax()))
+
+        given = label_numbers(own, known, first_with) if are_given else {}
+        return number_classes(own, known, given, facts.get("class_names"))

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import nn
 
 from taskdata.errors import ConfigError, PluginError
+from taskdata.models.positions import mean_over_positions, on_device
 from taskdata.registry import MODELS
 from taskdata.tasks.base import Task
 
 
 @dataclass
 class Loss:
-    """`total` is a sum, and `count` is what to divide it by. `stats` are means, to be logged."""
+    """`total` is a sum, and `count` is what to divide it by. `stats` are means, to be logged.
+
+    `by_sample` is for evaluation, and has a row for each sample in each value: its parts of `total`
+    and `count` under those names, and anything else to be dumped, such as `logits`.
+    """
 
     total: torch.Tensor
     count: torch.Tensor | int
     stats: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    by_sample: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
 
 class Model(nn.Module):
@@ -41,6 +49,15 @@ class Model(nn.Module):
         """`cfg` with what it takes from the task and its loaded data. Checkpoints store this."""
         return cfg
 
+    def sample_features(self, net_input: Mapping[str, Any]) -> torch.Tensor | None:
+        """A vector for each sample: the mean of `extract_features` over its unpadded positions."""
+        if (extract := getattr(self, "extract_features", None)) is None:
+            return None
+        taken = inspect.signature(extract).parameters
+        found = extract(**{key: value for key, value in net_input.items() if key in taken})
+        x, padding = found["x"].float(), found.get("padding_mask")
+        return x if x.ndim == 2 else mean_over_positions(x, padding)[:, 0]
+
     def finish_update(self) -> None:
         """Call this after each optimizer step."""
         self.num_updates += 1
@@ -55,6 +72,15 @@ class Model(nn.Module):
     def compile_units(self) -> Iterable[nn.Module]:
         """The modules that `common.torch_compile` compiles: by default, the whole model."""
         return [self]
+
+
+def parts_by_sample(
+    losses: torch.Tensor, samples: np.ndarray, count: int
+) -> dict[str, torch.Tensor]:
+    """The `total` and `count` of each of `count` samples. `samples` says whose each loss is."""
+    owners = on_device(samples, losses.device)
+    totals = losses.new_zeros(count, dtype=torch.float64).index_add_(0, owners, losses.double())
+    return {"total": totals, "count": torch.bincount(owners, minlength=count)}
 
 
 def model_class(name: str) -> type[Model]:

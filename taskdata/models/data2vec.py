@@ -16,18 +16,19 @@ from taskdata.config.schema import build_component, config_class_for
 from taskdata.errors import ConfigError, DataError, TrainingError, blame, suggest
 from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
-from taskdata.models.base import Loss, Model, take_from_data
+from taskdata.models.base import Loss, Model, parts_by_sample, take_from_data
 from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
 from taskdata.models.encoders.base import Encoder
 from taskdata.models.positions import (
     ArrayLike,
     find_visible,
     lengths_of,
+    mean_over_positions,
     on_device,
     on_host,
     padding_of,
 )
-from taskdata.models.teacher import Teacher, mean_over_positions
+from taskdata.models.teacher import Teacher
 from taskdata.models.transformer import Block, Blocks
 from taskdata.registry import ENCODERS, register_model
 from taskdata.tasks.base import Task
@@ -117,18 +118,24 @@ class Data2VecMultiModel(Model):
         extra, wanted = cfg.num_extra_tokens, on_device(rows * width + places, device)
         predicted = encoder.decoder(x[:, extra:], visible, cloned_padding, wanted).float()
         expected = targets.flatten(0, 1)[on_device(rows // clones * width + places, device)]
-        total = _error(predicted, expected, cfg.loss_beta)
+        errors = _errors(predicted, expected, cfg.loss_beta)
+        total, cls_errors = errors.sum(), None
         if cfg.cls_loss:
             summary = mean_over_positions(targets, padding)[:, 0].repeat_interleave(clones, 0)
+            cls_errors = _errors(x[:, extra - 1], summary, cfg.loss_beta)
             # Weighted by the count, so that it is not lost when the total is divided by that.
-            total = total + _error(x[:, extra - 1], summary, cfg.loss_beta) * cfg.cls_loss * len(
-                rows
-            )
-        if self.training:
-            self._trained_mode = mode
+            total = total + cls_errors.sum() * cfg.cls_loss * len(rows)
         stats = _stats(predicted.detach(), expected)
         scale = cfg.loss_scale or self.cfg.embed_dim**-0.5
-        return Loss(total * scale, torch.full((), len(rows), device=device), stats)
+        loss = Loss(total * scale, torch.full((), len(rows), device=device), stats)
+        if self.training:
+            self._trained_mode = mode
+            return loss
+        parts = parts_by_sample(errors.sum(dim=1) * scale, rows // clones, len(source))
+        if cls_errors is not None:
+            own = cls_errors.reshape(len(source), -1).sum(dim=1)
+            parts["total"] += own * cfg.cls_loss * len(rows) * scale
+        return replace(loss, by_sample=parts)
 
     def extract_features(
         self, source: torch.Tensor, mode: str | None = None, padding_mask: ArrayLike | None = None
@@ -216,10 +223,10 @@ def _masks(
     return masked
 
 
-def _error(predicted: torch.Tensor, expected: torch.Tensor, beta: float) -> torch.Tensor:
+def _errors(predicted: torch.Tensor, expected: torch.Tensor, beta: float) -> torch.Tensor:
     if beta:
-        return F.smooth_l1_loss(predicted.float(), expected, reduction="sum", beta=beta)
-    return (predicted - expected).square().sum()
+        return F.smooth_l1_loss(predicted.float(), expected, reduction="none", beta=beta)
+    return (predicted - expected).square()
 
 
 def _stats(predicted: torch.Tensor, expected: torch.Tensor) -> dict[str, torch.Tensor]:

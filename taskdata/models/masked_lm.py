@@ -16,7 +16,7 @@ from taskdata.config.sources import Tree, merge
 from taskdata.errors import ConfigError
 from taskdata.modalities import Modality
 from taskdata.modalities.text.dictionary import PAD
-from taskdata.models.base import Loss, Model, required, take_from_data
+from taskdata.models.base import Loss, Model, parts_by_sample, required, take_from_data
 from taskdata.models.encoders.text import EmbeddingConfig, TokenFrontend
 from taskdata.models.positions import ArrayLike, lengths_of, on_device, on_host, padding_of
 from taskdata.models.presets import TRANSFORMER_PRESETS, preset_for
@@ -82,9 +82,21 @@ class MaskedLMModel(Model):
         logits = F.linear(x, self.frontend.tokens.weight, self.output_bias).float()
         accuracy = (logits.argmax(dim=1) == expected).sum() / max(len(chosen), 1)
         count = torch.full((), len(chosen), device=source.device)
-        return Loss(
-            F.cross_entropy(logits, expected, reduction="sum"), count, {"accuracy": accuracy}
+        losses = F.cross_entropy(logits, expected, reduction="none")
+        loss = Loss(losses.sum(), count, {"accuracy": accuracy})
+        if self.training:
+            return loss
+        return replace(
+            loss, by_sample=parts_by_sample(losses, chosen // source.shape[1], len(source))
         )
+
+    def sample_features(self, net_input: Mapping[str, Any]) -> torch.Tensor | None:
+        """Those of the text as it was before BERT's masks."""
+        source = net_input["source"]
+        if (target := net_input.get("target")) is not None:
+            target = on_device(on_host(target), source.device)
+            source = torch.where(target == self._pad_index, source, target)
+        return super().sample_features({**net_input, "source": source})
 
     def extract_features(
         self, source: torch.Tensor, mode: str | None = None, padding_mask: ArrayLike | None = None

@@ -67,3 +67,9 @@ def find_visible(hidden: np.ndarray, device: torch.device) -> Visible:
 def zero_at(x: torch.Tensor, where: torch.Tensor | None) -> torch.Tensor:
     """`x` of (rows, positions, channels), with zeros at some positions."""
     return x if where is None else x.masked_fill(where.unsqueeze(-1), 0)
+
+
+def mean_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+    if padding is None:
+        return x.mean(dim=1, keepdim=True)
+    return zero_at(x, padding).sum(dim=1, keepdim=True) / (~padding).sum(dim=1)[:, None, None]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from taskdata.models.encoders.base import Encoder, EncoderConfig
-from taskdata.models.positions import zero_at
+from taskdata.models.positions import mean_over_positions, zero_at
 from taskdata.models.transformer import Blocks
 
 _EPSILON = 1e-5
@@ -74,12 +74,6 @@ def _average(teacher: nn.Module, student: nn.Module, decay: float) -> None:
     own: list[torch.Tensor] = list(teacher.parameters())
     if own:
         torch._foreach_lerp_(own, [weight.float() for weight in student.parameters()], 1 - decay)
-
-
-def mean_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
-    if padding is None:
-        return x.mean(dim=1, keepdim=True)
-    return zero_at(x, padding).sum(dim=1, keepdim=True) / (~padding).sum(dim=1)[:, None, None]
 
 
 def _normalise_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:

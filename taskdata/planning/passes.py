@@ -127,6 +127,7 @@ class EvaluationPasses(Passes):
         super().__init__(sampler, key)
         self._batches = sampler.evaluation_batches()
         self.fixed_count = len(self._batches)
+        self.sample_count = len(self._batches.ids)
 
     def ids(self, cursor: Cursor) -> np.ndarray:
         return self._batches[cursor.batch].astype(np.int64)

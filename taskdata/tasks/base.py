@@ -89,6 +89,15 @@ class Task:
                     _join_settings(settings.setdefault(part.mode, {}), part)
         return settings
 
+    def sample_results(
+        self, model: Any, batch: Mapping[str, Any], results: dict[str, Any]
+    ) -> Mapping[str, Any]:
+        """What an evaluation dumps of a batch, with an entry for each sample in each value.
+
+        `results` is what it would dump otherwise. The batch's `net_input` is ready for `model`.
+        """
+        return results
+
     def get_batch_iterator(
         self,
         dataset: Any,

@@ -167,6 +167,11 @@ class MultimodalPretrainingTask(Task):
     def target_dictionary(self) -> Any:
         return first_given(*(task.target_dictionary for task in self.subtasks.values()))
 
+    def sample_results(
+        self, model: Any, batch: Mapping[str, Any], results: dict[str, Any]
+    ) -> Mapping[str, Any]:
+        return self.subtasks[batch["subtask"]].sample_results(model, batch, results)
+
     def _update_freq(self) -> Sequence[int]:
         return self.cfg.update_freq or self.context.update_freq
 

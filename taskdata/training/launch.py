@@ -12,10 +12,11 @@ from omegaconf import DictConfig
 
 from taskdata import keys
 from taskdata.config.groups import DatasetConfig, RunConfig
-from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.evaluation.evaluators import Evaluator
+from taskdata.evaluation.scoring import build_evaluator
 from taskdata.exporting.inputs import input_files
 from taskdata.loading.inspection import (
     describe_epoch,
@@ -25,7 +26,6 @@ from taskdata.loading.inspection import (
 )
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
-from taskdata.registry import EVALUATORS
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import setup_task
 from taskdata.training import run_folder
@@ -42,7 +42,7 @@ from taskdata.training.starts import add_start, start_at
 from taskdata.training.step import Stepper
 from taskdata.training.stopping import StopRequest
 from taskdata.training.trainer import Trainer
-from taskdata.training.validation import validate
+from taskdata.training.validation import Scorer
 
 logger = logging.getLogger(__name__)
 
@@ -89,11 +89,13 @@ def _build_trainer(
     cfg: RunConfig, task: Task, run_dir: Path, ranks: Ranks, stop: StopRequest, stack: ExitStack
 ) -> Trainer:
     seed = cfg.common.seed
-    batches = stack.enter_context(_open_split(task, cfg.dataset.train_subset, ranks, False))
+    batches = stack.enter_context(open_split(task, cfg.dataset.train_subset, ranks, False))
     valid_batches = _open_validation(task, cfg.dataset, ranks)
+    evaluator, fit_batches = build_evaluator(cfg.evaluator), None
     if valid_batches is not None:
         stack.enter_context(valid_batches)
-    iterators = [batches] if valid_batches is None else [batches, valid_batches]
+        fit_batches = open_fit_split(task, evaluator, ranks, stack)
+    iterators = [own for own in (batches, valid_batches, fit_batches) if own is not None]
     watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
     cls = model_class(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
@@ -104,7 +106,6 @@ def _build_trainer(
             unit.compile(dynamic=True)  # Token budgets give each batch a shape of its own.
     parallel = ParallelModel(model, ranks, _is_sharded(cfg), cfg.common.bf16)
     optimizer = Optimizer(model, cfg.optimizer, ranks.device)
-    evaluator = build_component(EVALUATORS, cfg.evaluator)
 
     ranks.on_first(lambda: stack.enter_context(run_folder.claimed(run_dir)))
     inputs = input_files(task, cfg.dataset.train_subset)
@@ -134,7 +135,8 @@ def _build_trainer(
     validator = None
     if valid_batches is not None:
         progress.validate_on(keys.digest(json.dumps(valid_batches.state_dict(), sort_keys=True)))
-        validator = partial(validate, parallel, valid_batches, evaluator, ranks, stop, seed)
+        scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
+        validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)
     return Trainer(cfg, stepper, schedules, last_update, state, progress, validator, reporter)
 
@@ -159,11 +161,10 @@ def _is_sharded(cfg: RunConfig) -> bool:
     return cfg.distributed_training.ddp_backend == "fully_sharded"
 
 
-def _open_split(
-    task: Task, split: str, ranks: Ranks, evaluation: bool
-) -> GroupedEpochBatchIterator:
+def open_split(task: Task, split: str, ranks: Ranks, evaluation: bool) -> GroupedEpochBatchIterator:
     try:
-        task.load_dataset(split)
+        if split not in task.datasets:
+            task.load_dataset(split)
     except FileNotFoundError as error:
         if evaluation or isinstance(error, DataError):
             raise
@@ -175,13 +176,24 @@ def _open_split(
     return batches
 
 
+def open_fit_split(
+    task: Task, evaluator: Evaluator, ranks: Ranks, stack: ExitStack
+) -> GroupedEpochBatchIterator | None:
+    if not evaluator.fit_split:
+        return None
+    try:
+        return stack.enter_context(open_split(task, evaluator.fit_split, ranks, evaluation=True))
+    except FileNotFoundError as error:
+        raise DataError(f"evaluator.fit_split: {error}") from error
+
+
 def _open_validation(
     task: Task, cfg: DatasetConfig, ranks: Ranks
 ) -> GroupedEpochBatchIterator | None:
     if cfg.disable_validation:
         return None
     try:
-        return _open_split(task, cfg.valid_subset, ranks, evaluation=True)
+        return open_split(task, cfg.valid_subset, ranks, evaluation=True)
     except FileNotFoundError as error:
         if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
             raise DataError(f"dataset.valid_subset: {error}") from error

@@ -53,9 +53,13 @@ class ParallelModel:
         for name in self._buffers if self._world_size > 1 else ():
             dist.broadcast(self.model.get_buffer(name), src=0)
 
+    def computing(self, key: int) -> AbstractContextManager[Any]:
+        """Goes around a call of the model: it sets the precision, and seeds all chance."""
+        seed_with_device(key, self._device)
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16)
+
     def loss(self, net_input: Mapping[str, Any], key: int) -> Loss:
         """A forward pass, all of whose chance follows from `key`."""
-        seed_with_device(key, self._device)
         module: nn.Module = self._ddp if self._ddp and self.model.training else self.model
         try:
             self._signature.bind(**net_input)
@@ -64,7 +68,7 @@ class ParallelModel:
                 f"The model cannot take a net_input with {', '.join(net_input)}: {error}. Name the "
                 "dataset's keys as the model's arguments, such as \"source\"."
             ) from None
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+        with self.computing(key):
             loss = module(**net_input)
         if not isinstance(loss, Loss):
             raise PluginError(
@@ -82,7 +86,7 @@ def seed_with_device(key: int, device: torch.device) -> None:
 
 def _shard(model: Model, ranks: Ranks) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
     # A linear layer's output is a view. That matters only to code that changes it in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -90,3 +94,4 @@ def _shard(model: Model, ranks: Ranks) -> None:
     for unit in [*model.shard_units(), model]:
         # Resharding the root too means that between passes every weight is its shard.
         fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+    register_fsdp_forward_method(model, "sample_features")

@@ -79,6 +79,7 @@ def _as_text(line: Line) -> str:
     formats = {
         "loss": "loss {:.4f}",
         "accuracy": "accuracy {:.3f}",
+        "top1": "top1 {:.3f}",
         "explained": "explained {:.2f}",
         "target_var": "target_var {:.2f}",
         "lr": "lr {:.2e}",

@@ -1,61 +1,142 @@
-"""Scores the validation split, with the same figures for any number of ranks."""
+"""Runs a model over a split and scores it, with the same results for any number of ranks."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from taskdata import keys
+from taskdata.errors import PluginError
+from taskdata.evaluation import files
+from taskdata.evaluation.dump import ResultDump, labels_in
+from taskdata.evaluation.evaluators import Evaluator
+from taskdata.evaluation.merge import merge_results
+from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
+from taskdata.loading.inspection import datasets_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.training.evaluators import Evaluator
-from taskdata.training.feeder import Feeder
+from taskdata.models.base import Loss
+from taskdata.tasks.base import Task
+from taskdata.training.feeder import Feeder, Staged
 from taskdata.training.parallel import ParallelModel
 from taskdata.training.ranks import Ranks
-from taskdata.training.step import loss_row
 from taskdata.training.stopping import StopRequest
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
+_SCRATCH = ".validation"
 
 
-@torch.no_grad()
-def validate(
-    parallel: ParallelModel,
-    batches: GroupedEpochBatchIterator,
-    evaluator: Evaluator,
-    ranks: Ranks,
-    stop: StopRequest,
-    seed: int,
-) -> dict[str, dict[str, float]] | None:
-    """Each sub-task's figures, or None if a rank was asked to stop meanwhile."""
-    parallel.model.eval()
-    feeder = Feeder(batches, iter(batches), ranks.device, parallel.model.host_inputs)
-    scored = []
-    for number, staged in enumerate(feeder, 1):
-        batch, ids = staged.batch, staged.batch["id"].tolist()
-        # Fillers run too: under FSDP, each rank holds a part of every weight.
-        loss = parallel.loss(staged.net_input, keys.derive(seed, "valid", batch["subtask"], ids[0]))
-        feeder.stage_next()
-        if not batch["filler"]:
-            scored.append((batch["subtask"], ids, list(loss.stats), loss_row(loss)))
-        if number % _BATCHES_BETWEEN_STOP_CHECKS == 0 and any(ranks.gather(stop.reason)):
-            return None
-
-    own = [(subtask, _result(ids, names, row)) for subtask, ids, names, row in scored]
-    by_subtask = defaultdict(list)
-    for subtask, result in (entry for entries in ranks.gather(own) for entry in entries):
-        by_subtask[subtask].append(result)
-    return {
-        subtask: {
-            **evaluator.evaluate(sorted(results, key=lambda result: result["ids"])),
-            "samples": sum(len(result["ids"]) for result in results),
-        }
-        for subtask, results in sorted(by_subtask.items())
-    }
+class _Stopped(Exception):
+    """Raised on all ranks at once."""
 
 
-def _result(ids: list[int], stat_names: list[str], row: torch.Tensor) -> dict[str, Any]:
-    total, count, *stat_sums = row.tolist()
-    stats = {name: part / (count or 1) for name, part in zip(stat_names, stat_sums, strict=True)}
-    return {"ids": ids, "total": total, "count": count, "stats": stats}
+@dataclass
+class Scorer:
+    task: Task
+    parallel: ParallelModel
+    evaluator: Evaluator
+    ranks: Ranks
+    seed: int
+    batches: GroupedEpochBatchIterator
+    #: Those of the evaluator's `fit_split`, if it has one.
+    fit_batches: GroupedEpochBatchIterator | None = None
+    stop: StopRequest | None = None
+    #: Dump features even if the evaluator needs none.
+    wants_features: bool = False
+    shows_progress: bool = False
+
+    def validate(self, run_dir: Path) -> Figures | None:
+        """Each sub-task's figures, or None if a rank was asked to stop meanwhile."""
+        try:
+            figures = self.score(run_dir / _SCRATCH, {})
+        except _Stopped:
+            figures = None
+        self.ranks.gather(None)  # Every rank has let go of its files.
+        if self.ranks.is_first:
+            shutil.rmtree(run_dir / _SCRATCH, ignore_errors=True)
+        return None if figures is None else dict(sorted(figures.items()))
+
+    def score(self, folder: Path, about: Mapping[str, Any]) -> Figures:
+        """All ranks dump. The first then merges and evaluates, and all get the figures."""
+        self.parallel.model.eval()
+        self._dump(folder, self.batches, about, is_fit=False)
+        if self.fit_batches is not None:
+            fit_about = {**about, "split": self.evaluator.fit_split}
+            self._dump(folder / files.FIT, self.fit_batches, fit_about, is_fit=True)
+        self.ranks.gather(None)
+
+        def merge_and_evaluate() -> Figures:
+            merge_results(folder)
+            if self.fit_batches is not None:
+                merge_results(folder / files.FIT)
+            return evaluate_results(folder, self.evaluator)
+
+        return self.ranks.on_first(merge_and_evaluate)
+
+    @torch.no_grad()
+    def _dump(
+        self,
+        folder: Path,
+        batches: GroupedEpochBatchIterator,
+        about: Mapping[str, Any],
+        is_fit: bool,
+    ) -> None:
+        ranks, model, datasets = self.ranks, self.parallel.model, datasets_of(batches)
+        ranks.on_first(lambda: files.clear_ranks(folder))
+        # A probe is fitted on features alone, which cost a fraction of the loss.
+        wants_loss = not is_fit or not set(self.evaluator.needs) <= {"label", "features"}
+        feeder = Feeder(batches, iter(batches), ranks.device, model.host_inputs)
+        hidden = None if self.shows_progress and ranks.is_first else True
+        bar = tqdm(feeder, about.get("split"), len(batches), False, unit="batch", disable=hidden)
+        with ResultDump(folder, batches, about) as dump, bar:
+            for number, staged in enumerate(bar, 1):
+                batch = staged.batch
+                # Fillers run too: under FSDP, each rank holds a part of every weight.
+                results = self._results(staged, wants_loss)
+                feeder.stage_next()
+                dump.add(batch, results)
+                has_labels = labels_in(batch, datasets[batch["subtask"]]) is not None
+                given = [*results, "subtask", "id", "address", *["label"] * has_labels]
+                require_needs(self.evaluator, batch["subtask"], given)
+                is_due = number % _BATCHES_BETWEEN_STOP_CHECKS == 0
+                if is_due and self.stop and any(ranks.gather(self.stop.reason)):
+                    raise _Stopped
+
+    def _results(self, staged: Staged, wants_loss: bool) -> Mapping[str, Any]:
+        batch, model = {**staged.batch, "net_input": staged.net_input}, self.parallel.model
+        # Which samples share a batch does not depend on the ranks, so neither do these masks.
+        key = keys.derive(self.seed, "valid", batch["subtask"], int(batch["id"][0]))
+        results: dict[str, Any] = {}
+        if wants_loss:
+            results = _by_sample(self.parallel.loss(staged.net_input, key), len(batch["id"]))
+        with self.parallel.computing(key):
+            is_wanted = self.wants_features or "features" in self.evaluator.needs
+            if is_wanted and (features := model.sample_features(staged.net_input)) is not None:
+                results["features"] = features
+            chosen = self.task.sample_results(model, batch, results)
+        if not isinstance(chosen, Mapping):
+            raise PluginError(f"sample_results returned a {type(chosen).__name__}. Return a dict.")
+        if self.wants_features and "features" not in chosen:
+            raise PluginError("The model gives no features. It needs a method extract_features.")
+        return chosen
+
+
+def _by_sample(loss: Loss, samples: int) -> dict[str, Any]:
+    """Where a model does not tell its samples apart, each has the figures of its batch."""
+    own = dict(loss.by_sample)
+    results: dict[str, Any]
+    if own.keys() >= {"total", "count"}:
+        totals, counts = own.pop("total"), own.pop("count")
+        results = {"loss": totals.double() / counts, "count": counts}
+    else:
+        mean, share = loss.total.double() / loss.count, float(loss.count) / samples
+        results = {"loss": [float(mean)] * samples, "count": [share] * samples}
+        results["loss_is_of_batch"] = [True] * samples
+    if loss.stats:
+        results["stats"] = {name: [float(stat)] * samples for name, stat in loss.stats.items()}
+    return {**results, **own}

@@ -56,10 +56,10 @@ class Memory(taskdata.Storage):
         return self.files[address][start:][:length]
 
 
-@taskdata.register_evaluator("batches")
-class CountBatches(taskdata.Evaluator):
+@taskdata.register_evaluator("lines")
+class CountLines(taskdata.Evaluator):
     def evaluate(self, results):
-        return {"batches": len(list(results))}
+        return {"lines": len(list(results))}
 
 
 def test_a_dataset_sampler_and_collator_are_picked_by_name():
@@ -86,5 +86,5 @@ def test_a_storage_backend_gives_the_same_batches_as_the_disk(corpus, mode):
 
 
 def test_an_evaluator_gives_the_validation_figures(train, small_run, tmp_path):
-    train(*small_run, "evaluator._name=batches", "optimization.max_update=1").succeeded()
-    assert [line["batches"] for line in read_metrics(tmp_path / "run", "valid")][:2] == [2, 2]
+    train(*small_run, "evaluator._name=lines", "optimization.max_update=1").succeeded()
+    assert [line["lines"] for line in read_metrics(tmp_path / "run", "valid")][:2] == [5, 5]

@@ -71,6 +71,7 @@ class AudioDataset(FileDataset):
     default_limits = Limits(max_tokens=1_000_000)
     too_long_advice = "crop them with {key}.max_sample_size"
     extensions = decoding.EXTENSIONS
+    class_folders = True
     probe = staticmethod(decoding.probe)
 
     def __init__(self, cfg: AudioConfig, split: str) -> None:

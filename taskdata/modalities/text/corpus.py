@@ -18,8 +18,15 @@ from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
 from taskdata.modalities.text.packed import PackedSplit, PackedText, find_packed, packed
 from taskdata.modalities.text.raw import binarise, count_dictionary
+from taskdata.modalities.text.records import LABEL_KEY
 from taskdata.modalities.text.shards import split_shards
-from taskdata.modalities.text.sources import EXTENSIONS, TextFiles, TextReader, TextSource
+from taskdata.modalities.text.sources import (
+    EXTENSIONS,
+    TextFiles,
+    TextReader,
+    TextSource,
+    no_labels_in,
+)
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
 from taskdata.storage.addresses import child, is_absolute
 from taskdata.storage.base import Entry
@@ -40,6 +47,9 @@ class TextCorpusConfig(CorpusConfig):
     text_column: str | None = setting(
         None, 'The column of JSON Lines, CSV or Parquet, if not "text". Or its number.'
     )
+    label_column: str | None = setting(
+        None, "The column of the labels, or its number. Each row is then one sample."
+    )
     tokenizer: str | None = setting(
         None, "A tokenizer.json or a Hugging Face name. By default text is split at white space."
     )
@@ -56,6 +66,11 @@ class TextCorpusConfig(CorpusConfig):
     def check(self) -> None:
         if self.tokenizer and self.dictionary:
             raise ConfigError("tokenizer and dictionary are both set. Keep one.")
+        if self.label_column and self.sample_break_mode.startswith("complete"):
+            raise ConfigError(
+                f"sample_break_mode={self.sample_break_mode} joins rows, but label_column gives "
+                "each row a label. Remove one of the two."
+            )
 
 
 def find_text(
@@ -108,7 +123,16 @@ def choose_dictionary(cfg: TextCorpusConfig, shared: Dictionary | None = None) -
 
 
 def text_source(cfg: TextCorpusConfig, where: Split) -> TextSource:
-    reader = TextReader(cfg.text_column, as_documents=cfg.sample_break_mode == "complete_doc")
+    return _read_with(TextReader(cfg.text_column, cfg.sample_break_mode == "complete_doc"), where)
+
+
+def label_source(cfg: TextCorpusConfig, where: Split) -> TextSource:
+    if _is_binarised(where):
+        raise no_labels_in(where.address)
+    return _read_with(TextReader(cfg.label_column, False, LABEL_KEY), where)
+
+
+def _read_with(reader: TextReader, where: Split) -> TextSource:
     return PackedText(where, reader) if isinstance(where, PackedSplit) else TextFiles(where, reader)
 
 

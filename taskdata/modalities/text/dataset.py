@@ -26,6 +26,7 @@ from taskdata.modalities.text.corpus import (
     open_tokens,
 )
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.labels import read_labels
 from taskdata.modalities.text.words import Words, find_words
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
@@ -81,12 +82,17 @@ class TextDataset(IndexedDataset):
         self._words = find_words(dictionary) if cfg.mask_whole_words else None
         self._bert = _bert_masking(cfg, dictionary, self._words)
         files = open_tokens(cfg, split, places, dictionary)
-        size, mode = cfg.tokens_per_sample - 1, cfg.sample_break_mode
+        size, mode = cfg.tokens_per_sample - 1, "eos" if cfg.label_column else cfg.sample_break_mode
         self._names = [name for name, _ in files]
         self._parts = [Blocks(file, size, mode) for _, file in files]
         self._first_ids = list(itertools.accumulate(map(len, self._parts), initial=0))
         if not self._first_ids[-1]:
             raise DataError(f"{places[0].address} holds no text: it is empty. Check the path.")
+        #: The names of the classes, in the order of their labels.
+        self.classes: list[str] = []
+        self._labels = None
+        if cfg.label_column:
+            self.classes, self._labels = read_labels(cfg, places, list(map(len, self._parts)))
         self.sizes = self._shortened(np.concatenate([part.lengths() for part in self._parts]) + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
@@ -106,10 +112,19 @@ class TextDataset(IndexedDataset):
 
     def address(self, index: int) -> str:
         part, start, end = self._locate(index)
+        if self._labels is not None:
+            return f"{self._names[part]}[row {index - self._first_ids[part] + 1}]"
         return f"{self._names[part]}[tokens {start}:{end}]"
 
     def fingerprint(self) -> str:
-        return keys.digest(self._vocabulary, *(part.file.fingerprint() for part in self._parts))
+        files = (part.file.fingerprint() for part in self._parts)
+        return keys.digest(
+            self._vocabulary, *files, *([] if self._labels is None else [self._labels])
+        )
+
+    def labels(self, ids: np.ndarray) -> np.ndarray | None:
+        """None if the data has none."""
+        return None if self._labels is None else self._labels[ids]
 
     def encoder_settings(self) -> dict[str, Any]:
         return {
@@ -162,6 +177,8 @@ class TextDataset(IndexedDataset):
 
         net_input = {"source": tokens, "padding_mask": padding}
         batch = {"net_input": net_input, "ntokens": sum(lengths.tolist())}
+        if self._labels is not None:
+            batch["target"] = self._labels[draw.ids]
         if self._bert is not None:
             net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
             batch["target"] = net_input["target"] = target

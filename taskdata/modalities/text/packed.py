@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from taskdata.modalities.splits import CorpusConfig, Split, shards_of_split, split_among
+from taskdata.modalities.text.records import LABEL_KEY
 from taskdata.modalities.text.sources import EXTENSIONS, TextReader, format_of, texts_among
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.archives import ArchiveList
@@ -19,6 +20,7 @@ from taskdata.storage.store import Store
 
 # A .json file beside shards only describes them.
 _LOOSE = {".idx", ".gz", *EXTENSIONS} - {".json"}
+_LABEL_TYPES = ("int", "uint", "float", "double", "bool", "dictionary")
 _MEMBERS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 24
 
 
@@ -91,16 +93,18 @@ class PackedText:
 
     def _column_of(self, shard: Entry) -> Iterator[str]:
         with open_table(self._where.storage, shard) as table:
-            schema, chosen = table.schema_arrow, self._reader.column
+            schema, (chosen, _, key) = table.schema_arrow, self._reader
+            usual = "label" if key == LABEL_KEY else "text"
             fitting = [
                 field.name
                 for field in schema
                 if str(field.type).endswith(("string", "string_view"))
+                or (key == LABEL_KEY and str(field.type).startswith(_LABEL_TYPES))
             ]
-            column = pick_column(shard.name, schema.names, fitting, chosen, "text", "text_column")
+            column = pick_column(shard.name, schema.names, fitting, chosen, usual, key)
             for group in range(table.num_row_groups):
                 for chunk in read_group(table, group, [column], shard.name).to_batches(1024):
-                    yield from (text or "" for text in chunk[0].to_pylist())
+                    yield from ("" if own is None else str(own) for own in chunk[0].to_pylist())
 
 
 def _is_parquet(shards: Sequence[Entry]) -> bool:

@@ -15,6 +15,8 @@ from taskdata.errors import DataError, suggest
 
 logger = logging.getLogger(__name__)
 
+#: The config keys that name a column.
+TEXT_KEY, LABEL_KEY = "text_column", "label_column"
 MAX_RECORD_CHARACTERS = 1 << 25
 _HEADER_WITHIN = 20  # Lines.
 _LONGEST_HEADER = 1 << 16
@@ -25,7 +27,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _MAY_SPELL_THOSE = re.compile(r"\\u(?:0000|[dD])")
 
 
-def read_json_lines(file: BinaryIO, name: str, column: str) -> Iterator[str]:
+def read_json_lines(file: BinaryIO, name: str, column: str, key: str = TEXT_KEY) -> Iterator[str]:
     decode = json.JSONDecoder(strict=False).decode
     for number, line in enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1):
         if not (line := line.strip().removeprefix("\ufeff")):  # Joined files keep their marks.
@@ -42,18 +44,20 @@ def read_json_lines(file: BinaryIO, name: str, column: str) -> Iterator[str]:
                 f'{name}:{number}: expected one object on each line, such as {{"{column}": "..."}}.'
             )
         if column not in record:
-            raise _no_column(f"{name}:{number}", column, record)
+            raise _no_column(f"{name}:{number}", column, record, key)
         text = record[column]
+        if key == LABEL_KEY and isinstance(text, int | float):
+            text = str(text)
         if not isinstance(text, str | None):
             raise DataError(
                 f'{name}:{number}: "{column}" is {type(text).__name__}, not text. '
-                "Set text_column to a column of text."
+                f"Set {key} to a column of text."
             )
         text = text or ""
         yield _NOT_TEXT.sub("\ufffd", text) if _MAY_SPELL_THOSE.search(line) else text
 
 
-def read_csv(file: BinaryIO, name: str, column: str) -> Iterator[str]:
+def read_csv(file: BinaryIO, name: str, column: str, key: str = TEXT_KEY) -> Iterator[str]:
     """`column` is a name in the header, or a number from 1 for a table with no header."""
     lines = enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1)
     opening = list(itertools.islice(((n, line) for n, line in lines if line.strip()), 1))
@@ -64,7 +68,7 @@ def read_csv(file: BinaryIO, name: str, column: str) -> Iterator[str]:
         place, width = int(column) - 1, None
         delimiter = _delimiter_of([line[:_LONGEST_HEADER] for _, line in opening])
     else:
-        above, delimiter, place, width = _find_header(opening, name, column)
+        above, delimiter, place, width = _find_header(opening, name, column, key)
         del opening[: above + 1]
     for number, cells in _rows(itertools.chain(opening, lines), name, delimiter):
         if not any(map(str.strip, cells)):
@@ -79,7 +83,7 @@ def read_csv(file: BinaryIO, name: str, column: str) -> Iterator[str]:
 
 
 def _find_header(
-    opening: list[tuple[int, str]], name: str, column: str
+    opening: list[tuple[int, str]], name: str, column: str, key: str
 ) -> tuple[int, str, int, int]:
     """How many lines are above the header, its delimiter, the column's place, and its width."""
     for above, (number, line) in enumerate(opening):
@@ -99,7 +103,8 @@ def _find_header(
                 delimiter = delimiter if delimiter in line else _NO_DELIMITER
                 return above, delimiter, places[0], len(cells)
     number, first = opening[0]
-    raise _no_column(f"{name}:{number}", column, _cells(first, max(_DELIMITERS, key=first.count)))
+    names = _cells(first, max(_DELIMITERS, key=first.count))
+    raise _no_column(f"{name}:{number}", column, names, key)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -157,8 +162,6 @@ def _rows(
             yield number, line.split(delimiter)
 
 
-def _no_column(place: str, column: str, names: Iterable[str]) -> DataError:
+def _no_column(place: str, column: str, names: Iterable[str], key: str) -> DataError:
     shown = [name[:40] for name in itertools.islice(names, 30)]
-    return DataError(
-        f'{place}: there is no column "{column}". Set text_column. {suggest(column, shown)}'
-    )
+    return DataError(f'{place}: there is no column "{column}". Set {key}. {suggest(column, shown)}')

@@ -11,13 +11,13 @@ from taskdata.errors import DataError, summarise
 from taskdata.modalities.splits import Split
 from taskdata.modalities.text.compression import unpacked
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.modalities.text.records import read_csv, read_json_lines
+from taskdata.modalities.text.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
 from taskdata.storage.addresses import child, extension_of
 from taskdata.storage.base import Entry
 from taskdata.storage.folders import list_folder, report_passed_over, require_files
 
-#: By extension: from a seekable or gunzipped file, its name and a column, to that column's texts.
-RECORD_READERS: dict[str, Callable[[BinaryIO, str, str], Iterator[str]]] = {
+#: By extension: from a seekable or gunzipped file, its name, a column and its key, to its texts.
+RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterator[str]]] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json_lines,
@@ -49,12 +49,17 @@ class TextReader(NamedTuple):
 
     column: str | None
     as_documents: bool
+    key: str = TEXT_KEY
 
     def of_file(self, file: BinaryIO, address: str) -> Iterator[str]:
         file, read_records = unpacked(file, address), RECORD_READERS.get(format_of(address))
+        if read_records is None and self.key == LABEL_KEY:
+            raise no_labels_in(address)
         if read_records is None:
             return read_lines(file, address)
-        return self.of_records(read_records(file, address, self.column or _DEFAULT_COLUMN))
+        return self.of_records(
+            read_records(file, address, self.column or _DEFAULT_COLUMN, self.key)
+        )
 
     def of_records(self, texts: Iterator[str]) -> Iterator[str]:
         if not self.as_documents:
@@ -73,7 +78,7 @@ class TextFiles:
         self.has_columns = any(format_of(address) in RECORD_READERS for address in self._files)
         self.identity: list[object] = [where.storage.identity(where.address)]
         self.identity += ((file.name, where.storage.version(file)) for file in self._files.values())
-        if self.has_columns:
+        if self.has_columns or reader.key == LABEL_KEY:
             self.identity.append(reader)
 
     def lines(self) -> Iterator[str]:
@@ -83,6 +88,13 @@ class TextFiles:
                     yield from self._reader.of_file(file, address)
             except OSError as error:
                 raise DataError(f"{address}: {summarise(error)}. Make it readable.") from error
+
+
+def no_labels_in(address: str) -> DataError:
+    return DataError(
+        f"label_column is set, but {address} has no columns. Give CSV, JSON Lines or Parquet, or "
+        "remove label_column."
+    )
 
 
 def format_of(name: str) -> str:

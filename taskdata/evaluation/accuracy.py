@@ -1,0 +1,75 @@
+"""Top-1, top-5 and per-class accuracy, from a score for each class."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from taskdata.errors import DataError
+from taskdata.evaluation.evaluators import Evaluator
+from taskdata.evaluation.results import Results
+from taskdata.registry import register_evaluator
+
+
+@register_evaluator("accuracy")
+class AccuracyEvaluator(Evaluator):
+    """For a model or task that gives `logits`."""
+
+    needs = ("label", "logits")
+
+    def evaluate(self, results: Results) -> dict[str, Any]:
+        return accuracies((class_of(line, results), _place_of_label(line)) for line in results)
+
+
+def class_of(line: Mapping[str, Any], results: Results) -> str:
+    """Splits are compared by their classes' names, which need not be numbered alike."""
+    label = line["label"]
+    if not isinstance(label, int | str):
+        raise DataError(
+            f"{line['address']} has the label {label!r:.40}. Give each sample one class, as a "
+            "whole number or a name."
+        )
+    is_named = isinstance(label, int) and 0 <= label < len(results.classes)
+    return results.classes[int(label)] if is_named else str(label)
+
+
+def place_among(scores: np.ndarray, column: int) -> int | None:
+    """How many classes come before this one, or None if it has no score. Ties go to the first."""
+    own = scores[column]
+    if not np.isfinite(own):
+        return None
+    return int((scores[:column] >= own).sum() + (scores[column:] > own).sum())
+
+
+def accuracies(places: Iterable[tuple[str, int | None]]) -> dict[str, Any]:
+    """From each sample's class, and that class's place among the predictions."""
+    counts: Counter[str] = Counter()
+    firsts: Counter[str] = Counter()
+    in_top5 = 0
+    for name, place in places:
+        counts[name] += 1
+        firsts[name] += place == 0
+        in_top5 += place is not None and place < 5
+    per_class = {name: firsts[name] / counts[name] for name in sorted(counts)}
+    return {
+        "top1": firsts.total() / counts.total(),
+        "top5": in_top5 / counts.total(),
+        "mean_per_class": statistics.fmean(per_class.values()),
+        "per_class": per_class,
+    }
+
+
+def _place_of_label(line: Mapping[str, Any]) -> int | None:
+    label, logits = line["label"], line["logits"]
+    if not isinstance(logits, list) or not all(isinstance(x, int | float | None) for x in logits):
+        raise DataError(f"the logits of {line['address']} are not one number for each class.")
+    if not isinstance(label, int) or not 0 <= label < len(logits):
+        raise DataError(
+            f"{line['address']} has the label {label!r}, but there are logits for 0 to "
+            f"{len(logits) - 1}. Use data with the classes that the model was trained on."
+        )
+    return place_among(np.array(logits, float), label)

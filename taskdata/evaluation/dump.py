@@ -1,0 +1,150 @@
+"""Takes one rank's results, batch by batch, to a file of its own."""
+
+from __future__ import annotations
+
+import array
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from taskdata.errors import PluginError, blame
+from taskdata.evaluation.files import json_line, rank_file, writing_in
+from taskdata.evaluation.rank_files import write_rank_file
+from taskdata.evaluation.values import feature_rows, plain_value, rows_of
+from taskdata.loading.dataset import Dataset
+from taskdata.loading.feed import Batch
+from taskdata.loading.inspection import evaluation_plan
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+
+_OWN_KEYS = ("subtask", "id", "address")
+
+
+class ResultDump:
+    """Use it in a `with` block around one loop over `batches`. The file appears when that ends.
+
+    `about` is any JSON that says what is being scored. All ranks must give the same, and it goes
+    into `metrics.json`.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        batches: GroupedEpochBatchIterator,
+        about: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._batches, self._about = batches, plain_value(about or {})
+        self._plan = plan = evaluation_plan(batches)
+        self._places = {name: place for place, name in enumerate(plan.datasets)}
+        self._widths: dict[str, int] = {}
+        self._index = array.array("q")  # Each sample's sub-task, id, offset and size.
+        self._path = rank_file(Path(folder).expanduser(), plan.rank)
+        with writing_in(self._path.parent.parent):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.unlink(missing_ok=True)
+            self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+
+    def __enter__(self) -> ResultDump:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        try:
+            if kind is None:
+                with writing_in(self._path.parent):
+                    write_rank_file(self._path, self._header(), self._in_order())
+        finally:
+            with suppress(OSError):  # On a full disk, closing tries the failed write again.
+                self._spool.close()
+
+    def add(self, batch: Batch, results: Mapping[str, Any]) -> None:
+        """Each value has an entry for each sample. `label` is the data's, unless it is given."""
+        if batch["filler"]:
+            return
+        subtask, ids = batch["subtask"], batch["id"].tolist()
+        if not isinstance(results, Mapping):
+            raise PluginError(f"A batch's results are a dict, not a {type(results).__name__}.")
+        for key in filter(results.__contains__, _OWN_KEYS):
+            raise PluginError(f'The key "{key}" of results is the dump\'s own. Rename yours.')
+        columns = {"id": ids, "address": self._batches.addresses(batch)}
+        if (labels := labels_in(batch, self._plan.datasets[subtask])) is not None:
+            columns["label"] = labels
+        for key in (key for key in results if key != "features"):
+            with blame(f'The result "{key}"'):
+                columns[key] = rows_of(results[key], len(ids))
+        features = self._features(subtask, results.get("features"), len(ids))
+        with writing_in(self._path.parent):
+            offset = self._spool.tell()
+            for row, index in enumerate(ids):
+                line = {"subtask": subtask, **{key: own[row] for key, own in columns.items()}}
+                size = self._spool.write(json_line(line) + features[row].tobytes())
+                self._index.extend((self._places[subtask], index, offset, size))
+                offset += size
+
+    def _features(self, subtask: str, given: Any, count: int) -> np.ndarray:
+        with blame(f'The features of "{subtask}"'):
+            rows = np.empty((count, 0)) if given is None else feature_rows(given, count)
+            if (width := self._widths.setdefault(subtask, rows.shape[1])) != rows.shape[1]:
+                raise PluginError(
+                    f"one batch has {width} for each sample, and another {rows.shape[1]}. "
+                    "Give all the same number."
+                )
+        return rows
+
+    def _header(self) -> dict[str, Any]:
+        plan = self._plan
+        subtasks = [
+            {
+                "name": name,
+                "planned": plan.sample_counts[name],
+                "fingerprint": plan.fingerprints[name],
+                "classes": _classes_of(dataset),
+            }
+            for name, dataset in plan.datasets.items()
+        ]
+        return {
+            "rank": plan.rank,
+            "world_size": plan.world_size,
+            "about": self._about,
+            "subtasks": subtasks,
+            "widths": self._widths,
+            "skipped": [own for own in self._batches.skipped if self._is_in_the_split(own)],
+        }
+
+    def _is_in_the_split(self, skipped: Mapping[str, Any]) -> bool:
+        """A run counts the broken samples of training and validation together."""
+        dataset, index = self._plan.datasets.get(skipped["subtask"]), skipped["id"]
+        if dataset is None:
+            return False
+        if not (index < len(dataset) if dataset.ids is None else index in dataset.ids):
+            return False
+        sample = {"subtask": skipped["subtask"], "id": np.array([index])}
+        return self._batches.addresses(sample) == [skipped["address"]]
+
+    def _in_order(self) -> Iterator[bytes]:
+        """Batches come by size, not by id. Only the index is sorted in memory."""
+        index = np.array(self._index, np.int64).reshape(-1, 4)
+        self._spool.flush()
+        for _, _, offset, size in index[np.lexsort((index[:, 1], index[:, 0]))]:
+            yield os.pread(self._spool.fileno(), size, offset)
+
+
+def labels_in(batch: Batch, dataset: Dataset) -> list[Any] | None:
+    """The dataset's own, as a batch's `target` may be BERT's. Or else a `target` of classes."""
+    if callable(labels := getattr(dataset, "labels", None)):
+        return plain_value(labels(np.array(batch["id"].tolist())))
+    target = batch.get("target")
+    if isinstance(target, torch.Tensor):
+        is_whole = not target.is_floating_point() and not target.is_complex()
+        return target.long().tolist() if is_whole and target.ndim == 1 else None
+    is_names = isinstance(target, list) and all(isinstance(name, str) for name in target)
+    return target if is_names else None
+
+
+def _classes_of(dataset: Dataset) -> list[str]:
+    classes = getattr(getattr(dataset, "samples", dataset), "classes", None)
+    return list(map(str, classes)) if isinstance(classes, (list, tuple, np.ndarray)) else []

@@ -1,0 +1,120 @@
+"""Merges the ranks' files in the data's order, holding a chunk of each at a time."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import PluginError, StateError
+from taskdata.evaluation import files
+from taskdata.evaluation.rank_files import RankFile, Record
+from taskdata.evaluation.results import read_contents
+
+_SHARED = ("world_size", "about", "subtasks")
+
+
+def merge_results(folder: str | os.PathLike[str]) -> None:
+    """Write `results.jsonl` and the features' arrays. One process calls this, after all dumps."""
+    folder = Path(folder).expanduser()
+    ranks = _open_ranks(folder)
+    header, checksum = ranks[0].header, keys.digest(*(rank.checksum for rank in ranks))
+    earlier: dict[str, Any] = {"subtasks": {}}
+    with suppress(StateError):
+        earlier = read_contents(folder)
+    with files.writing_in(folder):
+        with ExitStack() as drafts:
+            lines = drafts.enter_context(files.drafted(folder / files.RESULTS))
+            subtasks = {}
+            groups = itertools.groupby(heapq.merge(*ranks), key=lambda record: record.subtask)
+            for place, records in groups:
+                name = header["subtasks"][place]["name"]
+                width, array = _width(name, ranks), None
+                if width:
+                    array = drafts.enter_context(files.drafted(files.features_file(folder, name)))
+                subtasks[name] = _copy(name, records, lines, array, width)
+            for planned in header["subtasks"]:
+                _complete(subtasks, planned, ranks, folder)
+            # Only renames are left. Without the contents, no reader can mix old files with new.
+            (folder / files.CONTENTS).unlink(missing_ok=True)
+            if earlier.get("checksum") != checksum:
+                (folder / files.METRICS).unlink(missing_ok=True)
+            for name in earlier["subtasks"]:
+                files.features_file(folder, name).unlink(missing_ok=True)
+        contents = {"about": header["about"], "checksum": checksum, "subtasks": subtasks}
+        files.write_json(folder / files.CONTENTS, {"version": files.FORMAT_VERSION, **contents})
+
+
+def _open_ranks(folder: Path) -> list[RankFile]:
+    """Rank 0 says how many there are, so the files of an earlier, larger launch are never read."""
+    first = RankFile(files.rank_file(folder, 0))
+    others = (files.rank_file(folder, rank) for rank in range(1, first.header["world_size"]))
+    ranks = [first, *map(RankFile, others)]
+    for number, rank in enumerate(ranks):
+        differing = [key for key in _SHARED if rank.header[key] != first.header[key]]
+        if differing or rank.header["rank"] != number:
+            raise StateError(
+                f'{rank.path} is left from another evaluation: its "{[*differing, "rank"][0]}" '
+                f"does not go with {first.path.name}. Dump the results again, on every rank."
+            )
+    return ranks
+
+
+def _width(subtask: str, ranks: Sequence[RankFile]) -> int:
+    widths = {rank.header["widths"].get(subtask) for rank in ranks} - {None}
+    if len(widths) > 1:
+        raise PluginError(
+            f'The features of "{subtask}": one rank has {min(widths)} for each sample, and '
+            f"another {max(widths)}. Give all the same number."
+        )
+    return widths.pop()
+
+
+def _copy(
+    subtask: str, records: Iterator[Record], lines: BinaryIO, array: BinaryIO | None, width: int
+) -> dict[str, Any]:
+    def start_array(rows: int) -> None:
+        # NumPy leaves room in a header for the number of rows to grow.
+        if array is not None:
+            array.seek(0)
+            shape = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+            np.lib.format.write_array_header_1_0(array, shape)
+
+    start, count, last = lines.tell(), 0, None
+    start_array(0)
+    for record in records:
+        if record.id == last:
+            raise StateError(
+                f'Sample {last} of "{subtask}" was dumped twice. Add each batch once, from one '
+                "loop over the batches."
+            )
+        count, last = count + 1, record.id
+        lines.write(record.line)
+        if array is not None:
+            array.write(record.features)
+    start_array(count)
+    return {"samples": count, "bytes": [start, lines.tell()], "feature_width": width}
+
+
+def _complete(
+    subtasks: dict[str, Any], planned: Mapping[str, Any], ranks: Sequence[RankFile], folder: Path
+) -> None:
+    """Adds what the plan says of a sub-task, and refuses one that lacks samples."""
+    name = planned["name"]
+    skipped = {
+        own["id"]: own for rank in ranks for own in rank.header["skipped"] if own["subtask"] == name
+    }
+    found = subtasks[name]["samples"] if name in subtasks else 0
+    if not found or found + len(skipped) < planned["planned"]:
+        raise StateError(
+            f"The files in {folder / 'ranks'} hold {found:,} of the {planned['planned']:,} samples "
+            f'of "{name}". Add every batch to the dump, on every rank.'
+        )
+    subtasks[name].update(classes=planned["classes"], skipped=[skipped[n] for n in sorted(skipped)])

@@ -1,0 +1,144 @@
+"""Classifiers that are fitted on one split's frozen features, and scored on another's."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from taskdata.config.schema import ComponentConfig, setting
+from taskdata.errors import DataError, import_extra
+from taskdata.evaluation.accuracy import accuracies, class_of, place_among
+from taskdata.evaluation.evaluators import Evaluator
+from taskdata.evaluation.results import Results
+from taskdata.registry import register_evaluator
+
+logger = logging.getLogger(__name__)
+
+_NUMBERS_AT_ONCE = 1 << 23
+
+
+@dataclass
+class ProbeConfig(ComponentConfig):
+    fit_split: str = setting("train", "The split that it is fitted on.")
+
+
+class Probe(Evaluator):
+    needs = ("label", "features")
+
+    def evaluate(self, results: Results) -> dict[str, Any]:
+        fit = results.fit
+        assert fit is not None
+        classes, codes = np.unique([class_of(line, fit) for line in fit], return_inverse=True)
+        if len(classes) < 2:
+            raise DataError(
+                f'all of "{self.fit_split}" has the class "{classes[0]}". A probe needs two.'
+            )
+        known, asked = _finite_features(fit), _finite_features(results)
+        if known.shape[1] != asked.shape[1]:
+            raise DataError(
+                f'there are {asked.shape[1]} features, but "{self.fit_split}" has '
+                f"{known.shape[1]}. Dump both splits with one model."
+            )
+        columns = {name: column for column, name in enumerate(classes.tolist())}
+        names = [class_of(line, results) for line in results]
+        if unseen := sorted(set(names) - columns.keys()):
+            logger.warning(
+                '%s: "%s" lacks %d of the classes, such as "%s". Their samples count as wrong',
+                *(results.subtask, self.fit_split, len(unseen), unseen[0]),
+            )
+        rows = itertools.chain.from_iterable(self.scores(known, codes, asked))
+        figures = accuracies(
+            (name, place_among(scores, columns[name]) if name in columns else None)
+            for name, scores in zip(names, rows, strict=True)
+        )
+        return {**figures, "fit_samples": len(fit)}
+
+    @abstractmethod
+    def scores(
+        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """For each lot of the rows of `asked`, a score for each class. `codes` label `known`."""
+
+
+@dataclass
+class KnnConfig(ProbeConfig):
+    k: int = setting(20, "The neighbours that vote.", at_least=1)
+    temperature: float = setting(0.07, "A vote weighs exp(cosine / temperature).", above=0)
+
+
+@register_evaluator("knn", dataclass=KnnConfig)
+class KnnEvaluator(Probe):
+    """A weighted vote of the nearest samples, by cosine."""
+
+    def scores(
+        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        known, k, classes = _unit_rows(known), min(self.cfg.k, len(known)), codes.max() + 1
+        for lot in _in_lots(asked, len(known)):
+            cosines = _unit_rows(lot) @ known.T
+            nearest = np.argpartition(cosines, -k, axis=1)[:, -k:]
+            near = np.take_along_axis(cosines, nearest, axis=1).astype(np.float64)
+            weights = np.exp((near - near.max(axis=1, keepdims=True)) / self.cfg.temperature)
+            votes = np.zeros((len(lot), classes))
+            np.add.at(votes, (np.arange(len(lot))[:, None], codes[nearest]), weights)
+            yield np.where(votes > 0, votes, -np.inf)  # A class with no vote is in no top 5.
+
+
+@dataclass
+class LinearProbeConfig(ProbeConfig):
+    c: float = setting(1.0, "The inverse of the L2 penalty's strength: scikit-learn's C.", above=0)
+    max_iter: int = setting(1000, "The most steps of L-BFGS.", at_least=1)
+
+
+@register_evaluator("linear_probe", dataclass=LinearProbeConfig)
+class LinearProbeEvaluator(Probe):
+    """Logistic regression on standardised features. Needs the probe extra."""
+
+    def __init__(self, cfg: LinearProbeConfig) -> None:
+        super().__init__(cfg)
+        import_extra("sklearn", "probe", "linear_probe", "scikit-learn")  # Before any work is done.
+
+    def scores(
+        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        regression = LogisticRegression(C=self.cfg.c, max_iter=self.cfg.max_iter)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            probe = make_pipeline(StandardScaler(), regression).fit(known.astype(np.float64), codes)
+        if regression.n_iter_.max() >= self.cfg.max_iter:
+            logger.warning("The probe has not converged. Raise evaluator.max_iter, or lower its c")
+        for lot in _in_lots(asked, max(asked.shape[1], len(regression.classes_))):
+            scores = probe.decision_function(lot.astype(np.float64))
+            yield np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+
+
+def _finite_features(results: Results) -> np.ndarray:
+    features = results.features
+    if len(faulty := np.flatnonzero(~np.isfinite(features.sum(axis=1, dtype=np.float64)))):
+        line = next(itertools.islice(results, faulty[0], None))
+        raise DataError(
+            f"{len(faulty):,} samples have features that are not finite, such as "
+            f"{line['address']}. Check those samples, or use an earlier checkpoint."
+        )
+    return features
+
+
+def _in_lots(rows: np.ndarray, numbers_for_each: int) -> Iterator[np.ndarray]:
+    step = max(_NUMBERS_AT_ONCE // numbers_for_each, 1)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -1,0 +1,202 @@
+"""From a run's folder to `metrics.json`: what `taskdata evaluate` does on each rank."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from omegaconf import DictConfig, OmegaConf
+
+from taskdata import keys
+from taskdata.config.groups import RunConfig
+from taskdata.config.load import read_sources
+from taskdata.config.secrets import public_yaml
+from taskdata.config.sources import leaves, text_of
+from taskdata.config.typed import checked_object, component_node
+from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
+from taskdata.evaluation import files
+from taskdata.evaluation.merge import merge_results
+from taskdata.evaluation.results import read_contents
+from taskdata.evaluation.scoring import build_evaluator, evaluate_results, settings_of
+from taskdata.exporting.inputs import with_kept_dictionary
+from taskdata.loading.inspection import datasets_of
+from taskdata.models.base import Model
+from taskdata.registry import EVALUATORS, stored_names
+from taskdata.tasks.base import Task
+from taskdata.tasks.multimodal import MultimodalPretrainingTask
+from taskdata.tasks.setup import setup_task
+from taskdata.training.failures import shared_failures
+from taskdata.training.launch import open_fit_split, open_split
+from taskdata.training.parallel import ParallelModel, seed_with_device
+from taskdata.training.ranks import Ranks, join_ranks
+from taskdata.training.restore import checkpoint_model, find_checkpoint
+from taskdata.training.saved_run import evaluation_config, merged_evaluator, read_run
+from taskdata.training.validation import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    run_dir: Path
+    split: str
+    out: Path
+    overrides: Sequence[str]
+    subtasks: Sequence[str]
+    untrained: bool
+    features: bool
+
+
+def evaluate_run(request: Request, debug: bool) -> None:
+    node = evaluation_config(read_run(request.run_dir), request.overrides, request.split)
+    cfg: RunConfig = checked_object(node)
+    waits = cfg.distributed_training
+    ranks = join_ranks(cfg.common.cpu, False, waits.distributed_timeout)
+    with shared_failures(ranks, waits.heartbeat_timeout, debug):
+        with ExitStack() as stack:
+            scorer, about = _prepare(request, node, ranks, stack)
+            ranks.on_first(lambda: stack.enter_context(_claimed(request.out)))
+            scorer.score(request.out, about)
+        ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
+    ranks.leave()
+
+
+def rescore(out: Path, overrides: Sequence[str]) -> None:
+    """Merges again where the ranks' files are still there, and needs neither model nor data."""
+    given = read_sources([], overrides)
+    for group in given.keys() - {"evaluator"}:
+        raise ConfigError(f"--rescore runs no model, so {group} has no effect. Set only evaluator.")
+    if not out.is_dir():
+        raise StateError(f"{out} is no folder. Give the --out of an earlier evaluation.")
+    with _claimed(out):
+        if (out / "ranks").is_dir():
+            merge_results(out)
+        saved = read_contents(out)["about"].get("evaluator") or {}
+        with blame(str(out / files.CONTENTS)), stored_names():
+            if any("${" in text_of(value) for _, value in leaves({"evaluator": saved})):
+                raise StateError("its evaluator holds an interpolation, which is never resolved.")
+            if (chosen := merged_evaluator(saved, given.get("evaluator"))) != given.get(
+                "evaluator"
+            ):
+                component_node(EVALUATORS, saved, "evaluator", "loss")
+        node = component_node(EVALUATORS, chosen, "evaluator", "loss")
+        evaluator = build_evaluator(checked_object(node, "evaluator"))
+        if evaluator.fit_split and (out / files.FIT / "ranks").is_dir():
+            merge_results(out / files.FIT)
+        evaluate_results(out, evaluator)
+
+
+def _prepare(
+    request: Request, node: DictConfig, ranks: Ranks, stack: ExitStack
+) -> tuple[Scorer, dict[str, Any]]:
+    cfg: RunConfig = checked_object(node)
+    evaluator = build_evaluator(cfg.evaluator)
+    checkpoint = find_checkpoint(request.run_dir, ranks)
+    given = dict(leaves(read_sources([], request.overrides)))
+    task = setup_task(_with_dictionary(node, checkpoint, given))
+    model = checkpoint_model(checkpoint)
+    if request.untrained:
+        seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
+        model = type(model)(model.cfg)
+    for own in _keep_subtasks(task, request.subtasks):
+        key = own.context.key
+        # Cropping to a batch's shortest would make a sample's features depend on its neighbours.
+        is_whole = request.features or tuple(evaluator.needs) != ("loss",)
+        if is_whole and hasattr(own.cfg, "enable_padding") and f"{key}.enable_padding" not in given:
+            own.cfg = replace(own.cfg, enable_padding=True)
+
+    try:
+        batches = stack.enter_context(open_split(task, request.split, ranks, evaluation=True))
+    except FileNotFoundError as error:  # A plugin's may be Python's own.
+        raise DataError(f"--split {request.split}: {summarise(error)}") from error
+    _keep_subtasks(task, list(datasets_of(batches)))
+    fit_batches = open_fit_split(task, evaluator, ranks, stack)
+    if evaluator.fit_split == request.split:
+        logger.warning('The evaluator is scored on "%s", which it is fitted on', request.split)
+    _refuse_other_inputs(model, task)
+    logger.info(
+        'Evaluating %s on "%s", on %d x %s',
+        "the untrained model" if request.untrained else checkpoint,
+        *(request.split, ranks.world_size, ranks.device.type),
+    )
+    # With no gradients to share, each rank runs a whole model by itself.
+    parallel = ParallelModel(model, Ranks(0, 1, ranks.device), False, cfg.common.bf16)
+    scorer = Scorer(task, parallel, evaluator, ranks, cfg.common.seed, batches, fit_batches)
+    scorer.wants_features = request.features
+    scorer.shows_progress = not cfg.common.no_progress_bar
+    about = {
+        "checkpoint": str(checkpoint.resolve()),
+        "update": model.num_updates,
+        "untrained": request.untrained,
+        "split": request.split,
+        "seed": cfg.common.seed,
+        "task_fingerprint": keys.digest(public_yaml(node.task)),
+        "evaluator": settings_of(evaluator),
+    }
+    return scorer, json.loads(json.dumps(about, default=str))
+
+
+def _with_dictionary(node: DictConfig, checkpoint: Path, given: Iterable[str]) -> DictConfig:
+    kept = with_kept_dictionary(node, checkpoint)
+    for key in given:
+        if OmegaConf.select(kept, key) != OmegaConf.select(node, key):
+            raise ConfigError(f"{key} cannot be set here: text gets the run's own dictionary.")
+    return kept
+
+
+def _keep_subtasks(task: Task, names: Sequence[str]) -> list[Task]:
+    """Turns off all others, if any is named."""
+    subtasks = task.subtasks if isinstance(task, MultimodalPretrainingTask) else {task.name: task}
+    for name in (name for name in names if name not in subtasks):
+        raise ConfigError(
+            f'--subtask: no sub-task that is on is "{name}". {suggest(name, subtasks)}'
+        )
+    for name in set(subtasks) - set(names or subtasks):
+        del subtasks[name]
+    return list(subtasks.values())
+
+
+def _refuse_other_inputs(model: Model, task: Task) -> None:
+    encoders = getattr(model.cfg, "modalities", None)
+    for mode, settings in task.encoder_settings().items():
+        known = getattr(model.cfg, "supported_modalities", None)
+        if known and mode not in known:
+            raise ConfigError(f'The model has no mode "{mode}". It takes {", ".join(known)}.')
+        cfg = encoders[mode] if encoders else model.cfg
+        for key, needed in settings.items():
+            if (own := getattr(cfg, key, None)) is None:
+                continue
+            if own < needed if key.startswith("max_") else own != needed:
+                advice = _ADVICE.get(key, "Leave the key that decides it as the run has it.")
+                raise ConfigError(
+                    f"The {mode} data needs {key} {needed}, but the model has {own}. {advice}"
+                )
+
+
+_ADVICE = {
+    **dict.fromkeys(
+        ("vocab_size", "dictionary_fingerprint", "pad_index"),
+        "Give raw text, or text that is binarised with the run's dictionary.",
+    ),
+    "max_source_positions": "Keep tokens_per_sample within it, with shorten_method=truncate.",
+}
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    with files.writing_in(out):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(out / ".evaluating").acquire(timeout=1)
+        except Timeout:
+            raise ConfigError(
+                f"Another evaluation writes to {out}. Choose another --out."
+            ) from None
+    with lock:
+        yield

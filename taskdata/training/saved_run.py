@@ -1,0 +1,104 @@
+"""A run's config and dictionary, for scoring its model on the same data or on other data."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig
+
+from taskdata.config.load import config_from, read_sources
+from taskdata.config.secrets import FROM_ENVIRONMENT
+from taskdata.config.sources import Tree, leaves, merge, read_file, text_of
+from taskdata.errors import HIDDEN, ConfigError, StateError, blame
+from taskdata.registry import stored_names
+from taskdata.training.checkpoints import MANIFEST
+from taskdata.training.run_folder import CONFIG_FILE
+
+logger = logging.getLogger(__name__)
+
+_FOR_TRAINING = ("model", "optimization", "optimizer", "lr_scheduler", "checkpoint")
+#: Keys that say how the run's data is laid out, or which of it to take, with their defaults.
+_OF_THE_DATA = {
+    **dict.fromkeys(("manifest", "root", "column", "label_column", "text_column", "exclude")),
+    **dict.fromkeys(("train_subset", "valid_subset")),
+    "valid_fraction": "0.0",
+    "min_sample_size": "1",
+}
+
+
+def read_run(run_dir: Path) -> Tree:
+    """The config of a run, or of the run that a checkpoint is in."""
+    if not run_dir.is_dir():
+        found = "is a file" if run_dir.exists() else "does not exist"
+        raise StateError(f"{run_dir} {found}. Give a run's folder, or a checkpoint in one.")
+    folder = run_dir.resolve().parent if (run_dir / MANIFEST).exists() else run_dir
+    if not (folder / CONFIG_FILE).exists():
+        raise StateError(f"{folder} has no {CONFIG_FILE}. Give the checkpoint.save_dir of a run.")
+    saved = read_file(folder / CONFIG_FILE)
+    with blame(str(folder / CONFIG_FILE)), stored_names():
+        for key, value in leaves(saved):
+            # A run saves every value resolved, but for a secret that is one variable.
+            if "${" in text_of(value) and not FROM_ENVIRONMENT.fullmatch(text_of(value)):
+                raise StateError(f"{key} holds an interpolation. Write its value there.")
+        config_from(saved)
+    return saved
+
+
+def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> DictConfig:
+    given = read_sources([], overrides)
+    for group in filter(given.__contains__, _FOR_TRAINING):
+        raise ConfigError(
+            f"{group} cannot be set here: it is the run's. Set keys of task, dataset, evaluator, "
+            "common or storage."
+        )
+    saved = merge(saved)
+    saved["evaluator"] = merged_evaluator(saved.get("evaluator"), given.pop("evaluator", None))
+    is_held_out = split == text_of(saved.get("dataset", {}).get("valid_subset"))
+    for path, old, new in _groups("task", saved.get("task"), given.get("task")):
+        _fit_to_other_data(path, old, new, is_held_out)
+    again = dict(leaves(given))
+    for key, value in leaves(saved):
+        if key.endswith(".transform") and value is not None and key not in again:
+            raise ConfigError(
+                f"The run has {key}={text_of(value)}, and no code is run on a saved file's word. "
+                f"Give that again to use it, or {key}=null to evaluate without."
+            )
+    tree = merge(saved, given)
+    for key in (key for key, value in leaves(tree) if HIDDEN in text_of(value)):
+        logger.warning("%s holds a secret, which the run did not save. Give it again", key)
+    return config_from(tree)
+
+
+def merged_evaluator(saved: Any, given: Any) -> Any:
+    """Another evaluator takes none of the saved one's keys."""
+    if given is None or not isinstance(saved, dict):
+        return given or saved
+    name = given.get("_name") if isinstance(given, dict) else given
+    if name is not None and text_of(name) != text_of(saved.get("_name")):
+        return given
+    return merge({"evaluator": saved}, {"evaluator": given})["evaluator"]
+
+
+def _groups(path: str, old: Any, new: Any) -> Iterator[tuple[str, Tree, Tree]]:
+    """Each group that both the run's config and the overrides have."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        yield path, old, new
+        for name in new:
+            yield from _groups(f"{path}.{name}", old.get(name), new[name])
+
+
+def _fit_to_other_data(path: str, old: Tree, new: Tree, is_held_out: bool) -> None:
+    if "data" in new and text_of(new["data"]) != text_of(old.get("data")):
+        for key in sorted(_OF_THE_DATA.keys() & old.keys() - new.keys()):
+            is_set = old[key] is not None and text_of(old[key]) != _OF_THE_DATA[key]
+            if is_set and not (key == "valid_fraction" and is_held_out):
+                value = text_of(old.pop(key))
+                logger.warning("%s.%s=%s was for the run's data, and is left out", path, key, value)
+    if new.get("label_column") is not None and "sample_break_mode" in old:
+        # Each row is now a sample, and the model has no position for one that is longer.
+        old["sample_break_mode"] = "eos"
+        if text_of(old.get("shorten_method")) == "none":
+            old["shorten_method"] = "truncate"
