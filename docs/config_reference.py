@@ -44,7 +44,7 @@ def sections():
     for name in built_in(TASKS):
         keys = describe(component_node(TASKS, {}, "task", name), "task")
         if name in TASK_NOTES:
-            keys = (key for key in keys if key.key.count(".") == 1)
+            keys = (key for key in keys if key.key.count(".") == 1 or "task.mix." in key.key)
         yield table(f"Task {name}", keys, TASK_NOTES.get(name))
     for registry in (SAMPLERS, COLLATORS, EVALUATORS):
         path = "evaluator" if registry is EVALUATORS else f"task.{registry.kind}"

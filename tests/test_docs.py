@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import taskdata
+from taskdata.cli.main import main
 from tests.support.commands import ROOT, Job
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -52,6 +53,19 @@ def test_training_commands_run(page, users_folder, train):
         names = {}
         exec(blocks(page, "python")[0], names)
         assert names["features"].shape == (2, 49, 96)
+
+
+@pytest.mark.slow
+def test_the_mix_page_runs(users_folder, tmp_path, train):
+    (tmp_path / "run.yaml").write_text(blocks("docs/mix.md", "yaml")[0])
+    lines = "".join(blocks("docs/mix.md", "console")).replace("\\\n", " ").splitlines()
+    assert len(lines) > 3
+    for number, line in enumerate(lines, 1):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "taskdata":
+            assert main(arguments) == 0
+        else:
+            train(*arguments, f"optimization.max_update={number}", "task.batch_size=2").succeeded()
 
 
 def test_the_loaders_page_runs(users_folder, corpus, tmp_path, capsys):

@@ -12,6 +12,8 @@ from taskdata.training.starts import Start
 
 STRIP_WIDTH = 72
 BARS, PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_OF_THE_EPOCH = "samples", "size", "batches", "updates", "share", "fillers", "padding"
+_TITLES = "sub-task", "usable", "filtered", *_OF_THE_EPOCH
 
 
 def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
@@ -21,8 +23,7 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
         f"{_count(found.batches_per_update, 'batch')}, on {_count(found.world_size, 'rank')}."
     )
     yield ""
-    titles = "sub-task", "samples", "size", "filtered", "batches", "updates", "share", "fillers"
-    yield from _table([(*titles, "padding"), *(_row(name, own) for name, own in subtasks.items())])
+    yield from _table([_TITLES, *(_row(name, own) for name, own in subtasks.items())])
     letters, order = _letters(subtasks), found.order[:STRIP_WIDTH]
     key = ", ".join(f"{letter} = {name}" for name, letter in letters.items())
     yield from ("", f"Updates 1 to {len(order)} ({key}):", "".join(map(letters.__getitem__, order)))
@@ -78,8 +79,9 @@ def _row(name: str, own: SubtaskForecast) -> tuple[str, ...]:
     padding = "-" if own.padding is None else f"{own.padding:.1%}"
     if own.cropped is not None:
         padding = f"{own.cropped:.1%} cropped"
-    counts = (f"{count:,}" for count in (own.filtered, own.batches, own.updates))
-    return name, f"{own.samples:,}", size, *counts, f"{own.share:.1%}", f"{own.fillers:,}", padding
+    counts = (own.usable, own.filtered, own.samples, own.batches, own.updates, own.fillers)
+    *samples, batches, updates, fillers = (f"{count:,}" for count in counts)
+    return name, *samples, size, batches, updates, f"{own.share:.1%}", fillers, padding
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
