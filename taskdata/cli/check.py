@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KIND",
         action="append",
         choices=_KINDS[2:],
-        help=f"only count this fault: {', '.join(_KINDS[2:])}",
+        help=f"do not take this for a fault: {', '.join(_KINDS[2:])}",
     )
     add_workers_flag(parser)
     add("--json", action="store_true", help="print every finding, as JSON")

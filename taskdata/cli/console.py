@@ -30,9 +30,11 @@ def out_path(given: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(given)))
 
 
-def setting_argument(key: str, value: str) -> str:
+def setting_argument(key: str, value: str | int | None) -> str:
     """KEY=VALUE to paste into a shell. Neither it nor the config finds any code in the value."""
-    if not re.fullmatch(r"/[\w/.{}-]*", value):
+    if not isinstance(value, str):
+        value = json.dumps(value)
+    elif not re.fullmatch(r"/[\w/.{}-]*", value):
         value = json.dumps(re.sub(r"(\\*)\$\{", r"\1\1\\${", value), ensure_ascii=False)
     return shlex.quote(f"{key}={value}")
 

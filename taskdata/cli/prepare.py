@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from taskdata.cli.console import add_debug_flag, out_path, setting_argument
+from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.config.groups import StorageConfig
 from taskdata.config.load import read_sources
@@ -22,17 +24,27 @@ _KINDS = {
     "image": "Write train.jsonl and valid.jsonl, with sub-folders as labels.",
     "text": "Write dict.txt, and each split's .bin and .idx, as fairseq-preprocess does.",
 }
+_USAGE = """%(prog)s DATA --out DIR [options] [storage.KEY=VALUE ...]
+       %(prog)s (--task NAME | --config FILE) --out DIR [options] [KEY=VALUE ...]"""
+_VOCABULARY = ("dictionary", "tokenizer", "max_words")
 _LEFT_OUT_SHOWN = 10
+_SINGULAR = {"classes": "class"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(required=True, dest="kind", metavar="KIND")
     for kind, summary in _KINDS.items():
-        own = kinds.add_parser(kind, help=summary, description=summary, allow_abbrev=False)
+        own = kinds.add_parser(
+            kind,
+            help=summary,
+            usage=_USAGE,
+            description=f"{summary} DATA is a {'file or ' * (kind == 'text')}folder, with or "
+            f"without splits. Of a run, it takes the first {kind} sub-task.",
+            allow_abbrev=False,
+        )
         own.set_defaults(parser=own)
         add, is_text = own.add_argument, kind == "text"
-        add("data", metavar="DATA", help=f"a {'file or ' * is_text}folder, with or without splits")
-        add("overrides", nargs="*", metavar="storage.KEY=VALUE", help="how to reach remote data")
+        add_run_arguments(own)
         add("--out", metavar="DIR", required=True, help="the folder to write to")
         if is_text:
             _add_text_arguments(own)
@@ -61,65 +73,104 @@ def _add_text_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     out = out_path(arguments.out)
+    is_run = arguments.task or arguments.config or arguments.fairseq_config
+    is_run = is_run or any(word.startswith("task._name=") for word in arguments.overrides)
+    key, cfg = _from_run(arguments) if is_run else _from_path(arguments)
     prepare = _prepare_text if arguments.kind == "text" else _prepare_manifests
-    result = {"out": str(out), **prepare(arguments, _storage(arguments.overrides), out)}
-    result["keys"] = {key: hide_secrets(value) for key, value in result["keys"].items()}
-    print(json.dumps(result, indent=2) if arguments.json else _describe(result, arguments.kind))
+    result = {"out": str(out), "key": key, **prepare(arguments, cfg, out)}
+    result["keys"] = {name: hide_secrets(value) for name, value in result["keys"].items()}
+    result["keys"].update(_spent_keys(cfg, arguments.kind))
+    print(json.dumps(result, indent=2) if arguments.json else _describe(result))
 
 
-def _storage(overrides: list[str]) -> StorageConfig:
-    for override in overrides:
+def _config_class(kind: str) -> Any:
+    from taskdata.modalities.audio.dataset import AudioConfig
+    from taskdata.modalities.image.dataset import ImageConfig
+    from taskdata.modalities.text.corpus import TextCorpusConfig
+
+    return {"audio": AudioConfig, "image": ImageConfig, "text": TextCorpusConfig}[kind]
+
+
+def _from_path(arguments: argparse.Namespace) -> tuple[str, Any]:
+    if not arguments.overrides:
+        raise ConfigError("Give the path of the data, or a run's --task or --config.")
+    data, *overrides = arguments.overrides
+    for override in (data, *overrides) if data.startswith("task.") and "=" in data else overrides:
         if not override.startswith("storage."):
-            key = override.partition("=")[0]
-            raise ConfigError(f'"{key}" is not a key of storage, the only group that applies here.')
+            raise ConfigError(
+                f'"{override.partition("=")[0]}" is not a key of storage, the only group that '
+                "applies without --task or --config."
+            )
     given = read_sources([], overrides).get("storage", {})
-    return checked_object(typed_node(StorageConfig, given, "storage"), "storage")
+    storage = checked_object(typed_node(StorageConfig, given, "storage"), "storage")
+    return f"task.{arguments.kind}", _config_class(arguments.kind)(data=data, storage=storage)
 
 
-def _prepare_manifests(
-    arguments: argparse.Namespace, storage: StorageConfig, out: Path
-) -> dict[str, Any]:
-    from taskdata.modalities.splits import CorpusConfig
+def _from_run(arguments: argparse.Namespace) -> tuple[str, Any]:
+    """The key and config of the run's first sub-task of this kind."""
+    from taskdata.tasks.setup import setup_task
+
+    task, kind = setup_task(read_config(arguments)), arguments.kind
+    for own in getattr(task, "subtasks", {"": task}).values():
+        if isinstance(own.cfg, _config_class(kind)):
+            if getattr(own.cfg, "manifest", None):
+                raise ConfigError(
+                    f"{own.context.key} has a manifest already. Train on it as it is."
+                )
+            return own.context.key, own.context.own_split(own.cfg, "train")[0]
+    raise ConfigError(f"This run has no {kind} sub-task. Give the path of the data instead.")
+
+
+def _prepare_manifests(arguments: argparse.Namespace, cfg: Any, out: Path) -> dict[str, Any]:
     from taskdata.preparing.manifests import prepare_audio, prepare_images
 
-    if (fraction := arguments.valid_fraction) is not None and not 0 <= fraction < 1:
+    if (fraction := arguments.valid_fraction) is None:
+        fraction = cfg.valid_fraction or None
+    elif not 0 <= fraction < 1:
         raise ConfigError(f"--valid-fraction is {fraction}. Give a share from 0 to below 1.")
     prepare = prepare_audio if arguments.kind == "audio" else prepare_images
-    return prepare(
-        CorpusConfig(data=arguments.data, storage=storage), fraction, out, arguments.force
-    )
+    return prepare(cfg, fraction, out, arguments.force)
 
 
-def _prepare_text(
-    arguments: argparse.Namespace, storage: StorageConfig, out: Path
-) -> dict[str, Any]:
-    from taskdata.modalities.text.corpus import TextCorpusConfig
+def _prepare_text(arguments: argparse.Namespace, cfg: Any, out: Path) -> dict[str, Any]:
     from taskdata.preparing.text import prepare_text
 
     check_values(arguments.max_words, "--max-words", {"at_least": 1})
-    cfg = TextCorpusConfig(
-        data=arguments.data,
-        storage=storage,
-        text_column=arguments.text_column,
-        tokenizer=arguments.tokenizer,
-        dictionary=arguments.dictionary,
-        max_words=arguments.max_words,
-        sample_break_mode="complete_doc" if arguments.documents else "none",
+    vocabulary = {key: getattr(arguments, key) for key in _VOCABULARY}
+    cfg = replace(
+        cfg,
+        **vocabulary if any(vocabulary.values()) else {},
+        text_column=arguments.text_column or cfg.text_column,
+        sample_break_mode="complete_doc" if arguments.documents else cfg.sample_break_mode,
     )
     return prepare_text(cfg, arguments.valid, worker_count(arguments), out, arguments.force)
 
 
-def _describe(result: dict[str, Any], kind: str) -> str:
+def _spent_keys(cfg: Any, kind: str) -> dict[str, Any]:
+    """The run's keys that have done their work, and would be wrong for the prepared data."""
+    usual = {"train_subset": "train", "valid_subset": "valid"}
+    spent: dict[str, Any] = {k: v for k, v in usual.items() if getattr(cfg, k) not in (None, v)}
+    if kind == "text":
+        keys = ("text_column", "dictionary", "max_words")
+        return {**spent, **{key: None for key in keys if getattr(cfg, key)}}
+    return {**spent, **({"valid_fraction": 0} if cfg.valid_fraction else {})}
+
+
+def _describe(result: dict[str, Any]) -> str:
     lines = [f"Wrote to {result['out']}:"]
     for split, figures in result["splits"].items():
-        counts = (
-            f"{n:,{'.2f' if key == 'hours' else ''}} {key}" for key, n in figures.items() if n
-        )
+        counts = (_counted(n, unit) for unit, n in figures.items() if n)
         lines.append(f"  {split}: {', '.join(counts)}")
     if left_out := result["left_out"]:
         lines.append(f"Left out {len(left_out):,}:")
         lines += [f"  {file['address']}: {file['why']}" for file in left_out[:_LEFT_OUT_SHOWN]]
         if len(left_out) > _LEFT_OUT_SHOWN:
             lines.append("  ... --json lists them all.")
-    keys = (setting_argument(f"task.{kind}.{key}", value) for key, value in result["keys"].items())
+    keys = (setting_argument(f"{result['key']}.{k}", value) for k, value in result["keys"].items())
     return "\n".join(map(printable, [*lines, f"To train on it: {' '.join(keys)}"]))
+
+
+def _counted(number: float, unit: str) -> str:
+    if unit == "hours":
+        return f"{number:,.2f} hours" if number >= 1 else f"{60 * number:.1f} minutes"
+    return f"1 {_SINGULAR.get(unit, unit.rstrip('s'))}" if number == 1 else f"{number:,} {unit}"

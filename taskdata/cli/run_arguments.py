@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import re
 import sys
 
 from omegaconf import DictConfig
@@ -38,7 +39,7 @@ def take_leftovers(
     takes_settings = hasattr(arguments, "overrides")
     for word in leftovers:
         if word.startswith("-"):
-            flags = [part.strip("[]") for part in parser.format_usage().split() if "--" in part]
+            flags = set(re.findall(r"--[a-z-]+", parser.format_help()))
             advice = " Settings are KEY=VALUE, such as optimization.max_update=100."
             raise ConfigError(
                 f"There is no flag {word}. {suggest(word, flags)}{advice * takes_settings}"

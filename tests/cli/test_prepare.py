@@ -94,6 +94,35 @@ def test_odd_names_are_read_back_or_reported(command, tmp_path, kind, write):
     assert not any(line[:1] in b"=+-@" for line in manifest.read_bytes().splitlines())
 
 
+@pytest.mark.parametrize("kind", TASKS)
+def test_a_runs_config_is_prepared_and_goes_on_with_the_printed_keys(
+    command, corpus, tmp_path, kind
+):
+    data = shutil.copytree(corpus / "text", tmp_path / "text")
+    (data / "valid.txt").rename(data / "dev.txt")
+    run = [
+        f"task.audio.data={corpus / 'audio/train'}",
+        "task.audio.valid_fraction=0.3",
+        f"task.image.data={corpus / 'image'}",
+        "task.image.train_subset=valid",
+        "task.image.valid_subset=train",
+        f"task.text.data={data}",
+        "task.text.valid_subset=dev",
+        "task.text.max_words=9",
+    ]
+    task = "multimodal_pretraining"
+    output = command("prepare", kind, "--task", task, *run, "--out", tmp_path / "out")
+    keys = shlex.split(output.rpartition("To train on it:")[2])
+    assert any(str(tmp_path / "out") in key for key in keys)
+    for split in ("train", "valid"):
+        prepared, raw_data = (
+            [b["net_input"]["source"].shape for b in one_epoch(task, *run, *own, split=split)]
+            for own in (keys, [])
+        )
+        assert prepared == raw_data
+    assert len(make_task(task, *run, *keys).source_dictionary) == 17
+
+
 def test_only_force_overwrites_and_it_leaves_nothing_stale(command, corpus, tmp_path):
     command("prepare", "text", corpus / "text", "--out", tmp_path)
     for name in ("train1.idx", "notes.md"):
@@ -192,6 +221,9 @@ def test_a_tokenizers_ids_are_binarised(command, tmp_path):
         ("text text --text-column a", "has no columns"),
         ("text text --workers 0", "--workers"),
         ("text text task.data=a", "not a key of storage"),
+        ("text", "Give the path of the data"),
+        ("text task.text.data=text", "without --task or --config"),
+        ("text --task audio_pretraining task.data=audio", "no text sub-task"),
         ("text text storage.retrys=1", "storage.retries"),
     ],
 )
