@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -72,6 +73,7 @@ def find_excluded(
 ) -> dict[int, Entry]:
     """The entry of each id that is left out. It warns of those that match nothing."""
     own = {line: entry for line, entry in entries.items() if entry.split in (None, split)}
+    _warn_of_misspelt_split(entries, split, address)
     ids = _ids(dataset)
     data = _digest(dataset) if any(entry.data for entry in own.values()) else None
 
@@ -104,6 +106,18 @@ def find_excluded(
     return excluded
 
 
+def _warn_of_misspelt_split(entries: Mapping[int, Entry], split: str, address: str) -> None:
+    """Such an entry would be taken for another split's, and so never be found to match nothing."""
+    for given in sorted({entry.split for entry in entries.values() if entry.split is not None}):
+        plain, own = unicodedata.normalize("NFKC", given).casefold().strip(" ."), split.casefold()
+        if given != split and (own.startswith(plain) or plain.startswith(own)):
+            line = next(line for line, entry in entries.items() if entry.split == given)
+            logger.warning(
+                '%s:%d: the split %s is not "%s", so its entries leave out nothing there',
+                *(address, line, json.dumps(given), split),
+            )
+
+
 def _ids(dataset: Dataset) -> np.ndarray:
     return np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
 
@@ -131,8 +145,8 @@ def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int
         )
     if heading.get("version") != VERSION:
         raise DataError(
-            f"{address} has version {str(heading.get('version'))[:20]}, and this taskdata reads "
-            f'version {VERSION}. Upgrade it, or write the list anew with "taskdata check".'
+            f"{address} has version {json.dumps(heading.get('version'))[:20]}, and this taskdata "
+            f'reads version {VERSION}. Upgrade it, or write the list anew with "taskdata check".'
         )
     for number, line in lines:
         record = _object(line)
@@ -151,7 +165,14 @@ def _object(line: str) -> dict[str, Any] | None:
         value = json.loads(line)
     except (RecursionError, ValueError):
         return None
-    return value if isinstance(value, dict) else None
+    if not isinstance(value, dict):
+        return None
+    # A list that has been through a data frame has nulls for gaps, and 7.0 for 7.
+    return {
+        key: int(own) if isinstance(own, float) and own.is_integer() else own
+        for key, own in value.items()
+        if own is not None
+    }
 
 
 def _is_entry(record: Mapping[str, Any]) -> bool:

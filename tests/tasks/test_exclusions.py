@@ -95,6 +95,20 @@ def test_entries_hold_for_their_own_split_or_else_for_all(corpus, tmp_path, capl
     assert '1 of 3 entries match nothing in "valid", such as line 4 ("gone.wav")' in caplog.text
 
 
+@pytest.mark.parametrize("split", ["Train", " train ", "train.", "training", ""])
+def test_a_misspelt_split_is_not_passed_over_in_silence(sounds, tmp_path, caplog, split):
+    exclude = write_list(tmp_path, {"split": "valid", "id": 0}, {"split": split, "id": 1})
+    assert ids_of("audio_pretraining", f"task.data={sounds}", exclude) == [0, 1, 2, 3, 4]
+    assert f'list.jsonl:3: the split "{split}" is not "train"' in caplog.text
+    assert '"valid"' not in caplog.text
+
+
+def test_a_list_is_read_after_a_data_frame_has_filled_its_gaps(sounds, tmp_path):
+    gaps = dict.fromkeys(["format", "version", "name", "id", "split"])
+    exclude = write_list(tmp_path, {**gaps, "id": 3.0}, {**gaps, "name": "1.wav"})
+    assert ids_of("audio_pretraining", f"task.data={sounds}", exclude) == [0, 2, 4]
+
+
 @pytest.mark.parametrize("preload", [False, True])
 def test_a_run_starts_despite_excluded_broken_files(sounds, tmp_path, preload):
     (sounds / "0.wav").write_bytes(b"RIFF")
@@ -127,6 +141,8 @@ def test_build_loader_takes_a_list(tmp_path):
         ("", "is not an exclude list"),
         ("1.wav\n", "is not an exclude list"),
         (HEADING.replace("1", "2"), "has version 2"),
+        (HEADING.replace("1", '"1"'), 'has version "1"'),
+        (f'{HEADING}\n{{"id": 1.5}}', ":2: expected an entry"),
         (f"{HEADING}\n\n1.wav", ":3: expected an entry"),
         (f'{HEADING}\n{{"id": "1"}}', ":2: expected an entry"),
         (f'{HEADING}\n{{"name": "a", "copy": [3, 2]}}', ":2: expected an entry"),
