@@ -100,12 +100,17 @@ class Data2VecMultiModel(Model):
         """The error summed over masked positions, and their number."""
         mode, encoder = self._encoder(mode)
         cfg, device = encoder.cfg, source.device
+        # Before any dropout, which takes from the same generator on a CPU but not on a GPU.
+        mask_keys = _mask_keys(len(source)) if precomputed_mask is None else None
         source, features, lengths = _run_frontend(encoder, source, padding_mask)
         width = features.shape[1]
         padding = padding_of(lengths, width, device)
         targets = self.teacher(mode, cfg, source, features, padding)
 
-        masked = _masks(encoder, lengths, width, precomputed_mask)
+        if mask_keys is None:
+            masked = _checked_masks(precomputed_mask, lengths, width)
+        else:
+            masked = encoder.draw_masks(mask_keys, lengths, width)
         clones = len(masked) // len(source)
         padded = padding_from_lengths(np.repeat(lengths, clones), width)
         visible = find_visible(masked | padded, device)
@@ -206,13 +211,24 @@ def _run_frontend(
     return source, encoder.frontend(source), encoder.count_positions(lengths)
 
 
-def _masks(
-    encoder: Encoder, lengths: np.ndarray, width: int, precomputed: ArrayLike | None
+def masks_drawn_for(
+    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
 ) -> np.ndarray:
-    if precomputed is None:
-        # From torch's generator, which the trainer seeds for each batch as it does for dropout.
-        sample_keys = torch.randint(2**62, (len(lengths),), device="cpu").numpy().view(np.uint64)
-        return encoder.draw_masks(sample_keys, lengths, width)
+    """The masks that `forward` would draw now for a batch that brings none."""
+    mask_keys = _mask_keys(len(source))
+    width = _run_frontend(encoder, source[:1], None)[1].shape[1]
+    if padding_mask is None:
+        return encoder.draw_masks(mask_keys, np.full(len(source), width), width)
+    lengths = encoder.count_positions(lengths_of(source, padding_mask))
+    return encoder.draw_masks(mask_keys, lengths, width)
+
+
+def _mask_keys(count: int) -> np.ndarray:
+    """From torch's generator, which the trainer seeds for each batch as it does for dropout."""
+    return torch.randint(2**62, (count,), device="cpu").numpy().view(np.uint64)
+
+
+def _checked_masks(precomputed: Any, lengths: np.ndarray, width: int) -> np.ndarray:
     masked = on_host(precomputed).astype(bool, copy=False)
     if masked.ndim != 2 or masked.shape[1] != width or len(masked) % len(lengths):
         raise DataError(
