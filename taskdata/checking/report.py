@@ -12,11 +12,12 @@ from urllib.parse import quote
 from taskdata.checking import findings
 from taskdata.checking.survey import Survey, survey
 from taskdata.config.groups import DatasetConfig
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.errors import ConfigError, DataError
 from taskdata.storage.whole_file import require_writable, write_whole
 from taskdata.tasks.assembly import Part, listed_for
 from taskdata.tasks.base import Task
 from taskdata.tasks.exclusions import Entry, entries_for, list_text, read_list
+from taskdata.tasks.setup import load_split
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,7 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
 
 def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, Part]]:
     splits = [cfg.train_subset]
-    try:
-        task.load_dataset(cfg.train_subset)
-    except FileNotFoundError as error:
-        raise DataError(summarise(error) if error.filename is None else str(error)) from error
+    load_split(task, cfg.train_subset)
     if not cfg.disable_validation and cfg.valid_subset not in splits:
         try:
             task.load_dataset(cfg.valid_subset)

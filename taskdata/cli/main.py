@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli import check, evaluate, export, new_plugin, plan, plugins, prepare
+from taskdata.cli import check, evaluate, export, new_plugin, plan, plugins, prepare, preview
 from taskdata.cli.console import add_debug_flag, run_command
 from taskdata.cli.run_arguments import take_leftovers
 from taskdata.cli.user_dir import import_user_dir
@@ -17,6 +17,7 @@ from taskdata.cli.user_dir import import_user_dir
 COMMANDS = {
     "plan": plan,
     "check": check,
+    "preview": preview,
     "prepare": prepare,
     "export": export,
     "evaluate": evaluate,

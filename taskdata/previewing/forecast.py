@@ -92,7 +92,11 @@ def open_plan(cfg: DictConfig, world_size: int) -> GroupedEpochBatchIterator:
 
 def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
     """Of a new run of a config from `load_config`. A short run has a bin for each update."""
-    batches = open_plan(cfg, world_size)
+    return forecast_of(open_plan(cfg, world_size), cfg, bins)
+
+
+def forecast_of(batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int) -> Forecast:
+    """Of an iterator that has not moved yet."""
     (schedule, start), datasets = plan_of(batches), datasets_of(batches)
     optimization: OptimizationConfig = checked_object(cfg.optimization, "optimization")
     last = find_last_update(optimization, batches, 0)
@@ -110,7 +114,7 @@ def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
     first_updates = itertools.islice(schedule.endless(start), min(last, _ORDER_SHOWN))
     skipped = optimization.skipped_ranges
     return Forecast(
-        world_size=world_size,
+        world_size=schedule.world_size,
         batches_per_update=schedule.width(1),
         epoch_updates=schedule.updates_in(1),
         run_updates=last,
