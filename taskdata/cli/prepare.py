@@ -78,8 +78,8 @@ def run(arguments: argparse.Namespace) -> None:
     key, cfg = _from_run(arguments) if is_run else _from_path(arguments)
     prepare = _prepare_text if arguments.kind == "text" else _prepare_manifests
     result = {"out": str(out), "key": key, **prepare(arguments, cfg, out)}
-    result["keys"] = {name: hide_secrets(value) for name, value in result["keys"].items()}
-    result["keys"].update(_spent_keys(cfg, arguments.kind))
+    keys = {name: hide_secrets(value) for name, value in result["keys"].items()}
+    result["keys"] = {**_spent_keys(cfg, arguments.kind), **keys}
     print(json.dumps(result, indent=2) if arguments.json else _describe(result))
 
 
@@ -151,7 +151,7 @@ def _spent_keys(cfg: Any, kind: str) -> dict[str, Any]:
     usual = {"train_subset": "train", "valid_subset": "valid"}
     spent: dict[str, Any] = {k: v for k, v in usual.items() if getattr(cfg, k) not in (None, v)}
     if kind == "text":
-        keys = ("text_column", "dictionary", "max_words")
+        keys = ("text_column", *_VOCABULARY)
         return {**spent, **{key: None for key in keys if getattr(cfg, key)}}
     return {**spent, **({"valid_fraction": 0} if cfg.valid_fraction else {})}
 

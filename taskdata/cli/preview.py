@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    check_values(arguments.world_size, "--world-size", {"at_least": 1})
+    check_values(arguments.world_size, "--world-size", {"at_least": 1, "at_most": 1_000_000})
     check_values(arguments.batches, "--batches", {"at_least": 0, "at_most": 100})
     check_values(arguments.samples, "--samples", {"at_least": 1})
     out = out_path(arguments.out)
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     report = preview(cfg, arguments.world_size, arguments.batches, arguments.samples)
     write_whole(out, page := render(report))
     if not arguments.json:
-        print(printable(f"Wrote {out} ({len(page) / 1e6:.1f} MB). Open it in a browser."))
+        print(printable(f"Wrote {out} ({max(len(page) / 1e6, 0.1):.1f} MB). Open it in a browser."))
         return
     for subtask in report["subtasks"].values():
         for sample in (sample for batch in subtask["shown"] for sample in batch["samples"]):

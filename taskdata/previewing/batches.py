@@ -10,6 +10,7 @@ from taskdata.errors import hide_secrets
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Batch
 from taskdata.modalities import Modality
+from taskdata.modalities.text.dataset import TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.planning.schedule import Schedule
 from taskdata.previewing.forecast import Forecast
@@ -50,7 +51,8 @@ def describe_batch(
     """The first batch of an update. Each sample's `view` is for the page alone."""
     dictionary = _dictionary(task, dataset, batch)
     key = keys.derive(task.context.seed, update, 0)
-    masks = finder.masks_of(batch, None if dictionary is None else dictionary.pad(), key)
+    pad = dataset.dictionary.pad() if isinstance(dataset, TextDataset) else None
+    masks = finder.masks_of(batch, pad, key)
     viewer = Viewer(batch, masks, _config(dataset), dictionary)
     shown = []
     for row, index in enumerate(batch["id"].tolist()[: samples or _USUAL_SAMPLES[viewer.kind]]):

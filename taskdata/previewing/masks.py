@@ -45,7 +45,10 @@ class MaskFinder:
         )
 
     def masks_of(self, batch: Batch, pad: int | None, key: int) -> Masks:
-        """`pad` is given for text, and `key` is what the trainer seeds this forward pass with."""
+        """`key` is what the trainer seeds this forward pass with.
+
+        `pad` is given if a `target` would be BERT's, which has that id wherever nothing is masked.
+        """
         inputs, count = batch["net_input"], batch["nsentences"]
         source, given = inputs.get("source"), inputs.get("precomputed_mask")
         if isinstance(given, torch.Tensor) and given.ndim > 1 and not len(given) % count:

@@ -13,7 +13,7 @@ import numpy as np
 Phase = Sequence[dict[str, Any]]
 
 # In fewer, whose turn it happens to be would show as a change of shares.
-_FEWEST_UPDATES, _FEWEST_BINS = 100, 4
+_FEWEST_UPDATES, _FEWEST_BINS = 500, 4
 _LABEL_WIDTH, _LABEL_HEIGHT = 0.06, 0.14
 
 

@@ -62,6 +62,8 @@ class Viewer:
         if self.masks.rows is not None and not is_marked:
             masked = f"{self.masks.rows[row, 0].sum():,} of {self.masks.rows.shape[2]:,} positions"
             view["remark"] = f"{masked} are masked. Where they lie cannot be told from the shapes."
+        if self.kind != "fields" and not self._source[row].isfinite().all():
+            view["remark"] = "It holds NaN or infinite values, which are shown as 0."
         return view
 
     def _length(self, row: int) -> int:

@@ -223,6 +223,7 @@ class ShapedConfig(taskdata.TaskConfig):
     shape: tuple[int, ...] = ()
     key: str = "source"
     positions: int = 0
+    scale: float = 1
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +232,9 @@ def shaped():
     class Shaped(taskdata.Task):
         def load_dataset(self, split):
             cfg, link = self.cfg, "https://host/a?sig=SECRET" + "x" * 400
-            sample = {cfg.key: torch.randn(cfg.shape) if cfg.shape else f"{MARKUP} {link}"}
+            sample = {
+                cfg.key: cfg.scale * torch.randn(cfg.shape) if cfg.shape else f"{MARKUP} {link}"
+            }
             if cfg.positions:
                 sample["precomputed_mask"] = torch.arange(cfg.positions) % 3 == 0
             self.datasets[split] = [sample] * 2
@@ -261,6 +264,14 @@ def test_a_plugins_samples_are_shown_by_their_shape(
     why = 'no tensor "source"' if "key=" in keys else "needs an encoder"
     assert "positions" in keys or why in batch["why_no_masks"]
     assert "SECRET" not in page.read_text(encoding="utf-8")
+
+
+def test_values_that_cannot_be_drawn_are_pointed_out(shaped, show, browser):
+    show("previewed", "task.shape=[20]", "task.scale=1e300")
+    assert ["NaN or infinite" in text for text in browser.each(".sample p", "e.textContent")] == [
+        1,
+        1,
+    ]
 
 
 def test_a_plugins_encoder_draws_its_masks(shaped, show, browser):
