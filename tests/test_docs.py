@@ -8,6 +8,7 @@ import pytest
 
 import taskdata
 from taskdata.cli.main import main
+from taskdata.tasks.exclusions import read_list
 from tests.support.commands import ROOT, Job
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,3 +80,14 @@ def test_the_loaders_page_runs(users_folder, corpus, tmp_path, capsys):
         with task.get_batch_iterator(task.dataset(split)) as batches:
             counts[split] = sorted(batch["nsentences"] for batch in batches)
     assert counts == {"train": [2, 8, 8], "valid": [5], "preview": [1] * 6}
+
+
+def test_the_commands_about_data_run(users_folder, tmp_path):
+    text = "".join(blocks("README.md", "console") + blocks("docs/checking.md", "console"))
+    lines = (line for line in text.splitlines() if line.startswith("taskdata "))
+    commands = [shlex.split(line, comments=True)[1:] for line in lines]
+    assert {words[0] for words in commands} >= {"plan", "check", "preview", "prepare"}
+    for words in commands:
+        assert main(words) == 0, words
+    (tmp_path / "list.jsonl").write_text(blocks("docs/checking.md", "json")[0])
+    assert len(read_list(str(tmp_path / "list.jsonl"), None)) == 2
