@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from taskdata.config.schema import build_component
-from taskdata.errors import ConfigError, blame
+from taskdata.errors import ConfigError, DataError, blame
 from taskdata.loading.feed import Batch
 from taskdata.loading.generators import generators_borrowed, seed_generators
 from taskdata.models.base import model_class
@@ -63,8 +63,10 @@ class MaskFinder:
             if (encoder := self._encoder(str(inputs["mode"]))) is None:
                 return Masks(why_none=self._why_no_encoder)
             seed_generators(key)
-            with blame(f'In "{batch["subtask"]}"'):
+            try:
                 rows = masks_drawn_for(encoder, source, inputs.get("padding_mask"))
+            except DataError as error:
+                return Masks(why_none=self._unfit(f'"{batch["subtask"]}"', error))
         return Masks("model", rows.reshape(len(source), -1, rows.shape[1]))
 
     def _encoder(self, mode: str) -> Encoder | None:
@@ -84,7 +86,11 @@ class MaskFinder:
         try:
             return cls.config_for(cfg, self._task)
         except ConfigError as error:
-            # The batches may be meant for a loop and a model of the user's own.
-            self._why_no_encoder = f"The model {cfg._name} cannot train on this task. {error}"
-            logger.warning("%s", self._why_no_encoder)
+            self._why_no_encoder = self._unfit("this task", error)
             return None
+
+    def _unfit(self, data: str, error: Exception) -> str:
+        """No error, since the batches may be meant for a loop and a model of the user's own."""
+        text = f"The model {self._task.context.model._name} cannot train on {data}. {error}"
+        logger.warning("%s", text)
+        return text

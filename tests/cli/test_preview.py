@@ -118,6 +118,13 @@ def test_images_are_the_batchs_in_their_own_colours(show, browser, corpus):
     assert set(browser.each(".mask", "getComputedStyle(e).opacity")) == {"0"}
 
 
+def test_batches_that_the_model_cannot_take_are_shown_with_the_reason(preview, corpus):
+    keys = f"task.data={corpus / 'image'}", "task.sampler._name=image_size", "--samples", 1
+    (subtask,) = preview("--task", "mae_image_pretraining", *keys)["subtasks"].values()
+    assert subtask["shown"][0]["shown_as"] == "picture"
+    assert "cannot train on" in subtask["shown"][0]["why_no_masks"]
+
+
 def test_sounds_are_the_batchs_without_padding_or_clipping(show, browser, corpus):
     keys = f"task.data={corpus / 'audio'}", "task.enable_padding=true", "task.sample_rate=8000"
     show("audio_pretraining", *keys, "--samples", 99)
