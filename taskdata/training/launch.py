@@ -14,7 +14,7 @@ from taskdata import keys
 from taskdata.config.groups import DatasetConfig, RunConfig
 from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.errors import ConfigError, DataError
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.scoring import build_evaluator
 from taskdata.exporting.inputs import input_files
@@ -27,7 +27,7 @@ from taskdata.loading.inspection import (
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import model_class
 from taskdata.tasks.base import Task
-from taskdata.tasks.setup import setup_task
+from taskdata.tasks.setup import load_split, setup_task
 from taskdata.training import run_folder
 from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
@@ -68,8 +68,9 @@ def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> b
         trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
         config_yaml = public_yaml(node)
         ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
-        start = start_at(trainer.state.batches, trainer.progress.update, trainer.last_update)
-        ranks.on_first(lambda: add_start(run_dir, start, config_yaml))
+        if trainer.progress.update < trainer.last_update:
+            start = start_at(trainer.state.batches, trainer.progress.update, trainer.last_update)
+            ranks.on_first(lambda: add_start(run_dir, start, config_yaml))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()
@@ -162,13 +163,10 @@ def _is_sharded(cfg: RunConfig) -> bool:
 
 
 def open_split(task: Task, split: str, ranks: Ranks, evaluation: bool) -> GroupedEpochBatchIterator:
-    try:
-        if split not in task.datasets:
-            task.load_dataset(split)
-    except FileNotFoundError as error:
-        if evaluation or isinstance(error, DataError):
-            raise
-        raise DataError(f"{error.filename}: {summarise(error)}. Check task.data.") from error
+    if split not in task.datasets and evaluation:
+        task.load_dataset(split)
+    elif split not in task.datasets:
+        load_split(task, split)
     batches = task.get_batch_iterator(
         task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
     )

@@ -10,10 +10,9 @@ from typing import Any
 from omegaconf import DictConfig
 
 from taskdata.config.load import config_from, read_sources
-from taskdata.config.secrets import FROM_ENVIRONMENT
-from taskdata.config.sources import Tree, leaves, merge, read_file, text_of
-from taskdata.errors import HIDDEN, ConfigError, StateError, blame
-from taskdata.registry import stored_names
+from taskdata.config.saved import read_saved_config
+from taskdata.config.sources import Tree, leaves, merge, text_of
+from taskdata.errors import HIDDEN, ConfigError, StateError
 from taskdata.training.checkpoints import MANIFEST
 from taskdata.training.run_folder import CONFIG_FILE
 
@@ -37,14 +36,7 @@ def read_run(run_dir: Path) -> Tree:
     folder = run_dir.resolve().parent if (run_dir / MANIFEST).exists() else run_dir
     if not (folder / CONFIG_FILE).exists():
         raise StateError(f"{folder} has no {CONFIG_FILE}. Give the checkpoint.save_dir of a run.")
-    saved = read_file(folder / CONFIG_FILE)
-    with blame(str(folder / CONFIG_FILE)), stored_names():
-        for key, value in leaves(saved):
-            # A run saves every value resolved, but for a secret that is one variable.
-            if "${" in text_of(value) and not FROM_ENVIRONMENT.fullmatch(text_of(value)):
-                raise StateError(f"{key} holds an interpolation. Write its value there.")
-        config_from(saved)
-    return saved
+    return read_saved_config(folder / CONFIG_FILE)
 
 
 def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> DictConfig:
