@@ -222,6 +222,18 @@ def test_a_run_can_start_from_an_export(export, train, small_run):
     assert re.search(r"fits (\d+) of this model's \1 tensors", output)
 
 
+def test_a_modality_that_the_run_has_dropped_is_still_exported(export, train, small_run, tmp_path):
+    run, keys = tmp_path / "run", [*small_run, "dataset.disable_validation=true"]
+    train(*keys, "optimization.max_update=1").succeeded()
+    before = taskdata.load_preprocessor(run)(SENTENCE, "text")
+    train(*keys, "optimization.max_update=2", "task.text_ratio=0").succeeded()
+    out = export("--modality=text", run=run)
+    assert torch.equal(
+        taskdata.load_preprocessor(out)(SENTENCE, "text")["source"], before["source"]
+    )
+    assert list(taskdata.load_model(out).encoders) == ["text"]
+
+
 def test_masked_lm_keeps_its_tokenizer_and_its_way_of_shortening(export, train, tmp_path):
     text, run = files.write_text(tmp_path / "text.txt", 12), tmp_path / "run"
     keys = (
