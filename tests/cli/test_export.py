@@ -44,7 +44,7 @@ def trained(tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TASKDATA_CACHE", str(data / "cache"))
-        assert commands.run_training([*commands.small_run(data, root / "run"), *keys]).code == 0
+        commands.run_training([*commands.small_run(data, root / "run"), *keys]).succeeded()
         task = taskdata.setup_task(
             taskdata.load_config(root / "run/config.yaml", ["storage.options.s3.secret=x"])
         )
