@@ -140,9 +140,10 @@ def labels_in(batch: Batch, dataset: Dataset) -> list[Any] | None:
     target = batch.get("target")
     if isinstance(target, torch.Tensor):
         is_whole = not target.is_floating_point() and not target.is_complex()
-        return target.long().tolist() if is_whole and target.ndim == 1 else None
-    is_names = isinstance(target, list) and all(isinstance(name, str) for name in target)
-    return target if is_names else None
+        return target.long().tolist() if is_whole and target.shape == batch["id"].shape else None
+    if not isinstance(target, list) or len(target) != len(batch["id"]):
+        return None
+    return target if all(isinstance(name, str) for name in target) else None
 
 
 def _classes_of(dataset: Dataset) -> list[str]:

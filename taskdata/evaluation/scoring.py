@@ -58,7 +58,8 @@ def evaluate_results(
             figures[subtask] = {**plain_value(own, keep_nan=True), "samples": len(results)}
         if described["skipped"]:
             figures[subtask]["skipped_samples"] = len(described["skipped"])
-    metrics = {"about": contents["about"], "evaluator": settings_of(evaluator), "subtasks": figures}
+    about = {key: value for key, value in contents["about"].items() if key != "evaluator"}
+    metrics = {"about": about, "evaluator": settings_of(evaluator), "subtasks": figures}
     files.write_json(
         folder / files.METRICS, {"version": files.FORMAT_VERSION, **plain_value(metrics)}
     )

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from taskdata import keys
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import read_sources
 from taskdata.config.secrets import public_yaml
-from taskdata.config.sources import leaves, text_of
+from taskdata.config.sources import leaves
 from taskdata.config.typed import checked_object, component_node
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import files
+from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results
 from taskdata.evaluation.results import read_contents
 from taskdata.evaluation.scoring import build_evaluator, evaluate_results, settings_of
-from taskdata.exporting.inputs import with_kept_dictionary
 from taskdata.loading.inspection import datasets_of
-from taskdata.models.base import Model
 from taskdata.registry import EVALUATORS, stored_names
 from taskdata.tasks.base import Task
 from taskdata.tasks.multimodal import MultimodalPretrainingTask
@@ -36,7 +35,14 @@ from taskdata.training.launch import open_fit_split, open_split
 from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.ranks import Ranks, join_ranks
 from taskdata.training.restore import checkpoint_model, find_checkpoint
-from taskdata.training.saved_run import evaluation_config, merged_evaluator, read_run
+from taskdata.training.saved_run import (
+    evaluation_config,
+    keep_samples_whole,
+    merged_evaluator,
+    read_run,
+    refuse_other_inputs,
+    with_runs_dictionary,
+)
 from taskdata.training.validation import Scorer
 
 logger = logging.getLogger(__name__)
@@ -77,19 +83,23 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
     with _claimed(out):
         if (out / "ranks").is_dir():
             merge_results(out)
-        saved = read_contents(out)["about"].get("evaluator") or {}
-        with blame(str(out / files.CONTENTS)), stored_names():
-            if any("${" in text_of(value) for _, value in leaves({"evaluator": saved})):
-                raise StateError("its evaluator holds an interpolation, which is never resolved.")
-            if (chosen := merged_evaluator(saved, given.get("evaluator"))) != given.get(
-                "evaluator"
-            ):
-                component_node(EVALUATORS, saved, "evaluator", "loss")
-        node = component_node(EVALUATORS, chosen, "evaluator", "loss")
-        evaluator = build_evaluator(checked_object(node, "evaluator"))
+        evaluator = _evaluator_for(out, given.get("evaluator"))
         if evaluator.fit_split and (out / files.FIT / "ranks").is_dir():
             merge_results(out / files.FIT)
         evaluate_results(out, evaluator)
+
+
+def _evaluator_for(out: Path, given: Any) -> Evaluator:
+    """The one that the results were dumped for, with the user's changes."""
+    saved = read_contents(out)["about"].get("evaluator") or {}
+    chosen = merged_evaluator(saved, given)
+    if chosen is not given:
+        with blame(str(out / files.CONTENTS)), stored_names():
+            if "${" in repr(saved):
+                raise StateError("its evaluator holds an interpolation, which is never resolved.")
+            component_node(EVALUATORS, saved, "evaluator", "loss")
+    node = component_node(EVALUATORS, chosen, "evaluator", "loss")
+    return build_evaluator(checked_object(node, "evaluator"))
 
 
 def _prepare(
@@ -99,18 +109,14 @@ def _prepare(
     evaluator = build_evaluator(cfg.evaluator)
     checkpoint = find_checkpoint(request.run_dir, ranks)
     given = dict(leaves(read_sources([], request.overrides)))
-    task = setup_task(_with_dictionary(node, checkpoint, given))
-    model = checkpoint_model(checkpoint)
+    node = with_runs_dictionary(node, checkpoint, given)
+    if request.features or tuple(evaluator.needs) != ("loss",):
+        keep_samples_whole(node, given)
+    task, model = setup_task(node), checkpoint_model(checkpoint)
     if request.untrained:
         seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
         model = type(model)(model.cfg)
-    for own in _keep_subtasks(task, request.subtasks):
-        key = own.context.key
-        # Cropping to a batch's shortest would make a sample's features depend on its neighbours.
-        is_whole = request.features or tuple(evaluator.needs) != ("loss",)
-        if is_whole and hasattr(own.cfg, "enable_padding") and f"{key}.enable_padding" not in given:
-            own.cfg = replace(own.cfg, enable_padding=True)
-
+    _keep_subtasks(task, request.subtasks)
     try:
         batches = stack.enter_context(open_split(task, request.split, ranks, evaluation=True))
     except FileNotFoundError as error:  # A plugin's may be Python's own.
@@ -119,7 +125,7 @@ def _prepare(
     fit_batches = open_fit_split(task, evaluator, ranks, stack)
     if evaluator.fit_split == request.split:
         logger.warning('The evaluator is scored on "%s", which it is fitted on', request.split)
-    _refuse_other_inputs(model, task)
+    refuse_other_inputs(model, task)
     logger.info(
         'Evaluating %s on "%s", on %d x %s',
         "the untrained model" if request.untrained else checkpoint,
@@ -142,15 +148,7 @@ def _prepare(
     return scorer, json.loads(json.dumps(about, default=str))
 
 
-def _with_dictionary(node: DictConfig, checkpoint: Path, given: Iterable[str]) -> DictConfig:
-    kept = with_kept_dictionary(node, checkpoint)
-    for key in given:
-        if OmegaConf.select(kept, key) != OmegaConf.select(node, key):
-            raise ConfigError(f"{key} cannot be set here: text gets the run's own dictionary.")
-    return kept
-
-
-def _keep_subtasks(task: Task, names: Sequence[str]) -> list[Task]:
+def _keep_subtasks(task: Task, names: Sequence[str]) -> None:
     """Turns off all others, if any is named."""
     subtasks = task.subtasks if isinstance(task, MultimodalPretrainingTask) else {task.name: task}
     for name in (name for name in names if name not in subtasks):
@@ -159,33 +157,6 @@ def _keep_subtasks(task: Task, names: Sequence[str]) -> list[Task]:
         )
     for name in set(subtasks) - set(names or subtasks):
         del subtasks[name]
-    return list(subtasks.values())
-
-
-def _refuse_other_inputs(model: Model, task: Task) -> None:
-    encoders = getattr(model.cfg, "modalities", None)
-    for mode, settings in task.encoder_settings().items():
-        known = getattr(model.cfg, "supported_modalities", None)
-        if known and mode not in known:
-            raise ConfigError(f'The model has no mode "{mode}". It takes {", ".join(known)}.')
-        cfg = encoders[mode] if encoders else model.cfg
-        for key, needed in settings.items():
-            if (own := getattr(cfg, key, None)) is None:
-                continue
-            if own < needed if key.startswith("max_") else own != needed:
-                advice = _ADVICE.get(key, "Leave the key that decides it as the run has it.")
-                raise ConfigError(
-                    f"The {mode} data needs {key} {needed}, but the model has {own}. {advice}"
-                )
-
-
-_ADVICE = {
-    **dict.fromkeys(
-        ("vocab_size", "dictionary_fingerprint", "pad_index"),
-        "Give raw text, or text that is binarised with the run's dictionary.",
-    ),
-    "max_source_positions": "Keep tokens_per_sample within it, with shorten_method=truncate.",
-}
 
 
 @contextmanager

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from taskdata.config.load import config_from, read_sources
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, leaves, merge, text_of
 from taskdata.errors import HIDDEN, ConfigError, StateError
+from taskdata.exporting.inputs import with_kept_dictionary
+from taskdata.models.base import Model
+from taskdata.tasks.base import Task
 from taskdata.training.checkpoints import MANIFEST
 from taskdata.training.run_folder import CONFIG_FILE
 
@@ -25,6 +28,13 @@ _OF_THE_DATA = {
     **dict.fromkeys(("train_subset", "valid_subset")),
     "valid_fraction": "0.0",
     "min_sample_size": "1",
+}
+_ADVICE = {
+    **dict.fromkeys(
+        ("vocab_size", "dictionary_fingerprint", "pad_index"),
+        "Give raw text, or text that is binarised with the run's dictionary.",
+    ),
+    "max_source_positions": "Keep tokens_per_sample within it, with shorten_method=truncate.",
 }
 
 
@@ -72,6 +82,39 @@ def merged_evaluator(saved: Any, given: Any) -> Any:
     if name is not None and text_of(name) != text_of(saved.get("_name")):
         return given
     return merge({"evaluator": saved}, {"evaluator": given})["evaluator"]
+
+
+def with_runs_dictionary(node: DictConfig, checkpoint: Path, given: Collection[str]) -> DictConfig:
+    """`given` are the keys that the user set."""
+    kept = with_kept_dictionary(node, checkpoint)
+    for key in given:
+        if OmegaConf.select(kept, key) != OmegaConf.select(node, key):
+            raise ConfigError(f"{key} cannot be set here: text gets the run's own dictionary.")
+    return kept
+
+
+def keep_samples_whole(node: DictConfig, given: Collection[str]) -> None:
+    """Cropping to a batch's shortest would make a sample's features depend on its neighbours."""
+    for key, _ in list(leaves(node.task, "task.")):
+        if key.endswith(".enable_padding") and key not in given:
+            OmegaConf.update(node, key, True)
+
+
+def refuse_other_inputs(model: Model, task: Task) -> None:
+    encoders = getattr(model.cfg, "modalities", None)
+    for mode, settings in task.encoder_settings().items():
+        known = getattr(model.cfg, "supported_modalities", None)
+        if known and mode not in known:
+            raise ConfigError(f'The model has no mode "{mode}". It takes {", ".join(known)}.')
+        cfg = encoders[mode] if encoders else model.cfg
+        for key, needed in settings.items():
+            if (own := getattr(cfg, key, None)) is None:
+                continue
+            if own < needed if key.startswith("max_") else own != needed:
+                advice = _ADVICE.get(key, "Leave the key that decides it as the run has it.")
+                raise ConfigError(
+                    f"The {mode} data needs {key} {needed}, but the model has {own}. {advice}"
+                )
 
 
 def _groups(path: str, old: Any, new: Any) -> Iterator[tuple[str, Tree, Tree]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ from taskdata.training.ranks import Ranks
 from taskdata.training.stopping import StopRequest
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
-_SCRATCH = ".validation"
+_SCRATCH = ".validating-"
 
 
 class _Stopped(Exception):
@@ -52,13 +53,15 @@ class Scorer:
 
     def validate(self, run_dir: Path) -> Figures | None:
         """Each sub-task's figures, or None if a rank was asked to stop meanwhile."""
+        # Never the same name twice: a network file system may remember the last one's files.
+        folder = run_dir / self.ranks.on_first(lambda: f"{_SCRATCH}{uuid.uuid4().hex}")
         try:
-            figures = self.score(run_dir / _SCRATCH, {})
+            figures = self.score(folder, {})
         except _Stopped:
             figures = None
         self.ranks.gather(None)  # Every rank has let go of its files.
-        if self.ranks.is_first:
-            shutil.rmtree(run_dir / _SCRATCH, ignore_errors=True)
+        for scratch in run_dir.glob(f"{_SCRATCH}*") if self.ranks.is_first else ():
+            shutil.rmtree(scratch, ignore_errors=True)
         return None if figures is None else dict(sorted(figures.items()))
 
     def score(self, folder: Path, about: Mapping[str, Any]) -> Figures:
@@ -129,6 +132,8 @@ class Scorer:
 def _by_sample(loss: Loss, samples: int) -> dict[str, Any]:
     """Where a model does not tell its samples apart, each has the figures of its batch."""
     own = dict(loss.by_sample)
+    if "total" in own and len(own["total"]) != samples:
+        own = {}  # As where the collator "passthrough" makes many rows of one sample.
     results: dict[str, Any]
     if own.keys() >= {"total", "count"}:
         totals, counts = own.pop("total"), own.pop("count")

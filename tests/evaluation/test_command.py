@@ -83,11 +83,12 @@ def test_the_loss_is_that_of_the_runs_validation(evaluate, run, tmp_path):
     for line in validated:
         assert figures(tmp_path)[line["subtask"]].items() <= line.items()
     assert len({line["loss"] for line in lines(tmp_path)}) == len(lines(tmp_path))
-    assert not (run / ".validation").exists()
+    assert not list(run.glob(".validating*"))
 
 
 @pytest.mark.slow
 def test_three_ranks_give_the_results_of_one(evaluate, probing, tmp_path):
+    probing.append("evaluator=knn")  # A new process would take seconds to import scikit-learn.
     commands.run_taskdata(["evaluate", *probing, "--out", tmp_path], ranks=3).succeeded()
     shared = lines(tmp_path), features(tmp_path), features(tmp_path / "fit"), figures(tmp_path)
     output = evaluate(*probing, "--out", tmp_path).succeeded()
@@ -107,8 +108,10 @@ def test_a_samples_features_do_not_depend_on_its_batch(evaluate, probing, tmp_pa
     np.testing.assert_allclose(features(tmp_path / "a"), features(tmp_path / "b"), atol=1e-5)
 
 
-def test_other_text_gets_the_runs_dictionary(evaluate, run, probing, tmp_path):
-    evaluate(*probing, "--subtask=text", "--out", tmp_path).succeeded()
+def test_other_text_gets_the_runs_dictionary(evaluate, run, corpus, probing, tmp_path):
+    config = shutil.copytree(run, tmp_path / "run") / "config.yaml"
+    config.write_text(config.read_text().replace(str(corpus), "/gone"))
+    evaluate(*probing, "--run-dir", config.parent, "--subtask=text", "--out", tmp_path).succeeded()
     assert list(figures(tmp_path)) == ["text"]
     words = taskdata.setup_task(taskdata.load_config(run / "config.yaml")).source_dictionary
     tokens = torch.tensor([[words.bos(), *[words.index("w1")] * 3, words.eos()]])
@@ -217,6 +220,31 @@ def test_a_sharded_run_validates_with_a_probe(small_run, labelled, evaluate, tmp
     (line,) = commands.read_metrics(tmp_path / "run", "test")
     assert figures(tmp_path)["image"].items() <= line.items()
     assert (line["top1"], line["fit_samples"]) == (1, 12)
+
+
+def test_a_sample_that_is_a_whole_batch_has_one_result(evaluate, train, tmp_path):
+    @taskdata.register_task("ready_made")
+    class ReadyMade(taskdata.Task):
+        modality = "audio"
+
+        def load_dataset(self, split):
+            self.datasets[split] = [{"source": torch.eye(3, 4000), "target": torch.arange(3)}] * 2
+
+    keys = "model={embed_dim: 16, depth: 2, num_heads: 2}", "optimization.max_update=1"
+    run = "--task=ready_made", "task.collator=passthrough", "dataset.num_workers=0"
+    train(*run, *keys, f"checkpoint.save_dir={tmp_path}").succeeded()
+    evaluate("--run-dir", tmp_path, "--split=valid", "--out", tmp_path).succeeded()
+    assert [(line["id"], "label" in line) for line in lines(tmp_path)] == [(0, False), (1, False)]
+
+
+def test_a_generic_tasks_audio_is_not_cropped_for_a_probe(evaluate, train, labelled, tmp_path):
+    data = f"task.dataset={{_name: audio, data: {labelled}/tones}}"
+    keys = "model={embed_dim: 16, depth: 2, num_heads: 2}", "optimization.max_update=1"
+    train("--task=generic", data, *keys, f"checkpoint.save_dir={tmp_path}").succeeded()
+    for size in (1, 7):
+        flags = "--split=test", "evaluator=knn", "--out", tmp_path / str(size)
+        evaluate("--run-dir", tmp_path, *flags, f"task.batch_size={size}").succeeded()
+    np.testing.assert_allclose(features(tmp_path / "1"), features(tmp_path / "7"), atol=1e-5)
 
 
 def test_the_docs_examples_run(evaluate, run, labelled, tmp_path, monkeypatch):
