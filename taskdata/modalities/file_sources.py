@@ -102,7 +102,7 @@ def _find_manifest(
     for name in (spelling for own in wanted for spelling in spellings_of(own)):
         path = pattern.replace(_SPLIT, name)
         for own in map(store.at, dict.fromkeys([absolute(path), below(store.root, path)])):
-            if name not in found and own.is_file(own.root):
+            if name not in found and (entry := own.look_up(own.root)) and not entry.is_folder:
                 found[name] = PathList(own, own.root, kind.extensions, cfg.columns)
     if not found.keys() & spellings_of(cfg.train_split):
         path = pattern.replace(_SPLIT, cfg.train_split)

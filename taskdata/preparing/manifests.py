@@ -25,8 +25,8 @@ DEFAULT_VALID_FRACTION = 0.01
 # What a manifest's reader would take for something else, and bytes that are not UTF-8.
 _UNFIT_FOR_TSV = re.compile(r"[\t\n\r\\\ud800-\udfff]")
 _UNFIT_FOR_JSON = re.compile(r"\\")
-# A spreadsheet would take the first four for a formula, and a reader would strip the others.
-_MISREAD_START = re.compile(r"""[-=+@\s"']""")
+# A spreadsheet would take the first four for a formula, and a reader would change the others.
+_MISREAD_START = re.compile(r"""[-=+@~\s"']""")
 
 
 class _File(NamedTuple):

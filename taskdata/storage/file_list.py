@@ -109,7 +109,7 @@ class FileList:
         if self._versions is None:
             self._versions = np.zeros(len(self), np.uint64)
         store, unknown = self.store, [n for n in numbers if not self._versions[n]]
-        entries = store.each(store.stat, [self.span(number).address for number in unknown])
+        entries = store.each(store.look_up, [self.span(number).address for number in unknown])
         for number, entry in zip(unknown, entries, strict=True):
             self._versions[number] = version_number(store.version(entry))
         return self._versions[list(numbers)].tolist()

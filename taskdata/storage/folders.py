@@ -51,7 +51,7 @@ def signature(files: Sequence[Entry]) -> str:
 
 def broken_signature(store: Store, addresses: Iterable[str]) -> str:
     """Where not all files are compared with the index, the broken ones are: users mend those."""
-    entries = store.each(store.stat, itertools.islice(addresses, _BROKEN_FILES_COMPARED))
+    entries = store.each(store.look_up, itertools.islice(addresses, _BROKEN_FILES_COMPARED))
     return signature([entry or Entry("", False) for entry in entries])
 
 

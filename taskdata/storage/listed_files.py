@@ -33,7 +33,7 @@ def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
 
     def entries(names: Iterable[str]) -> list[Entry]:
         def look_up(name: str) -> Entry:
-            return (store.stat(below(root, name)) or Entry(name, False))._replace(name=name)
+            return (store.look_up(below(root, name)) or Entry(name, False))._replace(name=name)
 
         return list(store.each(look_up, names))
 

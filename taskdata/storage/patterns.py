@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
-from taskdata.errors import ConfigError, DataError
+from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.storage.addresses import child, extension_of
 from taskdata.storage.base import Entry
 from taskdata.storage.folders import is_litter
@@ -26,6 +26,13 @@ _WILDCARD = re.compile(r"[*?]|\[.+\]")
 
 def find_shards(store: Store, address: str, loose: Collection[str]) -> list[Entry]:
     """Named by their addresses. None for a folder that has sub-folders, or `loose` extensions."""
+    try:
+        return _find(store, address, loose)
+    except OSError as error:
+        raise DataError(f"{address}: {summarise(error)}. Check the path in data.") from None
+
+
+def _find(store: Store, address: str, loose: Collection[str]) -> list[Entry]:
     is_pattern = is_shard(address) and (_BRACES.search(address) or _WILDCARD.search(address))
     # A path may really hold brackets. A server is not asked: it may refuse such a request.
     if is_pattern and (store.is_remote or store.stat(address) is None):

@@ -106,6 +106,13 @@ class Store(Storage):
     def stat(self, address: str) -> Entry | None:
         return self._patiently(address, self.backend.stat)
 
+    def look_up(self, address: str) -> Entry | None:
+        """`stat` for a listed file. If it cannot be asked about, reading it will say why."""
+        try:
+            return self.stat(address)
+        except OSError:
+            return None
+
     def list(self, address: str) -> Iterable[Entry]:
         if not self.is_remote:
             return self.backend.list(address)

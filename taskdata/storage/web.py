@@ -169,11 +169,14 @@ def _names_linked(page: str, folder: str) -> set[str]:
 
     class Links(HTMLParser):
         def handle_starttag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
-            link = urlsplit(urljoin(folder, dict(attributes).get("href") or ""))
+            try:
+                link = urlsplit(urljoin(folder, dict(attributes).get("href") or ""))
+            except ValueError:
+                return
             own = urlsplit(folder)
             name = unquote(link.path).removeprefix(unquote(own.path))
             if tag == "a" and link.netloc == own.netloc and name and "/" not in name[:-1] + name[0]:
                 names.add(name)
 
-    Links().feed(page)
+    Links().feed(page.replace("<![", "<!"))  # The parser fails on such a section of unknown kind.
     return names

@@ -407,6 +407,18 @@ def test_labels_that_pandas_made_floats_keep_their_numbers(corpus, tmp_path, cap
     assert "has the label 'cat', so the numbers count as names" in caplog.text
 
 
+@pytest.mark.parametrize("key", ["data: {0}/train.tsv", "data: {0}, manifest: list"])
+def test_a_listed_file_that_cannot_be_asked_about_is_a_broken_sample(corpus, tmp_path, key):
+    shutil.copy(corpus / "audio/train/00.wav", tmp_path / "a.wav")
+    (tmp_path / "loop.wav").symlink_to("loop.wav")
+    (tmp_path / "list").write_text("a.wav\nloop.wav")
+    (tmp_path / "train.tsv").write_text(".\na.wav\t4000\nloop.wav\t4000")
+    own = f"task={{{key.format(tmp_path)}}}", f"storage.disk_cache.dir={tmp_path}"
+    with iterator(make_task("audio_pretraining", *own, "dataset.on_error=skip")) as batches:
+        assert [batch["id"].tolist() for batch in batches] == [[0]]
+        assert "symbolic links" in batches.skipped[0]["cause"]
+
+
 def test_keys_with_dots_keep_their_own_labels(corpus, tmp_path):
     image = (corpus / "image/train/a/00.png").read_bytes()
     files = {f"a.{n}.png": image for n in range(3)} | {f"a.{n}.cls": b"%d" % n for n in range(3)}

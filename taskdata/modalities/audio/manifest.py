@@ -123,7 +123,7 @@ def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[in
 
     def rate_of(row: int) -> int:
         address, start, length, _ = _span(manifest.name(row), store.root, manifest.root)
-        if (entry := store.stat(address)) is None:
+        if (entry := store.look_up(address)) is None:
             missing.append(row)
             return 0
         size = max(min(entry.size - start, entry.size if length is None else length), 0)

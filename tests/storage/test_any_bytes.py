@@ -1,0 +1,47 @@
+"""What is parsed on the way to a list of files gives a result or our own error."""
+
+import io
+from contextlib import suppress
+
+import pyarrow.parquet
+from hypothesis import given
+from hypothesis import strategies as st
+
+from taskdata import TaskdataError, open_storage
+from taskdata.storage.base import Entry
+from taskdata.storage.file_index import FileKind
+from taskdata.storage.parquet import ParquetList
+from taskdata.storage.patterns import find_shards
+from taskdata.storage.web import _names_linked
+from tests.support.damage import damaged
+
+
+def small_table():
+    table = pyarrow.table({"image": [{"bytes": b"abc", "path": "a"}] * 3, "label": [1, 2, 1]})
+    pyarrow.parquet.write_table(table, file := io.BytesIO(), 2, store_schema=False)
+    return file.getvalue()
+
+
+@given(damaged(small_table()))
+def test_any_bytes_give_parquet_rows_or_our_error(tmp_path, data):
+    (tmp_path / "a").write_bytes(data)
+    shard, kind = Entry(f"{tmp_path}/a", False, len(data)), FileKind("image", (), lambda file: ())
+    with suppress(TaskdataError):
+        scan = ParquetList.scan(open_storage("/"), shard, kind, (None, None))
+        assert len(scan.names) == len(scan.labels)
+
+
+@given(
+    st.lists(st.sampled_from([*"{},*?[]/a01", "..", "{0..1}", "a" * 300]), max_size=8).map("".join)
+)
+def test_any_pattern_gives_shards_or_our_error(tmp_path, pattern):
+    (tmp_path / "0.tar").touch()
+    with suppress(TaskdataError):
+        shards = find_shards(open_storage("/"), f"{tmp_path}/{pattern.replace('/..', '')}.tar", ())
+        assert all(shard.name.endswith("0.tar") for shard in shards)
+
+
+@given(damaged(b'<a href="a%20b/">x</a><a href="http://[::1]/x"><![if x]><a href=//[>', b"<![a]>"))
+def test_any_page_gives_names_in_its_folder(data):
+    names = _names_linked(data.decode(errors="replace"), "http://127.0.0.1/data/")
+    assert all(name and "/" not in name[:-1] for name in names)
