@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import inspect
 import os
 import re
 import sys
@@ -125,6 +126,17 @@ class Registry:
             )
             raise PluginError(f'There is no {self.kind} "{name}". {suggest(name, choices)}{unread}')
         return self._by_name(name)
+
+    def buildable(self, name: str) -> Any:
+        """A component's class, or an error that says why there can be no instance of it."""
+        cls = self.get(name).cls
+        subject = f'The {self.kind} "{name}" ({getattr(cls, "__name__", cls)})'
+        if self._base and not self._is_of_kind(cls):
+            raise PluginError(f"{subject} must be a class derived from taskdata.{self._base}.")
+        if inspect.isabstract(cls):
+            missing = ", ".join(sorted(cls.__abstractmethods__))
+            raise PluginError(f"{subject} lacks {missing}. Its base class says what each must do.")
+        return cls
 
     def has(self, name: str) -> bool:
         """Whether anything provides `name` or `distribution/name`, without importing it."""

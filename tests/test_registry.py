@@ -146,6 +146,28 @@ class Sized(list):
     pass
 
 
+@pytest.mark.parametrize(
+    ("kind", "component", "message"),
+    [
+        ("sampler", type("Plain", (), {}), "derived from taskdata.Sampler"),
+        ("sampler", type("Half", (taskdata.Sampler,), {}), r"\(Half\) lacks order"),
+        ("collator", lambda samples: {}, "derived from taskdata.Collator"),
+        ("storage", type("Half", (taskdata.Storage,), {}), "lacks list, read, stat"),
+        ("task", type("Plain", (), {}), "derived from taskdata.Task"),
+    ],
+)
+def test_a_component_that_cannot_be_built_says_what_it_lacks(kind, component, message, monkeypatch):
+    own = getattr(registry, KINDS[kind].upper())
+    monkeypatch.setattr(own, "_decorated", dict(own._decorated))
+    own.register("unfit")(component)
+    uses = {
+        "storage": lambda: taskdata.open_storage("unfit://a"),
+        "task": lambda: taskdata.setup_task(taskdata.load_config(None, ["task._name=unfit"])),
+    }
+    with pytest.raises(PluginError, match=message):
+        uses.get(kind, lambda: taskdata.build_loader([1], **{kind: "unfit"}))()
+
+
 def test_a_path_names_an_unregistered_class(install):
     source = (
         "import dataclasses, taskdata\n"

@@ -14,7 +14,7 @@ from string import Template
 from taskdata.errors import ConfigError, summarise
 from taskdata.registry import ENCODERS, STORAGE, TASKS
 
-SUMMARY = "write an installable plugin, with its tests, into ./NAME"
+SUMMARY = "Write an installable plugin, with its tests, into ./NAME."
 
 _NAME = re.compile(r"[A-Za-z]([A-Za-z0-9_-]{0,62}[A-Za-z0-9])?")
 _REGISTRIES = {"task": (TASKS, ENCODERS), "storage": (STORAGE,)}

@@ -11,9 +11,9 @@ from taskdata.cli.user_dir import add_user_dir_flag
 from taskdata.config.describe import KeyHelp, describe
 from taskdata.config.typed import component_node
 from taskdata.errors import PluginError, suggest
-from taskdata.registry import REGISTRIES, Provider, Registry
+from taskdata.registry import REGISTRIES, STORAGE, Provider, Registry
 
-SUMMARY = "list the installed components, or show the config keys of one"
+SUMMARY = "List the installed components, or show the config keys of one."
 
 # Where each kind's keys are in a run's config.
 _PATHS = {
@@ -65,9 +65,13 @@ def _having(name: str, registries: list[Registry]) -> list[Registry]:
 
 
 def _details(registry: Registry, name: str) -> dict[str, Any]:
+    from taskdata.storage.remote import RemoteStorage
+
     found = registry.get(name)
     path = _PATHS.get(registry.kind, registry.kind).format(name=found.name)
-    keys = describe(component_node(registry, {}, path, name), path)
+    keys = list(describe(component_node(registry, {}, path, name), path))
+    if registry is STORAGE and issubclass(registry.buildable(name), RemoteStorage):
+        keys = [KeyHelp(f"{path}.KEY", "VALUE", "Any option of its library, which gets it as is.")]
     return {
         **_entry(registry, found.name, found.provider),
         "summary": (found.cls.__doc__ or "").strip().partition("\n")[0],

@@ -103,7 +103,7 @@ def build_component(registry: Registry, cfg: Any, *arguments: Any) -> Any:
     """An instance of the component that `cfg` names. A bare name gets its default config."""
     if isinstance(cfg, str):
         cfg = config_class_for(registry, cfg)(_name=cfg)
-    return registry.get(cfg._name).cls(cfg, *arguments)
+    return registry.buildable(cfg._name)(cfg, *arguments)
 
 
 @functools.cache

@@ -67,8 +67,6 @@ def evaluate_results(
 
 
 def build_evaluator(cfg: Any) -> Evaluator:
-    if not issubclass(EVALUATORS.get(cfg._name).cls, Evaluator):
-        raise PluginError(f'The evaluator "{cfg._name}" must derive from taskdata.Evaluator.')
     return build_component(EVALUATORS, cfg)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -117,9 +118,9 @@ class GroupedEpochBatchIterator:
 
     def seek(self, update: int) -> None:
         """Go to where a run of this layout is after `update` updates. No sample is read."""
-        check_values(update, "seek", {"at_least": 0})
+        check_values(update := operator.index(update), "seek", {"at_least": 0})
         schedule = self._configured
-        self._restore(schedule, schedule.skip(schedule.start_of(1), int(update)))
+        self._restore(schedule, schedule.skip(schedule.start_of(1), update))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from taskdata.errors import ConfigError, PluginError
+from taskdata.errors import ConfigError
 from taskdata.models.positions import mean_over_positions, on_device
 from taskdata.registry import MODELS
 from taskdata.tasks.base import Task
@@ -84,10 +84,7 @@ def parts_by_sample(
 
 
 def model_class(name: str) -> type[Model]:
-    cls = MODELS.get(name).cls
-    if not issubclass(cls, Model):
-        raise PluginError(f'The model "{name}" ({cls.__name__}) must derive from taskdata.Model.')
-    return cls
+    return MODELS.buildable(name)
 
 
 def take_from_data(cfg: Any, settings: Mapping[str, Any], path: str) -> Any:

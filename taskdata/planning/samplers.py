@@ -111,6 +111,9 @@ class SequentialSampler(Sampler):
     def order(self, random: np.random.RandomState) -> np.ndarray:
         return self.samples.ids
 
+    def fixed_count(self) -> int:
+        return len(self.evaluation_batches())
+
 
 @register_sampler("random")
 class RandomSampler(Sampler):

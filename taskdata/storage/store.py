@@ -78,7 +78,7 @@ def _backend(scheme: str, options: dict[str, Any], settings: StorageConfig) -> S
         return build_component(STORAGE, scheme)
     from taskdata.storage.remote import RemoteSettings, RemoteStorage
 
-    cls = RemoteStorage if _is_known_to_fsspec_alone(scheme) else STORAGE.get(scheme).cls
+    cls = RemoteStorage if _is_known_to_fsspec_alone(scheme) else STORAGE.buildable(scheme)
     if issubclass(cls, RemoteStorage):
         return cls(RemoteSettings(options, settings.timeout, settings.concurrency))
     key = f"storage.options.{scheme}"

@@ -179,10 +179,7 @@ def build_task(cfg: Any, context: Context, default_name: str | None = None) -> T
     name = cfg._name or TASKS.name_of(type(cfg)) or default_name
     if name is None:
         raise ConfigError(f"{context.key}._name is missing: say which task this is.")
-    cls = TASKS.get(name).cls
-    if not issubclass(cls, Task):
-        raise PluginError(f'The task "{name}" ({cls.__name__}) must derive from taskdata.Task.')
-    task = cls.setup_task(cfg)
+    task = TASKS.buildable(name).setup_task(cfg)
     task.context = context
     return task
 

@@ -32,6 +32,7 @@ def test_a_name_shows_the_keys_of_each_kind_that_has_it(command):
     assert "task.dataset.input_size=224" in page
     assert "model.modalities.image.patch_size=16" in page
     assert "task.splits.NAME.batch_size=null" in command("plugins", "generic").succeeded()
+    assert "storage.options.s3.KEY=VALUE" in command("plugins", "s3").succeeded()
     assert 'Did you mean "weighted"' in command("plugins", "weigted").refused()
 
 

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskdata import TaskdataError
+from taskdata import TaskdataError, build_loader
+from taskdata.planning.samplers import SequentialSampler
 from tests.support.loading import Numbers, frozen, iterator, numbers_task, task_of
 from tests.support.worlds import LAYOUT, RATIO, SUBTASK, World, contents, mixes, quick_task, real
 
@@ -75,6 +76,17 @@ def test_seeking_far_reads_only_what_comes_next():
     assert (loaded, batches.epoch) == ([], 5001)
     assert [next(iter(batches))["id"].tolist()] == loaded
     assert iterator(task, epoch=5001).state_dict()["round"] == batches.state_dict()["round"] == 81
+
+
+def test_seeking_builds_no_sequential_pass_on_its_way(monkeypatch):
+    built, order = [], SequentialSampler.order
+    monkeypatch.setattr(SequentialSampler, "order", lambda *given: built.append(1) or order(*given))
+    with build_loader(list(range(10)), batch_size=2, sampler="sequential") as batches:
+        batches.seek(5_001)
+        assert built == []
+        assert (next(iter(batches))["id"].tolist(), batches.epoch) == ([2, 3], 1001)
+        with pytest.raises(TypeError, match="integer"):
+            batches.seek(1.5)
 
 
 def test_validation_ignores_a_fixed_length():
