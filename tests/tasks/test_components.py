@@ -38,8 +38,8 @@ class Total(taskdata.Collator):
         return {"total": sum(sample["square"] for sample in samples)}
 
 
-@taskdata.register_storage("memory")
-class Memory(taskdata.Storage):
+@taskdata.register_storage("shelf")
+class Shelf(taskdata.Storage):
     files = {}  # noqa: RUF012
 
     def stat(self, address):
@@ -76,10 +76,10 @@ def test_a_dataset_sampler_and_collator_are_picked_by_name():
 @pytest.mark.parametrize("mode", taskdata.Modality)
 def test_a_storage_backend_gives_the_same_batches_as_the_disk(corpus, mode):
     for path in filter(lambda path: path.is_file(), corpus.rglob("*")):
-        Memory.files[f"memory://{path.relative_to(corpus)}"] = path.read_bytes()
+        Shelf.files[f"shelf://{path.relative_to(corpus)}"] = path.read_bytes()
     local, remote = (
         one_epoch("generic", f"task.dataset={{_name: {mode}, data: '{root}{mode}'}}")
-        for root in (f"{corpus}/", "memory://")
+        for root in (f"{corpus}/", "shelf://")
     )
     assert local[0]["net_input"]["mode"] == mode
     assert frozen(remote) == frozen(local)
