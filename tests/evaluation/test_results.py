@@ -1,5 +1,6 @@
 """Dumping, merging and scoring in one's own loop."""
 
+import functools
 import json
 import sys
 
@@ -36,10 +37,14 @@ def usual(batch):
     return {"loss": ids / 2, "count": ids % 4, "features": features}
 
 
-def batches_of(ranks=1, rank=0, broken=(), evaluation=True):
+@functools.cache
+def skipping_task():
     keys = "task._name=audio_pretraining", "dataset={num_workers: 0, on_error: skip}"
-    task = taskdata.setup_task(taskdata.load_config(None, keys))
-    return task.get_batch_iterator(
+    return taskdata.setup_task(taskdata.load_config(None, keys))
+
+
+def batches_of(ranks=1, rank=0, broken=(), evaluation=True):
+    return skipping_task().get_batch_iterator(
         Numbers(broken), max_sentences=4, num_shards=ranks, shard_id=rank, evaluation=evaluation
     )
 
