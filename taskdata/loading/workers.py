@@ -17,7 +17,7 @@ from taskdata.storage.threads import Pool
 
 logger = logging.getLogger(__name__)
 
-# Such threads mostly wait, so they do not compete for the cores.
+# Such threads mostly wait. They decode in turns, or they would fight for the cores.
 REMOTE_THREADS_PER_WORKER = 8
 
 _THREAD_NAME = "taskdata-loader"
@@ -35,7 +35,7 @@ class Workers:
         self._count = count
         self._kind = kind
         sizes = (count, count * REMOTE_THREADS_PER_WORKER) if count else ()
-        self._pools = [Pool(size, _THREAD_NAME) for size in sizes]
+        self._pools = [Pool(size, _THREAD_NAME, cores=count) for size in sizes]
         self._processes: list[WorkerProcess] = []
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._packed: dict[str, bytes] = {}  # The feeds that load in processes.

@@ -17,6 +17,7 @@ from taskdata.storage.caches import Piece
 from taskdata.storage.file_index import head_checksum
 from taskdata.storage.index_cache import Index
 from taskdata.storage.store import Store
+from taskdata.storage.threads import claim_core
 
 Source = str | BinaryIO
 
@@ -76,9 +77,11 @@ class FileList:
 
     def read(self, numbers: Sequence[int]) -> list[bytes | Exception]:
         """Each file's bytes, or why it has none. All requests go out at once."""
+        contents = self._read(numbers)
+        claim_core()
         return [
             data if isinstance(data, Exception) or self._is_as_indexed(n, data) else self.changed(n)
-            for n, data in zip(numbers, self._read(numbers), strict=True)
+            for n, data in zip(numbers, contents, strict=True)
         ]
 
     def changed(self, number: int) -> SampleError:

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, TypeVar
 
 _POLL_SECONDS = 0.1
@@ -20,21 +21,52 @@ class CalledOff(BaseException):
 
 class _Orders(threading.local):
     called_off = threading.Event()
+    cores: threading.Semaphore | None = None
+    has_core = False
 
 
 _orders = _Orders()
 
 
 class Pool(ThreadPoolExecutor):
-    """Once it is called off, `pause` and `result_of` raise in its threads."""
+    """Once it is called off, `pause` and `result_of` raise in its threads.
 
-    def __init__(self, count: int, name: str = "taskdata-reader") -> None:
+    With `cores`, only that many of its jobs are past their `claim_core` at any time.
+    """
+
+    def __init__(self, count: int, name: str = "taskdata-reader", cores: int = 0) -> None:
         self._called_off = threading.Event()
-        super().__init__(count, name, setattr, (_orders, "called_off", self._called_off))
+        orders = self._called_off, threading.Semaphore(cores) if cores else None
+        super().__init__(count, name, _take_orders, orders)
+
+    def submit(
+        self, job: Callable[..., _Result], /, *args: Any, **keywords: Any
+    ) -> Future[_Result]:
+        return super().submit(_freeing_core, partial(job, *args, **keywords))
 
     def call_off(self, wait: bool = True) -> None:
         self._called_off.set()
         self.shutdown(wait, cancel_futures=True)
+
+
+def _take_orders(called_off: threading.Event, cores: threading.Semaphore | None) -> None:
+    _orders.called_off, _orders.cores = called_off, cores
+
+
+def _freeing_core(job: Callable[[], _Result]) -> _Result:
+    try:
+        return job()
+    finally:
+        if _orders.cores and _orders.has_core:
+            _orders.has_core = False
+            _orders.cores.release()
+
+
+def claim_core() -> None:
+    """This job has done its waiting, and computes from here to its end."""
+    if _orders.cores and not _orders.has_core:
+        _orders.has_core = _orders.cores.acquire()
+        pause(0)
 
 
 def pause(seconds: float) -> None:

@@ -63,6 +63,7 @@ class WebStorage(RemoteStorage):
                 "connector": aiohttp.TCPConnector(limit=0),
                 "timeout": aiohttp.ClientTimeout(sock_connect=seconds, sock_read=seconds),
                 "auto_decompress": False,
+                "read_bufsize": _CHUNK_BYTES,  # Or reading pauses within each sample.
             }
             return aiohttp.ClientSession(**{**own, **arguments})
 

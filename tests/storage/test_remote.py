@@ -4,6 +4,7 @@ import pickle
 import shutil
 import sys
 import threading
+import time
 import zipfile
 from collections import Counter
 
@@ -13,6 +14,7 @@ import soundfile
 
 from taskdata import TaskdataError, open_storage, testing
 from taskdata.errors import OutageError
+from taskdata.modalities.image.dataset import ImageDataset
 from tests.support import commands, files
 from tests.support.loading import frozen, iterator, make_task
 from tests.support.packing import files_below, write_parquet, write_tar, write_zip
@@ -153,6 +155,29 @@ def test_a_batchs_reads_are_open_at_once(corpus, web):
     with iterator(task, num_workers=0, max_sentences=18) as batches:
         assert next(iter(batches))["nsentences"] == 18
     assert not together.broken
+
+
+def test_many_batches_wait_for_a_store_but_only_the_workers_decode(corpus, web, monkeypatch):
+    task = make_task("mae_image_pretraining", f"task.data={served(web, corpus / 'image')}")
+    together, decoding, counts = threading.Barrier(9, timeout=60), [], []
+    transform = ImageDataset.transform
+
+    def wait_for_the_others(request):
+        together.wait()
+
+    def counted(*arguments):
+        decoding.append(None)
+        time.sleep(0.02)  # Lets the other threads in, if anything does.
+        counts.append(len(decoding))
+        decoding.pop()
+        return transform(*arguments)
+
+    web.fault = wait_for_the_others
+    monkeypatch.setattr(ImageDataset, "transform", counted)
+    with iterator(task, num_workers=2, max_sentences=1) as batches:
+        assert len(list(batches)) == 18
+    assert not together.broken
+    assert max(counts) <= 2
 
 
 @pytest.mark.parametrize("fault", [503, 403, "reset"])
