@@ -15,7 +15,8 @@ PYTHONS = {
     "peers": HOME / "peers/bin/python",
     "fairseq_012": HOME / "fairseq/bin/python",
 }
-WINDOW = {"warm_up": 0.5, "window": 2.0}
+WINDOW = {"warm_up": 0.5, "window": 1.0}
+TURNS_PER_ROUND = 3
 
 
 class Entry(NamedTuple):
@@ -29,12 +30,13 @@ class Entry(NamedTuple):
 
 class Figure(NamedTuple):
     median: float
-    spread: float  # Half the range, as a share of the median.
+    spread: float  # Half the interquartile range, as a share of the median.
 
     @classmethod
     def of(cls, values):
         median = statistics.median(values)
-        return cls(median, (max(values) - min(values)) / 2 / (median or 1))
+        low, _, high = statistics.quantiles(values * 2, method="inclusive")  # One value will do.
+        return cls(median, (high - low) / 2 / (median or 1))
 
     def __str__(self):
         return f"{self.median:.3g} ±{self.spread:.0%}"
@@ -66,7 +68,7 @@ def throughput(entries, rounds):
     for contestant in contestants:
         contestant.ask()
     samples = defaultdict(list)
-    for _ in range(rounds):
+    for _ in range(rounds * TURNS_PER_ROUND):
         for contestant in random.sample(contestants, len(contestants)):
             samples[contestant].append(contestant.ask(WINDOW))
     best = {}

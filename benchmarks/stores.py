@@ -15,19 +15,21 @@ def remote(folders, rounds):
         "Photos, in tar": ("shards", "image"),
         "Speech, loose": ("speech", "audio"),
     }
-    with serving(folder, DELAY) as url:
+    with serving(folder, 0) as prompt, serving(folder, DELAY) as delayed:
+        places = {"on disk": folder, "served at once": prompt, "30 ms away": delayed}
         entries = [
             Entry(f"{kind}, {place}", "ours", "cold", {"folder": f"{root}/{name}", "mode": mode})
             for kind, (name, mode) in kinds.items()
-            for place, root in {"on disk": folder, "30 ms away": url}.items()
+            for place, root in places.items()
         ]
         results = one_shot(entries, rounds)
     print("\n| From a cold start | Index, s | First epoch, s |\n| --- | ---: | ---: |")
     for name, result in results.items():
         print(f"| {name} | {' | '.join(str(result[stage]) for stage in STAGES)} |")
     for kind in kinds:
-        near, far = (results[f"{kind}, {p}"]["first epoch"] for p in ("on disk", "30 ms away"))
-        yield f"{kind}, 30 ms away: share of local speed", near.median / far.median, 0.8
+        disk, near, far = (results[f"{kind}, {place}"]["rate"].median for place in places)
+        yield f"{kind}, 30 ms away: share of the speed on disk", far / disk, 0.8
+        yield f"{kind}, 30 ms away: share of the speed with no delay", far / near, 0.8
 
 
 def echo(folders, rounds):
