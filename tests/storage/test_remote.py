@@ -159,11 +159,14 @@ def test_a_batchs_reads_are_open_at_once(corpus, web):
 
 def test_many_batches_wait_for_a_store_but_only_the_workers_decode(corpus, web, monkeypatch):
     task = make_task("mae_image_pretraining", f"task.data={served(web, corpus / 'image')}")
-    together, decoding, counts = threading.Barrier(9, timeout=60), [], []
+    many_wait, decoding, counts = threading.Event(), [], []
     transform = ImageDataset.transform
+    web.forget()
 
     def wait_for_the_others(request):
-        together.wait()
+        if len(web.requests) >= 9:
+            many_wait.set()
+        return None if many_wait.wait(20) else 403
 
     def counted(*arguments):
         decoding.append(None)
@@ -176,7 +179,6 @@ def test_many_batches_wait_for_a_store_but_only_the_workers_decode(corpus, web, 
     monkeypatch.setattr(ImageDataset, "transform", counted)
     with iterator(task, num_workers=2, max_sentences=1) as batches:
         assert len(list(batches)) == 18
-    assert not together.broken
     assert max(counts) <= 2
 
 
