@@ -19,8 +19,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-# A shell's background job starts with Ctrl-C ignored, and would hand that down to every process.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+_USUAL_HANDLERS = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGUSR1: signal.SIG_DFL,
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,11 +50,10 @@ def spare_the_collector():
 @pytest.fixture(autouse=True)
 def leave_the_process_as_it_was():
     """The command takes over logging and signals, and some tests call it in this process."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-    handlers = {number: signal.getsignal(number) for number in numbers}
-    yield
-    for number, handler in handlers.items():
+    # Beforehand, since a wider fixture may have trained, and a background job ignores Ctrl-C.
+    for number, handler in _USUAL_HANDLERS.items():
         signal.signal(number, handler)
+    yield
     logger = logging.getLogger("taskdata")
     logger.handlers.clear()
     logger.propagate = True

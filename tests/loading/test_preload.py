@@ -143,7 +143,7 @@ def test_a_failure_or_ctrl_c_ends_it_at_once_and_leaves_no_thread(tmp_path, endi
         time.sleep(0.001)
 
     with pytest.raises((TaskdataError, KeyboardInterrupt)) as raised:
-        taskdata.preload(load, 10**6, key=str(tmp_path), total_bytes=1)
+        taskdata.preload(load, 10**4, key=str(tmp_path), total_bytes=1)
     assert ending == "interrupt" or "sample 50: ValueError: no good" in str(raised.value)
     assert len(loads) < 200
     assert {t.name for t in set(threading.enumerate()) - before} <= {"tqdm_monitor"}

@@ -111,9 +111,11 @@ def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
 def test_twenty_epochs_leave_no_more_files_threads_or_objects(corpus, kind):
+    servers = set(psutil.Process().children())  # Other tests' may still be up.
+
     def held():
         gc.collect()
-        family = [psutil.Process(), *psutil.Process().children()]
+        family = [psutil.Process(), *set(psutil.Process().children()) - servers]
         return sum(p.num_fds() + p.num_threads() for p in family), len(gc.get_objects())
 
     with iterator(mixed(corpus, f"dataset.worker_type={kind}")) as batches:
@@ -156,9 +158,10 @@ def test_loader_threads_start_no_team_of_torchs_and_leave_its_settings(tmp_path)
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")
 def test_process_workers_put_nothing_in_shared_memory(corpus):
+    servers = set(psutil.Process().children())  # Other tests' may still be up.
     with iterator(mixed(corpus, "dataset.worker_type=process")) as batches:
         held = list(batches)
-        family = [psutil.Process(), *psutil.Process().children()]
+        family = [psutil.Process(), *set(psutil.Process().children()) - servers]
         mapped = [region for process in family for region in process.memory_maps()]
     assert len(family) == 3
     # tqdm keeps a semaphore there.
