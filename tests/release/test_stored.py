@@ -1,0 +1,43 @@
+"""What any release stored still opens, and means the same."""
+
+import json
+import shutil
+
+import pytest
+
+import taskdata
+from taskdata.cli.main import main
+from tests.release import store
+
+
+@pytest.fixture(params=sorted(folder.name for folder in store.STORED.iterdir()))
+def expected(request, tmp_path, monkeypatch):
+    """Also moves into a copy of that version's folder."""
+    monkeypatch.chdir(shutil.copytree(store.STORED / request.param, tmp_path / "stored"))
+    return json.loads((tmp_path / "stored/expected.json").read_text())
+
+
+def test_this_version_has_stored_its_own():
+    assert (store.STORED / taskdata.__version__).is_dir(), "run `python -m tests.release.store`"
+
+
+def test_an_iterator_state_goes_on_with_the_same_batches(expected):
+    ids, sums = store.batches_after_state()
+    assert ids == expected["batches"][0]
+    assert sums == pytest.approx(expected["batches"][1], rel=2e-3)  # CPUs resize differently.
+
+
+def test_a_run_resumes_with_the_same_losses(expected, capsys):
+    assert store.losses_after_resuming() == pytest.approx(expected["losses"], rel=5e-3)
+    assert f"after update {store.SAVED_AT}" in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("path", ["run", "export"])
+def test_a_model_gives_the_same_features(expected, path):
+    assert store.features(path) == pytest.approx(expected["features"], abs=5e-3)
+
+
+def test_a_runs_updates_are_replayed(expected, capsys):
+    assert main(["plan", "--run-dir=run", "--update=4", "--json"]) == 0
+    update = json.loads(capsys.readouterr().out)
+    assert [update["subtask"], *update["batches"][0]["ids"]] == expected["batches"][0][0]
