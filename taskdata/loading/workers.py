@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from functools import partial
+from functools import cache, partial
+
+import numpy as np
 
 from taskdata.config.groups import WorkerType
 from taskdata.loading.feed import Feed, Held, Made, Order
@@ -23,6 +25,7 @@ REMOTE_THREADS_PER_WORKER = 8
 _THREAD_NAME = "taskdata-loader"
 # What it costs to start processes, and to get a batch from one.
 _START_SECONDS, _HANDOVER_SECONDS = 2.0, 0.001
+_REUSED_BYTES = 12 << 20
 
 Job = Callable[[], Made]
 
@@ -36,6 +39,8 @@ class Workers:
         self._kind = kind
         sizes = (count, count * REMOTE_THREADS_PER_WORKER) if count else ()
         self._pools = [Pool(size, _THREAD_NAME, cores=count) for size in sizes]
+        if count:
+            _have_memory_reused()
         self._processes: list[WorkerProcess] = []
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         self._packed: dict[str, bytes] = {}  # The feeds that load in processes.
@@ -133,3 +138,12 @@ class Workers:
                 made, held.loaded = ask(None)
                 return made
         return ask(held.loaded)[0]
+
+
+@cache
+def _have_memory_reused() -> None:
+    """glibc keeps free memory up to twice the largest block that it has ever mapped and freed.
+
+    Without this one, it would give each batch of speech back, and the next would fault it in.
+    """
+    np.empty(_REUSED_BYTES, np.uint8)
