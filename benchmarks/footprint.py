@@ -5,7 +5,7 @@ import tempfile
 from benchmarks.race import Entry, one_shot
 from benchmarks.server import serving
 
-EPOCHS, SETTLED = 20, 5
+EPOCHS, SETTLED = 20, 10
 
 
 def start_up(folders, rounds):
