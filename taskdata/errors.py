@@ -104,6 +104,17 @@ def import_extra(module: str, extra: str, needed_by: str, package: str = "") -> 
         ) from None
 
 
+def require_version(subject: object, version: Any, newest: int) -> None:
+    """Refuses a later release's format. What is no version is a plain `ValueError`: damage."""
+    if type(version) is not int or version < 1:
+        raise ValueError(f"version is {version!r}")
+    if version > newest:
+        raise StateError(
+            f"{subject} has format version {version}, and this taskdata reads up to {newest}. "
+            "Upgrade taskdata."
+        )
+
+
 def exit_code_for(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return 130

@@ -14,9 +14,9 @@ from taskdata.checking.survey import Survey, survey
 from taskdata.config.groups import DatasetConfig
 from taskdata.errors import ConfigError, DataError
 from taskdata.storage.whole_file import require_writable, write_whole
-from taskdata.tasks.assembly import Part, listed_for
 from taskdata.tasks.base import Task
 from taskdata.tasks.exclusions import Entry, entries_for, list_text, read_list
+from taskdata.tasks.parts import Part, listed_for
 from taskdata.tasks.setup import load_split
 
 logger = logging.getLogger(__name__)

@@ -19,8 +19,8 @@ from taskdata.errors import DataError, blame, hide_secrets
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed, Made, Order
 from taskdata.loading.workers import REMOTE_THREADS_PER_WORKER, Workers
-from taskdata.tasks.assembly import Part, as_dataset, excluded_from
 from taskdata.tasks.exclusions import Entry
+from taskdata.tasks.parts import Part, as_dataset, excluded_from
 
 _SAMPLES_PER_JOB, _BLOCKS_PER_JOB = 16, 256
 _RUN_LENGTH = 1000

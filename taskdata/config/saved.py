@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
 
 from taskdata.config.load import config_from
 from taskdata.config.secrets import FROM_ENVIRONMENT
 from taskdata.config.sources import Tree, leaves, read_file, text_of
+from taskdata.config.typed import component_config
 from taskdata.errors import StateError, blame
-from taskdata.registry import stored_names
+from taskdata.registry import Registry, stored_names
 
 
 def read_saved_config(path: Path) -> Tree:
@@ -20,3 +25,16 @@ def read_saved_config(path: Path) -> Tree:
                 raise StateError(f"{key} holds an interpolation. Write its value there.")
         config_from(saved)
     return saved
+
+
+def as_saved(cfg: Any) -> Any:
+    """A component's config as it comes back from JSON."""
+    container = OmegaConf.to_container(OmegaConf.structured(cfg), enum_to_str=True)
+    return json.loads(json.dumps(container, default=str))
+
+
+def saved_component(registry: Registry, saved: Any, path: str, name: str | None = None) -> Any:
+    """The config that `as_saved` gave. Call this within `stored_names`."""
+    if "${" in repr(saved):  # It could read the environment.
+        raise StateError(f"its {path} holds an interpolation, which is never resolved.")
+    return component_config(registry, saved, path, name)

@@ -78,6 +78,11 @@ def component_node(registry: Registry, given: Any, path: str, name: str | None) 
     return typed_node(cls, {**given, "_name": name}, path)
 
 
+def component_config(registry: Registry, given: Any, path: str, name: str | None = None) -> Any:
+    """`component_node` as checked dataclasses, for a component outside of a run's config."""
+    return checked_object(component_node(registry, given, path, name), path)
+
+
 def checked_object(node: DictConfig, path: str = "") -> Any:
     """The node as plain dataclasses of its own, with interpolations resolved and values checked."""
     with _our_errors(path):

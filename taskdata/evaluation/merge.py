@@ -17,6 +17,7 @@ from taskdata.errors import PluginError, StateError
 from taskdata.evaluation import files
 from taskdata.evaluation.rank_files import RankFile, Record
 from taskdata.evaluation.results import read_contents
+from taskdata.storage.whole_file import drafted
 
 _SHARED = ("world_size", "about", "subtasks")
 
@@ -31,14 +32,14 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
         earlier = read_contents(folder)
     with files.writing_in(folder):
         with ExitStack() as drafts:
-            lines = drafts.enter_context(files.drafted(folder / files.RESULTS))
+            lines = drafts.enter_context(drafted(folder / files.RESULTS))
             subtasks = {}
             groups = itertools.groupby(heapq.merge(*ranks), key=lambda record: record.subtask)
             for place, records in groups:
                 name = header["subtasks"][place]["name"]
                 width, array = _width(name, ranks), None
                 if width:
-                    array = drafts.enter_context(files.drafted(files.features_file(folder, name)))
+                    array = drafts.enter_context(drafted(files.features_file(folder, name)))
                 subtasks[name] = _copy(name, records, lines, array, width)
             for planned in header["subtasks"]:
                 _complete(subtasks, planned, ranks, folder)

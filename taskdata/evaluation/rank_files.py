@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from taskdata.errors import StateError, summarise
-from taskdata.evaluation.files import FORMAT_VERSION, check_version, drafted, json_line
+from taskdata.errors import StateError, require_version, summarise
+from taskdata.evaluation.files import FORMAT_VERSION, json_line
+from taskdata.storage.whole_file import drafted
 
 _CHECKSUM_BYTES = 65
 _CHUNK_BYTES = 1 << 16
@@ -47,7 +48,7 @@ class RankFile:
                 self._end = path.stat().st_size - _CHECKSUM_BYTES
                 first = file.readline()
                 self._start, self.header = len(first), json.loads(first)
-                check_version(self.header, path)
+                require_version(path, self.header["version"], FORMAT_VERSION)
                 hasher = hashlib.sha256(first)
                 while chunk := file.read(max(min(_CHUNK_BYTES, self._end - file.tell()), 0)):
                     hasher.update(chunk)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.errors import StateError, summarise
+from taskdata.errors import StateError, require_version, summarise
 from taskdata.evaluation import files
 
 _MERGE_AGAIN = 'Merge again, as "taskdata evaluate --rescore" does.'
@@ -61,7 +61,7 @@ def read_contents(folder: Path) -> dict[str, Any]:
     path = folder / files.CONTENTS
     try:
         contents = json.loads(path.read_bytes())
-        files.check_version(contents, path)
+        require_version(path, contents["version"], files.FORMAT_VERSION)
         described = contents["subtasks"].values()
         if isinstance(contents["about"], dict) and all(
             own.keys() >= _DESCRIBED for own in described

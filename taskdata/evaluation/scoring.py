@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
+from taskdata.config.saved import as_saved
 from taskdata.config.schema import build_component
-from taskdata.config.typed import checked_object, component_node
+from taskdata.config.typed import component_config
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, blame
 from taskdata.evaluation import files
 from taskdata.evaluation.evaluators import Evaluator
@@ -38,8 +37,8 @@ def evaluate_results(
     """
     folder = Path(folder).expanduser()
     if not isinstance(evaluator, Evaluator):
-        node = component_node(EVALUATORS, evaluator, "evaluator", "loss")
-        evaluator = build_evaluator(checked_object(node, "evaluator"))
+        cfg = component_config(EVALUATORS, evaluator, "evaluator", "loss")
+        evaluator = build_component(EVALUATORS, cfg)
     contents = read_contents(folder)
     fitted = _fit_contents(folder, contents["about"], evaluator) if evaluator.fit_split else None
     figures = {}
@@ -66,14 +65,8 @@ def evaluate_results(
     return figures
 
 
-def build_evaluator(cfg: Any) -> Evaluator:
-    return build_component(EVALUATORS, cfg)
-
-
 def settings_of(evaluator: Evaluator) -> Any:
-    if evaluator.cfg is None:
-        return {"_name": type(evaluator).__name__}
-    return OmegaConf.to_container(OmegaConf.structured(evaluator.cfg), enum_to_str=True)
+    return {"_name": type(evaluator).__name__} if evaluator.cfg is None else as_saved(evaluator.cfg)
 
 
 def require_needs(evaluator: Evaluator, subtask: str, given: Collection[str]) -> None:

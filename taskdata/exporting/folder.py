@@ -13,7 +13,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from taskdata.errors import StateError, summarise
+from taskdata.errors import StateError, require_version, summarise
 from taskdata.exporting.inputs import INPUT_FILES, PREPROCESSING_FILE
 from taskdata.storage.whole_file import sha256_of
 
@@ -51,11 +51,7 @@ def read_record(folder: Path, with_weights: bool = True) -> dict[str, Any]:
     name = RECORD
     try:
         record = json.loads((folder / RECORD).read_bytes())
-        if (version := int(record["version"])) > FORMAT_VERSION:
-            raise StateError(
-                f"{folder} has format version {version}, and this taskdata reads up to "
-                f"{FORMAT_VERSION}. Upgrade taskdata."
-            )
+        require_version(folder, record["version"], FORMAT_VERSION)
         update, checksums = int(record["update"]), dict(record["sha256"])
         listed = {CONFIG, WEIGHTS, PREPROCESSING_FILE, *(checksums.keys() & INPUT_FILES)}
         for name in sorted(listed if with_weights else listed - {WEIGHTS}):

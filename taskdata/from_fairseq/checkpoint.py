@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from taskdata.config.sources import Tree, leaves, merge, text_of
-from taskdata.config.typed import checked_object, component_node
+from taskdata.config.typed import component_config
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq import weights
 from taskdata.from_fairseq.model_keys import open_model, translate_model
@@ -85,8 +85,7 @@ class FairseqCheckpoint:
     def _build(self) -> Data2VecMultiModel:
         shared = {key: self.config[key] for key in SHARED_KEYS}
         each = {"modalities": dict.fromkeys(self.config["modalities"], shared)}
-        node = component_node(MODELS, merge(self.config, each), "model", None)
-        return Data2VecMultiModel(checked_object(node, "model"))
+        return Data2VecMultiModel(component_config(MODELS, merge(self.config, each), "model"))
 
     def _check_patch_positions(self) -> None:
         if (saved := self.student.get(weights.PATCH_POSITIONS)) is None:

@@ -13,7 +13,6 @@ from torch import nn
 
 from taskdata.errors import ConfigError
 from taskdata.models.positions import mean_over_positions, on_device
-from taskdata.registry import MODELS
 from taskdata.tasks.base import Task
 
 
@@ -81,10 +80,6 @@ def parts_by_sample(
     owners = on_device(samples, losses.device)
     totals = losses.new_zeros(count, dtype=torch.float64).index_add_(0, owners, losses.double())
     return {"total": totals, "count": torch.bincount(owners, minlength=count)}
-
-
-def model_class(name: str) -> type[Model]:
-    return MODELS.buildable(name)
 
 
 def take_from_data(cfg: Any, settings: Mapping[str, Any], path: str) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.planning.batching import Batches, Limits, cut_evenly
+from taskdata.planning.batching import Batches, Limits
 from taskdata.planning.samplers import LengthSampler, Sampler, Samples
 from taskdata.registry import register_sampler
 
@@ -68,9 +68,7 @@ class BlockSampler(Sampler):
         return self._in_order(self._sorted_in_pools(self.samples.ids, pool))
 
     def fixed_count(self) -> int | None:
-        if self.samples.sizes is not None and self.limits.max_tokens is not None:
-            return None
-        return len(cut_evenly(self.samples.count, self.limits)) - 1
+        return self._count_in_any_order(self.samples.count)
 
     def _sorted_in_pools(self, ids: np.ndarray, pool: int) -> np.ndarray:
         """Up and down in turns, so that a batch across two pools has like sizes too."""

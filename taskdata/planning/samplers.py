@@ -96,6 +96,12 @@ class Sampler(ABC):
         """A short text that changes when the batches would, so that a resume can refuse that."""
         return ",".join(f"{value}" for value in vars(self.cfg).values())
 
+    def _count_in_any_order(self, samples: int) -> int | None:
+        """The batches that this many samples make, unless that depends on their order."""
+        if self.samples.sizes is not None and self.limits.max_tokens is not None:
+            return None
+        return len(cut_evenly(samples, self.limits)) - 1
+
     def _in_order(self, ids: np.ndarray) -> Batches:
         if self.samples.sizes is None:
             return Batches(ids, cut_evenly(len(ids), self.limits))
@@ -125,9 +131,7 @@ class RandomSampler(Sampler):
         return ids
 
     def fixed_count(self) -> int | None:
-        if self.samples.sizes is not None and self.limits.max_tokens is not None:
-            return None
-        return len(cut_evenly(self.samples.count, self.limits)) - 1
+        return self._count_in_any_order(self.samples.count)
 
 
 @register_sampler("length")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from taskdata.errors import StateError
+from taskdata.errors import StateError, require_version
 from taskdata.planning.grouping import EchoGroup
 from taskdata.planning.passes import Cursor
 from taskdata.planning.schedule import (
@@ -69,11 +69,7 @@ def restore_position(
 ) -> Restored:
     """`updates` is how many the run has made, if the caller knows."""
     try:
-        if state["version"] != FORMAT_VERSION:
-            raise StateError(
-                f"The iterator state has version {state['version']!r}, and this taskdata reads "
-                f"version {FORMAT_VERSION}. Upgrade taskdata."
-            )
+        require_version("The iterator state", state["version"], FORMAT_VERSION)
         return _restore(state, schedule, fingerprints, updates)
     except StateError:
         raise

@@ -11,7 +11,6 @@ from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
 from taskdata.planning import columns
-from taskdata.planning.batching import cut_evenly
 from taskdata.planning.samplers import Sampler
 from taskdata.registry import register_sampler
 
@@ -59,9 +58,7 @@ class WeightedSampler(Sampler):
         return ids
 
     def fixed_count(self) -> int | None:
-        if self.samples.sizes is not None and self.limits.max_tokens is not None:
-            return None
-        return len(cut_evenly(self._count, self.limits)) - 1
+        return self._count_in_any_order(self._count)
 
     def fingerprint(self, training: bool) -> str:
         if not training:  # The weights may be those of another split.

@@ -13,10 +13,9 @@ from taskdata.config.schema import build_component
 from taskdata.errors import ConfigError, DataError, blame
 from taskdata.loading.feed import Batch
 from taskdata.loading.generators import generators_borrowed, seed_generators
-from taskdata.models.base import model_class
 from taskdata.models.data2vec import Data2VecMultiModel, masks_drawn_for
 from taskdata.models.encoders.base import Encoder
-from taskdata.registry import ENCODERS
+from taskdata.registry import ENCODERS, MODELS
 from taskdata.tasks.base import Task
 
 logger = logging.getLogger(__name__)
@@ -80,7 +79,7 @@ class MaskFinder:
     @cached_property
     def _model_config(self) -> Any:
         cfg = self._task.context.model
-        cls = model_class(str(cfg._name))
+        cls = MODELS.buildable(str(cfg._name))
         if not issubclass(cls, Data2VecMultiModel):
             return None
         try:

@@ -13,7 +13,7 @@ from taskdata import keys
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import secret_values
-from taskdata.config.typed import checked_object, component_node, conformed
+from taskdata.config.typed import component_config, conformed
 from taskdata.errors import HIDDEN, ConfigError, OutageError, blame, summarise
 from taskdata.registry import STORAGE
 from taskdata.storage.addresses import absolute, scheme_of, without_secret
@@ -81,8 +81,7 @@ def _backend(scheme: str, options: dict[str, Any], settings: StorageConfig) -> S
     cls = RemoteStorage if _is_known_to_fsspec_alone(scheme) else STORAGE.buildable(scheme)
     if issubclass(cls, RemoteStorage):
         return cls(RemoteSettings(options, settings.timeout, settings.concurrency))
-    key = f"storage.options.{scheme}"
-    return cls(checked_object(component_node(STORAGE, options, key, scheme), key))
+    return cls(component_config(STORAGE, options, f"storage.options.{scheme}", scheme))
 
 
 class Store(Storage):

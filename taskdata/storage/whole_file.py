@@ -1,13 +1,39 @@
-"""Writes a command's result, so that it is there in full or not at all, and checks a file."""
+"""Writes a file so that it is there in full or not at all, and checks one."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from taskdata.errors import DataError, summarise
+
+#: How the name of a draft starts. Only a kill leaves one behind.
+DRAFT = ".draft-"
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    draft = path.with_name(f"{DRAFT}{uuid.uuid4().hex}")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_durably(path: Path, text: str) -> None:
+    with drafted(path) as file:
+        file.write(text.encode())
 
 
 def require_writable(path: Path) -> None:
@@ -20,20 +46,15 @@ def require_writable(path: Path) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    path = path.resolve()
-    draft = path.with_name(f".draft-{os.getpid()}")
+    """Writes the `--out` of a command."""
     try:
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
             path.write_text(text, encoding="utf-8")
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        else:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            write_durably(path.resolve(), text)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {summarise(error)}. Choose another --out.") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
 
 
 def sha256_of(path: Path) -> str:

@@ -13,42 +13,28 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
-from taskdata.config.groups import DatasetConfig, StorageConfig
+from taskdata.config.groups import DatasetConfig
 from taskdata.config.schema import build_component, check_values
-from taskdata.errors import ConfigError, DataError, SampleError, blame, hide_secrets, suggest
+from taskdata.errors import ConfigError, DataError, SampleError, blame, suggest
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.lookahead import Prefetch
-from taskdata.loading.plain import PlainDataset
 from taskdata.loading.skipping import Skipped
 from taskdata.planning.batching import Limits
 from taskdata.planning.passes import EvaluationPasses, Passes
 from taskdata.planning.samplers import Sampler, Samples
 from taskdata.planning.schedule import Schedule, Stream
 from taskdata.planning.shares import ShareSchedule
-from taskdata.registry import COLLATORS, SAMPLERS
-from taskdata.tasks.config import BatchingConfig, TaskConfig
-from taskdata.tasks.exclusions import Entry, find_excluded, read_list
+from taskdata.registry import SAMPLERS
+from taskdata.tasks.config import BatchingConfig
 from taskdata.tasks.mix import MixConfig
+from taskdata.tasks.parts import Part, as_dataset, excluded_from
 
 logger = logging.getLogger(__name__)
 
 # Sizes and ids are sorted together as two halves of a 64-bit number.
 MAX_SIZE = MAX_SAMPLES = 2**32 - 1
-
-
-@dataclass(frozen=True)
-class Part:
-    """One sub-task's split. `key` is where its config is."""
-
-    name: str
-    key: str
-    dataset: Any
-    mode: str
-    ratio: float
-    cfg: TaskConfig
-    storage: StorageConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -162,37 +148,6 @@ def _shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
             "Pass the world size, and a rank from 0 to one below it."
         )
     return operator.index(num_shards), operator.index(shard_id)
-
-
-def as_dataset(part: Part) -> Dataset:
-    if not isinstance(part.dataset, Dataset):
-        return PlainDataset(
-            part.dataset, build_component(COLLATORS, part.cfg.collator or "default")
-        )
-    if part.cfg.collator is not None:
-        raise ConfigError(f"{part.key}.collator: this task makes whole batches itself. Remove it.")
-    return part.dataset
-
-
-def listed_for(part: Part) -> dict[int, Entry]:
-    if part.cfg.exclude is None:
-        return {}
-    with blame(f"{part.key}.exclude"):
-        return read_list(part.cfg.exclude, getattr(part.cfg, "storage", None) or part.storage)
-
-
-def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
-    if part.cfg.exclude is None:
-        return {}
-    entries = listed_for(part)
-    address = hide_secrets(part.cfg.exclude)
-    excluded = find_excluded(dataset, entries, split, address) if len(dataset) else {}
-    logger.log(
-        logging.WARNING if excluded else logging.INFO,
-        '%s: excluded %d of %d samples in "%s", by %s',
-        *(part.name, len(excluded), len(dataset), split, address),
-    )
-    return excluded
 
 
 def _list_split(request: Request) -> str:

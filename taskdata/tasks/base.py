@@ -13,9 +13,10 @@ from taskdata.errors import ConfigError, PluginError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import TASKS, short_name
-from taskdata.tasks.assembly import Part, Request, assemble_iterator, first_given
+from taskdata.tasks.assembly import Request, assemble_iterator, first_given
 from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
 from taskdata.tasks.mix import MixConfig
+from taskdata.tasks.parts import Part
 
 _Task = TypeVar("_Task", bound="Task")
 

@@ -13,9 +13,9 @@ from taskdata.config.signatures import build_from_arguments, takes_split
 from taskdata.config.sources import Scalar, merge, text_of
 from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
-from taskdata.tasks.assembly import Part
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskConfig
+from taskdata.tasks.parts import Part
 
 logger = logging.getLogger(__name__)
 

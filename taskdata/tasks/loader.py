@@ -13,7 +13,7 @@ import numpy as np
 from taskdata.config.groups import CommonConfig, DatasetConfig, OptimizationConfig
 from taskdata.config.schema import keys_of
 from taskdata.config.sources import Scalar
-from taskdata.config.typed import checked_object, component_node, typed_node
+from taskdata.config.typed import checked_object, component_config, typed_node
 from taskdata.errors import ConfigError, suggest
 from taskdata.loading.collators import FunctionCollator, FunctionCollatorConfig
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -106,8 +106,7 @@ def _component(registry: Registry, choice: Any) -> Any:
         )
     long = {name: value for name, value in given.items() if _is_long(value)}
     given.update({name: value[:1] for name, value in long.items()})
-    path = f"build_loader.{registry.kind}"
-    cfg = checked_object(component_node(registry, _as_written(given), path, None), path)
+    cfg = component_config(registry, _as_written(given), f"build_loader.{registry.kind}")
     for name, value in long.items():
         setattr(cfg, name, np.array(np.asarray(value)))
     return cfg

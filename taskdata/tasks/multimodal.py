@@ -12,10 +12,11 @@ from taskdata.config.schema import component, setting
 from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
 from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import TASKS, register_task
-from taskdata.tasks.assembly import Part, first_given
+from taskdata.tasks.assembly import first_given
 from taskdata.tasks.base import Task, build_task
 from taskdata.tasks.config import BatchingConfig, TaskConfig
 from taskdata.tasks.mix import MixConfig
+from taskdata.tasks.parts import Part
 
 logger = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from taskdata import keys
-from taskdata.errors import StateError, TrainingError, summarise
-from taskdata.storage.whole_file import sha256_of
+from taskdata.errors import StateError, TrainingError, require_version, summarise
+from taskdata.storage.whole_file import sha256_of, write_durably
 from taskdata.training.ranks import Ranks
-from taskdata.training.run_folder import write_durably, writing_to
+from taskdata.training.run_folder import writing_to
 from taskdata.training.tensor_files import save_tensors
 
 logger = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ def peek_state(run_dir: Path) -> dict[str, Any] | None:
             # Restoring reports whatever is wrong with it.
             with suppress(OSError, KeyError, TypeError, ValueError):
                 manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-                is_readable = manifest["version"] <= FORMAT_VERSION
-                if is_readable and manifest["sha256"][STATE] == sha256_of(checkpoint / STATE):
+                require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+                if manifest["sha256"][STATE] == sha256_of(checkpoint / STATE):
                     return read_state(checkpoint)
     return None
 
@@ -172,12 +172,8 @@ def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
     name = MANIFEST
     try:
         manifest = json.loads((checkpoint / name).read_bytes())
-        version, checksums = int(manifest["version"]), manifest["sha256"]
-        if version > FORMAT_VERSION:
-            raise StateError(
-                f"{checkpoint} has format version {version}, and this taskdata reads up to "
-                f"{FORMAT_VERSION}. Upgrade taskdata."
-            )
+        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+        checksums = manifest["sha256"]
         if not {STATE, ".metadata"} <= checksums.keys():
             return f"{name} is incomplete"
         for name in sorted(checksums)[ranks.rank :: ranks.world_size]:

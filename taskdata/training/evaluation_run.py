@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,15 +15,17 @@ from omegaconf import DictConfig
 from taskdata import keys
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import read_sources
+from taskdata.config.saved import saved_component
+from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object, component_node
+from taskdata.config.typed import checked_object, component_config
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import files
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results
 from taskdata.evaluation.results import read_contents
-from taskdata.evaluation.scoring import build_evaluator, evaluate_results, settings_of
+from taskdata.evaluation.scoring import evaluate_results, settings_of
 from taskdata.loading.inspection import datasets_of
 from taskdata.registry import EVALUATORS, stored_names
 from taskdata.tasks.base import Task
@@ -95,18 +96,15 @@ def _evaluator_for(out: Path, given: Any) -> Evaluator:
     chosen = merged_evaluator(saved, given)
     if chosen is not given:
         with blame(str(out / files.CONTENTS)), stored_names():
-            if "${" in repr(saved):
-                raise StateError("its evaluator holds an interpolation, which is never resolved.")
-            component_node(EVALUATORS, saved, "evaluator", "loss")
-    node = component_node(EVALUATORS, chosen, "evaluator", "loss")
-    return build_evaluator(checked_object(node, "evaluator"))
+            saved_component(EVALUATORS, saved, "evaluator", "loss")
+    return build_component(EVALUATORS, component_config(EVALUATORS, chosen, "evaluator", "loss"))
 
 
 def _prepare(
     request: Request, node: DictConfig, ranks: Ranks, stack: ExitStack
 ) -> tuple[Scorer, dict[str, Any]]:
     cfg: RunConfig = checked_object(node)
-    evaluator = build_evaluator(cfg.evaluator)
+    evaluator = build_component(EVALUATORS, cfg.evaluator)
     checkpoint = find_checkpoint(request.run_dir, ranks)
     given = dict(leaves(read_sources([], request.overrides)))
     node = with_runs_dictionary(node, checkpoint, given)
@@ -145,7 +143,7 @@ def _prepare(
         "task_fingerprint": keys.digest(public_yaml(node.task)),
         "evaluator": settings_of(evaluator),
     }
-    return scorer, json.loads(json.dumps(about, default=str))
+    return scorer, about
 
 
 def _keep_subtasks(task: Task, names: Sequence[str]) -> None:

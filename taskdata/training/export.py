@@ -8,12 +8,13 @@ from typing import Any
 
 import importlib_metadata
 
+from taskdata.config.saved import as_saved
 from taskdata.errors import blame, hide_secrets
 from taskdata.exporting.folder import write_export
 from taskdata.exporting.inputs import files_of_mode, read_input_files, subtasks_in
 from taskdata.exporting.selection import select
 from taskdata.training.providers import providers_of
-from taskdata.training.restore import checkpoint_model, load_model, plain
+from taskdata.training.restore import checkpoint_model, load_model
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
         "modalities": modes,
         "providers": providers_of(cfg),
     }
-    write_export(folder, facts, _without_secrets(plain(cfg)), tensors, inputs)
+    write_export(folder, facts, _without_secrets(as_saved(cfg)), tensors, inputs)
     del model, tensors
     load_model(folder)  # What cannot be opened again is not published.
     return facts

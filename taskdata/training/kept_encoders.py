@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object, component_node
-from taskdata.errors import StateError, blame
+from taskdata.config.saved import saved_component
+from taskdata.errors import blame
 from taskdata.models.data2vec_config import Data2VecMultiConfig
 from taskdata.registry import ENCODERS
 from taskdata.training.checkpoints import peek_state
@@ -32,8 +31,8 @@ def with_kept_encoders(cfg: Any, given: Any, run_dir: Path, ranks: Ranks) -> Any
         if mode in encoders:
             encoders[mode] = _with_saved_maxima(encoders[mode], given.modalities.get(mode), saved)
             continue
-        with blame(f'The run in {run_dir} keeps its encoder for "{mode}"'):
-            encoders[mode] = _saved_encoder(state, mode)
+        with blame(f'The run in {run_dir} keeps its encoder for "{mode}"'), saved_components(state):
+            encoders[mode] = saved_component(ENCODERS, saved, f"model.modalities.{mode}", mode)
         logger.info('No sub-task has the mode "%s". Its encoder is kept, and not trained', mode)
     modes = sorted(encoders)
     return replace(cfg, modalities={m: encoders[m] for m in modes}, supported_modalities=modes)
@@ -43,15 +42,6 @@ def added_modes(cfg: Any, saved: Mapping[str, Any]) -> set[str]:
     if not isinstance(cfg, Data2VecMultiConfig) or saved["_name"] != cfg._name:
         return set()
     return cfg.modalities.keys() - saved["modalities"].keys()
-
-
-def _saved_encoder(state: Mapping[str, Any], mode: str) -> Any:
-    saved, key = state["model"]["modalities"][mode], f"model.modalities.{mode}"
-    # A stored config is data: an interpolation in it could read the environment.
-    if any("${" in str(value) for _, value in leaves(saved)):
-        raise StateError("its config holds an interpolation, which is never resolved.")
-    with saved_components(state):
-        return checked_object(component_node(ENCODERS, saved, key, mode), key)
 
 
 def _with_saved_maxima(encoder: Any, given: Any, saved: Mapping[str, Any]) -> Any:

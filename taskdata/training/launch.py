@@ -12,11 +12,11 @@ from omegaconf import DictConfig
 
 from taskdata import keys
 from taskdata.config.groups import DatasetConfig, RunConfig
+from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError
 from taskdata.evaluation.evaluators import Evaluator
-from taskdata.evaluation.scoring import build_evaluator
 from taskdata.exporting.inputs import input_files
 from taskdata.loading.inspection import (
     describe_epoch,
@@ -25,7 +25,7 @@ from taskdata.loading.inspection import (
     watch_skipping,
 )
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.models.base import model_class
+from taskdata.registry import EVALUATORS, MODELS
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, setup_task
 from taskdata.training import run_folder
@@ -92,13 +92,13 @@ def _build_trainer(
     seed = cfg.common.seed
     batches = stack.enter_context(open_split(task, cfg.dataset.train_subset, ranks, False))
     valid_batches = _open_validation(task, cfg.dataset, ranks)
-    evaluator, fit_batches = build_evaluator(cfg.evaluator), None
+    evaluator, fit_batches = build_component(EVALUATORS, cfg.evaluator), None
     if valid_batches is not None:
         stack.enter_context(valid_batches)
         fit_batches = open_fit_split(task, evaluator, ranks, stack)
     iterators = [own for own in (batches, valid_batches, fit_batches) if own is not None]
     watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
-    cls = model_class(str(cfg.model._name))
+    cls = MODELS.buildable(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
     model = cls(with_kept_encoders(cls.config_for(cfg.model, task), cfg.model, run_dir, ranks))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

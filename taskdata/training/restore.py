@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 
-from taskdata.config.typed import checked_object, component_node
+from taskdata.config.saved import saved_component
+from taskdata.config.schema import build_component
 from taskdata.errors import StateError, blame
 from taskdata.exporting.folder import RECORD, find_export, read_record, read_weights
 from taskdata.exporting.inputs import read_input_files
 from taskdata.exporting.preprocessor import Preprocessor
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
-from taskdata.models.base import Model, model_class
+from taskdata.models.base import Model
 from taskdata.registry import MODELS
 from taskdata.training.checkpoints import MANIFEST, find_damage, newest_whole, read_state
 from taskdata.training.providers import saved_components
@@ -73,11 +72,7 @@ def _exported_model(export: Path) -> Model:
 
 def _built(state: Mapping[str, Any], folder: Path) -> Model:
     with blame(str(folder)), saved_components(state), torch.random.fork_rng(devices=[]):
-        # A stored config is data: an interpolation in it could read the environment.
-        if "${" in repr(state["model"]):
-            raise StateError("its model config holds an interpolation, which is never resolved.")
-        cfg = checked_object(component_node(MODELS, state["model"], "model", None), "model")
-        return model_class(cfg._name)(cfg)
+        return build_component(MODELS, saved_component(MODELS, state["model"], "model"))
 
 
 def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks = _ALONE) -> Path:
@@ -105,9 +100,3 @@ def model_tensors(model: Model) -> dict[str, torch.Tensor]:
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
-
-
-def plain(cfg: Any) -> Any:
-    """A config as it comes back from JSON."""
-    container = OmegaConf.to_container(OmegaConf.structured(cfg), enum_to_str=True)
-    return json.loads(json.dumps(container, default=str))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from taskdata.config.groups import CheckpointConfig
+from taskdata.config.saved import as_saved
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError
 from taskdata.exporting.folder import find_export, read_record, read_weights
@@ -25,7 +26,7 @@ from taskdata.training.kept_encoders import added_modes
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.providers import providers_of
 from taskdata.training.ranks import Ranks
-from taskdata.training.restore import find_checkpoint, model_tensors, plain, prefixed
+from taskdata.training.restore import find_checkpoint, model_tensors, prefixed
 from taskdata.training.tensor_files import copy_tensors, load_tensors, saved_shapes
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class RunState:
         target = checkpoints.checkpoint_path(self.run_dir, progress.update)
         state = {
             "progress": asdict(progress),
-            "model": plain(self.model.cfg),
+            "model": as_saved(self.model.cfg),
             "providers": providers_of(self.model.cfg),
             "resets": [name for name in _RESETS if getattr(self.cfg, name)],
         }
@@ -171,7 +172,7 @@ class RunState:
     def _refuse_another_model(
         self, checkpoint: Path, saved_cfg: Mapping[str, Any], all_saved: Mapping[str, Any]
     ) -> None:
-        changes = _changes(saved_cfg, plain(self.model.cfg))
+        changes = _changes(saved_cfg, as_saved(self.model.cfg))
         saved = {name: s for name, s in all_saved.items() if name.startswith("model.")}
         added = added_modes(self.model.cfg, saved_cfg)
         shapes = {
@@ -194,7 +195,7 @@ class RunState:
             logger.warning("Changed since the checkpoint: %s", change)
 
     def _start_from(self, path: str) -> None:
-        tensors, cfg = model_tensors(self.model), plain(self.model.cfg)
+        tensors, cfg = model_tensors(self.model), as_saved(self.model.cfg)
         fill: Callable[[Mapping[str, torch.Tensor]], None]
         if source := find_export(path):
             changes = _changes(read_record(source)["model"], cfg)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from taskdata.errors import ConfigError, TrainingError, summarise
+from taskdata.storage.whole_file import write_durably
 
 CONFIG_FILE = "config.yaml"
 FINISHED_FILE = "finished"
@@ -40,9 +40,7 @@ def claimed(run_dir: Path) -> Iterator[None]:
 
 def record_start(run_dir: Path, config_yaml: str) -> None:
     with writing_to(run_dir / CONFIG_FILE):
-        draft = run_dir / f".{CONFIG_FILE}"
-        write_durably(draft, config_yaml)
-        draft.replace(run_dir / CONFIG_FILE)
+        write_durably(run_dir / CONFIG_FILE, config_yaml)
         (run_dir / FINISHED_FILE).unlink(missing_ok=True)
 
 
@@ -57,13 +55,6 @@ def record_skipped(run_dir: Path, rank: int, record: Mapping[str, Any]) -> None:
     path = run_dir / SKIPPED_FILE
     with writing_to(path), FileLock(run_dir / ".skipped.lock"), open(path, "ab") as file:
         file.write(json.dumps({**record, "rank": rank}).encode() + b"\n")
-
-
-def write_durably(path: Path, text: str) -> None:
-    with open(path, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from taskdata.errors import StateError, summarise
+from taskdata.errors import StateError, require_version, summarise
 from taskdata.loading.inspection import plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.steering import mixes_from
-from taskdata.training.run_folder import write_durably, writing_to
+from taskdata.storage.whole_file import write_durably
+from taskdata.training.run_folder import writing_to
 
 FORMAT_VERSION = 1
 STARTS = "starts"
@@ -51,9 +52,7 @@ def add_start(run_dir: Path, start: Start, config_yaml: str) -> None:
         folder.mkdir(exist_ok=True)
         path = folder / f"{max(_numbered(folder), default=0) + 1:04d}.json"
         write_durably(config_path(path), config_yaml)
-        draft = folder / ".draft"
-        write_durably(draft, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
-        draft.replace(path)
+        write_durably(path, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
 
 
 def config_path(record: Path) -> Path:
@@ -83,15 +82,13 @@ def _numbered(folder: Path) -> dict[int, Path]:
 def _read(path: Path) -> Start:
     try:
         record = json.loads(path.read_bytes())
-        if (version := record["version"]) == FORMAT_VERSION:
-            return _checked(Start(**{key.name: record[key.name] for key in fields(Start)}))
+        require_version(path, record["version"], FORMAT_VERSION)
+        return _checked(Start(**{key.name: record[key.name] for key in fields(Start)}))
+    except StateError:
+        raise
     except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else summarise(error)
         raise StateError(f"{path} is damaged: {cause}. Restore it from a copy.") from None
-    raise StateError(
-        f"{path} has version {version!r}, and this taskdata reads version {FORMAT_VERSION}. "
-        "Upgrade taskdata."
-    )
 
 
 def _checked(start: Start) -> Start:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import taskdata
-from taskdata.models.base import model_class
+from taskdata.registry import MODELS
 
 DRAWN = "task.precompute_mask_config={}"
 
@@ -25,7 +25,7 @@ def test_the_parts_add_up_and_each_follows_its_own_sample(corpus, task_name, mod
     )
     task = taskdata.setup_task(cfg)
     task.load_dataset("valid")
-    cls = model_class(cfg.model._name)
+    cls = MODELS.buildable(cfg.model._name)
     model = cls(cls.config_for(task.context.model, task)).eval()
     with task.get_batch_iterator(task.dataset("valid"), num_workers=0) as batches:
         net_input = next(iter(batches))["net_input"]

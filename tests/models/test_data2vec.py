@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from taskdata import Modality, TaskdataError
-from taskdata.models.base import model_class
 from taskdata.models.encoders.audio import LogMel
 from taskdata.models.encoders.context import alibi_slopes
+from taskdata.registry import MODELS
 from tests.support.loading import iterator, make_task
 
 
@@ -16,7 +16,7 @@ def build(corpus, *overrides):
     keys += ["task.audio.enable_padding=true", "task.image.input_size=64", "task.batch_size=4"]
     keys += ["task.text={tokens_per_sample: 32, sample_break_mode: complete}"]
     task = make_task("multimodal_pretraining", *keys, *overrides)
-    cls = model_class("data2vec_multi")
+    cls = MODELS.buildable("data2vec_multi")
     torch.manual_seed(0)
     model = cls(cls.config_for(task.context.model, task))
     return model, {batch["subtask"]: batch["net_input"] for batch in iterator(task, num_workers=0)}
@@ -148,7 +148,7 @@ def test_samples_too_short_to_mask_cost_nothing(corpus):
 @pytest.mark.parametrize(("preset", "weights"), [("base", 85_054_464), ("large", 302_309_376)])
 def test_presets_have_the_papers_transformers(corpus, preset, weights):
     task = make_task("audio_pretraining", f"task.data={corpus}/audio", f"model.preset={preset}")
-    cls = model_class("data2vec_multi")
+    cls = MODELS.buildable("data2vec_multi")
     with torch.device("meta"):
         model = cls(cls.config_for(task.context.model, task))
     assert sum(weight.numel() for weight in model.blocks.parameters()) == weights

@@ -115,11 +115,11 @@ def test_a_save_that_finds_no_room_leaves_the_earlier_ones_whole(small_run, run,
     assert (kept(run), list(run.glob(".saving*"))) == (["12", "4", "8"], [])
 
 
-def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run):
-    if not os.path.exists("/dev/full"):
-        pytest.skip("needs /dev/full")
-    (run / ".config.yaml").symlink_to("/dev/full")
+def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run, monkeypatch):
+    before = contents(run)
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
     assert "No space left on device. Checkpoints are unharmed" in train(*small_run).refused()
+    assert contents(run) == before
 
 
 @pytest.mark.parametrize("saving", [1, 5])

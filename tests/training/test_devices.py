@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from taskdata.config.groups import OptimizerConfig
-from taskdata.models.base import model_class
+from taskdata.registry import MODELS
 from taskdata.training.feeder import Feeder
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.parallel import ParallelModel
@@ -85,7 +85,7 @@ def test_forward_and_backward_never_wait_for_the_device(corpus, device, model_na
     else:
         keys += [f"task.audio={{data: {corpus}/audio, enable_padding: true}}"]
         keys += [f"task.image={{data: {corpus}/image, precompute_mask_config: {{}}}}"]
-    task, cls = make_task("multimodal_pretraining", *keys), model_class(model_name)
+    task, cls = make_task("multimodal_pretraining", *keys), MODELS.buildable(model_name)
     model = cls(cls.config_for(task.context.model, task)).to(device)
     batches = iterator(task)
     for staged in Feeder(batches, iter(batches), torch.device("cpu"), model.host_inputs):
@@ -106,7 +106,7 @@ def test_an_update_waits_for_the_device_only_once(corpus):
     """Model, gradients and Adam's moments are meta tensors. Only the ranks' one row has values."""
     keys = f"task.text={{data: {corpus}/text, batch_size: 2}}", "optimization.update_freq=[3]"
     task = make_task("multimodal_pretraining", *keys, "task.text.tokens_per_sample=48")
-    cls, meta, waits = model_class("data2vec_multi"), torch.device("meta"), []
+    cls, meta, waits = MODELS.buildable("data2vec_multi"), torch.device("meta"), []
 
     class MetaRanks(Ranks):
         def gather_rows(self, row):
