@@ -26,6 +26,8 @@ _BOUNDS = {
 
 def setting(default: Any, help: str, **bounds: float) -> Any:
     """A key with its help. `at_least`, `above`, `at_most` and `below` bound its numbers."""
+    for name in bounds.keys() - _BOUNDS.keys():
+        raise TypeError(f'setting has no bound "{name}". {suggest(name, _BOUNDS)}')
     return _field(default, {"help": help, "bounds": bounds})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -41,6 +42,8 @@ def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
         return {key: _public(entry, own.get(key), (*path, key)) for key, entry in value.items()}
     if isinstance(value, (list, tuple)):
         return [_public(entry, None, path) for entry in value]
+    if isinstance(value, os.PathLike):  # YAML would tag it as a Python object.
+        value = os.fspath(value)
     is_option = ("storage", "options") in itertools.pairwise(path)
     shown = hide_secrets(value) if isinstance(value, str) else value
     if is_option and _is_secret(str(path[-1]), value):

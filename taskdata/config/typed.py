@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
+import re
+import types
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -30,6 +32,8 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
+_CONTAINERS: dict[type, tuple[type, ...]] = {list: (list, tuple), dict: (dict,)}
+_NOT_FINITE = re.compile(r"\.(?=inf$|nan$)", re.IGNORECASE)  # YAML writes .inf and .nan.
 # OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
 _NO_COPIES = "no_deepcopy_set_nodes"
 
@@ -127,16 +131,18 @@ def _convert_key(key: Key, value: Any, path: str, default: Any) -> Any:
 
 
 def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
-    hint, _ = without_none(hint)
+    hint = _member_for(without_none(hint)[0], value)
     origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
     if value is None or (isinstance(value, Scalar) and "${" in value.text):
         return value and value.text
     if dataclasses.is_dataclass(hint):
         return typed_node(default or hint, _mapping(value, path), path)
     if origin is dict or (hint is Any and isinstance(value, dict)):
-        member = members[1] if members else Any
-        entries = _mapping(value, path).items()
-        return {name: _convert(member, entry, join(path, name)) for name, entry in entries}
+        key, member = members or (Any, Any)
+        return {
+            _convert_name(key, name, path): _convert(member, entry, join(path, name))
+            for name, entry in _mapping(value, path).items()
+        }
     if origin in (list, tuple) or (hint is Any and isinstance(value, list)):
         items = value if isinstance(value, (list, tuple)) else [value]
         if origin is not tuple or not members or members[-1] is Ellipsis:
@@ -154,10 +160,29 @@ def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
     return copy.deepcopy(value) if OmegaConf.is_config(value) else value  # It is the caller's.
 
 
+def _member_for(hint: Any, value: Any) -> Any:
+    """Of a union such as `int | list[int]`, the container that `value` is, if it is one."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    for member in typing.get_args(hint) if is_union else ():
+        if (typing.get_origin(member) or member) in _CONTAINERS.get(type(value), ()):
+            return member
+    return hint
+
+
+def _convert_name(hint: Any, name: Any, path: str) -> Any:
+    """A mapping's keys are text in YAML as we read it, and in JSON."""
+    return (
+        _convert_scalar(hint, Scalar(name), path) if hint in _WANTED and type(name) is str else name
+    )
+
+
 def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
     text = value.text
     if typing.get_origin(hint) is Literal:
-        choices = {str(choice): choice for choice in typing.get_args(hint)}
+        choices = {
+            str(own).lower() if isinstance(own, bool) else str(own): own
+            for own in typing.get_args(hint)
+        }
         if text not in choices:
             raise ConfigError(
                 f'{_place(value)}{path}: "{text}" is not a choice. {suggest(text, choices)}'
@@ -167,7 +192,7 @@ def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
         if hint is bool:
             return _BOOLEANS[text.strip().lower()]
         if hint is float:
-            return float(text)
+            return float(_NOT_FINITE.sub("", text))
         if hint is int:
             return _whole_number(text)
     except (KeyError, ValueError):

@@ -1,6 +1,9 @@
+import enum
 import pickle
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, make_dataclass
+from pathlib import Path
+from typing import Literal
 
 import pytest
 from hypothesis import given
@@ -9,6 +12,9 @@ from omegaconf import OmegaConf
 
 import taskdata
 from taskdata import TaskdataError, load_config
+from taskdata.config.saved import as_saved, saved_component
+from taskdata.config.secrets import public_yaml
+from taskdata.registry import TASKS
 
 TASK = "task._name=multimodal_pretraining"
 DESIGN = """
@@ -184,3 +190,35 @@ def test_a_bare_name_and_its_keys_join_in_either_order(order):
     overrides = ["model=data2vec_multi", "model.depth=3"][::order]
     model = load_config(None, ["task._name=masked_lm", *overrides]).model
     assert (model._name, model.depth) == ("data2vec_multi", 3)
+
+
+Colour = enum.Enum("Colour", "red blue")
+
+
+@pytest.mark.parametrize(
+    ("hint", "text", "value"),
+    [
+        (Path, "a/b", Path("a/b")),
+        (list[Path], "[a, b]", [Path("a"), Path("b")]),
+        (float, "-inf", float("-inf")),
+        (float, ".inf", float("inf")),
+        (dict[int, float], "{1: 2}", {1: 2.0}),
+        (int | list[int], "[2, 3]", [2, 3]),
+        (int | list[int], "2", 2),
+        (Literal["auto", True], "true", True),
+        (Colour, "blue", Colour.blue),
+    ],
+)
+def test_a_plugins_key_comes_back_from_a_run_and_a_checkpoint(from_yaml, hint, text, value):
+    own = [("own", hint, field(default_factory=lambda: value))]
+    keys = make_dataclass("Keys", own, bases=(taskdata.TaskConfig,))
+    taskdata.register_task("typed", dataclass=keys)(type("Typed", (taskdata.Task,), {}))
+    cfg = load_config(None, ["task._name=typed", f"task.own={text}"])
+    built = taskdata.setup_task(from_yaml(public_yaml(cfg))).cfg
+    assert built.own == value
+    assert saved_component(TASKS, as_saved(built), "task") == built
+
+
+def test_a_misspelt_bound_is_refused_where_it_is_declared():
+    with pytest.raises(TypeError, match='Did you mean "at_least"'):
+        taskdata.setting(1, "Steps.", atleast=1)
