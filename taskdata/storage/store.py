@@ -13,7 +13,7 @@ from taskdata import keys
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import secret_values
-from taskdata.config.typed import component_config, conformed
+from taskdata.config.typed import component_config, conformed, typed_node
 from taskdata.errors import HIDDEN, ConfigError, OutageError, blame, summarise
 from taskdata.registry import STORAGE
 from taskdata.storage.addresses import absolute, scheme_of, without_secret
@@ -34,8 +34,10 @@ _OUTAGES = frozenset(
 _Result = TypeVar("_Result")
 
 
-def open_storage(address: str, settings: StorageConfig | None = None) -> Store:
-    """The backend for an address's scheme, with the `storage` settings of a run."""
+def open_storage(address: str, settings: Any = None) -> Store:
+    """The backend for an address. `settings` is a run's `storage`, or a dict of its keys."""
+    if isinstance(settings, dict):
+        settings = typed_node(StorageConfig, settings, "storage")
     address, settings = (
         absolute(os.fspath(address)),
         conformed(settings or StorageConfig(), "storage"),

@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from omegaconf import DictConfig
+
 from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
+from taskdata.config.typed import checked_object
 from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import COLLATORS, SAMPLERS
 
@@ -66,6 +69,7 @@ class Context:
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
         """A dataset's config with the run's storage and split names, and its name for `split`."""
+        cfg = checked_object(cfg, self.key) if isinstance(cfg, DictConfig) else cfg
         if getattr(cfg, "storage", "") is None:
             cfg = replace(cfg, storage=self.storage)
         if not hasattr(cfg, "train_subset") or not hasattr(cfg, "valid_subset"):

@@ -11,6 +11,7 @@ from typing import Any
 from taskdata.config.schema import ComponentConfig, build_component, component, setting
 from taskdata.config.signatures import build_from_arguments, takes_split
 from taskdata.config.sources import Scalar, merge, text_of
+from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
 from taskdata.tasks.base import Task
@@ -75,7 +76,8 @@ class GenericTask(Task):
     """Loads a dataset with a sampler and a collator, all by name. Any split may have its own."""
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg, key = task_cfg or self.cfg, f"{self.context.key}.splits.{split}"
+        cfg = conformed(task_cfg, self.context.key) or self.cfg
+        key = f"{self.context.key}.splits.{split}"
         own = cfg.splits.get(split)
         if own is None:
             for near in difflib.get_close_matches(split, cfg.splits, n=1, cutoff=0.7):

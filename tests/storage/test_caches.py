@@ -7,7 +7,7 @@ import pymemcache
 import pytest
 import torch
 
-from taskdata import open_storage
+from taskdata import TaskdataError, open_storage
 from taskdata.config.groups import DiskCacheConfig, StorageConfig
 from taskdata.storage import folders
 from taskdata.storage.disk_cache import DiskCache
@@ -275,3 +275,12 @@ def test_with_a_fifth_in_cache_a_node_fetches_the_data_about_once_a_pass(shards,
         assert bytes_in(tmp_path / "cache") <= size // 5
     for batches in ranks:
         batches.close()
+
+
+def test_open_storage_takes_its_settings_as_a_dict(tmp_path):
+    (path := tmp_path / "sample").write_bytes(b"abc")
+    storage = open_storage(path, {"disk_cache": {"dir": str(tmp_path / "cache")}})
+    assert storage.read(str(path)) == b"abc"
+    assert len(entries(tmp_path / "cache")) == 1
+    with pytest.raises(TaskdataError, match=r'Did you mean "storage\.retries"'):
+        open_storage(path, {"retry": 1})

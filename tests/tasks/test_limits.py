@@ -107,11 +107,25 @@ def test_a_task_answers_as_a_fairseq_task_does(corpus):
         task.dataset("valid")
 
 
-def test_load_dataset_reads_another_config_when_given_one(corpus):
-    task = make_task("multimodal_pretraining", f"task.audio.data={corpus}/audio")
-    other = make_task("multimodal_pretraining", f"task.audio.data={corpus}/audio/valid")
-    task.load_dataset("train", task_cfg=other.cfg)
+@pytest.mark.parametrize("as_node", [False, True])
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("multimodal_pretraining", "task.audio.data=%s"),
+        ("generic", "task.dataset={_name: audio, data: '%s'}"),
+    ],
+)
+def test_load_dataset_reads_another_config_when_given_one(corpus, name, keys, as_node):
+    task = make_task(name, keys % f"{corpus}/audio")
+    other = taskdata.load_config(None, [f"task._name={name}", keys % f"{corpus}/audio/valid"])
+    task.load_dataset("train", task_cfg=other.task if as_node else taskdata.setup_task(other).cfg)
     assert len(task.dataset("train")) == 5
+
+
+def test_a_plugin_may_hand_a_node_on_to_own_split():
+    cfg = taskdata.load_config(None, ["task._name=audio_pretraining", "task.valid_subset=dev"])
+    own, split = taskdata.setup_task(cfg).context.own_split(cfg.task, "valid")
+    assert (own.train_subset, split) == ("train", "dev")
 
 
 def test_a_task_can_be_built_from_a_dataclass_or_a_node_as_in_fairseq(corpus):
