@@ -189,7 +189,7 @@ class Registry:
             ) from error
         if not isinstance(target, type):
             raise PluginError(f'{subject} is not a class. Write its entry point as "module:Class".')
-        return Component(name, target, self._config_class(target), provider)
+        return Component(name, target, self._config_class(target, name), provider)
 
     def _by_path(self, path: str) -> Component:
         subject = f'The {self.kind} "{path}"'
@@ -217,9 +217,10 @@ class Registry:
         ours = (base for base in target.__mro__ if base.__module__.startswith("taskdata."))
         return any(base.__name__ == self._base for base in ours)
 
-    def _config_class(self, cls: type) -> type | None:
-        decorated = (entry for entry in self._decorated.values() if entry.cls is cls)
-        return next((entry.config_class for entry in decorated), None)
+    def _config_class(self, cls: type, name: str = "") -> type | None:
+        """A class may be registered under several names, each with a config of its own."""
+        by_name = {own.name: own.config_class for own in self._decorated.values() if own.cls is cls}
+        return by_name.get(name, next(iter(by_name.values()), None))
 
     def _installed(self) -> list[_Installed]:
         """One distribution at a time, so that a malformed one takes no other with it."""

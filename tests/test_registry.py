@@ -67,6 +67,18 @@ def test_a_plugin_is_found_by_its_entry_point(kind, group, install):
     assert (component.cls.__name__, component.config_class().size) == ("Thing", 3)
 
 
+def test_a_class_under_two_names_has_the_config_of_the_one_asked_for(install):
+    source = (
+        "import dataclasses, taskdata\n"
+        "Wide, Narrow = (dataclasses.make_dataclass(name, []) for name in ('Wide', 'Narrow'))\n"
+        "@taskdata.register_sampler('wide', dataclass=Wide)\n"
+        "@taskdata.register_sampler('narrow', dataclass=Narrow)\nclass Thing: pass\n"
+    )
+    install("two_names", "taskdata.samplers", "wide", source)
+    for name in ("wide", "narrow"):
+        assert registry.SAMPLERS.get(name).config_class.__name__ == name.title()
+
+
 def test_names_are_listed_without_importing_and_a_broken_plugin_fails_alone(install):
     install("good", "test.things", "good", "class Thing: pass")
     install("broken", "test.things", "bad", "import not_installed_anywhere")

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.errors import DataError, import_extra
+from taskdata.errors import ConfigError, DataError, import_extra
 from taskdata.evaluation.accuracy import accuracies, class_of, place_among
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import Results
@@ -27,6 +27,10 @@ _NUMBERS_AT_ONCE = 1 << 23
 @dataclass
 class ProbeConfig(ComponentConfig):
     fit_split: str = setting("train", "The split that it is fitted on.")
+
+    def check(self) -> None:
+        if not self.fit_split:
+            raise ConfigError("fit_split is empty. Name a split, such as train.")
 
 
 class Probe(Evaluator):

@@ -157,9 +157,9 @@ def set_aside(checkpoint: Path) -> None:
 
 def prune(run_dir: Path, keep: int, best: Path | None) -> None:
     """Call this only once a new checkpoint is whole."""
-    if best is not None and best.exists():
-        with suppress(OSError):  # Some file systems have no links.
-            (run_dir / BEST_LINK).unlink(missing_ok=True)
+    with suppress(OSError):  # Some file systems have no links.
+        (run_dir / BEST_LINK).unlink(missing_ok=True)
+        if best is not None and best.exists():
             (run_dir / BEST_LINK).symlink_to(best.name)
     for checkpoint in list_checkpoints(run_dir)[keep:] if keep > 0 else []:
         if checkpoint != best:

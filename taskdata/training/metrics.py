@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from taskdata.evaluation.files import json_line
+from taskdata.evaluation.values import plain_value
 from taskdata.training.run_folder import writing_to
 from taskdata.training.step import Outcome
 
@@ -83,10 +85,8 @@ class MetricsFile:
             file.truncate(file.read(bytes_to_keep).rfind(b"\n") + 1)
 
     def append(self, line: Line) -> None:
-        # JSON has no NaN.
-        finite = {key: None if _is_nan_or_infinite(value) else value for key, value in line.items()}
         with writing_to(self.path), open(self.path, "ab") as file:
-            file.write(json.dumps(finite).encode() + b"\n")
+            file.write(json_line(plain_value(line)))
 
     def commit(self) -> int:
         """Put all lines on disk, and return the size for a checkpoint to record."""
@@ -98,7 +98,3 @@ class MetricsFile:
 def read_metrics(run_dir: Path) -> Iterator[Line]:
     with open(run_dir / METRICS_FILE, "rb") as file:
         yield from map(json.loads, file)
-
-
-def _is_nan_or_infinite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)

@@ -3,6 +3,8 @@
 import functools
 import json
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -213,6 +215,7 @@ def test_a_probe_predicts_what_the_fit_split_taught_it(tmp_path, evaluator, taug
     ("evaluator", "fit", "message"),
     [
         ("accuracy", None, "needs each sample's logits"),
+        ({"_name": "knn", "fit_split": ""}, None, "fit_split is empty"),
         ("knn", None, 'fitted on the split "train", whose results are not in'),
         ("knn", {"results": lambda batch: {}}, '"train": .* needs each sample\'s features'),
         ("knn", {"about": {"update": 1}}, "from another evaluation"),
@@ -233,3 +236,20 @@ def test_the_linear_probe_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(taskdata.ConfigError, match="pip install scikit-learn"):
         taskdata.evaluate_results(tmp_path, "linear_probe")
+
+
+def test_an_evaluator_may_have_a_path_among_its_keys(tmp_path):
+    @dataclass
+    class Keys:
+        lexicon: Path = Path("words.txt")
+
+    @taskdata.register_evaluator("with_a_path", dataclass=Keys)
+    class WithAPath(taskdata.Evaluator):
+        def evaluate(self, results):
+            return {"suffix": self.cfg.lexicon.suffix}
+
+    merged(tmp_path)
+    (figures,) = taskdata.evaluate_results(tmp_path, "with_a_path").values()
+    assert figures["suffix"] == ".txt"
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["evaluator"]["lexicon"] == "words.txt"

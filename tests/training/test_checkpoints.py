@@ -255,6 +255,19 @@ def test_other_validation_data_starts_the_search_for_the_best_again(train, small
     assert taskdata.load_model(run / "checkpoint_best").num_updates == 13
 
 
+def test_a_run_left_with_no_best_has_no_link_to_one_and_logs_valid_json(train, small_run, run):
+    @taskdata.register_evaluator("not_finite")
+    class NotFinite(taskdata.Evaluator):
+        def evaluate(self, results):
+            return {"by_class": {"rare": float("nan")}}
+
+    assert (run / "checkpoint_best").is_symlink()
+    keys = "task.image.valid_subset=train", "optimization.max_update=13", "evaluator=not_finite"
+    train(*small_run, *keys, "checkpoint.keep_interval_updates=1").succeeded()
+    assert (kept(run), (run / "checkpoint_best").is_symlink()) == (["13"], False)
+    assert read_metrics(run, "valid")[-1]["by_class"] == {"rare": None}
+
+
 def test_a_frozen_weight_can_be_set_free_on_a_resume(train, small_run, tmp_path):
     for update, learned in ((1, False), (3, True)):
         keys = (
