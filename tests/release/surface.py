@@ -1,4 +1,4 @@
-"""Lists what users' programs may rely on: names, signatures, flags and config keys.
+"""Lists what users' programs may rely on: names, signatures, components, flags and config keys.
 
 python -m tests.release.surface > tests/release/surface.txt
 """
@@ -9,16 +9,54 @@ import enum
 import inspect
 import re
 
+import importlib_metadata
+
 import taskdata
 from taskdata import testing
 from taskdata.cli import main, train
+from taskdata.cli.console import add_debug_flag
+from taskdata.evaluation.results import Results
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.models.data2vec import Data2VecMultiModel
+from taskdata.models.masked_lm import MaskedLMModel
+from taskdata.planning.samplers import Samples
+from taskdata.tasks.config import Context
 from tests.support.commands import ROOT
 
-_PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-_SPECIAL = ("__init__", "__call__", "__iter__", "__len__", "__enter__")
-
-# The docs have these words, but for other things.
-_INTERNAL = re.compile(r"Dataset\.(preload|read)\(|GroupedEpochBatchIterator\.__init__")
+# A class's public members, less those that it inherits. All fields of a config are public.
+_MEMBERS = {
+    "Collator": "__call__ __init__ cfg",
+    "Dataset": "__len__ address default_limits encoder_settings fingerprint load mode sizes "
+    "too_long_advice transform",
+    "Draw": "ids keys shape training uniform",
+    "Encoder": "__init__ build_frontend cfg config_class count_positions draw_masks grid",
+    "Entry": "__new__ is_folder name size version",
+    "Evaluator": "__init__ cfg evaluate fit_split needs",
+    "FileDataset": "__init__ cfg changed class_folders classes decode each_file extensions headers "
+    "labels probe targets",
+    "GroupedEpochBatchIterator": "__enter__ __iter__ __len__ addresses check_accumulation close "
+    "end_of_epoch endless epoch load_state_dict next_epoch_idx next_epoch_itr seek skipped "
+    "state_dict update_freq",
+    "Loss": "__init__ by_sample count stats total",
+    "MaskSettings": "__init__",
+    "Model": "__init__ architecture_keys cfg config_for finish_update host_inputs num_updates "
+    "sample_features shard_units",
+    "ResultDump": "__enter__ __init__ add",
+    "Sampler": "__init__ cfg fingerprint keeps_order order samples",
+    "Storage": "__init__ cfg is_remote list read stat",
+    "Task": "__init__ cfg config_class context dataset datasets default_model encoder_settings "
+    "get_batch_iterator load_dataset max_positions modality sample_results setup_task "
+    "source_dictionary supported_modalities target_dictionary",
+}
+# Objects that users are handed, and whose classes they never name.
+_HANDED = {
+    "Evaluator.evaluate(results)": (Results, "__iter__ __len__ classes features fit subtask"),
+    "Sampler.samples": (Samples, "dataset ids only sizes"),
+    "Task.context": (Context, "model own_split storage"),
+    "Task.source_dictionary": (Dictionary, "__len__ bos eos index mask pad string symbols unk"),
+    "load_model(data2vec_multi)": (Data2VecMultiModel, "extract_features forward"),
+    "load_model(masked_lm)": (MaskedLMModel, "extract_features forward"),
+}
 
 
 def _signature(function):
@@ -28,40 +66,55 @@ def _signature(function):
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
-def _members(cls, documented):
-    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("taskdata.")]
-    members = {}
-    for base in ours:
-        members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
-    for name, member in sorted(members.items()):
+def _members(cls, names):
+    for name in names.split():
+        member = inspect.getattr_static(cls, name, None)
         function = getattr(member, "__func__", member)
-        if name == "__init__" and dataclasses.is_dataclass(cls):
-            yield f"fields: {', '.join(field.name for field in dataclasses.fields(cls))}"
-        elif name in getattr(cls, "__dataclass_fields__", ()):
-            continue
-        elif name in _SPECIAL or (name in documented and not name.startswith("_")):
-            yield name + (_signature(function) if inspect.isfunction(function) else "")
+        if inspect.isfunction(function):
+            yield name + _signature(function)
+        elif hasattr(cls, name) or _is_set_on_instances(cls, name):
+            yield name
+
+
+def _is_set_on_instances(cls, name):
+    assigned = re.search(rf"self\.{name}\b[^=\n(]* = ", inspect.getsource(cls))
+    return assigned or name in inspect.get_annotations(cls)
+
+
+def _bases(cls):
+    """The nearest that a user can name."""
+    for base in cls.__bases__:
+        is_private = base.__module__.startswith("taskdata.") and base.__name__ not in dir(taskdata)
+        yield from _bases(base) if is_private else [base.__name__]
 
 
 def _names():
-    code = re.findall(r"```.*?```|`[^`]+`", "".join(page.read_text() for page in _PAGES), re.S)
-    documented = set(re.findall(r"\w+", " ".join(code)))
     for module in (taskdata, testing):
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if isinstance(value, enum.EnumMeta):
                 yield from (f"{path}.{member.name} = {member.value}" for member in value)
             elif inspect.isclass(value):
-                yield f"{path}({', '.join(base.__name__ for base in value.__bases__)})"
-                yield from (f"{path}.{member}" for member in _members(value, documented))
+                yield f"{path}({', '.join(_bases(value))})"
+                yield from (f"{path}.{own}" for own in _members(value, _MEMBERS.get(name, "")))
+                if name.endswith("Config"):
+                    yield from (f"{path}.{field.name}" for field in dataclasses.fields(value))
             else:
                 yield path + _signature(value)
+    for path, (cls, names) in _HANDED.items():
+        yield from (f"taskdata.{path}: {own}" for own in _members(cls, names))
+
+
+def _entry_points():
+    points = importlib_metadata.distribution("taskdata").entry_points
+    return sorted(f"[{point.group}] {point.name}" for point in points)
 
 
 def _flags():
     parsers = {"taskdata-train": train._parser()}
     for name, command in main.COMMANDS.items():
         command.add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        add_debug_flag(parser)
         parsers[f"taskdata {name}"] = parser
     while parsers:
         parser = parsers.pop(command := next(iter(parsers)))
@@ -80,10 +133,12 @@ def _keys():
             heading = line.lstrip("# ").replace("`", "")
         elif row := re.match(r"\| `([^`]+)` \| (.*?) \|", line):
             yield f"[{heading}] {row[1]} = {row[2].strip('`')}"
+            if choices := re.search(r"One of: (.*)\. \|", line):
+                yield f"[{heading}] {row[1]} in {{{choices[1]}}}"
 
 
 def surface():
-    return [*(line for line in _names() if not _INTERNAL.search(line)), *_flags(), *_keys()]
+    return [*_names(), *_entry_points(), *_flags(), *_keys()]
 
 
 if __name__ == "__main__":
