@@ -19,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+_HAS_GPU, _VISIBLE_GPUS = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES")
 _USUAL_HANDLERS = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -37,6 +38,20 @@ def environment(tmp_path_factory):
         patch.setenv("AWS_ACCESS_KEY_ID", "none")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "none")
         patch.setenv("OMP_NUM_THREADS", "1")
+        # Exact comparisons, and more ranks than GPUs, need the CPU whatever the machine has.
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def show_gpus_to_cuda_tests(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("cuda"):
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.delenv("CUDA_VISIBLE_DEVICES")
+            if _VISIBLE_GPUS is not None:
+                patch.setenv("CUDA_VISIBLE_DEVICES", _VISIBLE_GPUS)
         yield
 
 
@@ -90,5 +105,5 @@ def train(capsys):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        if item.get_closest_marker("cuda") and not _HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

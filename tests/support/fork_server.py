@@ -31,7 +31,7 @@ _PRELOADED = (
     *("taskdata.cli.train", "taskdata.training.launch"),
 )
 _READ_AT_START = ("PYTHON", "PYTORCH", "TORCH_", "OMP_", "MKL_", "OPENBLAS_", "LD_", "LC_", "LANG")
-_SERVER_ENV = {**os.environ, "OMP_NUM_THREADS": "1"}
+_SERVER_ENV = {**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _OPTIONS = {"cwd", "preexec_fn", "start_new_session"}
 _asking = threading.Lock()
 

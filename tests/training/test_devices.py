@@ -1,10 +1,13 @@
 """bfloat16 on the CPU, and the CUDA paths wherever there is a GPU."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
+import taskdata
 from taskdata.config.groups import OptimizerConfig
 from taskdata.registry import MODELS
 from taskdata.training.feeder import Feeder
@@ -14,7 +17,7 @@ from taskdata.training.ranks import Ranks
 from taskdata.training.step import Stepper, loss_row
 from taskdata.training.stopping import StopRequest
 from tests.support import commands
-from tests.support.commands import SHARDED, read_metrics, run_training, saved_tensors
+from tests.support.commands import SHARDED, read_metrics, run_taskdata, run_training, saved_tensors
 from tests.support.loading import frozen, iterator, make_task
 
 cuda = pytest.mark.cuda
@@ -55,6 +58,61 @@ def test_gpus_give_the_cpus_losses_and_a_checkpoint_for_it(corpus, tmp_path, on_
     on_gpu = losses(corpus, tmp_path, "common.cpu=false", *keys, ranks=ranks)
     assert on_gpu == pytest.approx(on_cpu, rel=5e-3)
     assert len(losses(corpus, tmp_path, "optimization.max_update=13")) == 13
+
+
+@cuda
+def test_two_ranks_that_share_a_gpu_give_the_cpus_losses(corpus, tmp_path, on_cpu):
+    """NCCL refuses that, so they talk through gloo. DDP and the rest are as on two GPUs."""
+    (tmp_path / "over_gloo.py").write_text(
+        "import torch.distributed as dist\n"
+        "join = dist.init_process_group\n"
+        "dist.init_process_group = lambda backend, **others: join('gloo', **others)\n"
+    )
+    arguments = [
+        f"--user-dir={tmp_path}/over_gloo.py",
+        *commands.small_run(corpus, tmp_path / "run"),
+    ]
+    jobs = commands.start_ranks([*arguments, *NO_CHANCE, "common.cpu=false"], 2)
+    first, _ = (job.finish().succeeded() for job in jobs)
+    assert "2 x cuda" in first
+    on_gpu = [line["loss"] for line in read_metrics(tmp_path / "run")]
+    assert on_gpu == pytest.approx(on_cpu, rel=5e-3)
+
+
+@cuda
+@pytest.mark.parametrize("keys", [(), (SHARDED,)], ids=["ddp", "fsdp"])
+def test_a_resume_on_a_gpu_draws_the_same_dropout(corpus, tmp_path, keys):
+    keys = *keys, "common.cpu=false", "lr_scheduler.max_update=12"
+    whole, parts = (commands.small_run(corpus, tmp_path / name) for name in ("whole", "parts"))
+    for arguments in (whole, [*parts, "optimization.max_update=5"], parts):
+        assert "1 x cuda" in run_training([*arguments, *keys]).succeeded()
+    unbroken, resumed = (
+        [line["loss"] for line in read_metrics(tmp_path / name)] for name in ("whole", "parts")
+    )
+    assert resumed == pytest.approx(unbroken, rel=1e-4)
+
+
+@cuda
+def test_a_gpu_evaluates_and_exports_what_a_cpu_does(corpus, tmp_path):
+    run = tmp_path / "run"
+    run_training([*commands.small_run(corpus, run), "common.cpu=false"]).succeeded()
+    results = {}
+    for device, cpu in (("cpu", True), ("cuda", False)):
+        out = tmp_path / device
+        asked = f"--run-dir={run}", "--split=valid", f"--out={out}", f"common.cpu={cpu}"
+        assert f"1 x {device}" in run_taskdata(["evaluate", "--features", *asked]).succeeded()
+        lines = map(json.loads, (out / "results.jsonl").read_text().splitlines())
+        features = np.concatenate([np.load(path) for path in sorted(out.glob("features.*.npy"))])
+        results[device] = [line["loss"] for line in lines], features
+    assert results["cuda"][0] == pytest.approx(results["cpu"][0], rel=5e-3)
+    np.testing.assert_allclose(results["cuda"][1], results["cpu"][1], atol=5e-3)
+
+    run_taskdata(["export", f"--run-dir={run}", f"--out={tmp_path}/export"]).succeeded()
+    model = taskdata.load_model(tmp_path / "export")
+    inputs = taskdata.load_preprocessor(tmp_path / "export")("w1 w2 w3", "text")
+    expected = model.extract_features(**inputs)["x"]
+    found = model.cuda().extract_features(**{**inputs, "source": inputs["source"].cuda()})["x"]
+    torch.testing.assert_close(found.cpu(), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
@@ -133,7 +191,8 @@ def test_an_update_waits_for_the_device_only_once(corpus):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_blocks_give_the_same_loss(corpus, tmp_path):
+@pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=cuda)])
+def test_compiled_blocks_give_the_same_loss(corpus, tmp_path, cpu):
     keys = [f"task.data={corpus}/text", "task.tokens_per_sample=24", "task.batch_size=4"]
     keys += [
         "model={embed_dim: 16, depth: 2}",
@@ -148,7 +207,7 @@ def test_compiled_blocks_give_the_same_loss(corpus, tmp_path):
     }
     for name in ("true", "false"):
         own = (
-            f"common={{torch_compile: {name}, log_interval: 1}}",
+            f"common={{torch_compile: {name}, log_interval: 1, cpu: {cpu}}}",
             f"checkpoint.save_dir={tmp_path / name}",
         )
         run_training(["--task=masked_lm", *keys, *own], env=env, fresh=name == "true").succeeded()
