@@ -12,7 +12,10 @@ from taskdata.models.positions import zero_at
 
 def convolve(conv: nn.Module, x: torch.Tensor) -> torch.Tensor:
     """On (rows, height, width, channels). That is channels-last, so nothing is copied."""
-    return conv(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    x = x.permute(0, 3, 1, 2)
+    if conv.groups == x.shape[1] and x.is_cpu and torch.is_autocast_enabled("cpu"):
+        x = x.contiguous()  # With AVX-512, oneDNN's depthwise bf16 kernel hangs on channels-last.
+    return conv(x).permute(0, 2, 3, 1)
 
 
 class ConvLayer(nn.Module):

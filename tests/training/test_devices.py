@@ -1,5 +1,6 @@
 """bfloat16 on the CPU, and the CUDA paths wherever there is a GPU."""
 
+import copy
 import json
 import shutil
 
@@ -9,6 +10,7 @@ import torch
 
 import taskdata
 from taskdata.config.groups import OptimizerConfig
+from taskdata.models.convolution import ConvLayer
 from taskdata.registry import MODELS
 from taskdata.training.feeder import Feeder
 from taskdata.training.optimizer import Optimizer
@@ -47,6 +49,22 @@ def test_bf16_stays_near_float32(corpus, tmp_path, on_cpu, cpu):
     assert in_bf16 == pytest.approx(on_cpu, rel=0.02)
     teacher = saved_tensors(tmp_path)["model.teacher.blocks.0.fc1.weight"]
     assert not torch.equal(teacher, teacher.bfloat16().float())
+
+
+def test_a_depthwise_convolution_in_bf16_is_not_channels_last():
+    """That would hang on some CPUs, in a call that no signal ends."""
+    layer = ConvLayer(16, 16, 19, 16, None)
+    plain = copy.deepcopy(layer)
+
+    @layer.conv.register_forward_pre_hook
+    def check(conv, inputs):
+        assert inputs[0].is_contiguous()
+
+    x = torch.randn(3, 37, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = layer(x, None)
+    expected = plain(x, None)
+    torch.testing.assert_close(found.float(), expected, atol=0.1, rtol=0)
 
 
 @cuda
