@@ -197,6 +197,12 @@ def test_without_pyav_the_extra_is_named(monkeypatch):
         probe(io.BytesIO(b"not audio"))
 
 
+def test_a_tag_that_is_not_utf8_is_no_fault():
+    data = encoded("matroska flac")
+    assert b"Lavf" in data
+    assert len(waveform_of(data.replace(b"Lavf", b"\xe9\xff\xe9\xff"))) == FRAMES
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.wav").write_bytes(WAV)

@@ -19,6 +19,10 @@ MICROSECONDS = 1_000_000
 # Matroska rounds times to a millisecond, which must not make a frame late.
 _SLACK = 0.001
 _NEVER = 2**50
+# From version 19, PyAV takes tags in any encoding, and refuses this argument.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 
 
 def duration_of(source: str | BinaryIO) -> int:
@@ -59,7 +63,7 @@ def _opened(source: str | BinaryIO) -> Iterator[tuple[InputContainer, Any]]:
         file = stack.enter_context(open(source, "rb")) if isinstance(source, str) else source
         name = whole_container(file)
         try:
-            container = stack.enter_context(av.open(file, "r", name, metadata_errors="replace"))
+            container = stack.enter_context(av.open(file, "r", name, **_ANY_TAGS))
             cover = av.stream.Disposition.attached_pic
             streams = [s for s in container.streams.video if not s.disposition & cover]
             if not streams:

@@ -87,6 +87,12 @@ def test_what_is_no_video_is_refused_before_ffmpeg_sees_it(content):
         duration_of(io.BytesIO(content))
 
 
+def test_a_tag_that_is_not_utf8_is_no_fault(tmp_path, write_video):
+    content = write_video(tmp_path / "a.mp4", 25).read_bytes()
+    assert b"Lavf" in content
+    assert duration_of(io.BytesIO(content.replace(b"Lavf", b"\xe9\xff\xe9\xff"))) == 1_000_000
+
+
 def test_a_file_of_sound_alone_is_refused(tmp_path):
     with av.open(str(tmp_path / "sound.mp4"), "w") as container:
         sound = container.add_stream("aac", 8000, layout="mono")

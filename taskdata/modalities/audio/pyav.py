@@ -20,14 +20,14 @@ _CODEC_DELAY = 8192  # Lossy codecs add or drop up to a few thousand frames at t
 def probe(file: BinaryIO, kind: str) -> tuple[int, int]:
     with _opened(file, kind) as stream:
         if stated := _stated_frames(stream):
-            return stated, stream.rate
-        return sum(frame.samples for frame in _frames(stream)), stream.rate
+            return stated, _rate(stream)
+        return sum(frame.samples for frame in _frames(stream)), _rate(stream)
 
 
 def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
     """Float32 of (frames, 1), the sample rate, and the number of frames that `probe` gives."""
     with _opened(file, kind) as stream:
-        stated, rate = _stated_frames(stream), stream.rate
+        stated, rate = _stated_frames(stream), _rate(stream)
         slack = 0 if stream.codec_context.codec.lossless else _CODEC_DELAY
         pieces = [_mono(frame) for frame in _frames(stream)]
     waveform = np.concatenate(pieces)
@@ -36,16 +36,20 @@ def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
     return waveform[: stated or None, None], rate, stated or len(waveform)
 
 
+def _rate(stream: Any) -> int:
+    return stream.codec_context.sample_rate
+
+
 def _stated_frames(stream: Any) -> int:
     name = stream.container.format.name.partition(",")[0]
     is_fragmented = name == "mov" and not stream.frames
     if name not in _STATE_THEIR_LENGTH or is_fragmented or not stream.duration:
         return 0
-    return max(round(stream.duration * stream.time_base * stream.rate), 0)
+    return max(round(stream.duration * stream.time_base * _rate(stream)), 0)
 
 
 def _frames(stream: Any) -> Iterator[Any]:
-    count, rate = 0, stream.rate
+    count, rate = 0, _rate(stream)
     for packet in stream.container.demux(stream):
         if packet.is_corrupt:
             raise DataError(f"it is damaged or cut off after {count} frames")
@@ -73,16 +77,18 @@ def _mono(frame: Any) -> np.ndarray:
 def _opened(file: BinaryIO, kind: str) -> Iterator[Any]:
     av = import_extra("av", "av", f"Reading {kind}")
     file.seek(0)
-    options = {"format_whitelist": _FORMATS}
+    options: dict[str, Any] = {"container_options": {"format_whitelist": _FORMATS}}
+    if int(av.__version__.partition(".")[0]) < 19:  # Later ones take tags in any encoding.
+        options["metadata_errors"] = "replace"
     try:
-        with av.open(file, "r", container_options=options, metadata_errors="replace") as container:
+        with av.open(file, "r", **options) as container:
             stream = next(iter(container.streams.audio), None)
-            if stream is None or stream.codec_context is None or not stream.rate:
+            if stream is None or stream.codec_context is None or not _rate(stream):
                 raise DataError("cannot decode it as audio (it holds no sound)")
             stream.codec_context.options = {"err_detect": "crccheck+explode"}
             stream.codec_context.thread_count = 1  # The loader has threads of its own.
-            frames = (container.duration or 0) * stream.rate // av.time_base
-            require_within_limits(frames, stream.channels, stream.rate)
+            frames = (container.duration or 0) * _rate(stream) // av.time_base
+            require_within_limits(frames, stream.codec_context.channels, _rate(stream))
             yield stream
     except av.FFmpegError as error:
         raise DataError(f"cannot decode it as audio ({error.strerror})") from None
