@@ -1,5 +1,7 @@
 import csv
 import sys
+from configparser import ConfigParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from taskdata import TaskdataError
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.words import find_words
 from taskdata.models.masked_lm import MaskedLMModel, MaskedLMModelConfig
+from tests.support.commands import ROOT
 from tests.support.loading import iterator, make_task, one_epoch
 from tests.support.text import UNMASKED, blocks, words
 
@@ -204,3 +207,12 @@ def test_the_missing_extra_is_named(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(TaskdataError, match="needs the tokenizers extra"):
         one_epoch("masked_lm", f"task.data={corpus}/text", UNMASKED, f"task.tokenizer={ROBERTA}")
+
+
+@pytest.mark.parametrize("installed", [None, SimpleNamespace(__version__="1.0.0")])
+def test_the_hint_installs_the_versions_of_the_extra(corpus, monkeypatch, installed):
+    (metadata := ConfigParser()).read(ROOT / "setup.cfg")
+    requirement = metadata["options.extras_require"]["tokenizers"].strip()
+    monkeypatch.setitem(sys.modules, "tokenizers", installed)
+    with pytest.raises(TaskdataError, match=f"pip install '{requirement}'"):
+        make_task("masked_lm", f"task.data={corpus}/text", f"task.tokenizer={ROBERTA}")

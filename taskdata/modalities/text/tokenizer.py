@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import DataError, import_extra, summarise
+from taskdata.errors import ConfigError, DataError, import_extra, summarise
 from taskdata.modalities.text.dictionary import Dictionary
 
 TOKENIZER_FILE = "tokenizer.json"
+_REQUIREMENT = "'tokenizers>=0.20,<0.24'"  # As in setup.cfg. Version 1 has another interface.
 # A tokenizer.json does not say which token has which job. One that lacks a token gets the first.
 _USUAL_NAMES = {
     "bos": ("<s>", "[CLS]", "<bos>", "<cls>", "<|startoftext|>", "<|endoftext|>"),
@@ -133,4 +134,10 @@ def fetch_tokenizer(name: str) -> TokenizerDictionary:
 
 
 def _library() -> Any:
-    return import_extra("tokenizers", "tokenizers", "The key tokenizer")
+    library = import_extra("tokenizers", "tokenizers", "The key tokenizer", _REQUIREMENT)
+    if not library.__version__.startswith("0."):
+        raise ConfigError(
+            f"The key tokenizer cannot use tokenizers {library.__version__}: "
+            f'"pip install {_REQUIREMENT}".'
+        )
+    return library
