@@ -19,10 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("folder", metavar="FOLDER", help="the folder to pack")
     parser.add_argument("target", metavar="PACK", help="the file to write, such as data.lmdb")
-    parser.add_argument("--overwrite", action="store_true", help="replace PACK if it exists")
+    parser.add_argument("--force", action="store_true", help="replace PACK if it exists")
     arguments = parser.parse_args(argv)
     try:
-        count = pack(arguments.folder, arguments.target, arguments.overwrite)
+        count = pack(arguments.folder, arguments.target, arguments.force)
     except taskdata.TaskdataError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

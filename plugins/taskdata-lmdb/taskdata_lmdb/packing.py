@@ -23,20 +23,20 @@ _Item = tuple[bytes, bytes]
 
 
 def pack(
-    folder: str | os.PathLike[str], target: str | os.PathLike[str], overwrite: bool = False
+    folder: str | os.PathLike[str], target: str | os.PathLike[str], force: bool = False
 ) -> int:
     """Pack everything below `folder` into the file `target`. Returns the number of files."""
     root, path = Path(folder).expanduser(), Path(target).expanduser()
     draft = path.parent / f".{uuid.uuid4().hex}.lmdb-draft"
     try:
-        _check(root, path, overwrite)
+        _check(root, path, force)
         found = list(_walk(root, "", frozenset()))
         if not (count := sum(not is_folder for _, is_folder in found)):
             raise taskdata.DataError(f"{root} holds no files. Give the folder with the data.")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             _write(draft, _items(root, found))
-            _publish(draft, path, overwrite)
+            _publish(draft, path, force)
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, lmdb.Error) as error:
@@ -44,19 +44,19 @@ def pack(
     return count
 
 
-def _check(root: Path, path: Path, overwrite: bool) -> None:
+def _check(root: Path, path: Path, force: bool) -> None:
     if not root.is_dir():
         raise taskdata.DataError(f"{root} is not a folder. Give the folder to pack first.")
     if path.is_dir():
         raise taskdata.DataError(f"{path} is a folder. Name the pack's file, such as data.lmdb.")
     if path.parent.resolve().is_relative_to(root.resolve()):
         raise taskdata.DataError(f"{path} would be inside {root}. Put it outside that folder.")
-    if os.path.lexists(path) and not overwrite:
+    if os.path.lexists(path) and not force:
         raise _in_the_way(path)
 
 
 def _in_the_way(path: Path) -> taskdata.DataError:
-    return taskdata.DataError(f"{path} exists. Choose another name, or pass --overwrite.")
+    return taskdata.DataError(f"{path} exists. Choose another name, or pass --force.")
 
 
 def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, bool]]:
@@ -119,8 +119,8 @@ def _groups(items: Iterable[_Item]) -> Iterator[list[_Item]]:
     yield group
 
 
-def _publish(draft: Path, path: Path, overwrite: bool) -> None:
-    if not overwrite:
+def _publish(draft: Path, path: Path, force: bool) -> None:
+    if not force:
         try:
             # Unlike a rename, a link fails if a file has taken the name meanwhile.
             return os.link(draft, path)

@@ -29,9 +29,9 @@ def test_a_pack_is_replaced_only_when_asked(folder, capsys):
     pack(folder, "data.lmdb")
     (folder / "a.txt").write_text("second")
     assert main(["data", "data.lmdb"]) == 2
-    assert "--overwrite" in capsys.readouterr().err
+    assert "--force" in capsys.readouterr().err
     assert STORAGE.read("lmdb://data.lmdb/a.txt") == b"first"
-    assert main(["data", "data.lmdb", "--overwrite"]) == 0
+    assert main(["data", "data.lmdb", "--force"]) == 0
     assert STORAGE.read("lmdb://data.lmdb/a.txt") == b"second"
 
 
@@ -59,7 +59,7 @@ def test_a_failure_halfway_leaves_the_old_pack_and_no_draft(folder, monkeypatch,
         raise fault
 
     monkeypatch.setattr(packing, "_groups", one_group_then_fail)
-    assert main(["data", "data.lmdb", "--overwrite"]) == code
+    assert main(["data", "data.lmdb", "--force"]) == code
     assert STORAGE.read("lmdb://data.lmdb/a.txt") == b"first"
     assert sorted(os.listdir()) == ["data", "data.lmdb"]
 
@@ -70,7 +70,7 @@ def test_a_failure_halfway_leaves_the_old_pack_and_no_draft(folder, monkeypatch,
         (["absent", "x.lmdb"], "absent is not a folder"),
         (["data/sub", "x.lmdb"], "holds no files"),
         (["data", "data/sub/x.lmdb"], "would be inside"),
-        (["data", ".", "--overwrite"], "is a folder"),
+        (["data", ".", "--force"], "is a folder"),
     ],
 )
 def test_a_mistake_is_refused_and_writes_nothing(folder, capsys, arguments, message):
