@@ -163,6 +163,7 @@ def test_a_manifest_gives_its_rows_in_order_however_it_was_saved(listed, tmp_pat
         ("{root}\n/other\na.wav\t700\n", r"train\.tsv:2: expected the root folder"),
         ("{root}\nb.wav\na.wav\t700\n", r'train\.tsv:2: expected "path<TAB>frames"'),
         ("{root}\n", "lists no files"),
+        ("{root}\na.wav\t700\na.wav\t700\nTotal\t1400\n", "'Total', is the sum of the others"),
         ("{root}\na.wav\t701\n", r"a\.wav has 700 frames, but .*train\.tsv says 701"),
         ("/moved/away\na.wav\t700\n", "/moved/away/a.wav does not exist.*set root"),
     ],

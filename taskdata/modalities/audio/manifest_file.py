@@ -63,13 +63,24 @@ def read_manifest(storage: Storage, address: str) -> Manifest:
             '"taskdata prepare audio" does.'
         )
     offsets = np.cumsum([0] + [len(piece[0]) for piece in pieces])
-    return Manifest(
+    manifest = Manifest(
         root,
         np.concatenate([piece[0] for piece in pieces]),
         np.concatenate([piece[1] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
         np.concatenate([piece[2] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
         np.concatenate([piece[3] for piece in pieces]),
     )
+    _refuse_a_total(manifest, address)
+    return manifest
+
+
+def _refuse_a_total(manifest: Manifest, address: str) -> None:
+    """A spreadsheet's last row would pass for one very long recording."""
+    frames, last = manifest.frames, manifest.name(-1)
+    if frames[-1] == frames[:-1].sum() and _names_audio(manifest.name(0)) and "." not in last:
+        raise DataError(
+            f"{address}: its last row, {_excerpt(last)}, is the sum of the others. Remove it."
+        )
 
 
 def _take_root(text: str, address: str, first_line: int) -> tuple[str, str]:
