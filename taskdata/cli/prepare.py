@@ -63,10 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add, add_one_of = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("--valid", metavar="PATH", help="the validation text, if it is not in DATA")
-    add_one_of("--dictionary", metavar="FILE", help="a dict.txt to use, instead of counting one")
+    add_one_of("--dictionary", metavar="PATH", help="a dict.txt to use, or its folder")
     add_one_of("--tokenizer", metavar="NAME", help="a tokenizer.json or a Hugging Face name")
     add_one_of("--max-words", metavar="N", type=int, help="keep this many of the commonest words")
-    add("--text-column", metavar="NAME", help='the column of JSON Lines or CSV, if not "text"')
+    add("--text-column", metavar="NAME", help='the column of a table or JSON Lines, if not "text"')
     add("--documents", action="store_true", help="keep a record's lines, for complete_doc")
     add_workers_flag(parser)
 

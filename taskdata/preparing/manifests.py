@@ -20,6 +20,8 @@ from taskdata.preparing.splits import SPLITS, find_splits
 from taskdata.storage.addresses import child
 from taskdata.storage.file_index import FileKind
 from taskdata.storage.folders import inspect_files, list_folder, report_passed_over, require_files
+from taskdata.storage.patterns import find_shards
+from taskdata.storage.store import Store
 
 DEFAULT_VALID_FRACTION = 0.01
 # What a manifest's reader would take for something else, and bytes that are not UTF-8.
@@ -89,16 +91,16 @@ def _find(
     cfg: CorpusConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
 ) -> _Found:
     store = open_data(cfg)
+    _refuse_shards(store, store.root, kind)
     places = find_splits(cfg, partial(find_split, suffixes=()))
     if valid_fraction and "valid" in places:
         raise DataError(f"There is {places['valid'].address} already. Remove --valid-fraction.")
     found = _Found(store.root, {}, [])
     for split, where in places.items():
         if not where.is_folder:
-            raise DataError(
-                f"{where.address} is one file. Give a folder of {kind.name} files. Archives and "
-                "Parquet need no manifest: train on them as they are, with valid_fraction."
-            )
+            raise DataError(f"{where.address} is one file. Give a folder of {kind.name} files.")
+        if where.address != store.root:
+            _refuse_shards(store, where.address, kind)
         listing = list_folder(store, where.address, kind.extensions)
         require_files(listing, where.address, kind.name, kind.extensions)
         others = listing.other_files
@@ -125,6 +127,14 @@ def _find(
                 "Mend the files."
             )
     return found._replace(splits={s: found.splits[s] for s in SPLITS if s in found.splits})
+
+
+def _refuse_shards(store: Store, address: str, kind: FileKind) -> None:
+    if find_shards(store, address, kind.extensions):
+        raise DataError(
+            f"{address}: archives and Parquet need no manifest. Train on them as they are, with "
+            "valid_fraction if they have no validation split."
+        )
 
 
 def _held_out(where: Split, names: list[str], fraction: float | None) -> np.ndarray:

@@ -15,6 +15,7 @@ from taskdata.modalities.text.corpus import (
     TextCorpusConfig,
     choose_dictionary,
     find_text,
+    has_dictionary,
     load_tokenizer,
     text_source,
 )
@@ -25,7 +26,8 @@ from taskdata.modalities.text.sources import TextSource
 from taskdata.preparing.output import drafting
 from taskdata.preparing.processes import in_processes
 from taskdata.preparing.splits import find_splits
-from taskdata.storage.store import open_storage
+from taskdata.storage.addresses import child
+from taskdata.storage.store import Store, open_storage
 
 # Less text is done before processes have started.
 LEAST_BYTES_FOR_PROCESSES = 1 << 23
@@ -35,8 +37,14 @@ _OWN_FILES = r"(train|valid|test)[0-9]*\.(bin|idx)|dict\.txt"
 def prepare_text(
     cfg: TextCorpusConfig, valid: str | None, workers: int, out: Path, force: bool
 ) -> dict[str, Any]:
+    if cfg.label_column:
+        raise ConfigError(
+            f"label_column is set, but binarised text holds no labels. Train on {cfg.data} as it "
+            "is, or remove label_column."
+        )
     with drafting(out, _OWN_FILES, "train.idx", force) as draft:
-        sources = {split: text_source(cfg, where) for split, where in _places(cfg, valid).items()}
+        places = _places(cfg, valid)
+        sources = {split: text_source(cfg, where) for split, where in places.items()}
         if cfg.text_column and not any(source.has_columns for source in sources.values()):
             raise ConfigError(f"{cfg.data} has no columns. Remove --text-column.")
 
@@ -45,8 +53,12 @@ def prepare_text(
             is_worth_it = source.size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
             return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
 
-        if cfg.tokenizer or cfg.dictionary:
-            dictionary = _given_dictionary(cfg, draft)
+        if cfg.tokenizer:
+            dictionary = load_tokenizer(cfg, cfg.tokenizer)
+        elif cfg.dictionary:
+            dictionary = _copy_dictionary(cfg, open_storage(cfg.dictionary, cfg.storage), draft)
+        elif not cfg.max_words and _has_own_dictionary(places["train"].storage, out):
+            dictionary = _copy_dictionary(cfg, places["train"].storage, draft)
         else:
             train = sources["train"]
             write_dictionary([train], cfg.max_words, draft, mapper(train))
@@ -81,11 +93,17 @@ def _find_raw(cfg: TextCorpusConfig, split: str) -> Split:
     return where
 
 
-def _given_dictionary(cfg: TextCorpusConfig, draft: Path) -> Dictionary:
-    """A `dict.txt` goes with the tokens. A tokenizer is named in the config instead."""
-    if cfg.tokenizer:
-        return load_tokenizer(cfg, cfg.tokenizer)
-    dictionary, store = choose_dictionary(cfg), open_storage(str(cfg.dictionary), cfg.storage)
-    with store.open(store.root) as file, open(draft / DICTIONARY_FILE, "wb") as copy:
-        copy.writelines(text.encode() for text in read_text(file, store.root))
+def _has_own_dictionary(data: Store, out: Path) -> bool:
+    """Training on the raw text would take it. One in `out` is of an earlier result."""
+    path = data.local_path(data.root)
+    is_out = path is not None and Path(path).resolve() == out.resolve()
+    return not is_out and has_dictionary(data)
+
+
+def _copy_dictionary(cfg: TextCorpusConfig, store: Store, draft: Path) -> Dictionary:
+    """`store` is at the file, or at its folder."""
+    dictionary = choose_dictionary(cfg)
+    address = child(store.root, DICTIONARY_FILE) if has_dictionary(store) else store.root
+    with store.open(address) as file, open(draft / DICTIONARY_FILE, "wb") as copy:
+        copy.writelines(text.encode() for text in read_text(file, address))
     return dictionary

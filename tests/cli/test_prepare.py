@@ -181,6 +181,33 @@ def test_records_are_binarised_with_a_given_dictionary(command, tmp_path):
     assert (tmp_path / "out/dict.txt").read_text() == "y 5\nx 1\n"
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_folders_dictionary_is_kept_as_training_would(command, tmp_path, is_named):
+    (data := tmp_path / "data").mkdir()
+    (data / "train.txt").write_text("x x y\n")
+    (folder := tmp_path if is_named else data).joinpath("dict.txt").write_text("y 5\nx 1\n")
+    command(
+        "prepare", "text", data, "--out", tmp_path / "out", *["--dictionary", folder] * is_named
+    )
+    assert (tmp_path / "out/train.bin").read_bytes()[::2] == bytes([5, 5, 4, 2])
+    assert (tmp_path / "out/dict.txt").read_text() == "y 5\nx 1\n"
+
+
+def test_text_that_is_prepared_in_place_is_counted_afresh(command, tmp_path):
+    for word in ("old", "new"):
+        (tmp_path / "train.txt").write_text(f"{word}\n")
+        command("prepare", "text", tmp_path, "--out", tmp_path, "--force")
+        assert (tmp_path / "dict.txt").read_text().startswith(f"{word} 1\n")
+
+
+@pytest.mark.parametrize("data", ["train/a.zip", "train/*.zip", "train", "."])
+def test_archives_are_said_to_need_no_manifest(command, corpus, tmp_path, data):
+    (tmp_path / "train").mkdir()
+    write_zip(tmp_path / "train/a.zip", contents(corpus / "audio/train"))
+    output = command("prepare", "audio", tmp_path / data, "--out", tmp_path / "out", code=2)
+    assert "need no manifest. Train on them as they are" in output
+
+
 @pytest.mark.parametrize("container", ["zip", "parquet"])
 def test_text_in_a_container_is_binarised_as_the_plain_files_are(
     command, corpus, tmp_path, container
@@ -219,6 +246,7 @@ def test_a_tokenizers_ids_are_binarised(command, tmp_path):
         ("image image --forse", 'Did you mean "--force"'),
         ("text text --valid text/valid.txt", "Remove --valid"),
         ("text text --text-column a", "has no columns"),
+        ("text --task masked_lm task.data=text task.label_column=a", "holds no labels"),
         ("text text --workers 0", "--workers"),
         ("text text task.data=a", "not a key of storage"),
         ("text", "Give the path of the data"),

@@ -167,12 +167,7 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
         chosen = _read(store, _dictionary_in, DICTIONARY_FILE)
     elif cfg.tokenizer:
         chosen = load_tokenizer(cfg, cfg.tokenizer)
-    for shard in _shards(cfg):
-        if is_shard(shard.root):
-            continue
-        entry = _stat(shard)
-        if (entry and not entry.is_folder) or _stat(shard, DICTIONARY_FILE) is None:
-            continue
+    for shard in filter(has_dictionary, _shards(cfg)):
         if chosen is None:
             chosen, origin = (
                 _read(shard, _dictionary_in, DICTIONARY_FILE),
@@ -188,6 +183,13 @@ def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
                     'that one: "taskdata prepare text" takes it.'
                 )
     return chosen
+
+
+def has_dictionary(store: Store) -> bool:
+    """Whether `store` is at a folder with a `dict.txt`, which a web server need not list."""
+    if is_shard(store.root) or ((entry := _stat(store)) and not entry.is_folder):
+        return False
+    return _stat(store, DICTIONARY_FILE) is not None
 
 
 def load_tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
