@@ -62,7 +62,7 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _describe_split(title: str, found: dict[str, Any]) -> Iterator[str]:
-    figures = [f"{found['samples']:,} samples"]
+    figures = [f"{found['samples']:,} sample{'s' * (found['samples'] != 1)}"]
     if found["excluded"]:
         figures.append(f"{found['excluded']:,} more excluded")
     if len(found.get("rates", ())) == 1:

@@ -13,7 +13,7 @@ from PIL import Image
 from taskdata import keys
 from taskdata.errors import DataError, summarise
 
-IMAGE_SIDE = 96
+_SIDE = 96
 _RATE = 16_000
 _SPLIT_SIZES = {"train": 10, "valid": 1}
 _SCALE_HERTZ = 220 * 2 ** (np.array([0, 2, 4, 7, 9, 12, 14, 16]) / 12)
@@ -65,7 +65,7 @@ def _write_melodies(folder: Path, count: int, random: np.random.RandomState) -> 
 
 def _write_patterns(folder: Path, count: int, random: np.random.RandomState) -> None:
     """Two colours in wide stripes, rings or checks."""
-    rows, columns = np.mgrid[:IMAGE_SIDE, :IMAGE_SIDE] / IMAGE_SIDE
+    rows, columns = np.mgrid[:_SIDE, :_SIDE] / _SIDE
     for number in range(count):
         across, down = columns - random.rand(), rows - random.rand()
         angle, waves = np.pi * random.rand(), 2 * np.pi * random.uniform(1, 2)
