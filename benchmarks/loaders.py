@@ -134,6 +134,22 @@ def mixed(folders, rounds):
     )
 
 
+def scaling(folders, rounds):
+    """Has no target: it is what the default workers are chosen from."""
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= CORES]
+    print(f"\n| Workers | {' | '.join(map(str, counts))} |\n| --- |{' ---: |' * len(counts)}")
+    for title, name, mode in ("images", "photos", "image"), ("audio s", "speech", "audio"):
+        for kind in ("thread", "process"):
+            entries = [
+                ours(folders[name], mode, count, workers=count, kind=kind, **MASKS)
+                for count in counts
+            ]
+            rates = (result["rate"] for result in throughput(entries, rounds).values())
+            cells = (f"{rate.median:,.0f} ±{rate.spread:.0%}" for rate in rates)
+            print(f"| {title}/s, `{kind}` | {' | '.join(cells)} |")
+    return ()
+
+
 def planning(folders, rounds):
     entries = [
         Entry("taskdata, 10M", "ours", "planning", {"count": 10**7, "ranks": 1}),

@@ -1,4 +1,4 @@
-"""The trainer's own figures for the tiny preset, with and without torch.compile."""
+"""The trainer's own figures, with and without torch.compile: base on a GPU, or else tiny."""
 
 import json
 import statistics
@@ -8,7 +8,10 @@ import tempfile
 import time
 from pathlib import Path
 
-UPDATES = 90
+import torch
+
+ON_CPU = ("optimization.max_update=90",)
+ON_GPU = ("optimization.max_update=300", "model.preset=base", "common.bf16=true")
 
 
 def _train(folders, compiled):
@@ -17,7 +20,8 @@ def _train(folders, compiled):
         keys = [
             *(f"task.{mode}.data={folder}" for mode, folder in data.items()),
             "task.mix.weights={audio: 1, image: 1, text: 1}",
-            *(f"optimization.max_update={UPDATES}", "common.log_interval=1"),
+            *(ON_GPU if torch.cuda.is_available() else ON_CPU),
+            "common.log_interval=1",
             *(f"common.torch_compile={compiled}", f"checkpoint.save_dir={run}"),
         ]
         command = [sys.executable, "-m", "taskdata.train", "--task", "multimodal_pretraining"]

@@ -34,8 +34,10 @@ def open_iterator(folders, *overrides):
     return task.get_batch_iterator(task.dataset("train"))
 
 
-def batches(folder, mode, keys=()):
-    own = (f"task.{mode}.{key}" for key in keys)
+def batches(folder, mode, keys=(), workers=None, kind=None):
+    own = [f"task.{mode}.{key}" for key in keys]
+    if workers:
+        own += [f"dataset.num_workers={workers}", f"dataset.worker_type={kind}"]
     return map(AMOUNT[mode], work.endless(open_iterator({mode: folder}, *own)))
 
 

@@ -1,0 +1,89 @@
+"""Pretrains recipe.yaml once for each seed, and prints what linear probes make of it.
+
+    python examples/learning/run.py CORPORA OUT [--tune] [--seeds N ...] [KEY=VALUE ...]
+
+Run it again with the same arguments, and it goes on where it was stopped.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from baselines import probe_plain_features
+from tokenizer import write_tokenizer
+
+import taskdata
+
+RECIPE = Path(__file__).with_name("recipe.yaml")
+LABELLED = {"audio": "Spoken digits", "image": "Fashion-MNIST", "text": "Banking77"}
+HELD_OUT = 0.2
+WITHOUT_EXTRAS = "task.extra=null", "task.mix=null"
+
+
+def call(module: str, *arguments: str) -> None:
+    """Its output goes to stderr, so that stdout has only the table."""
+    command = [sys.executable, "-m", module, *arguments]
+    if code := subprocess.call(command, stdout=sys.stderr):
+        sys.exit(code)
+
+
+def accuracies(folder: Path) -> dict[str, float]:
+    figures = json.loads((folder / "metrics.json").read_text())["subtasks"]
+    return {name: 100 * figures[name]["top1"] for name in LABELLED}
+
+
+def probe(run: Path, split: str, out: Path, *flags: str) -> dict[str, float]:
+    if not (out / "metrics.json").exists():
+        where = f"--run-dir={run}", f"--split={split}", f"--out={out}"
+        subtasks = (f"--subtask={name}" for name in LABELLED)
+        call("taskdata", "evaluate", *where, *subtasks, *flags, "evaluator=linear_probe")
+    return accuracies(out)
+
+
+def over_seeds(results: list[dict[str, float]], name: str) -> str:
+    own = [result[name] for result in results]
+    return f"{statistics.fmean(own):.1f} ({min(own):.1f} to {max(own):.1f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("corpora", type=Path, help="has digits, fashion, speech and text")
+    parser.add_argument("out", type=Path, help="gets the runs and their scores")
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="wins over recipe.yaml")
+    parser.add_argument("--tune", action="store_true", help="score a held-out fifth of train")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    options = parser.parse_intermixed_args()
+
+    split, keys = "test", options.keys
+    if options.tune:
+        split = "valid"
+        keys = [*(f"task.{name}.valid_fraction={HELD_OUT}" for name in LABELLED), *keys]
+    out, corpora = options.out.resolve() / split, options.corpora.resolve()
+    os.environ["CORPORA"] = str(corpora)
+    os.environ["TOKENIZER"] = str(write_tokenizer(corpora / "text", out / "tokenizer.json"))
+
+    pretrained, untrained = [], []
+    for seed in options.seeds:
+        folder = out / f"seed{seed}"
+        own = f"common.seed={seed}", f"checkpoint.save_dir={folder / 'run'}"
+        call("taskdata.train", f"--config={RECIPE}", *keys, *own)
+        pretrained.append(probe(folder / "run", split, folder / "pretrained"))
+        untrained.append(probe(folder / "run", split, folder / "untrained", "--untrained"))
+    if not (out / "plain/metrics.json").exists():
+        labelled_only = taskdata.load_config(RECIPE, [*keys, *WITHOUT_EXTRAS])
+        probe_plain_features(labelled_only, split, out / "plain")
+    plain = accuracies(out / "plain")
+
+    print(f"| Top-1 on {split}, % | Pretrained | Untrained | Plain features |")
+    print("| --- | ---: | ---: | ---: |")
+    for name, title in LABELLED.items():
+        cells = over_seeds(pretrained, name), over_seeds(untrained, name), f"{plain[name]:.1f}"
+        print(f"| {title} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()
