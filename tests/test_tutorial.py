@@ -47,5 +47,5 @@ def test_the_tutorial_goes_from_new_plugin_to_a_trained_model(tmp_path):
         "sensors",
         "text",
     }
-    with pytest.raises(taskdata.TaskdataError, match=r'sensors 0.1.0.*"pip install sensors"'):
+    with pytest.raises(taskdata.TaskdataError, match=r"sensors 0.1.0. Install that package"):
         taskdata.load_model(folder / "both")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from taskdata.errors import DataError
-from taskdata.storage.addresses import below
+from taskdata.errors import DataError, hide_secrets
+from taskdata.storage.addresses import below, is_absolute, scheme_of
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind, described
 from taskdata.storage.file_list import FileList
@@ -46,6 +46,12 @@ def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
 
     def build(draft: Path) -> dict[str, Any]:
         names, labels = listed.read()
+        for url in (name for name in names if "://" in name):
+            if is_absolute(url) and scheme_of(url) != scheme_of(root):
+                raise DataError(
+                    f"{listed.address} lists {hide_secrets(url)}, but data is {root}. "
+                    "Point data at that URL's server."
+                )
         files = entries(names)
         if not any(file.size for file in files):
             raise DataError(

@@ -55,7 +55,8 @@ def _components(value: Any, registry: Registry | None) -> Iterator[tuple[Registr
 
 def _how_to_get(provider: str, version: str) -> str:
     if version and _DISTRIBUTION.fullmatch(provider):
-        return f'from {provider} {version}. Install that: "pip install {provider}".'
+        # No command to paste: on an index, the name of a private package may be a stranger's.
+        return f"from {provider} {version}. Install that package."
     if provider == "__main__":
         return "that the training script registered. Register it here too."
     return f"from the module {provider}. Import that first, or pass its file as --user-dir."

@@ -357,6 +357,7 @@ def test_a_manifest_keeps_its_order_and_its_paths_spaces(corpus, tmp_path):
         ('[\n{"path": "a/00.png"}\n]', "list:1: broken JSON"),
         ('// A note\n{"path": "a/00.png"}', "list:1: broken JSON"),
         ("a/00.png 1\na/02.png NaN\na/04.png 2\n", r'02\.png has the label "NaN"'),
+        ("a/00.png 1\nhttp://127.0.0.1:1/a.png 1\n", "lists http.*Point data at that URL's"),
         ("elsewhere/00.png 1\n", "None of the files .* exists"),
         ("a/00.png 1\na/gone.png 1\n", r"a/gone\.png: No such file"),
     ],

@@ -122,6 +122,18 @@ def test_load_dataset_reads_another_config_when_given_one(corpus, name, keys, as
     assert len(task.dataset("train")) == 5
 
 
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("audio_pretraining", "audio"), ("mae_image_pretraining", "image"), ("masked_lm", "text")],
+)
+def test_a_built_in_task_takes_a_node_as_its_other_config(corpus, name, mode):
+    task = make_task(name, f"task.data={corpus}/{mode}")
+    task.load_dataset("valid")
+    keys = f"task._name={name}", f"task.data={corpus}/{mode}", "task.train_subset=valid"
+    task.load_dataset("train", task_cfg=taskdata.load_config(None, keys).task)
+    assert len(task.dataset("train")) == len(task.dataset("valid"))
+
+
 def test_a_plugin_may_hand_a_node_on_to_own_split():
     cfg = taskdata.load_config(None, ["task._name=audio_pretraining", "task.valid_subset=dev"])
     own, split = taskdata.setup_task(cfg).context.own_split(cfg.task, "valid")

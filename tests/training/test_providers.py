@@ -77,10 +77,10 @@ def test_a_saved_file_calls_no_dataset_class_that_the_user_did_not_point_at(tmp_
 
 def test_only_a_plain_distribution_name_goes_into_the_advice():
     record = {"kind": "model", "name": "gone", "provider": "my-models", "version": "2"}
-    with pytest.raises(PluginError, match='"pip install my-models"'):
+    with pytest.raises(PluginError, match=r"from my-models 2\. Install that package"):
         saved_components({"providers": [record]}).__enter__()
     with pytest.raises(PluginError) as caught:
         saved_components({"providers": [{**record, "provider": "a && b"}]}).__enter__()
-    assert "pip install" not in str(caught.value)
+    assert "Install" not in str(caught.value)
     with pytest.raises(StateError, match="providers is damaged"):
         saved_components({"providers": [3]}).__enter__()

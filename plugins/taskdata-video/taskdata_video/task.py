@@ -21,7 +21,7 @@ class VideoPretrainingTask(taskdata.Task):
     modality = "video"
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg = task_cfg or self.cfg
+        cfg = type(self)(task_cfg).cfg if task_cfg else self.cfg  # It may be a config's node.
         if (masks := cfg.precompute_mask_config) is not None:
             cfg = replace(cfg, precompute_mask_config=_completed(masks, self.context.model))
         self.datasets[split] = VideoDataset(*self.context.own_split(cfg, split))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from taskdata.config.typed import conformed
 from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
 from taskdata.modalities.masking import MaskSettings
@@ -32,7 +33,7 @@ class MaskedLMTask(CorpusTask):
     default_model = "masked_lm"
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg = task_cfg or self.cfg
+        cfg = conformed(task_cfg, self.context.key) or self.cfg
         if cfg.skip_masking is None:
             is_subtask = self.context.earlier_subtasks is not None
             model_masks = getattr(self.context.model, "draws_masks", False)
