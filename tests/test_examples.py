@@ -1,15 +1,20 @@
+import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
-from tests.support import commands
+from tests.support import commands, files
 from tests.support.commands import Job, PythonJob, read_metrics
 from tests.support.loading import iterator, make_task
 
@@ -102,3 +107,39 @@ def test_the_slurm_script_requeues_when_out_of_time_and_not_when_finished(small_
     stopped_at = commands.newest_update(run_dir)
     assert "scontrol requeue" not in submit(stopped_at + 2).finish().succeeded()
     assert [line["update"] for line in read_metrics(run_dir)] == list(range(1, stopped_at + 3))
+
+
+def write_labelled_corpora(root):
+    """The recipe's layout, in little. Each class has a tone, a shade or a word of its own."""
+    words = {"low": "card", "high": "transfer"}
+    for split, count in (("train", 12), ("test", 3)):
+        rows = ["text,category"]
+        for (level, name), n in itertools.product(enumerate(words), range(count)):
+            (folder := root / "digits" / split / name).mkdir(parents=True, exist_ok=True)
+            tone = np.sin(np.arange(3000 + 50 * n) * (0.2 + level)) / 2
+            soundfile.write(folder / f"{n}.wav", tone, 8000)
+            (folder := root / "pictures" / split / name).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (28, 28), 40 + 150 * level + n).save(folder / f"{n}.png")
+            rows.append(f"where is my {words[name]} number {n},{name}")
+        (folder := root / "text/banking77").mkdir(parents=True, exist_ok=True)
+        (folder / f"{split}.csv").write_text("\n".join(rows))
+    shutil.make_archive(root / "fashion/fashion-mnist-10k", "zip", root / "pictures")
+    files.write_audio(root / "speech/1.flac", 20_000)
+    files.write_text(root / "text/wikitext-2/valid.txt", 30)
+
+
+@pytest.mark.slow
+def test_the_learning_recipe_trains_all_five_corpora_and_prints_its_table(tmp_path):
+    write_labelled_corpora(tmp_path / "corpora")
+    folders = tmp_path / "corpora", tmp_path / "out"
+    arguments = [EXAMPLES / "learning/run.py", *folders, "optimization.max_update=12", "--seeds=2"]
+    output = PythonJob(arguments).finish().succeeded()
+    rows = re.findall(r"^\| ([^|]+) \| [\d.]+ \(.+\) \| [\d.]+ \(.+\) \| 100.0 \|$", output, re.M)
+    assert rows == ["Spoken digits", "Fashion-MNIST", "Banking77"]
+    seed = tmp_path / "out/test/seed2"
+    trained = {line["subtask"] for line in read_metrics(seed / "run")}
+    assert trained == {"audio", "image", "text", "speech", "wikitext"}
+    for name in ("pretrained", "untrained"):
+        about = json.loads((seed / name / "metrics.json").read_text())["about"]
+        assert (about["split"], about["seed"]) == ("test", 2)
+        assert about["untrained"] == (name == "untrained")
