@@ -18,11 +18,6 @@ from taskdata.loading.generators import seed_generators
 from taskdata.models.base import Loss, Model
 from taskdata.training.ranks import Ranks
 
-# `share_buffers` does this once an update. torch 2.13 renamed the argument.
-_OWN_BUFFERS: dict[str, Any] = {
-    "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False
-}
-
 
 class ParallelModel:
     """Both backends leave the mean over ranks in the gradients, and None where no rank had one."""
@@ -41,7 +36,9 @@ class ParallelModel:
         model.to(ranks.device)
         if ranks.world_size > 1:
             # Each update leaves the other modalities' encoders unused.
-            self._ddp = DistributedDataParallel(model, find_unused_parameters=True, **_OWN_BUFFERS)
+            self._ddp = DistributedDataParallel(
+                model, find_unused_parameters=True, forward_sync_buffers=False
+            )
 
     @property
     def has_running_statistics(self) -> bool:
