@@ -36,37 +36,42 @@ task:
       tokens_per_sample: 64
       max_tokens: 1024
   mix:
-    weights: {audio: 3, speech: 1, image: 3, text: 3, wikitext: 1}
+    weights: {audio: 5, speech: 1, image: 2, text: 3, wikitext: 1}
 
 model:
-  ema_decay: 0.9999
-  ema_end_decay: 0.9999
+  # A quicker teacher lets the features of text collapse into a few directions.
+  ema_decay: 0.99995
+  ema_end_decay: 0.99995
   modalities:
     audio:
-      instance_norm_target_layer: false
-      layer_norm_target_layer: true
       ema_local_encoder: true
-      num_extra_tokens: 1
-      cls_loss: 0.1
+      mask_length: 3  # A digit lasts about 20 frames.
     image:
       patch_size: 4
       mask_prob: 0.6
       mask_length: 2
     text:
+      # Normalising over a short sentence's positions would remove what it is about.
       instance_norm_target_layer: false
       layer_norm_target_layer: true
+      layer_norm_targets: true
       ema_local_encoder: true
+      use_alibi_encoder: true
       num_extra_tokens: 1
       cls_loss: 1
       mask_prob: 0.3
 
 optimization:
-  max_update: 10000
+  max_update: 12000
   lr: [0.0005]
+  clip_norm: 1  # At first, text's loss is 20 times that of the others.
 
 optimizer:
   groups:
-    embeddings: {weights: ["*.frontend.tokens.weight"], lr: 0.003}
+    # A token is in few batches.
+    tokens: {weights: ["*.text.frontend.tokens.weight"], lr: 0.003}
+    # This fades learned positions out, and leaves word order to ALiBi.
+    positions: {weights: ["*.text.frontend.positions"], weight_decay: 200}
 
 dataset:
   disable_validation: true
