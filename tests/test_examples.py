@@ -143,3 +143,9 @@ def test_the_learning_recipe_trains_all_five_corpora_and_prints_its_table(tmp_pa
         about = json.loads((seed / name / "metrics.json").read_text())["about"]
         assert (about["split"], about["seed"]) == ("test", 2)
         assert about["untrained"] == (name == "untrained")
+
+
+def test_the_learning_recipe_names_the_corpora_that_are_missing(tmp_path):
+    (tmp_path / "digits").mkdir()
+    result = PythonJob([EXAMPLES / "learning/run.py", tmp_path, tmp_path / "out"]).finish()
+    assert "lacks fashion, speech, text/banking77/train.csv" in result.refused()

@@ -2,7 +2,7 @@
 
     python examples/learning/run.py CORPORA OUT [--tune] [--seeds N ...] [KEY=VALUE ...]
 
-Run it again with the same arguments, and it goes on where it was stopped.
+Run it again with the same arguments, and training goes on where it was stopped.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import taskdata
 
 RECIPE = Path(__file__).with_name("recipe.yaml")
 LABELLED = {"audio": "Spoken digits", "image": "Fashion-MNIST", "text": "Banking77"}
+CORPORA = "digits", "fashion", "speech", "text/banking77/train.csv", "text/wikitext-2"
 HELD_OUT = 0.2
 WITHOUT_EXTRAS = "task.extra=null", "task.mix=null"
 
@@ -37,10 +38,9 @@ def accuracies(folder: Path) -> dict[str, float]:
 
 
 def probe(run: Path, split: str, out: Path, *flags: str) -> dict[str, float]:
-    if not (out / "metrics.json").exists():
-        where = f"--run-dir={run}", f"--split={split}", f"--out={out}"
-        subtasks = (f"--subtask={name}" for name in LABELLED)
-        call("taskdata", "evaluate", *where, *subtasks, *flags, "evaluator=linear_probe")
+    where = f"--run-dir={run}", f"--split={split}", f"--out={out}"
+    subtasks = (f"--subtask={name}" for name in LABELLED)
+    call("taskdata", "evaluate", *where, *subtasks, *flags, "evaluator=linear_probe")
     return accuracies(out)
 
 
@@ -63,6 +63,8 @@ def main() -> None:
         split = "valid"
         keys = [*(f"task.{name}.valid_fraction={HELD_OUT}" for name in LABELLED), *keys]
     out, corpora = options.out.resolve() / split, options.corpora.resolve()
+    if missing := [name for name in CORPORA if not (corpora / name).exists()]:
+        parser.error(f"{corpora} lacks {', '.join(missing)}. docs/learning.md has the layout.")
     os.environ["CORPORA"] = str(corpora)
     os.environ["TOKENIZER"] = str(write_tokenizer(corpora / "text", out / "tokenizer.json"))
 
@@ -73,9 +75,8 @@ def main() -> None:
         call("taskdata.train", f"--config={RECIPE}", *keys, *own)
         pretrained.append(probe(folder / "run", split, folder / "pretrained"))
         untrained.append(probe(folder / "run", split, folder / "untrained", "--untrained"))
-    if not (out / "plain/metrics.json").exists():
-        labelled_only = taskdata.load_config(RECIPE, [*keys, *WITHOUT_EXTRAS])
-        probe_plain_features(labelled_only, split, out / "plain")
+    labelled_only = taskdata.load_config(RECIPE, [*keys, *WITHOUT_EXTRAS])
+    probe_plain_features(labelled_only, split, out / "plain")
     plain = accuracies(out / "plain")
 
     print(f"| Top-1 on {split}, % | Pretrained | Untrained | Plain features |")
