@@ -132,8 +132,8 @@ def write_labelled_corpora(root):
 def test_the_learning_recipe_trains_all_five_corpora_and_prints_its_table(tmp_path):
     write_labelled_corpora(tmp_path / "corpora")
     folders = tmp_path / "corpora", tmp_path / "out"
-    arguments = [EXAMPLES / "learning/run.py", *folders, "optimization.max_update=12", "--seeds=2"]
-    output = PythonJob(arguments).finish().succeeded()
+    arguments = [EXAMPLES / "learning/run.py", *folders, "--seeds", "2"]
+    output = PythonJob([*arguments, "optimization.max_update=12"]).finish().succeeded()
     rows = re.findall(r"^\| ([^|]+) \| [\d.]+ \(.+\) \| [\d.]+ \(.+\) \| 100.0 \|$", output, re.M)
     assert rows == ["Spoken digits", "Fashion-MNIST", "Banking77"]
     seed = tmp_path / "out/test/seed2"
@@ -143,9 +143,10 @@ def test_the_learning_recipe_trains_all_five_corpora_and_prints_its_table(tmp_pa
         about = json.loads((seed / name / "metrics.json").read_text())["about"]
         assert (about["split"], about["seed"]) == ("test", 2)
         assert about["untrained"] == (name == "untrained")
+    assert "Choose a new OUT" in PythonJob([*arguments, "model.ema_decay=0.9"]).finish().refused()
 
 
 def test_the_learning_recipe_names_the_corpora_that_are_missing(tmp_path):
-    (tmp_path / "digits").mkdir()
+    (tmp_path / "digits/train").mkdir(parents=True)
     result = PythonJob([EXAMPLES / "learning/run.py", tmp_path, tmp_path / "out"]).finish()
-    assert "lacks fashion, speech, text/banking77/train.csv" in result.refused()
+    assert "lacks digits/test, fashion/" in result.refused()

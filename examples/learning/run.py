@@ -1,11 +1,12 @@
 """Pretrains recipe.yaml once for each seed, and prints what linear probes make of it.
 
-    python examples/learning/run.py CORPORA OUT [--tune] [--seeds N ...] [KEY=VALUE ...]
+    python examples/learning/run.py CORPORA OUT [--tune] [--seeds N,N] [KEY=VALUE ...]
 
 Run it again with the same arguments, and training goes on where it was stopped.
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -20,7 +21,10 @@ import taskdata
 
 RECIPE = Path(__file__).with_name("recipe.yaml")
 LABELLED = {"audio": "Spoken digits", "image": "Fashion-MNIST", "text": "Banking77"}
-CORPORA = "digits", "fashion", "speech", "text/banking77/train.csv", "text/wikitext-2"
+CORPORA = (
+    *("digits/train", "digits/test", "fashion/fashion-mnist-10k.zip", "speech"),
+    *("text/banking77/train.csv", "text/banking77/test.csv", "text/wikitext-2"),
+)
 HELD_OUT = 0.2
 WITHOUT_EXTRAS = "task.extra=null", "task.mix=null"
 
@@ -49,13 +53,17 @@ def over_seeds(results: list[dict[str, float]], name: str) -> str:
     return f"{statistics.fmean(own):.1f} ({min(own):.1f} to {max(own):.1f})"
 
 
+def numbers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpora", type=Path, help="has digits, fashion, speech and text")
     parser.add_argument("out", type=Path, help="gets the runs and their scores")
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE", help="wins over recipe.yaml")
     parser.add_argument("--tune", action="store_true", help="score a held-out fifth of train")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seeds", type=numbers, default="1,2,3")
     options = parser.parse_intermixed_args()
 
     split, keys = "test", options.keys
@@ -65,6 +73,14 @@ def main() -> None:
     out, corpora = options.out.resolve() / split, options.corpora.resolve()
     if missing := [name for name in CORPORA if not (corpora / name).exists()]:
         parser.error(f"{corpora} lacks {', '.join(missing)}. docs/learning.md has the layout.")
+    if not importlib.util.find_spec("sklearn"):
+        parser.error('the probe needs scikit-learn: "pip install scikit-learn".')
+    # A finished run would otherwise be scored again, as if the new keys had made it.
+    out.mkdir(parents=True, exist_ok=True)
+    record, settings = out / "settings.txt", "\n".join([RECIPE.read_text(), *keys])
+    if record.exists() and record.read_text() != settings:
+        parser.error(f"{out} has runs of another recipe or other keys. Choose a new OUT.")
+    record.write_text(settings)
     os.environ["CORPORA"] = str(corpora)
     os.environ["TOKENIZER"] = str(write_tokenizer(corpora / "text", out / "tokenizer.json"))
 

@@ -174,3 +174,10 @@ def test_the_collator_refuses_clips_that_are_not_bytes():
         pytest.raises(taskdata.DataError, match="Give uint8"),
     ):
         list(batches)
+
+
+def test_load_dataset_takes_the_node_of_another_config(videos):
+    task = taskdata.setup_task(taskdata.load_config(None, video_task(videos)))
+    other = taskdata.load_config(None, video_task(videos / "a"))
+    task.load_dataset("train", task_cfg=other.task)
+    assert len(task.dataset("train")) == 3
