@@ -15,12 +15,12 @@ import pytest
 import soundfile
 from PIL import Image
 
+from taskdata.compression import MAX_EXPANSION
 from taskdata.config import sources
 from taskdata.config.expansion import MAX_INTERPOLATIONS
 from taskdata.encodings import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from taskdata.modalities.audio import limits as audio
 from taskdata.modalities.image.decoding import MAX_PIXELS
-from taskdata.modalities.text.compression import MAX_EXPANSION
 from taskdata.modalities.text.records import MAX_RECORD_CHARACTERS
 from taskdata.storage import members
 from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES

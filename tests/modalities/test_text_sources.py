@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskdata.compression import unpacked
 from taskdata.errors import DataError, TaskdataError
-from taskdata.modalities.text.compression import unpacked
 from taskdata.modalities.text.records import read_csv, read_json_lines
 from tests.support.damage import damaged
 from tests.support.text import words

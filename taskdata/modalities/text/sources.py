@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
+from taskdata.compression import unpacked
 from taskdata.encodings import read_lines
 from taskdata.errors import DataError, summarise
 from taskdata.modalities.splits import Split
-from taskdata.modalities.text.compression import unpacked
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
 from taskdata.storage.addresses import child, extension_of
