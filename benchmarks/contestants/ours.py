@@ -13,7 +13,11 @@ from benchmarks.contestants import work
 
 KEYS = {
     "image": [f"batch_size={work.IMAGE_BATCH}"],
-    "audio": [f"min_sample_size={work.MIN_SAMPLES}", f"max_sample_size={work.MAX_SAMPLES}"],
+    "audio": [
+        f"min_sample_size={work.MIN_SAMPLES}",
+        f"max_sample_size={work.MAX_SAMPLES}",
+        "enable_padding=false",  # The peers crop each batch to its shortest.
+    ],
     "text": [f"batch_size={work.TEXT_BATCH}", f"tokens_per_sample={work.TEXT_BLOCK}"],
 }
 AMOUNT = {

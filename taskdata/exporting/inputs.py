@@ -30,9 +30,9 @@ from taskdata.tasks.base import Task
 
 PREPROCESSING_FILE = "preprocessing.json"
 INPUT_FILES = (PREPROCESSING_FILE, DICTIONARY_FILE, TOKENIZER_FILE)
-# The keys that bear on a sample in validation. None of them is a path or a secret.
+# The keys that bear on a preprocessor's result. None of them is a path or a secret.
 _KEPT_KEYS: dict[type, tuple[str, tuple[str, ...]]] = {
-    AudioDataset: ("audio", ("sample_rate", "normalize", "max_sample_size", "transform")),
+    AudioDataset: ("audio", ("sample_rate", "normalize", "transform")),
     ImageDataset: ("image", ("input_size", "mean", "std", "transform")),
     TextDataset: ("text", ("tokens_per_sample", "shorten_method")),
 }

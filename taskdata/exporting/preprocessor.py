@@ -1,4 +1,4 @@
-"""Files and sentences to a model's input, as its run's validation made it."""
+"""Files and sentences to a model's input, as its run's validation made it, but sound is whole."""
 
 from __future__ import annotations
 
@@ -102,11 +102,11 @@ def _of_file(
 def _waveform(data: bytes, cfg: AudioConfig, transform: _Transform) -> np.ndarray:
     waveform, rate, _ = audio_decoding.decode(io.BytesIO(data))
     waveform = audio_decoding.resample(waveform, rate, cfg.sample_rate)
-    if not (length := min(len(waveform), cfg.max_sample_size or len(waveform))):
+    if not len(waveform):
         raise DataError("it holds no sound")
     if transform is not None:
         waveform = as_waveform(transform(np.array(waveform)))
-    row = np.array(waveform[max(len(waveform) - length, 0) // 2 :][:length])
+    row = np.array(waveform)
     if cfg.normalize:
         write_normalized(row, row)
     return row

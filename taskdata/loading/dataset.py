@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +104,14 @@ class Dataset(ABC):
 
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)
+
+    def _lasting_settings(self) -> dict[str, Any]:
+        """Keys that a training state records, so that a run outlasts a change of their default."""
+        return {}
+
+    def _going_on_with(self, saved: Mapping[str, Any]) -> Dataset:
+        """Itself, or a copy that has the `saved` values of the keys that its config leaves open."""
+        return self
 
 
 class IndexedDataset(Dataset):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from taskdata.config.schema import check_values
@@ -41,7 +43,8 @@ class GroupedEpochBatchIterator:
         skipped: Skipped,
         for_evaluation: Callable[[], GroupedEpochBatchIterator] | None,
     ) -> None:
-        self._feeds = feeds
+        # The second has the values that the run began with, once a state has said so.
+        self._configured_feeds = self._feeds = feeds
         self._fingerprints = fingerprints
         # The second also knows where the mix last changed, once a state has said so.
         self._configured = self._schedule = schedule
@@ -121,10 +124,13 @@ class GroupedEpochBatchIterator:
         check_values(update := operator.index(update), "seek", {"at_least": 0})
         schedule = self._configured
         self._restore(schedule, schedule.skip(schedule.start_of(1), update))
+        self._go_on_with({})
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
-        return save_position(self._position, self._schedule, self._fingerprints)
+        feeds = self._feeds.items()
+        lasting = {name: feed.dataset._lasting_settings() for name, feed in feeds if feed.training}
+        return save_position(self._position, self._schedule, self._fingerprints, lasting)
 
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
@@ -134,10 +140,11 @@ class GroupedEpochBatchIterator:
         """
         check_values(update, "update", {"at_least": 0})
         made = None if update is None else int(update)
-        schedule, position, changes = restore_position(
+        schedule, position, changes, lasting = restore_position(
             state, self._configured, self._fingerprints, made
         )
         self._restore(schedule, position)
+        self._go_on_with(lasting)
         if changes and self._rank == 0:
             logger.warning("The mix has changed: %s", "; ".join(changes))
 
@@ -173,6 +180,19 @@ class GroupedEpochBatchIterator:
         self._move_to(position)
         self._schedule = schedule
         self._restored, self._epoch = position, position.epoch
+
+    def _go_on_with(self, lasting: Mapping[str, Mapping[str, Any]]) -> None:
+        feeds = dict(self._configured_feeds)
+        for name, feed in feeds.items():
+            if feed.training and name in lasting:
+                feeds[name] = replace(feed, dataset=feed.dataset._going_on_with(lasting[name]))
+            was, now = (own[name].dataset._lasting_settings() for own in (self._feeds, feeds))
+            if now != was:
+                self.close()  # The workers hold the other dataset.
+                if name in lasting and self._rank == 0:
+                    kept = ", ".join(f"{key}={json.dumps(value)}" for key, value in now.items())
+                    logger.warning("%s: the run keeps %s, as its saved state has it", name, kept)
+        self._feeds = feeds
 
     def _move_to(self, position: Position) -> None:
         if self._lookahead:

@@ -31,10 +31,15 @@ class Restored(NamedTuple):
     schedule: Schedule
     position: Position
     changes: list[str]
+    #: By sub-task. Unlike its `settings`, these do not bear on the order, and may change.
+    lasting: dict[str, dict[str, Any]]
 
 
 def save_position(
-    position: Position, schedule: Schedule, fingerprints: Mapping[str, str]
+    position: Position,
+    schedule: Schedule,
+    fingerprints: Mapping[str, str],
+    lasting: Mapping[str, Mapping[str, Any]],
 ) -> dict[str, Any]:
     has_shares, subtasks = isinstance(schedule, ShareSchedule), {}
     for name, amount in mix_of(schedule, position.tally.updates).items():
@@ -46,6 +51,7 @@ def save_position(
             **({"origin": _saved_origin(stream.origin)} if stream.origin else {}),
             "fingerprint": fingerprints[name],
             "settings": dict(stream.settings),
+            **({"lasting": dict(lasting[name])} if lasting.get(name) else {}),
         }
     opened = position.open_update
     return {
@@ -113,12 +119,14 @@ def _restore(
         position = schedule.settled(position)
     elif changes or (isinstance(schedule, ShareSchedule) and not position.open_update):
         position = schedule.settled(position)
+    kept = "fingerprint", "settings", "lasting"
     dropped = {
-        name: {**_saved_place(places[name]), **{k: own[k] for k in ("fingerprint", "settings")}}
+        name: {**_saved_place(places[name]), **{key: own[key] for key in kept if key in own}}
         for name, own in saved.items()
         if name not in schedule.streams
     }
-    return Restored(replace(schedule, dropped=dropped), position, changes)
+    lasting = {name: dict(own.get("lasting", {})) for name, own in saved.items()}
+    return Restored(replace(schedule, dropped=dropped), position, changes, lasting)
 
 
 def _cut_short(position: Position, state: Mapping[str, Any]) -> Position:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.loading.dataset import Dataset
+from taskdata.modalities.audio.dataset import AudioDataset
+from taskdata.planning.batching import Batches
 from taskdata.planning.passes import Cursor, Passes
 from taskdata.planning.schedule import Schedule
 
@@ -27,11 +30,10 @@ class Contents:
     updates: int = 0
     stretches: list[Stretch] = field(default_factory=list)
     samples: int = 0
-    #: The sum of the samples' sizes, and that sum if each were as long as its batch's longest, or
-    #: as short as its shortest.
+    #: The sum of the samples' sizes: as delivered, with their padding, and before any crop.
     size: int = 0
     padded_size: int = 0
-    cropped_size: int = 0
+    whole_size: int = 0
 
     @property
     def batches(self) -> int:
@@ -44,19 +46,38 @@ class Contents:
         else:
             self.stretches.append(stretch)
 
-    def measure(self, passes: Passes, on_progress: Callable[[int], object]) -> None:
+    def measure(
+        self, passes: Passes, dataset: Dataset, on_progress: Callable[[int], object]
+    ) -> None:
         """Counts the samples of the stretches. `on_progress` is told of batches."""
-        all_sizes = passes.sampler.samples.sizes
         for start, count, times in self.stretches:
             for piece in passes.pieces(start, count):
                 self.samples += len(piece.ids) * times
-                if all_sizes is not None:
-                    sizes, rows = all_sizes[piece.ids].astype(np.int64), np.diff(piece.bounds)
-                    firsts = piece.bounds[:-1]
+                if dataset.sizes is not None:
+                    whole, sizes = _sizes_in(piece, dataset)
+                    firsts, rows = piece.bounds[:-1], np.diff(piece.bounds)
                     self.size += int(sizes.sum()) * times
                     self.padded_size += int(np.maximum.reduceat(sizes, firsts) @ rows) * times
-                    self.cropped_size += int(np.minimum.reduceat(sizes, firsts) @ rows) * times
+                    self.whole_size += int(whole.sum()) * times
                 on_progress(len(piece) * times)
+
+
+def share_of_sound(passes: Passes, dataset: AudioDataset) -> float:
+    """How much of the split the first pass delivers. A repeated file counts once."""
+    kept = np.zeros(len(dataset.headers), np.uint32)
+    for piece in passes.pieces(Cursor(0, 0), passes.count(0)):
+        np.maximum.at(kept, piece.ids, _sizes_in(piece, dataset)[1].astype(np.uint32))
+    return int(kept.sum(dtype=np.int64)) / dataset.total_length
+
+
+def _sizes_in(batches: Batches, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Of each sample: before any crop, and as training delivers it."""
+    assert dataset.sizes is not None
+    sizes = dataset.sizes[batches.ids].astype(np.int64)
+    if not isinstance(dataset, AudioDataset):
+        return sizes, sizes
+    whole = np.maximum(dataset.whole_lengths(batches.ids), sizes)  # A broken file's is a guess.
+    return whole, dataset.batch_lengths(whole, batches.bounds, training=True)
 
 
 def first_epoch(schedule: Schedule) -> dict[str, Contents]:

@@ -19,7 +19,7 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.modalities.audio.dataset import AudioDataset
 from taskdata.planning.schedule import Position, Schedule
 from taskdata.planning.steering import mixes_from
-from taskdata.previewing.contents import Contents, first_epoch
+from taskdata.previewing.contents import Contents, first_epoch, share_of_sound
 from taskdata.tasks.setup import load_split, setup_task
 
 _ORDER_SHOWN = 200
@@ -41,8 +41,10 @@ class SubtaskForecast:
     fillers: int
     #: The part of the batches' positions that is padding. None without sizes.
     padding: float | None
-    #: The part of the audio that is lost by cropping each batch to its shortest.
+    #: The part of the audio that is cut off, by max_sample_size or to a batch's shortest.
     cropped: float | None
+    #: The part of the split's audio that a pass delivers, after filtering and cropping.
+    sound_used: float | None
     #: The samples that passes are made of, and the split's others: too short, too long, excluded,
     #: or not selected by the sampler.
     usable: int
@@ -105,7 +107,7 @@ def forecast_of(batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int) 
         "sizing epoch 1", sum(own.batches for own in contents.values()), "batch"
     ) as bar:
         for name, own in contents.items():
-            own.measure(schedule.streams[name].passes, bar.update)
+            own.measure(schedule.streams[name].passes, datasets[name], bar.update)
     binned, end = _bins(schedule, start, last, min(bins, last))
     subtasks = {
         name: _subtask(name, own, datasets[name], schedule, binned, end)
@@ -152,16 +154,15 @@ def _subtask(
 ) -> SubtaskForecast:
     passes, (cursor, group) = schedule.streams[name].passes, end.places[name]
     cursor = passes.advance(cursor, group.size if group else 0)
-    hours = tokens = padding = cropped = None
+    hours = tokens = padding = cropped = sound_used = None
     filtered = len(dataset) - passes.sampler.samples.count
     if dataset.sizes is not None:
         tokens, padding = own.size, 1 - own.size / own.padded_size if own.size else 0.0
     if isinstance(dataset, AudioDataset):
-        size = own.size if dataset.cfg.enable_padding else own.cropped_size
-        hours, tokens = size / dataset.cfg.sample_rate / 3600, None
+        hours, tokens = own.size / dataset.cfg.sample_rate / 3600, None
         filtered += dataset.too_short
-        if not dataset.cfg.enable_padding:
-            padding, cropped = 0.0, 1 - size / own.size if own.size else 0.0
+        cropped = 1 - own.size / own.whole_size if own.size else 0.0
+        sound_used = share_of_sound(passes, dataset)
     run_updates = sum(each.updates[name] for each in bins)
     return SubtaskForecast(
         samples=own.samples,
@@ -173,6 +174,7 @@ def _subtask(
         fillers=own.updates * schedule.width(1) - own.batches,
         padding=padding,
         cropped=cropped,
+        sound_used=sound_used,
         usable=passes.sampler.samples.count,
         filtered=filtered,
         run_updates=run_updates,

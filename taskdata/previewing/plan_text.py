@@ -24,6 +24,11 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
     )
     yield ""
     yield from _table([_TITLES, *(_row(name, own) for name, own in subtasks.items())])
+    if sounds := {name: own for name, own in subtasks.items() if own.sound_used is not None}:
+        yield ""
+        yield from (
+            f'A pass of "{n}" uses {o.sound_used:.1%} of its sound.' for n, o in sounds.items()
+        )
     letters, order = _letters(subtasks), found.order[:STRIP_WIDTH]
     key = ", ".join(f"{letter} = {name}" for name, letter in letters.items())
     yield from ("", f"Updates 1 to {len(order)} ({key}):", "".join(map(letters.__getitem__, order)))
@@ -77,8 +82,6 @@ def _row(name: str, own: SubtaskForecast) -> tuple[str, ...]:
     if own.hours is not None:
         size = f"{own.hours:,.1f} hours" if own.hours >= 1 else f"{own.hours:.2g} hours"
     padding = "-" if own.padding is None else f"{own.padding:.1%}"
-    if own.cropped is not None:
-        padding = f"{own.cropped:.1%} cropped"
     counts = (own.usable, own.filtered, own.samples, own.batches, own.updates, own.fillers)
     *samples, batches, updates, fillers = (f"{count:,}" for count in counts)
     return name, *samples, size, batches, updates, f"{own.share:.1%}", fillers, padding

@@ -25,7 +25,7 @@ SENTENCE = " w3 w17  unheard w4 "
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A run whose data and cache are gone, and the batches that its validation had."""
+    """A run whose data and cache are gone, and its validation's batches, with the sound whole."""
     root = tmp_path_factory.mktemp("trained")
     data = files.write_corpus(root / "data")
     for mode in ("audio", "image"):
@@ -45,9 +45,8 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TASKDATA_CACHE", str(data / "cache"))
         commands.run_training([*commands.small_run(data, root / "run"), *keys]).succeeded()
-        task = taskdata.setup_task(
-            taskdata.load_config(root / "run/config.yaml", ["storage.options.s3.secret=x"])
-        )
+        uncropped = ["storage.options.s3.secret=x", "task.audio.max_sample_size=null"]
+        task = taskdata.setup_task(taskdata.load_config(root / "run/config.yaml", uncropped))
         task.load_dataset("valid")
         batches = {batch["subtask"]: batch["net_input"] for batch in iterator(task, "valid")}
     shutil.rmtree(data)
@@ -80,6 +79,20 @@ def test_the_example_gives_the_runs_own_features(trained, export, monkeypatch):
     for mode, batch in trained.batches.items():
         with torch.no_grad():
             assert torch.equal(found[mode], features(trained.model, batch)[0])
+
+
+def test_a_recording_is_whole_even_if_the_export_names_a_longest_size(trained, export):
+    out = export()
+    saved = json.loads((out / "preprocessing.json").read_text())
+    saved["audio"]["settings"]["max_sample_size"] = 9000  # As 0.1.0 wrote it.
+    (out / "preprocessing.json").write_text(json.dumps(saved))
+    preprocess, path = taskdata.load_preprocessor(out), trained.inputs["audio"]
+    whole = round(30_000 / 44_100 * 16_000)
+    assert preprocess(path, "audio")["source"].shape == (1, whole)
+    assert preprocess(path, "audio", lambda sound: sound.repeat(2))["source"].shape == (
+        1,
+        2 * whole,
+    )
 
 
 def test_the_page_runs(trained, command, tmp_path, monkeypatch):

@@ -38,9 +38,11 @@ def test_padded_batches_hold_the_files_exactly_within_the_budget(corpus):
     assert sum(batch["ntokens"] for batch in batches) == sum(map(len, expected))
 
 
-def test_crops_are_to_the_shortest_at_random_and_central_in_validation(corpus):
+def test_without_padding_crops_are_to_the_shortest_at_random_and_central_in_validation(corpus):
     def offsets(**arguments):
-        (batch,) = epoch(corpus / "audio", "task.normalize=false", **arguments)
+        (batch,) = epoch(
+            corpus / "audio", "task={normalize: false, enable_padding: false}", **arguments
+        )
         assert batch["net_input"].keys() == {"source", "mode"}
         assert batch["net_input"]["source"].shape == (18, 4000)
         crops = sources_by_id([batch]).items()

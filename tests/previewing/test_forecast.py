@@ -5,10 +5,13 @@ import random
 from collections import Counter
 
 import pytest
+import soundfile
 
 import taskdata
 from taskdata.previewing.forecast import forecast
+from taskdata.previewing.plan_text import BARS, describe_forecast
 from tests.support import loading  # noqa: F401  It registers the task "numbers".
+from tests.support.files import write_audio
 from tests.support.worlds import World, real
 
 MIXES = {
@@ -64,17 +67,31 @@ def test_the_forecast_is_what_the_iterator_delivers(mix):
         assert own.run_updates == order.count(name)
 
 
-@pytest.mark.parametrize("pads", [False, True])
-def test_hours_padding_and_filtered_files_are_those_of_real_batches(corpus, pads):
-    audio = f"data: {corpus}/audio, max_tokens: 20000, enable_padding: {pads}"
-    whole = forecast(config(f"task.audio={{{audio}}}"), 1).subtasks["audio"]
-    cfg = config(f"task.audio={{{audio}, min_sample_size: 5000}}")
-    own, batches = forecast(cfg, 1).subtasks["audio"], real(world_of(cfg, 1).epoch())
-    tokens = sum(batch["ntokens"] for batch in batches)
+@pytest.mark.parametrize("pads", ["null", "false", "true"])
+@pytest.mark.parametrize("limits", ["", "min_sample_size: 4300, max_sample_size: 7000,"])
+@pytest.mark.parametrize("sampler", ["length", "random"])
+def test_the_figures_of_sound_are_those_of_real_batches(corpus, pads, limits, sampler):
+    audio = f"data: {corpus}/audio, max_tokens: 20000, enable_padding: {pads}, sampler: {sampler}"
+    cfg = config(f"task.audio={{{limits} {audio}}}")
+    found, batches = forecast(cfg, 1), real(world_of(cfg, 1).epoch())
+    own, tokens = found.subtasks["audio"], sum(batch["ntokens"] for batch in batches)
+    files = [soundfile.info(path).frames for path in sorted((corpus / "audio/train").iterdir())]
+    delivered = [files[index] for batch in batches for index in batch["id"]]
     assert own.hours == pytest.approx(tokens / 16_000 / 3600)
     assert own.padding == 1 - tokens / sum(b["net_input"]["source"].numel() for b in batches)
-    assert (own.padding if pads else own.cropped) > 0
-    assert own.filtered == whole.samples - sum(batch["nsentences"] for batch in batches) > 0
+    assert own.cropped == 1 - tokens / sum(delivered)
+    assert own.filtered == len(files) - len(delivered) == (2 if limits else 0)
+    assert own.sound_used == tokens / sum(files)
+    line = f'A pass of "audio" uses {tokens / sum(files):.1%} of its sound.'
+    assert line in describe_forecast(found, BARS)
+
+
+@pytest.mark.parametrize("keys", ["ratio: 0.3", "ratio: 2, echo: 2", "valid_fraction: 0.4"])
+def test_the_share_of_sound_is_of_one_pass_over_the_split(tmp_path, keys):
+    for n in range(10):
+        write_audio(tmp_path / f"{n}.wav", 1000, seed=n)
+    cfg = config(f"task.audio={{data: {tmp_path}, batch_size: 2, max_sample_size: 250, {keys}}}")
+    assert forecast(cfg, 1).subtasks["audio"].sound_used == 0.25
 
 
 def test_a_run_of_a_trillion_updates_is_not_walked_and_its_passes_are_counted():

@@ -221,6 +221,6 @@ def test_an_update_with_nothing_to_predict_is_skipped_and_its_samples_named(trai
     for number, length in enumerate([8000, 8000, 300]):
         files.write_audio(tmp_path / f"data/{number}.wav", length)
     keys = f"task.data={tmp_path}/data", f"checkpoint.save_dir={tmp_path}/run"
-    result = train("--task=audio_pretraining", *keys)
+    result = train("--task=audio_pretraining", "task.enable_padding=false", *keys)
     assert "2.wav has only 300 samples, and its whole batch is cropped" in result.output
     assert "in a row had nothing to predict" in result.refused()

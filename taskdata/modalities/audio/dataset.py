@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -50,8 +51,10 @@ class AudioConfig(FileConfig):
     normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
     min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
     max_sample_size: int | None = setting(None, "Crop longer waveforms, in samples.", at_least=1)
-    enable_padding: bool = setting(
-        False, "Pad to the batch's longest instead of cropping to its shortest."
+    enable_padding: bool | None = setting(
+        None,
+        "True pads a batch to its longest, and false crops it to its shortest. By default it is "
+        "cropped only in training, and only if no waveform loses over a tenth.",
     )
     transform: str | None = setting(
         None, "Your own module:function, from a float32 waveform to another, before cropping."
@@ -81,11 +84,13 @@ class AudioDataset(FileDataset):
         super().__init__(cfg, split)
         if cfg.root and not isinstance(self.files, ManifestList):
             raise ConfigError(f"root is for a .tsv file, and {cfg.data} has none. Remove root.")
-        lengths = self._lengths(slice(None))
+        lengths = self.whole_lengths(slice(None))
         if (is_broken := self.files.index["is_broken"] & (lengths == 0)).any():
             # They keep a place in the plan, so that they are reported when their turn comes.
             lengths[is_broken] = np.sort(lengths[~is_broken])[(~is_broken).sum() // 2]
         self.sizes = self._cropped(lengths)
+        #: The audio samples in all of this split's files, before any is left out or cropped.
+        self.total_length = int((lengths if self.ids is None else lengths[self.ids]).sum())
         self._keep(self._long_enough(lengths))
         self._warn_of_ruinous_cropping(lengths if self.ids is None else lengths[self.ids])
 
@@ -116,10 +121,7 @@ class AudioDataset(FileDataset):
             changed = self._own_transform.apply(map(np.array, loaded), draw, self.address)
             loaded = list(map(as_waveform, changed))
         available = np.array([len(waveform) for waveform in loaded])
-        # Never more than was planned, or the batch could go over max_tokens.
-        lengths = np.minimum(available, self._cropped(self._lengths(draw.ids)))
-        if not self.cfg.enable_padding:
-            lengths[:] = lengths.min()
+        lengths = self.batch_lengths(available, np.array([0, len(loaded)]), draw.training)
         spare = available - lengths
         starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
         source = np.empty((len(loaded), lengths.max()), np.float32)
@@ -130,22 +132,45 @@ class AudioDataset(FileDataset):
             row[length:] = 0
 
         net_input = {"source": source}
-        if self.cfg.enable_padding:
+        if self.cfg.enable_padding or lengths.min() < lengths.max():
             net_input["padding_mask"] = padding_mask(lengths)
         if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
             frames = count_frames(lengths, masks.feature_encoder_spec)
             net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
         return {"net_input": net_input, "ntokens": lengths.sum(), **self.targets(draw.ids)}
 
+    def whole_lengths(self, ids: np.ndarray | slice) -> np.ndarray:
+        """By the index, at `sample_rate`."""
+        frames, rates = self.headers[ids].T
+        return decoding.resampled_length(frames, np.maximum(rates, 1), self.cfg.sample_rate)
+
+    def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray, training: bool) -> np.ndarray:
+        """What is kept of waveforms of these lengths. Each batch goes from a bound to the next."""
+        lengths, pads = self._cropped(whole), self.cfg.enable_padding
+        if pads or (pads is None and not training):
+            return lengths
+        shortest = np.minimum.reduceat(lengths, bounds[:-1])
+        longest = np.maximum.reduceat(lengths, bounds[:-1])
+        is_cropped = (10 * shortest >= 9 * longest) | (pads is False)
+        rows = np.diff(bounds)
+        return np.where(is_cropped.repeat(rows), shortest.repeat(rows), lengths)
+
+    def _lasting_settings(self) -> dict[str, Any]:
+        return {"enable_padding": self.cfg.enable_padding}
+
+    def _going_on_with(self, saved: Mapping[str, Any]) -> AudioDataset:
+        pads = saved.get("enable_padding", False)  # The default of the states that do not say.
+        if self.cfg.enable_padding is not None or pads is None:
+            return self
+        dataset = copy.copy(self)
+        vars(dataset).update(vars(self), cfg=replace(self.cfg, enable_padding=bool(pads)))
+        return dataset
+
     def _indexers(self) -> Mapping[str, Callable[[Split], FileList]]:
         cfg = self.cfg
         return {
             ".tsv": lambda at: index_manifest(at.storage, at.address, cfg.root, cfg.sample_rate)
         }
-
-    def _lengths(self, ids: np.ndarray | slice) -> np.ndarray:
-        frames, rates = self.headers[ids].T
-        return decoding.resampled_length(frames, np.maximum(rates, 1), self.cfg.sample_rate)
 
     def _cropped(self, lengths: np.ndarray) -> np.ndarray:
         most = self.cfg.max_sample_size
@@ -154,10 +179,10 @@ class AudioDataset(FileDataset):
     def _warn_of_ruinous_cropping(self, lengths: np.ndarray) -> None:
         place = int(lengths.argmin())
         is_blip = lengths[place] < min(self.cfg.sample_rate, lengths.mean()) / 10
-        if is_blip and not self.cfg.enable_padding:
+        if is_blip and self.cfg.enable_padding is False:
             logger.warning(
                 "%s has only %d samples, and its whole batch is cropped to that. "
-                "Set min_sample_size or enable_padding",
+                "Set min_sample_size, or remove enable_padding=false",
                 *(self.address(place if self.ids is None else self.ids[place]), lengths[place]),
             )
 

@@ -24,8 +24,9 @@ from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
 
-# A manifest gives no sample rates. If this many files agree on one, all are taken to have it.
-RATES_SAMPLED = 256
+# A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
+# they agree, all are planned at that rate. Loading goes by each file's own.
+MOST_OPENED, RATES_SAMPLED = 4096, 256
 _SLICE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
 _LOCAL_THREADS = 4
 
@@ -147,9 +148,12 @@ def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[in
             with_progress(rates, len(rows), "reading sample rates", "file"), np.int64
         )
 
-    sampled = np.linspace(0, count - 1, min(count, RATES_SAMPLED)).astype(int).tolist()
-    rates = set(rates_of(sampled).tolist()) - {0}
-    found = rates_of(range(count)) if len(rates) > 1 else np.full(count, max(rates, default=0))
+    sampled = np.linspace(0, count - 1, RATES_SAMPLED).astype(int).tolist()
+    found = rates_of(range(count) if count <= MOST_OPENED else sampled)
+    if len(rates := set(found.tolist()) - {0}) <= 1:
+        found = np.full(count, max(rates, default=0))
+    elif len(found) < count:
+        found = rates_of(range(count))
     return found, sorted(set(missing)), broken
 
 
