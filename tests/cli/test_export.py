@@ -14,6 +14,7 @@ import torch
 
 import taskdata
 from taskdata import TaskdataError, registry
+from taskdata.exporting.preprocessor import Preprocessor
 from taskdata.storage.whole_file import sha256_of
 from tests.support import commands, files
 from tests.support.loading import iterator, make_task, sources_by_id
@@ -82,11 +83,11 @@ def test_the_example_gives_the_runs_own_features(trained, export, monkeypatch):
 
 
 def test_a_recording_is_whole_even_if_the_export_names_a_longest_size(trained, export):
-    out = export()
-    saved = json.loads((out / "preprocessing.json").read_text())
+    kept = contents(export())
+    saved = json.loads(kept["preprocessing.json"])
     saved["audio"]["settings"]["max_sample_size"] = 9000  # As 0.1.0 wrote it.
-    (out / "preprocessing.json").write_text(json.dumps(saved))
-    preprocess, path = taskdata.load_preprocessor(out), trained.inputs["audio"]
+    preprocess = Preprocessor({**kept, "preprocessing.json": json.dumps(saved).encode()})
+    path = trained.inputs["audio"]
     whole = round(30_000 / 44_100 * 16_000)
     assert preprocess(path, "audio")["source"].shape == (1, whole)
     assert preprocess(path, "audio", lambda sound: sound.repeat(2))["source"].shape == (

@@ -9,37 +9,51 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio import mp3
+from taskdata.modalities.audio import formats, mp3, tags
 
-_HEAD_BYTES = 4096
+_HEAD_BYTES, _SHORT_TAIL, _LONG_TAIL = 4096, 1 << 13, 1 << 17
 _MOST_CHUNKS = 100_000
 _STRAY_BYTES = 1024  # Less than this after the samples is litter, and not sound.
 _CHUNK_NAME = re.compile(rb"[ -~]{4}")
-_TAG = re.compile(rb"ID3|TAG|APETAGEX")
 _MP3_READ_WHOLE = 1 << 20  # A larger one's header is believed if it states the right size.
 _MP3_TAG_BYTES, _MP3_PADDING = 4096, 1 << 17  # What may follow the frames, and come before them.
+_WAVE64_DATA = b"data\xf3\xac\xd3\x11"
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 
 
 class Layout(NamedTuple):
     """What a decoder must know about a whole file."""
 
+    #: The bytes that are not tags, unless the decoder is to have all. Places count from there.
+    part: range | None = None
     #: A place, and the bytes to read there instead of a wrong length.
     patch: tuple[int, bytes] | None = None
     #: Why libsndfile would read none of it, or only a part.
     needs_pyav: str = ""
     #: For an MP3 with no true length in its header: the most frames that it can decode to.
     estimated_frames: int | None = None
+    is_mp3: bool = False
 
 
 class _Bytes:
-    """A file from `start` on."""
+    """A file from `start` on. It may be made to end early."""
 
     def __init__(self, file: BinaryIO, start: int = 0) -> None:
         self._file, self.start = file, start
         self.size = file.seek(0, os.SEEK_END) - start
         file.seek(start)
         self.head = file.read(_HEAD_BYTES)
+
+    def end_if_tag_at(self, place: int) -> None:
+        if place < self.size and tags.START.match(self.at(place, 16)):
+            self._end_at(place)
+
+    def end_before_tags(self, reach: int = _LONG_TAIL) -> None:
+        """For a file that does not say itself where it ends."""
+        self._end_at(tags.end_of_sound(self.at, self.size, reach))
+
+    def _end_at(self, size: int) -> None:
+        self.size, self.head = size, self.head[:size]
 
     def at(self, place: int, length: int) -> bytes:
         if place + length <= len(self.head) or place >= self.size:
@@ -59,10 +73,16 @@ class _Bytes:
 def inspect(file: BinaryIO) -> Layout:
     """Raises for a cut-off file. Reads only its two ends, except for AAC and some MP3s."""
     data = _Bytes(file)
-    if start := mp3.id3_size(data.head):
+    whole, head = range(data.size), data.head
+    if start := tags.start_of_sound(data.at):
         data.require(start)
         data = _Bytes(file, start)
-    return next((check for magic, check in _CHECKS if magic.match(data.head)), _mp3)(data)
+    formats.refuse_if_not_read(data.head)
+    layout = next((check for magic, check in _CHECKS if magic.match(data.head)), _mp3)(data)
+    part = whole[start : start + data.size]
+    # Most MP3s have one plain tag, which their decoders pass over. They read a path faster than a part.
+    is_as_usual = layout.is_mp3 and start == tags.size_of_plain_id3v2(head)
+    return layout if part == whole or is_as_usual else layout._replace(part=part)
 
 
 def _chunks(data: _Bytes, place: int, code: str, align: int) -> Iterator[tuple[bytes, int, int]]:
@@ -92,6 +112,8 @@ def _wav_or_aiff(data: _Bytes) -> Layout:
     if data.at(12, 4) == b"ds64":
         field, code = 28, "<Q"
         total, stated = data.number(20, code), data.number(field, code)
+    if total + 8 != data.size:
+        data.end_before_tags()
     available, total_is_true = data.size - start, total + 8 == data.size
     if stated > available:
         if not total_is_true and not _is_placeholder(stated):
@@ -104,7 +126,7 @@ def _wav_or_aiff(data: _Bytes) -> Layout:
             "and the rest may be sound or junk"
         )
     most = 256 ** struct.calcsize(code) - 1
-    return Layout(patch=(data.start + field, struct.pack(code, min(available, most))))
+    return Layout(patch=(field, struct.pack(code, min(available, most))))
 
 
 def _is_placeholder(size: int) -> bool:
@@ -124,29 +146,39 @@ def _samples_end_at(data: _Bytes, end: int, code: str, is_empty: bool) -> bool:
             (size,) = struct.unpack(f"{code[0]}I", chunk[4:8])
             if size <= rest:
                 return True
-    return bool(_TAG.match(following.removeprefix(b"\0")))
+    return bool(tags.START.match(following.removeprefix(b"\0")))
 
 
 def _wave64(data: _Bytes) -> Layout:
     if not _is_placeholder(total := data.number(16, "<Q")):
         data.require(total)
-    return Layout()
+        data.end_if_tag_at(total)
+        return Layout()
+    data.end_before_tags()
+    if (chunk := data.head.find(_WAVE64_DATA)) < 0:
+        return Layout()
+    return Layout(patch=(chunk + 16, struct.pack("<Q", data.size - chunk)))
 
 
 def _au(data: _Bytes) -> Layout:
     order = ">" if data.head.startswith(b".snd") else "<"
     start, stated = data.number(4, f"{order}I"), data.number(8, f"{order}I")
     if _is_placeholder(stated):
-        return Layout(patch=(data.start + 8, b"\xff" * 4))
+        data.end_before_tags()
+        return Layout(patch=(8, b"\xff" * 4))
     data.require(start + stated)
+    data.end_if_tag_at(start + stated)
     return Layout()
 
 
 def _caf(data: _Bytes) -> Layout:
     for _, start, size in _chunks(data, 8, ">Q", 1):
         if _is_placeholder(size) and size:
-            return Layout(patch=(data.start + start - 8, struct.pack(">Q", data.size - start)))
+            data.end_before_tags()
+            return Layout(patch=(start - 8, struct.pack(">Q", data.size - start)))
         data.require(start + size)
+        data.end_if_tag_at(start + size)
+        data.end_if_tag_at(start + size + size % 2)
         if data.size - start - size == 1:  # libsndfile pads its last chunk.
             break
     return Layout()
@@ -160,19 +192,22 @@ def _sphere(data: _Bytes) -> Layout:
     for factor in (b"channel_count", b"sample_n_bytes"):
         stated *= int(fields.get(factor, 1))
     header_size = data.head[8:16].strip()
-    data.require(stated + (int(header_size) if header_size.isdigit() else 1024))
+    data.require(end := stated + (int(header_size) if header_size.isdigit() else 1024))
+    data.end_if_tag_at(end)
     return Layout()
 
 
 def _ogg(data: _Bytes) -> Layout:
-    for length in (1 << 13, 1 << 17):  # Most pages are small, and none has over 64 KB.
+    data.end_before_tags(_SHORT_TAIL)
+    for length in (_SHORT_TAIL, _LONG_TAIL):  # Most pages are small, and none has over 64 KB.
         tail = data.at(max(data.size - length, 0), length)
         if (start := tail.rfind(b"OggS\0")) >= 0:
             break
     page = tail[start:]
     has_header = start >= 0 and len(page) >= 27
-    if not has_header or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]]):
+    if not has_header or len(page) < (size := 27 + page[26] + sum(page[27 : 27 + page[26]])):
         raise DataError("it is cut off inside an Ogg page")
+    data.end_if_tag_at(data.size - len(page) + size)
     if not page[5] & 4:
         raise DataError("it is cut off: its last Ogg page does not end the stream")
     if page[14:18] != data.head[14:18]:
@@ -188,6 +223,7 @@ def _mp4(data: _Bytes) -> Layout:
         size = data.number(place, ">I")
         place += (data.number(place + 8, ">Q") if size == 1 else size) or data.size - place
         data.require(place)
+        data.end_if_tag_at(place)
     return Layout(needs_pyav="M4A")
 
 
@@ -198,6 +234,7 @@ def _aac(data: _Bytes) -> Layout:
         data.require(place + 7)
         place += max(int.from_bytes(stream[place + 3 : place + 6], "big") >> 5 & 0x1FFF, 7)
     data.require(place)
+    data.end_if_tag_at(place)
     return Layout(needs_pyav="AAC")
 
 
@@ -207,14 +244,16 @@ def _matroska(data: _Bytes) -> Layout:
         unknown = (1 << 7 * width) - 1
         size = int.from_bytes(data.at(segment.start(1), width), "big") & unknown
         if size != unknown:
-            data.require(segment.start(1) + width + size)
+            data.require(end := segment.start(1) + width + size)
+            data.end_if_tag_at(end)
     return Layout(needs_pyav="Matroska")
 
 
 def _asf(data: _Bytes) -> Layout:
     header = data.at(0, min(data.number(16, "<Q"), 1 << 22))
     if (properties := header.find(_ASF_PROPERTIES)) >= 0:
-        data.require(data.number(properties + 40, "<Q"))
+        data.require(end := data.number(properties + 40, "<Q"))
+        data.end_if_tag_at(end)
     return Layout(needs_pyav="WMA")
 
 
@@ -222,13 +261,14 @@ def _mp3(data: _Bytes) -> Layout:
     """It has no magic number, so this gets every file that has none that we know."""
     starts = (mp3.find_start(data.at(0, length)) for length in (_HEAD_BYTES, _MP3_PADDING))
     if (start := next((start for start in starts if start is not None), None)) is None:
+        data.end_before_tags()
         return Layout()
     summary, size = mp3.read_summary(data.at(start, 64)), data.size - start
     has_true_size = summary and summary.bytes and 0 <= size - summary.bytes <= _MP3_TAG_BYTES
     if has_true_size and size > _MP3_READ_WHOLE:
-        return Layout()
+        return Layout(is_mp3=True)
     samples, is_stated = mp3.count_samples(data.at(start, size))
-    return Layout(estimated_frames=None if is_stated else samples)
+    return Layout(estimated_frames=None if is_stated else samples, is_mp3=True)
 
 
 _CHECKS: list[tuple[re.Pattern[bytes], Callable[[_Bytes], Layout]]] = [

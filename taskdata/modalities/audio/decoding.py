@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import BinaryIO, TypeVar
 
 import numpy as np
@@ -13,33 +13,27 @@ import soundfile
 import soxr
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio import containers, flac, pyav
+from taskdata.modalities.audio import containers, flac, formats, pyav
 from taskdata.modalities.audio.guarded_file import guarded
 from taskdata.modalities.audio.limits import require_within_limits
+from taskdata.modalities.audio.mono import mixed_down, require_sound
 
-EXTENSIONS = frozenset(
-    {".aif", ".aifc", ".aiff", ".au", ".caf", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".sph"}
-    | {".w64", ".wav", ".aac", ".m4a", ".mka", ".wma"}
-)
+EXTENSIONS = formats.EXTENSIONS
 _UNKNOWN_FRAMES = 2**63 - 1
+_UNRECOGNISED = 1  # libsndfile's code for a file of no format that it knows.
 _Frames = TypeVar("_Frames", int, np.ndarray)
 _Result = TypeVar("_Result")
 
 
 def probe(source: str | BinaryIO) -> tuple[int, int]:
     """A file's number of frames and its sample rate."""
-    with _as_file(source) as file:
-        return flac.probe(file) or _read(source, file, _probe_sound, pyav.probe)
+    return _read(source, flac.probe, _probe_sound, pyav.probe)
 
 
 def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
-    """A file's mean over channels, its sample rate, and the number of frames its header states."""
-    with _as_file(source) as file:
-        waveform, rate, stated = flac.decode(file) or _read(
-            source, file, _decode_sound, pyav.decode
-        )
-    mono = waveform[:, 0] if waveform.shape[1] == 1 else waveform.mean(axis=1, dtype=np.float32)
-    return mono, rate, stated
+    """A file's channels as one, its sample rate, and the number of frames its header states."""
+    waveform, rate, stated = _read(source, flac.decode, _decode_sound, pyav.decode)
+    return mixed_down(waveform), rate, stated
 
 
 def resampled_length(frames: _Frames, rate: _Frames | int, target_rate: int) -> _Frames:
@@ -60,22 +54,33 @@ def _as_file(source: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
 
 def _read(
     source: str | BinaryIO,
-    file: BinaryIO,
+    with_dr_flac: Callable[[BinaryIO], _Result | None],
     with_libsndfile: Callable[[soundfile.SoundFile, int | None], _Result],
     with_pyav: Callable[[BinaryIO, str], _Result],
 ) -> _Result:
-    layout = containers.inspect(file)
-    with guarded(file, layout.patch) as view:
+    with _as_file(source) as file, ExitStack() as stack:
+        layout = containers.inspect(file)
+        view = stack.enter_context(guarded(file, layout.part, layout.patch))
+        if result := with_dr_flac(file if layout.part is None else view):
+            return result
         if layout.needs_pyav:
             return with_pyav(view, layout.needs_pyav)
-        is_plain_path = isinstance(source, str) and not layout.patch
+        view.seek(0)
+        is_plain_path = isinstance(source, str) and layout.part is None and not layout.patch
         try:
             sound = soundfile.SoundFile(os.fsencode(str(source)) if is_plain_path else view)
         except soundfile.LibsndfileError as error:
             if importlib.util.find_spec("av") is None:
                 raise _undecodable(error, '; if it is valid, try "pip install av"') from None
-            return with_pyav(view, "this file")
+            try:
+                return with_pyav(view, "this file")
+            except pyav.UnknownFormat:
+                if error.code != _UNRECOGNISED:
+                    raise
+                raise DataError(f"cannot decode it as audio: {formats.NO_HEADER}") from None
         with sound:
+            if sound.format == "RAW":  # libsndfile's guess from a path's extension.
+                raise DataError(f"cannot decode it as audio: {formats.NO_HEADER}")
             if sound.frames == _UNKNOWN_FRAMES:
                 return with_pyav(view, "a file that does not state its length")
             # libsndfile stops at its own estimate.
@@ -102,8 +107,8 @@ def _decode_sound(
         raise DataError(
             f"it is damaged or cut off: {len(waveform)} of {sound.frames} frames decode"
         )
-    if sound.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(waveform).all():
-        raise DataError("it holds NaN or infinite values")
+    if sound.subtype in ("FLOAT", "DOUBLE"):
+        require_sound(waveform)
     return waveform, sound.samplerate, sound.frames
 
 

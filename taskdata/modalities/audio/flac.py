@@ -16,7 +16,6 @@ import numpy as np
 
 from taskdata.errors import DataError
 from taskdata.modalities.audio.limits import is_within_limits, require_within_limits
-from taskdata.modalities.audio.mp3 import id3_size
 
 try:
     from miniaudio import ffi, lib
@@ -24,7 +23,7 @@ except ImportError:
     lib = None
 
 _HEADER_BYTES = 42
-_TAG_BYTES = 128  # An ID3v1 tag may follow the last frame.
+_LITTER_BYTES = 128  # This much may follow the last frame.
 _USUAL_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 14, 1 << 22
 _FRAME_START = re.compile(rb"\xff[\xf8\xf9]")
 _FRAMES_AT_ONCE = 1 << 16
@@ -46,7 +45,7 @@ def probe(file: BinaryIO) -> tuple[int, int] | None:
     if header is None:
         return None
     size = file.seek(0, os.SEEK_END)
-    file.seek(max(size - (header.most_frame_bytes or _USUAL_FRAME_BYTES) - _TAG_BYTES, 0))
+    file.seek(max(size - (header.most_frame_bytes or _USUAL_FRAME_BYTES) - _LITTER_BYTES, 0))
     if header.frames and any(end == header.frames for _, end in _blocks(file.read(), header)):
         require_within_limits(header.frames, header.channels, header.rate)
         return header.frames, header.rate
@@ -74,9 +73,6 @@ def _read_header(file: BinaryIO) -> Header | None:
     """From the STREAMINFO block, which comes first."""
     file.seek(0)
     data = file.read(_HEADER_BYTES)
-    if start := id3_size(data):
-        file.seek(start)
-        data = file.read(_HEADER_BYTES)
     if lib is None or len(data) < _HEADER_BYTES or data[:4] != b"fLaC" or data[4] & 0x7F:
         return None
     fields = int.from_bytes(data[18:26], "big")

@@ -10,9 +10,11 @@ from typing import Any, BinaryIO, cast
 
 
 @contextmanager
-def guarded(file: BinaryIO, patch: tuple[int, bytes] | None) -> Iterator[BinaryIO]:
-    """To the decoder, a failed read is the file's end. Its error is raised on leaving."""
-    guard = _Guard(file, patch)
+def guarded(
+    file: BinaryIO, part: range | None, patch: tuple[int, bytes] | None
+) -> Iterator[BinaryIO]:
+    """Only this `part` of it. A failed read is its end, and the error is raised on leaving."""
+    guard = _Guard(file, range(file.seek(0, os.SEEK_END)) if part is None else part, patch)
     try:
         yield cast(BinaryIO, guard)
     finally:
@@ -21,9 +23,9 @@ def guarded(file: BinaryIO, patch: tuple[int, bytes] | None) -> Iterator[BinaryI
 
 
 class _Guard(io.RawIOBase):
-    def __init__(self, file: BinaryIO, patch: tuple[int, bytes] | None) -> None:
+    def __init__(self, file: BinaryIO, part: range, patch: tuple[int, bytes] | None) -> None:
         self._file, self._patch = file, patch or (0, b"")
-        self._size, self._place = file.seek(0, os.SEEK_END), 0
+        self._start, self._size, self._place = part.start, len(part), 0
         self.failure: BaseException | None = None
 
     def readable(self) -> bool:
@@ -36,12 +38,15 @@ class _Guard(io.RawIOBase):
         self._place = min(max(offset + (0, self._place, self._size)[whence], 0), 1 << 62)
         return self._place
 
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._place, 0)) or b""
+
     def readinto(self, buffer: Any) -> int:
         if self.failure is not None or self._place >= self._size:
             return 0
         try:
-            self._file.seek(self._place)
-            data = self._file.read(len(buffer))
+            self._file.seek(self._start + self._place)
+            data = self._file.read(min(len(buffer), self._size - self._place))
         except BaseException as error:
             self.failure = error
             return 0

@@ -31,13 +31,6 @@ class _Frame(NamedTuple):
     rate: int
 
 
-def id3_size(head: bytes) -> int:
-    """Of the tag that opens a file, or 0. Taggers put one before other formats too."""
-    if not head.startswith(b"ID3"):
-        return 0
-    return 10 + sum((byte & 0x7F) << 7 * (3 - place) for place, byte in enumerate(head[6:10]))
-
-
 def find_start(data: bytes, place: int = 0) -> int | None:
     """Where frames follow each other, as far as `data` goes."""
     for found in _FRAME_START.finditer(data, place):

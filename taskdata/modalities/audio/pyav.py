@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -10,11 +11,16 @@ import numpy as np
 
 from taskdata.errors import DataError, import_extra
 from taskdata.modalities.audio.limits import require_within_limits
+from taskdata.modalities.audio.mono import mixed_down, require_sound
 
 # Not every format that FFmpeg has: a playlist named .wav would have it open other files and URLs.
 _FORMATS = "aac,aiff,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
 _STATE_THEIR_LENGTH = ("flac", "mov", "nistsphere")
 _CODEC_DELAY = 8192  # Lossy codecs add or drop up to a few thousand frames at the ends.
+
+
+class UnknownFormat(DataError):
+    """FFmpeg cannot even open the file."""
 
 
 def probe(file: BinaryIO, kind: str) -> tuple[int, int]:
@@ -29,7 +35,8 @@ def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
     with _opened(file, kind) as stream:
         stated, rate = _stated_frames(stream), _rate(stream)
         slack = 0 if stream.codec_context.codec.lossless else _CODEC_DELAY
-        pieces = [_mono(frame) for frame in _frames(stream)]
+        runs = itertools.groupby(map(_channels, _frames(stream)), len)  # A stream may gain some.
+        pieces = [_mono(np.concatenate(list(run), axis=1)) for _, run in runs]
     waveform = np.concatenate(pieces)
     if stated and not -slack <= len(waveform) - stated <= _CODEC_DELAY:
         raise DataError(f"it is damaged or cut off: {len(waveform)} of {stated} frames decode")
@@ -63,14 +70,20 @@ def _frames(stream: Any) -> Iterator[Any]:
         raise DataError("cannot decode it as audio (it holds no sound)")
 
 
-def _mono(frame: Any) -> np.ndarray:
+def _channels(frame: Any) -> np.ndarray:
     samples = frame.to_ndarray()
-    channels = samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T
-    mono = channels.mean(axis=0, dtype=np.float32)
+    stored = samples if frame.format.is_planar else samples.reshape(frame.samples, -1).T
+    with np.errstate(over="ignore"):
+        channels = stored.astype(np.float32)
     if samples.dtype.kind == "f":
-        return mono
+        return channels
     full_scale = np.float32(2.0 ** (8 * samples.itemsize - 1))
-    return mono / full_scale - np.float32(samples.dtype.kind == "u")
+    return channels / full_scale - np.float32(samples.dtype.kind == "u")
+
+
+def _mono(channels: np.ndarray) -> np.ndarray:
+    require_sound(channels)
+    return mixed_down(channels.T)
 
 
 @contextmanager
@@ -80,6 +93,7 @@ def _opened(file: BinaryIO, kind: str) -> Iterator[Any]:
     options: dict[str, Any] = {"container_options": {"format_whitelist": _FORMATS}}
     if int(av.__version__.partition(".")[0]) < 19:  # Later ones take tags in any encoding.
         options["metadata_errors"] = "replace"
+    container = None
     try:
         with av.open(file, "r", **options) as container:
             stream = next(iter(container.streams.audio), None)
@@ -91,4 +105,5 @@ def _opened(file: BinaryIO, kind: str) -> Iterator[Any]:
             require_within_limits(frames, stream.codec_context.channels, _rate(stream))
             yield stream
     except av.FFmpegError as error:
-        raise DataError(f"cannot decode it as audio ({error.strerror})") from None
+        kind_of_error = UnknownFormat if container is None else DataError
+        raise kind_of_error(f"cannot decode it as audio ({error.strerror})") from None

@@ -76,7 +76,7 @@ class ImageDataset(FileDataset):
         return self.cfg.input_size
 
     def image_sizes(self, ids: np.ndarray) -> np.ndarray:
-        """Each (height, width), upright where the index knows which way that is."""
+        """Each (height, width), upright."""
         if self._own_transform:
             raise ConfigError("transform and the sampler both decide the size. Remove one of them.")
         headers = self.headers[ids]

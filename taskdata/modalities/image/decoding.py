@@ -5,22 +5,21 @@ from __future__ import annotations
 import errno
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from taskdata.errors import DataError, TaskdataError, summarise
+from taskdata.modalities.image import deep_grey, formats
 
-EXTENSIONS = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff"}
-    | {".webp"}
-)
-# Not every format that Pillow has: it would hand a PostScript file named .jpg to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-_BITS_PER_SAMPLE_TAG = 258
+EXTENSIONS = formats.EXTENSIONS
+_Tag = ExifTags.Base
+_GDAL_NODATA_TAG = 42113
+# libtiff gives samples in the machine's byte order, and Pillow takes these for big-endian still.
+_NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,7 +37,7 @@ _Result = TypeVar("_Result")
 
 
 def probe(source: str | BinaryIO) -> tuple[int, int, int]:
-    """A file's width and height as stored, and a plain JPEG's EXIF orientation, or else 0."""
+    """A plain JPEG's stored width, height and EXIF orientation. Of others, upright ones and 0."""
     return _despite_large_notes(_probe, source)
 
 
@@ -73,22 +72,26 @@ def _despite_large_notes(
 
 def _probe(source: str | BinaryIO) -> tuple[int, int, int]:
     with _opened(source) as image:
-        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
-            return *image.size, 0
-        return *image.size, _orientation(image)
+        tags, orientation = _tiff_tags(image), _orientation(image)
+        # Only later Pillows give a TIFF's size upright.
+        width, height = (tags[_Tag.ImageWidth], tags[_Tag.ImageLength]) if tags else image.size
+        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+            return width, height, orientation
+        return (height, width, 0) if orientation > 4 else (width, height, 0)
 
 
 def _decode(source: str | BinaryIO, upright: bool) -> np.ndarray:
     with _opened(source) as file:
         stored_mode = file.tile[0][3] if file.format == "PNG" and file.tile else None
+        _mend_byte_order(file)
         image: Image.Image = file
-        image.load()
-        bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE_TAG, (16,))[0]
-        if upright and (turn := _TURNS.get(_orientation(image))) is not None:
+        image.load()  # It turns a TIFF upright.
+        turn = _TURNS.get(_orientation(image)) if upright and file.format != "TIFF" else None
+        if turn is not None:
             image = image.transpose(turn)
         clear = image.info.get("transparency")
         if image.mode.startswith(("I", "F")):
-            return _deep_grey(np.asarray(image), min(bits, 16), clear)
+            return _from_deep_grey(np.asarray(image), _tiff_tags(file), clear)
         if not image.has_transparency_data:
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         # Pillow scales these pixels to 8 bits, but not the colour that stands for transparent.
@@ -104,7 +107,8 @@ def _decode(source: str | BinaryIO, upright: bool) -> np.ndarray:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        orientation = int(image.getexif()[ExifTags.Base.Orientation])
+        # A PNG's own method would decode its pixels, to look behind them.
+        orientation = int(Image.Image.getexif(image)[_Tag.Orientation])
     except TaskdataError:
         raise
     except Exception:  # Damaged EXIF data says nothing about the pixels.
@@ -112,29 +116,65 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _TURNS else 1
 
 
-def _deep_grey(stored: np.ndarray, bits: int, clear: int | None) -> np.ndarray:
-    """Pillow's own conversion would clip these to white instead of scaling them."""
-    top = 1.0 if stored.dtype.kind == "f" else 2.0**bits - 1
-    values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=top, neginf=0)
-    low, high = min(float(values.min()), 0), max(float(values.max()), top)
-    values *= 255 / (high - low)
-    values -= low * 255 / (high - low)
-    grey = np.rint(values, out=values).astype(np.uint8)
+def _tiff_tags(image: Image.Image) -> Any:
+    return getattr(image, "tag_v2", {})
+
+
+def _mend_byte_order(file: Any) -> None:
+    if file.tile and file.tile[0][0] == "libtiff":
+        *where, (mode, *options) = tile = file.tile[0]
+        make = getattr(tile, "_make", tuple)  # Later Pillows name a tile's fields.
+        file.tile = [make([*where, (_NATIVE_MODES.get(mode, mode), *options)])]
+
+
+def _from_deep_grey(stored: np.ndarray, tags: Any, clear: int | None) -> np.ndarray:
+    bits, no_data = tags.get(_Tag.BitsPerSample, (16,))[0], None
+    if bits == 32 and tags.get(_Tag.SampleFormat, (1,))[0] == 1:
+        stored = stored.view(np.uint32)  # Pillow has only signed ones.
+    with suppress(KeyError, TypeError, ValueError):
+        no_data = float(tags[_GDAL_NODATA_TAG])
+    grey = deep_grey.as_bytes(stored, min(bits, 16), no_data)
+    if tags.get(_Tag.PhotometricInterpretation) == 0:  # Zero is white.
+        grey = 255 - grey
     if clear is not None:
         grey[stored == clear] = 255
     return np.repeat(grey[:, :, None], 3, axis=2)
 
 
+def _is_camera_raw(tags: Any) -> bool:
+    """Such a file is a TIFF whose first picture is only a preview."""
+    is_preview = tags.get(_Tag.NewSubfileType) == 1 and _Tag.SubIFDs in tags
+    return is_preview or _Tag.DNGVersion in tags
+
+
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
+    Image.init()
+    file.seek(0)
+    name = formats.name_of(file.read(formats.MAGIC_BYTES))
+    if name == formats.CAMERA_RAW:
+        raise formats.not_read(name)
+    try:
+        image = Image.open(
+            file, formats=[own for own in formats.PILLOW_FORMATS if own in Image.OPEN]
+        )
+    except UnidentifiedImageError:
+        raise formats.not_read(name) from None
+    if _is_camera_raw(_tiff_tags(image)):
+        raise formats.not_read(formats.CAMERA_RAW)
+    return image
+
+
 @contextmanager
 def _opened(source: str | BinaryIO) -> Iterator[ImageFile.ImageFile]:
-    Image.init()
+    # Given a path, Pillow maps an uncompressed TIFF into memory, at the wrong width if turned.
     try:
-        with Image.open(source, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        with (
+            open(source, "rb") if isinstance(source, str) else nullcontext(source) as file,
+            _open(file) as image,
+        ):
             if image.width * image.height > MAX_PIXELS:
                 raise DataError(_TOO_LARGE)
             yield image
-    except UnidentifiedImageError:
-        raise DataError("cannot decode it as an image") from None
     except Image.DecompressionBombError:
         raise DataError(_TOO_LARGE) from None
     except (TaskdataError, MemoryError):
