@@ -80,7 +80,7 @@ def inspect(file: BinaryIO) -> Layout:
     formats.refuse_if_not_read(data.head)
     layout = next((check for magic, check in _CHECKS if magic.match(data.head)), _mp3)(data)
     part = whole[start : start + data.size]
-    # Most MP3s have one plain tag, which their decoders pass over. They read a path faster than a part.
+    # Most MP3s have one plain tag, which their decoders pass over. A path is read faster.
     is_as_usual = layout.is_mp3 and start == tags.size_of_plain_id3v2(head)
     return layout if part == whole or is_as_usual else layout._replace(part=part)
 
