@@ -78,12 +78,18 @@ def read_given(arguments: argparse.Namespace) -> Tree:
     return given
 
 
-def checked_config(given: Tree, arguments: argparse.Namespace) -> DictConfig:
+def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = False) -> DictConfig:
+    """With `goes_on`, a run that is in `checkpoint.save_dir` keeps its values."""
     is_demo = recipe.is_demo(given)
+    given = recipe.with_demo(given) if is_demo else given
+    is_finetuned = dict(leaves(given)).get("checkpoint.finetune_from_model") is not None
     with importing_torch():
-        if not arguments.fairseq_config:  # A recipe describes its model in full.
-            given = _with_starting_model(given)
-        cfg = config_from(recipe.with_demo(given) if is_demo else given)
+        # A recipe describes its run in full.
+        if (goes_on or is_finetuned) and not arguments.fairseq_config:
+            from taskdata.training.kept_settings import with_kept_settings
+
+            given = with_kept_settings(given, goes_on)
+        cfg = config_from(given)
     if is_demo and is_first_rank():
         print(recipe.banner(), file=sys.stderr, flush=True)
     return cfg
@@ -94,13 +100,3 @@ def generate_if_demo(given: Tree) -> None:
         from taskdata.demo.corpus import ensure_corpus
 
         ensure_corpus(recipe.corpus_folder())
-
-
-def _with_starting_model(given: Tree) -> Tree:
-    """A file of fairseq's comes with no config.yaml, so the model's keys default to its own."""
-    if dict(leaves(given)).get("checkpoint.finetune_from_model") is None:
-        return given
-    from taskdata.from_fairseq.checkpoint import with_saved_model
-
-    path = config_from({**given, "model": None}).checkpoint.finetune_from_model
-    return with_saved_model(given, path or "")

@@ -56,7 +56,7 @@ def _run(
         )
         return
     with importing_torch():
-        cfg = checked_config(given, arguments)
+        cfg = checked_config(given, arguments, goes_on=True)
         if arguments.print_config:
             print(public_yaml(cfg), end="")
             return

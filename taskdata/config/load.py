@@ -29,6 +29,13 @@ def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[st
 
 
 def config_from(given: Tree) -> DictConfig:
+    cfg = unchecked_config(given)
+    checked_object(cfg)
+    return cfg
+
+
+def unchecked_config(given: Tree) -> DictConfig:
+    """Its keys are known and typed, but their values may not go together."""
     require_bounded(given)
     task = task_name(given)
     if task is None:
@@ -37,9 +44,7 @@ def config_from(given: Tree) -> DictConfig:
         )
     defaults = {"evaluator": {}, "model": {"_name": default_model(task)}}
     filled = {name: group for name, group in given.items() if group is not None}
-    cfg = typed_node(RunConfig, {**given, **merge(defaults, filled)})
-    checked_object(cfg)
-    return cfg
+    return typed_node(RunConfig, {**given, **merge(defaults, filled)})
 
 
 def task_name(given: Tree) -> str | None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import io
+import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +16,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from taskdata.config.typed import checked_object, typed_node
 from taskdata.encodings import read_lines
-from taskdata.errors import ConfigError, StateError, summarise
+from taskdata.errors import ConfigError, StateError, TaskdataError, summarise
 from taskdata.modalities.audio.dataset import AudioConfig, AudioDataset
 from taskdata.modalities.image.dataset import ImageConfig, ImageDataset
-from taskdata.modalities.text.corpus import TextCorpusConfig
+from taskdata.modalities.text.corpus import TextCorpusConfig, _given_dictionary
 from taskdata.modalities.text.dataset import TextConfig, TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import (
@@ -27,6 +29,7 @@ from taskdata.modalities.text.dictionary_file import (
 )
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
 from taskdata.tasks.base import Task
+from taskdata.tasks.config import Context
 
 PREPROCESSING_FILE = "preprocessing.json"
 INPUT_FILES = (PREPROCESSING_FILE, DICTIONARY_FILE, TOKENIZER_FILE)
@@ -128,15 +131,37 @@ def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, st
 def with_kept_dictionary(cfg: DictConfig, checkpoint: Path) -> DictConfig:
     """A run's config whose text, wherever that is now, gets the ids that the model learned."""
     cfg = copy.deepcopy(cfg)
+    _point_at(checkpoint, _text_configs(cfg.task))
+    return cfg
+
+
+def without_counting(cfg: DictConfig, checkpoint: Path) -> DictConfig:
+    """`with_kept_dictionary`, but only for text whose dictionary would be counted."""
+    cfg = copy.deepcopy(cfg)
+    dataset, storage = checked_object(cfg.dataset), checked_object(cfg.storage)
+    context = Context(dataset=dataset, storage=storage)
+
+    def is_counted(text: DictConfig) -> bool:
+        if text.dictionary or text.tokenizer:
+            return False
+        with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
+            return _given_dictionary(context.own_split(text, "train")[0]) is None
+        return True
+
+    # Text that comes after a dictionary shares it.
+    _point_at(checkpoint, itertools.takewhile(is_counted, _text_configs(cfg.task)))
+    return cfg
+
+
+def _point_at(checkpoint: Path, texts: Iterable[DictConfig]) -> None:
     has_dictionary, has_tokenizer = (
         (checkpoint / name).is_file() for name in (DICTIONARY_FILE, TOKENIZER_FILE)
     )
     folder = str(checkpoint.absolute()).replace("${", "\\${")
-    for text in _text_configs(cfg.task) if has_dictionary or has_tokenizer else ():
+    for text in texts if has_dictionary or has_tokenizer else ():
         tokenizes = has_tokenizer and (text.tokenizer or not has_dictionary)
         text.tokenizer, text.dictionary = (folder, None) if tokenizes else (None, folder)
         text.max_words = None
-    return cfg
 
 
 def _format(subtasks: Mapping[str, Subtask]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from taskdata.config.sources import Tree, leaves, merge, text_of
+from taskdata.config.sources import Tree, leaves, merge
 from taskdata.config.typed import component_config
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq import weights
@@ -28,13 +28,6 @@ from taskdata.registry import MODELS
 
 logger = logging.getLogger(__name__)
 
-_DECIDED_BY_A_RUN = {
-    "seed",
-    "supported_modalities",
-    "input_size",
-    "vocab_size",
-    "max_source_positions",
-}
 _LAYER_COUNTS = ("depth", "decoder_layers", "projection_layers")
 _HALF_PRECISION_ERROR = 0.01
 
@@ -70,16 +63,6 @@ class FairseqCheckpoint:
             self._check_patch_positions()
         for remark in self.remarks:
             logger.warning("%s: %s", self.path, remark)
-        return tensors
-
-    def tensors_to_start(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        """`tensors`, with the text's positions cut or continued to the length that `model` has."""
-        tensors, generator = self.tensors(), torch.Generator().manual_seed(0)
-        for name, own in model.state_dict().items():
-            if weights.student_name(name) == weights.TOKEN_POSITIONS and name in tensors:
-                saved = tensors[name][: len(own)].float()
-                new = torch.empty(len(own) - len(saved), saved.shape[1])
-                tensors[name] = torch.cat([saved, new.normal_(std=0.02, generator=generator)])
         return tensors
 
     def _build(self) -> Data2VecMultiModel:
@@ -122,16 +105,6 @@ def read_checkpoint(path: str | os.PathLike[str]) -> FairseqCheckpoint:
         if not teacher:
             remarks.append("it holds no teacher, so that starts as a copy of the student.")
         return FairseqCheckpoint(path, config, student, teacher, _last_update(saved), remarks)
-
-
-def with_saved_model(given: Tree, path: str) -> Tree:
-    """`given`, laid over the model of a file of fairseq's, unless it picks a model of its own."""
-    if not is_fairseqs(path):
-        return given
-    own = merge({"model": {}}, {"model": given.get("model") or {}})["model"]
-    if "preset" in own or text_of(own.get("_name", "data2vec_multi")) != "data2vec_multi":
-        return given
-    return {**given, "model": merge(_for_any_data(read_checkpoint(path).config), own)}
 
 
 def _saved_config(saved: Mapping[str, Any]) -> Tree:
@@ -177,14 +150,6 @@ def _last_update(saved: Mapping[str, Any]) -> int:
     last = history[-1] if isinstance(history, list) and history else None
     update = last.get("num_updates") if isinstance(last, Mapping) else None
     return update if isinstance(update, int) else 0
-
-
-def _for_any_data(config: Tree) -> Tree:
-    return {
-        name: _for_any_data(value) if isinstance(value, dict) else value
-        for name, value in config.items()
-        if name not in _DECIDED_BY_A_RUN
-    }
 
 
 @contextmanager

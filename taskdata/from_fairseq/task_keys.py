@@ -45,7 +45,7 @@ def _audio(task: Section) -> Tree:
     task.require({"num_batch_buckets": 0, "tpu": False, "post_save_script": None})
     task.drop("there is one corpus", "multi_corpus_sampling_weights")
     task.drop("file names are kept in a mapped index", "text_compression_level")
-    return task.carry({"normalize": False, "min_sample_size": None})
+    return task.carry({"normalize": False, "enable_padding": False, "min_sample_size": None})
 
 
 def _image(task: Section) -> Tree:

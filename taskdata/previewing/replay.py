@@ -19,6 +19,7 @@ from taskdata.errors import DataError, StateError, hide_secrets
 from taskdata.loading.inspection import datasets_of, find_last_update, plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.previewing.forecast import open_plan, progress_bar
+from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.starts import Start, config_path, read_starts
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def update_of_run(run_dir: Path, given: Tree, update: int) -> PlannedUpdate:
     logger.info("Replaying %s, from update %d", path, start.update + 1)
     _warn_if_past(start.last_update, update)
     cfg = config_from(_for_replay(read_saved_config(config_path(path)), given))
-    batches = _resumed(cfg, start, path)
+    batches = _resumed(with_learned_dictionary(cfg, run_dir), start, path)
     return _planned(batches, start.update, update, checked_object(cfg.optimization, "optimization"))
 
 

@@ -17,6 +17,7 @@ import torch
 
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, require_version, summarise
+from taskdata.exporting.inputs import INPUT_FILES
 from taskdata.storage.whole_file import sha256_of, write_durably
 from taskdata.training.ranks import Ranks
 from taskdata.training.run_folder import writing_to
@@ -52,17 +53,22 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
-def peek_state(run_dir: Path) -> dict[str, Any] | None:
-    """The newest whole `state.json`, for what must be known before the run is restored."""
+def peek_newest(run_dir: Path) -> Path | None:
+    """For what must be known before a run is restored, which reports whatever is wrong with it."""
     with suppress(OSError):
-        for checkpoint in list_checkpoints(run_dir):
-            # Restoring reports whatever is wrong with it.
-            with suppress(OSError, KeyError, TypeError, ValueError):
-                manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-                require_version(checkpoint, manifest["version"], FORMAT_VERSION)
-                if manifest["sha256"][STATE] == sha256_of(checkpoint / STATE):
-                    return read_state(checkpoint)
+        return next(filter(is_readable, list_checkpoints(run_dir)), None)
     return None
+
+
+def is_readable(checkpoint: Path) -> bool:
+    """Whether its state and input files are whole. Its tensors take far longer to check."""
+    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+        checksums = manifest["sha256"]
+        names = {STATE, *(checksums.keys() & INPUT_FILES)}
+        return all(checksums[name] == sha256_of(checkpoint / name) for name in names)
+    return False
 
 
 def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from taskdata.config.saved import saved_component
 from taskdata.errors import blame
 from taskdata.models.data2vec_config import Data2VecMultiConfig
 from taskdata.registry import ENCODERS
-from taskdata.training.checkpoints import peek_state
+from taskdata.training.checkpoints import peek_newest, read_state
 from taskdata.training.providers import saved_components
 from taskdata.training.ranks import Ranks
 
@@ -23,8 +23,8 @@ def with_kept_encoders(cfg: Any, given: Any, run_dir: Path, ranks: Ranks) -> Any
     """`cfg` is what the task has made of the user's model config, `given`."""
     if not isinstance(cfg, Data2VecMultiConfig):
         return cfg
-    state = ranks.on_first(lambda: peek_state(run_dir))
-    if state is None or state["model"]["_name"] != cfg._name:
+    state = ranks.on_first(lambda: (newest := peek_newest(run_dir)) and read_state(newest))
+    if not state or state["model"]["_name"] != cfg._name:
         return cfg
     encoders = dict(cfg.modalities)
     for mode, saved in state["model"]["modalities"].items():

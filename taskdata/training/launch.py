@@ -32,6 +32,7 @@ from taskdata.training import run_folder
 from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
 from taskdata.training.kept_encoders import with_kept_encoders
+from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.metrics import read_metrics
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
@@ -65,7 +66,8 @@ def train(node: DictConfig, debug: bool = False) -> bool:
 def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
     with ExitStack() as stack:
-        trainer = _build_trainer(cfg, setup_task(node), run_dir, ranks, stop, stack)
+        task = setup_task(with_learned_dictionary(node, run_dir))
+        trainer = _build_trainer(cfg, task, run_dir, ranks, stop, stack)
         config_yaml = public_yaml(node)
         ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
         if trainer.progress.update < trainer.last_update:

@@ -21,6 +21,7 @@ from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.loading.inspection import count_from
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Model
+from taskdata.models.encoders.text import with_positions
 from taskdata.training import checkpoints
 from taskdata.training.kept_encoders import added_modes
 from taskdata.training.optimizer import Optimizer
@@ -206,7 +207,7 @@ class RunState:
             theirs = read_checkpoint(path)
             source, changes = theirs.path, _changes(theirs.config, cfg)
             _refuse_another_transformer(source, changes)
-            whole = prefixed("model", theirs.tensors_to_start(self.model))
+            whole = prefixed("model", theirs.tensors())
             saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
             fill = partial(copy_tensors, whole=whole)
         else:
@@ -221,6 +222,12 @@ class RunState:
                 f"({differences}). Undo that, or remove the key."
             )
         fill(fitting)
+        for name in tensors.keys() & saved.keys() - fitting.keys():
+            own = tensors[name]
+            if name.endswith("frontend.positions") and saved[name][1:] == own.shape[1:]:
+                fill({name: (table := torch.empty(saved[name]))})
+                copy_tensors({name: own}, {name: with_positions(table, len(own))})
+                fitting[name] = own
         logger.log(
             logging.WARNING if changes else logging.INFO,
             "Starting from %s, which fits %d of this model's %d tensors (%s)",

@@ -65,3 +65,10 @@ class TokenFrontend(nn.Module):
                 f"not {tokens.dtype} of {tuple(tokens.shape)}."
             )
         return self.dropout(self.norm(self.tokens(tokens) + self.positions[: tokens.shape[1]]))
+
+
+def with_positions(table: torch.Tensor, count: int) -> torch.Tensor:
+    """Learned positions, cut short, or continued with new ones that are the same on every rank."""
+    new = torch.empty(max(count - len(table), 0), table.shape[1])
+    new.normal_(std=0.02, generator=torch.Generator().manual_seed(0))
+    return torch.cat([table[:count], new])
