@@ -24,7 +24,8 @@ SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
 MAX_EXPANSION = 200  # Prose expands about 3 times, logs about 20, and one repeated byte 1,000.
 _ALWAYS_ALLOWED = 16 << 20
 _CHUNK_BYTES = 1 << 16
-_LONG_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # As `zstd --long=31` writes.
+# As `zstd --long=31` writes.
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 
 
 def without_suffix(name: str) -> str:

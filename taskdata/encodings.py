@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from taskdata.errors import DataError
+from taskdata.git_lfs import refuse_pointer
 
 MAX_LINE_CHARACTERS = 1 << 27  # The corpus text8 is one line of 100 million.
 MAX_MANIFEST_LINE_CHARACTERS = 1 << 20
@@ -43,7 +44,7 @@ def read_text(file: BinaryIO, name: str, longest: int = MAX_LINE_CHARACTERS) -> 
     """
     lines_done = open_length = 0
     open_line: list[str] = []
-    for text in _decoded(file):
+    for text in _decoded(file, name):
         if "\0" in text:
             line = lines_done + text.count("\n", 0, text.index("\0")) + 1
             raise DataError(f"{name}:{line}: this is not UTF-8 text. Save it as UTF-8.")
@@ -72,9 +73,10 @@ def read_lines(file: BinaryIO, name: str, longest: int = MAX_LINE_CHARACTERS) ->
         yield from lines
 
 
-def _decoded(file: BinaryIO) -> Iterator[str]:
+def _decoded(file: BinaryIO, name: str) -> Iterator[str]:
     """Chunks with plain line feeds. Where the bytes are not text, the last ends in a zero."""
     chunk = file.read(_CHUNK_BYTES)
+    refuse_pointer(chunk, name)
     encoding = next((codec for opening, codec in _OPENINGS if opening.match(chunk)), "utf-8")
     decoder = codecs.getincrementaldecoder(encoding)()
     chunk = chunk.removeprefix(codecs.BOM_UTF8)

@@ -9,7 +9,7 @@ import taskdata
 
 PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
-    {"errors", "encodings", "registry", "config", "keys"},
+    {"errors", "encodings", "compression", "git_lfs", "tables", "registry", "config", "keys"},
     {"storage"},
     {"planning"},
     {"loading"},

@@ -83,14 +83,20 @@ def _require_replaceable(path: Path) -> None:
 
 def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
     """It keeps what is excluded already, so that it can take the old list's place."""
-    part, checked = splits[0].part, {None, *(own.split for own in splits)}
+    part, stale = splits[0].part, {n: cause for own in splits for n, cause in own.stale.items()}
+    applied = {entry for own in splits for entry in own.excluded.values()}
     entries: list[Entry] = []
     for own in splits:
         reasons = {index: entry.why or "excluded" for index, entry in own.excluded.items()}
         reasons.update({i: kind for i, (kind, _) in own.faults.items() if kind not in allowed})
         entries += entries_for(own.dataset, own.split, reasons)
-    entries += (entry for entry in listed_for(part).values() if entry.split not in checked)
-    if not entries and not path.exists():
+    entries += (e for n, e in listed_for(part).items() if n not in stale and e not in applied)
+    if stale:
+        logger.warning(
+            "%s.exclude: line %d: %s A run refuses that. %s is the list without such lines (%d)",
+            *(part.key, min(stale), stale[min(stale)], path, len(stale)),
+        )
+    elif not entries and not path.exists():
         return None
     write_whole(path, list_text(entries))
     return str(path)

@@ -20,7 +20,7 @@ from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed, Made, Order
 from taskdata.loading.workers import REMOTE_THREADS_PER_WORKER, Workers
 from taskdata.tasks.exclusions import Entry
-from taskdata.tasks.parts import Part, as_dataset, excluded_from
+from taskdata.tasks.parts import Part, as_dataset, match_list
 
 _SAMPLES_PER_JOB, _BLOCKS_PER_JOB = 16, 256
 _RUN_LENGTH = 1000
@@ -36,6 +36,8 @@ class Survey:
     dataset: Dataset
     ids: np.ndarray
     excluded: dict[int, Entry]
+    #: The lines of `exclude` that match nothing, with the reason.
+    stale: dict[int, str]
     #: Empty where a sample is not to be compared.
     digests: np.ndarray
     lengths: np.ndarray
@@ -75,11 +77,11 @@ def survey(part: Part, split: str, workers: int, worker_type: WorkerType) -> Sur
     dataset = as_dataset(part)
     if not len(dataset):
         raise DataError(f'{part.key} has no samples in "{split}". Check its data.')
-    excluded = excluded_from(part, dataset, split)
+    excluded, stale = match_list(part, dataset, split)
     ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
     ids = ids[~np.isin(ids, list(excluded))] if excluded else ids
     digests, lengths = np.zeros(len(ids), f"S{DIGEST_BYTES}"), np.full(len(ids), -1, np.int32)
-    found = Survey(part, split, dataset, ids, excluded, digests, lengths)
+    found = Survey(part, split, dataset, ids, excluded, stale, digests, lengths)
     label = f"checking {part.name} {split}"
     with (
         blame(part.key),

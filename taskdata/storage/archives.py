@@ -15,6 +15,7 @@ from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import Part, Piece
 from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, inspection_columns
 from taskdata.storage.folders import is_litter
+from taskdata.storage.member_labels import labels_beside
 from taskdata.storage.members import NO_CHECKSUM, Member, tar_members, unpack, zip_members
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.shards import Scan, ShardedList
@@ -33,30 +34,31 @@ class ArchiveList(ShardedList):
 
     @staticmethod
     def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
-        if any(columns):
+        column, label_field = (*columns, None, None)[:2]
+        if column or (label_field and extension_of(label_field) != ".cls"):
             raise DataError(f"{shard.name} has no columns. Remove column and label_column.")
         read_members = zip_members if extension_of(shard.name) == ".zip" else tar_members
-        found, labels, others = {}, {}, []
+        found, labels, others = [], [], []
         with store.open_sized(shard.name, shard.size) as file:
             for member in read_members(file, shard.name, shard.size):
                 name, opener = member.name, partial(_open_member, file, member)
                 if any(map(is_litter, name.split("/"))):
                     continue
                 if extension_of(name) in kind.extensions:
-                    # Of two files with one name the later counts, as when they are unpacked.
-                    found[name] = member, inspect(kind, f"{shard.name}/{name}", member.size, opener)
+                    found.append(
+                        (member, inspect(kind, f"{shard.name}/{name}", member.size, opener))
+                    )
                 elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
-                    labels[_stem_of(name)] = opener().read().decode(errors="replace").strip()
+                    labels.append((member, opener().read().decode("utf-8-sig", "replace").strip()))
                 else:
                     others.append(name)
-        names = sorted(found)
-        members = [found[name][0] for name in names]
-        arrays = inspection_columns(found[name][1] for name in names)
+        found.sort(key=lambda own: (own[0].name, own[0].position))
+        members = [member for member, _ in found]
+        arrays = inspection_columns(inspected for _, inspected in found)
         arrays.update({c: np.array([getattr(m, c) for m in members], np.int64) for c in _WHERE})
         arrays["place"] = arrays["offset"].argsort(kind="stable").argsort()
-        # cat.1.jpg has its own cat.1.cls, though WebDataset would call all of them "cat".
-        own_labels = [labels.get(_stem_of(n), labels.get(_key_of(n))) for n in names]
-        return Scan(names, arrays, own_labels, others)
+        own_labels = labels_beside(members, labels, label_field, shard.name)
+        return Scan([member.name for member in members], arrays, own_labels, others)
 
     def address(self, number: int) -> str:
         wrapper = self.index.facts["folder"]
@@ -124,13 +126,3 @@ def _open_member(archive: BinaryIO, member: Member) -> BinaryIO:
     if member.method:
         return io.BytesIO(unpack(read(0, member.stored), member.size, member.method, NO_CHECKSUM))
     return ranged_file(read, member.stored, HEAD_BYTES, _PIECE_BYTES)
-
-
-def _stem_of(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _key_of(name: str) -> str:
-    """WebDataset's name for a sample: its files differ only after the first dot."""
-    folder, slash, own = name.rpartition("/")
-    return folder + slash + own.partition(".")[0]

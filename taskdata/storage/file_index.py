@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
+from taskdata.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
 from taskdata.storage.store import is_outage
 
 HEAD_BYTES = 16_384
@@ -47,9 +48,12 @@ def inspect(
     checksum = 0
     try:
         with opener() as file:
-            checksum = head_checksum(file.read(HEAD_BYTES))
+            checksum = head_checksum(head := file.read(HEAD_BYTES))
+            refuse_pointer(head, address)
             file.seek(0)
             return Inspected(size, checksum, kind.probe(path or file))
+    except PointerError:
+        raise  # The rest of the clone is no better, so it is not one file to skip.
     except Exception as error:
         blamed = unreadable(address, error)
         if isinstance(blamed, SampleError):
@@ -64,6 +68,14 @@ def unreadable(address: str, error: BaseException) -> TaskdataError:
     cause = summarise(error).rstrip(".")
     if is_outage(error):
         return OutageError(f"{address}: {cause}. The file may be sound: run again.")
+    try:  # Of the files that a fairseq manifest lists, few are inspected.
+        if os.path.isfile(address):
+            with open(address, "rb") as file:
+                refuse_pointer(file.read(MAX_POINTER_BYTES), address)
+    except PointerError as pointer:
+        return pointer
+    except OSError:
+        pass
     return SampleError(f"{address}: {cause}. Mend the file or remove it.")
 
 

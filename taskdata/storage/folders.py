@@ -35,6 +35,12 @@ logger = logging.getLogger(__name__)
 MAX_FILES_COMPARED = 50_000
 _BROKEN_FILES_COMPARED = 1000
 _LOCAL_THREADS = 4
+# What systems and file servers add: thumbnails, deleted files and snapshots.
+_LITTER = frozenset(
+    {"__macosx", "__pycache__", "lost+found", "$recycle.bin", "system volume information"}
+    | {"@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot", "~snapshot", "found.000"}
+    | {"@recycle", "@recently-snapshot", "@__thumb", "network trash folder", "temporary items"}
+)
 
 
 class Listing(NamedTuple):
@@ -56,7 +62,7 @@ def broken_signature(store: Store, addresses: Iterable[str]) -> str:
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    return name.startswith(".") or name.lower() in _LITTER or name == "RECYCLER"
 
 
 def list_folder(store: Store, root: str, extensions: Collection[str]) -> Listing:

@@ -37,6 +37,10 @@ def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
 
         return list(store.each(look_up, names))
 
+    def is_file(name: str) -> bool:
+        entry = store.look_up(below(root, name))
+        return entry is not None and not entry.is_folder
+
     def is_current(index: Index) -> bool:
         files = FileList(store, root, index)
         if len(files) > (MAX_REMOTE_FILES_COMPARED if store.is_remote else MAX_FILES_COMPARED):
@@ -45,7 +49,8 @@ def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
         return index.facts["signature"] == signature(entries(files.names()))
 
     def build(draft: Path) -> dict[str, Any]:
-        names, labels = listed.read()
+        rows = listed.read(is_file)
+        names, labels = rows.paths, rows.labels
         for url in (name for name in names if "://" in name):
             if is_absolute(url) and scheme_of(url) != scheme_of(root):
                 raise DataError(
@@ -59,6 +64,7 @@ def index_listed(store: Store, listed: PathList, kind: FileKind) -> FileList:
                 "Point data at the folder that its paths start from."
             )
         columns = inspect_files(store, root, files, kind)
+        listed.require_whole_files(rows, columns["headers"])
         broken = itertools.compress(names, columns["is_broken"])
         return {
             **described(names, columns, labels or []),
@@ -82,13 +88,15 @@ def pick_listed(files: ShardedList, listed: PathList) -> ShardedList:
 
     def pick() -> tuple[list[int], Sequence[str]]:
         rows = {name: row for row, name in enumerate(files.names())}
-        paths, labels = listed.read()
-        names = [path.removeprefix(files.index.facts["folder"]) for path in paths]
+        own = listed.read()
+        names = [path.removeprefix(files.index.facts["folder"]) for path in own.paths]
         if missing := [name for name in names if name not in rows]:
             raise DataError(
                 f"{listed.address} lists {len(missing):,} files that are not in {files.root}, "
                 f"such as {missing[0]}. Its paths look like {files.name(0)}."
             )
-        return [rows[name] for name in names], labels or []
+        picked = [rows[name] for name in names]
+        listed.require_whole_files(own, files.index["headers"][picked])
+        return picked, own.labels or []
 
     return files.picked(listed.identity(), pick)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import BinaryIO
 
 from taskdata.registry import register_storage
 from taskdata.storage.base import Entry, Storage
+from taskdata.storage.store import is_outage
 
 
 @register_storage("file")
@@ -26,10 +28,16 @@ class LocalStorage(Storage):
         with os.scandir(self.local_path(address)) as found:
             for item in found:
                 try:
-                    yield _entry(item.name, item.stat())
-                except OSError:
-                    # A dead link is listed, so that it is reported if it names a sample.
-                    yield Entry(item.name, is_folder=False)
+                    entry = _entry(item.name, item.stat())
+                except OSError as error:
+                    if is_outage(error):
+                        raise
+                    # It is listed, so that it is reported if it names a sample or may hold some.
+                    is_dead = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+                    is_bare_link = item.is_symlink() and "." not in item.name
+                    is_folder = is_bare_link or item.is_dir(follow_symlinks=False)
+                    entry = Entry(item.name, is_folder and not is_dead)
+                yield entry
 
     def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
         with self.open(address) as file:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 from taskdata.errors import DataError, summarise
+from taskdata.git_lfs import refuse_pointer_file
 from taskdata.storage.patterns import refuse_compressed
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -24,6 +25,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
 _MAGIC = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
 _ZEROS_READ = 1 << 16
+_MOST_LINKS_IN_A_ROW = 8
 
 
 class Member(NamedTuple):
@@ -33,6 +35,8 @@ class Member(NamedTuple):
     stored: int
     method: int = zipfile.ZIP_STORED
     crc: int = NO_CHECKSUM
+    #: Rises in the order of the archive.
+    position: int = 0
 
 
 def unpack(stored: bytes, size: int, method: int, crc: int) -> bytes:
@@ -54,6 +58,7 @@ def unpack(stored: bytes, size: int, method: int, crc: int) -> bytes:
 
 def zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
     """In the order in which they are stored."""
+    refuse_pointer_file(file, size, address)
     try:
         listed = zipfile.ZipFile(_Bounded(file, min(size, MAX_ZIP_DIRECTORY_BYTES))).infolist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError) as error:
@@ -81,29 +86,38 @@ def zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
         if magic != b"PK\3\4" or end > size or info.file_size >= 2**63:
             raise _damaged(address, f"{name} is not where the directory says")
         name = _tidy(name.replace("\\", "/"))
-        yield Member(name, info.file_size, offset, info.compress_size, info.compress_type, info.CRC)
+        how = info.compress_size, info.compress_type, info.CRC
+        yield Member(name, info.file_size, offset, *how, position=offset)
 
 
 def tar_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
-    """In the order in which they are stored. A link to a file in the archive is that file."""
+    """A link to a file in the archive is that file. Symbolic ones come last."""
+    refuse_pointer_file(file, size, address)
     seen: dict[str, Member] = {}
-    links = {}
-    for info in _tar_headers(file, address, size):
+    links = []
+    for position, info in enumerate(_tar_headers(file, address, size)):
         name = _tidy(info.name)
         if info.issparse():
             raise DataError(f"{address}: {name} is sparse. Pack it again without --sparse.")
         if info.islnk() or info.issym():
             folder = posixpath.dirname(name) if info.issym() else ""
-            links[name] = _tidy(posixpath.join(folder, info.linkname))
+            target = _tidy(posixpath.join(folder, info.linkname))
+            if info.issym() or target not in seen:
+                links.append((name, target, position))
+            elif target != name:  # As tar stores a file that it is given twice.
+                seen[name] = seen[target]._replace(name=name, position=position)
+                yield seen[name]
         elif info.isreg():
             if not 0 <= info.size <= size - info.offset_data:
                 raise _damaged(address, f"it is cut off in {name}")
-            seen[name] = Member(name, info.size, info.offset_data, info.size)
+            seen[name] = Member(name, info.size, info.offset_data, info.size, position=position)
             yield seen[name]
-    for name, target in links.items():
+    targets = {name: target for name, target, _ in links}
+    for name, target, position in links:
+        for _ in range(_MOST_LINKS_IN_A_ROW):
+            target = target if target in seen else targets.get(target, target)
         # A link that leads outside is kept as an empty file, so that it is reported as broken.
-        seen[name] = seen.get(target, Member(name, 0, 0, 0))._replace(name=name)
-        yield seen[name]
+        yield seen.get(target, Member(name, 0, 0, 0))._replace(name=name, position=position)
 
 
 def _tar_headers(file: BinaryIO, address: str, size: int) -> Iterator[tarfile.TarInfo]:

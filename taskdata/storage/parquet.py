@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from taskdata.errors import DataError, TaskdataError, import_extra, suggest, summarise
+from taskdata.git_lfs import refuse_pointer_file
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import Piece
 from taskdata.storage.file_index import FileKind, inspect, inspection_columns
@@ -38,6 +39,7 @@ def open_table(store: Store, shard: Entry) -> Iterator[Any]:
     from pyarrow import ArrowException
 
     with store.open_sized(shard.name, shard.size, least=0) as file:
+        refuse_pointer_file(file, shard.size, shard.name)
         try:
             table = parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
             yield table

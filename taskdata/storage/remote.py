@@ -6,14 +6,16 @@ import asyncio
 import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from taskdata.errors import ConfigError, TaskdataError, import_extra, summarise
 from taskdata.registry import register_storage
-from taskdata.storage.addresses import scheme_of, without_secret
+from taskdata.storage.addresses import extension_of, scheme_of, without_secret
 from taskdata.storage.base import Entry, Span, Storage
+from taskdata.storage.s3_keys import KeyFolders, has_keys
 from taskdata.storage.threads import result_of
 
 _BYTES_PER_TIMEOUT = 8_000_000
@@ -167,6 +169,52 @@ class RemoteStorage(Storage):
 @register_storage("s3")
 class S3Storage(RemoteStorage):
     """Amazon's S3, or with `endpoint_url` any other, such as Ceph's gateway."""
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__(cfg)
+        self._folders = KeyFolders()
+
+    def stat(self, address: str) -> Entry | None:
+        files = self._connected(address).files
+
+        async def entry_at(key: str) -> Entry:
+            entry = _entry(await files._info(key))
+            # Some tools mark a folder with an object of its very name.
+            may_mark = not entry.is_folder and not (entry.size and extension_of(entry.name))
+            return (
+                Entry(entry.name, True) if may_mark and await has_keys(files, f"{key}/") else entry
+            )
+
+        try:
+            return self._one(address, partial(self._at_any_key, files, address, entry_at), 0)
+        except FileNotFoundError:
+            return None
+
+    def list(self, address: str) -> Iterable[Entry]:
+        files = self._connected(address).files
+        folder = files._strip_protocol(address)
+        found = folder and self._one(address, partial(self._folders.list, files, folder), None)
+        return [_entry(info) for info in found] if found else super().list(address)
+
+    async def _get(self, files: Any, span: Span) -> bytes:
+        get = super()._get
+        return await self._at_any_key(
+            files, span.address, lambda key: get(files, span._replace(address=key))
+        )
+
+    async def _at_any_key(
+        self, files: Any, address: str, request: Callable[[str], Awaitable[Any]]
+    ) -> Any:
+        path = files._strip_protocol(address)
+        usual = self._folders.usual_key(path)
+        try:
+            return await request(usual)
+        except FileNotFoundError:
+            for key in await self._folders.all_keys(files, path):
+                if key != usual:
+                    with suppress(FileNotFoundError):
+                        return await request(key)
+            raise
 
     def _connect(self, address: str) -> Any:
         import_extra("s3fs", "s3", "s3://")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
@@ -116,7 +117,7 @@ class Store(Storage):
 
     def list(self, address: str) -> Iterable[Entry]:
         if not self.is_remote:
-            return self.backend.list(address)
+            return self._list_lazily(address)
         return self._patiently(address, lambda full: [*self.backend.list(full)])
 
     def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
@@ -201,6 +202,21 @@ class Store(Storage):
                 break
             self._pause_or_give_up(*failure, tries)
         return [results[number] for number in range(len(spans))]
+
+    def _list_lazily(self, address: str) -> Iterator[Entry]:
+        """A caller may want only the first few of a million. After a failure it goes on."""
+        given: set[str] = set()
+        for tries in itertools.count(1):
+            try:
+                for entry in self.backend.list(address):
+                    if entry.name not in given:
+                        given.add(entry.name)
+                        yield entry
+                return
+            except OSError as error:
+                if not self._is_passing(address, error):
+                    raise
+                self._pause_or_give_up(address, error, tries)
 
     def _was_cut_short(self, span: Span, got: int) -> bool:
         if not self.is_remote or span.expected is None or got >= span.expected:

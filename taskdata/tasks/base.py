@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import sys
 from collections.abc import Mapping, Sequence
@@ -170,9 +171,19 @@ class Task:
         own_mode = dataset.mode if isinstance(dataset, Dataset) else None
         mode = str(own_mode or self.supported_modalities[0])
         ratio = first_given(self.cfg.ratio, 1)
-        return [
-            Part(self.name, self.context.key, dataset, mode, ratio, self.cfg, self.context.storage)
-        ]
+        context = self.context
+        splits = context.dataset.train_subset, context.dataset.valid_subset
+        own = self.name, context.key, dataset, mode, ratio, self.cfg, context.storage
+        return [Part(*own, splits, self._split_aside)]
+
+    def _split_aside(self, split: str) -> Any:
+        """Any split, without its being added to `datasets`."""
+        if split in self.datasets:
+            return self.datasets[split]
+        aside = copy.copy(self)
+        aside.datasets = dict(self.datasets)
+        aside.load_dataset(split)
+        return aside.dataset(split)
 
 
 def build_task(cfg: Any, context: Context, default_name: str | None = None) -> Task:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import logging
+import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,9 @@ from taskdata.errors import DataError, suggest, summarise
 from taskdata.loading.dataset import Dataset
 from taskdata.storage.store import open_storage
 
-logger = logging.getLogger(__name__)
-
 FORMAT, VERSION = "taskdata-exclude", 1
 HEADING = json.dumps({"format": FORMAT, "version": VERSION})
+_USUAL_SPLITS = ("train", "valid", "test")
 _LONGEST_LINE = 1 << 20
 _TYPES = {"split": str, "name": str, "id": int, "copy": list, "data": str, "why": str}
 
@@ -68,54 +68,108 @@ def entries_for(dataset: Dataset, split: str, reasons: Mapping[int, str]) -> lis
     return entries
 
 
-def find_excluded(
-    dataset: Dataset, entries: Mapping[int, Entry], split: str, address: str
-) -> dict[int, Entry]:
-    """The entry of each id that is left out. It warns of those that match nothing."""
-    own = {line: entry for line, entry in entries.items() if entry.split in (None, split)}
-    _warn_of_misspelt_split(entries, split, address)
+class Matches(NamedTuple):
+    #: The entry of each id that is left out.
+    excluded: dict[int, Entry]
+    #: By line, what is wrong with each entry that leaves out nothing in any split.
+    stale: dict[int, str]
+
+
+def match_entries(
+    dataset: Dataset,
+    entries: Mapping[int, Entry],
+    split: str,
+    run_splits: Collection[str],
+    load: Callable[[str], Dataset | None],
+) -> Matches:
+    """`load` gives another split of the data, if there is one. Few lists need it."""
+    load, stale = functools.cache(load), {}
+    own_names = {None, split, *split.split(",")}
+    known = dict.fromkeys([split, *run_splits, *_USUAL_SPLITS])
+    for given in dict.fromkeys(entry.split for entry in entries.values()):
+        if given is None or given in own_names or given in known:
+            continue
+        other = None if _plain(given) in {"", *map(_plain, known)} else load(given)
+        if other is None:
+            cause = f"there is no split {json.dumps(given)[:80]}. {suggest(_plain(given), known)}"
+            stale.update({line: cause for line, entry in entries.items() if entry.split == given})
+        elif _is_same(dataset, other):
+            own_names.add(given)  # As "dev" may be "valid".
+        else:
+            known[given] = None
+    own = {line: entry for line, entry in entries.items() if entry.split in own_names}
+    matches = _matches(dataset, own)
+    excluded = {index: own[line] for line, found in matches.items() for index in found}
+
+    left = _held_nowhere(dataset, {line: own[line] for line in own if line not in matches})
+    for name in known:
+        is_shared_out = dataset.ids is not None and any(e.split for e in left.values())
+        is_wanted = is_shared_out or any(entry.split is None for entry in left.values())
+        if name != split and is_wanted and (other := load(name)) is not None:
+            is_other_side = dataset.fingerprint() == other.fingerprint() != ""
+            sought = {line: e for line, e in left.items() if e.split is None or is_other_side}
+            missing = _held_nowhere(other, sought).keys() - _matches(other, sought)
+            left = {line: e for line, e in left.items() if line not in sought or line in missing}
+    for line, entry in left.items():
+        sample = f"id {entry.id}" if entry.name is None else json.dumps(entry.name)
+        place = "any split" if entry.split is None else f'"{split}"'
+        stale[line] = f"{sample} matches nothing in {place}."
+    return Matches(excluded, dict(sorted(stale.items())))
+
+
+def _matches(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, list[int]]:
+    """By line, the split's ids that an entry names, if there are any."""
     ids = _ids(dataset)
-    data = _digest(dataset) if any(entry.data for entry in own.values()) else None
+    data = _digest(dataset) if any(entry.data for entry in entries.values()) else None
 
     def is_at_its_id(entry: Entry) -> bool:
-        if entry.id is None or entry.copy or not 0 <= entry.id <= ids[-1]:
+        if entry.id is None or entry.copy or not 0 <= entry.id <= int(ids[-1]):
+            return False
+        if ids[ids.searchsorted(ids.dtype.type(entry.id))] != entry.id:
             return False
         if entry.name is None:
             return entry.data in (None, data)
         return dataset.sample_name(entry.id) == entry.name
 
-    matches = {line: [entry.id or 0] for line, entry in own.items() if is_at_its_id(entry)}
-    moved = {line: e for line, e in own.items() if line not in matches and e.name is not None}
+    matches = {line: [entry.id or 0] for line, entry in entries.items() if is_at_its_id(entry)}
+    moved = {line: e for line, e in entries.items() if line not in matches and e.name is not None}
     holders = _holders(dataset, (entry.name for entry in moved.values()))
     for line, entry in moved.items():
         found = holders[entry.name]
         if entry.copy:
             found = found[entry.copy[0] - 1 :][:1] if len(found) == entry.copy[1] else []
-        matches[line] = list(found)
-    candidates = np.array([index for found in matches.values() for index in found], np.int64)
-    in_split = set(candidates[np.isin(candidates, ids)].tolist() if len(candidates) else ())
-    excluded = {i: own[line] for line, found in matches.items() for i in found if i in in_split}
-    if stale := [line for line in own if in_split.isdisjoint(matches.get(line, ()))]:
-        first = own[stale[0]]
-        logger.warning(
-            '%s: %d of %d entries match nothing in "%s", such as line %d (%s). If the data has '
-            'changed, "taskdata check" writes the list anew',
-            *(address, len(stale), len(own), split, stale[0]),
-            f"id {first.id}" if first.name is None else json.dumps(first.name),
-        )
-    return excluded
+        if found:
+            matches[line] = found
+    return matches
 
 
-def _warn_of_misspelt_split(entries: Mapping[int, Entry], split: str, address: str) -> None:
-    """Such an entry would be taken for another split's, and so never be found to match nothing."""
-    for given in sorted({entry.split for entry in entries.values() if entry.split is not None}):
-        plain, own = unicodedata.normalize("NFKC", given).casefold().strip(" ."), split.casefold()
-        if given != split and (own.startswith(plain) or plain.startswith(own)):
-            line = next(line for line, entry in entries.items() if entry.split == given)
-            logger.warning(
-                '%s:%d: the split %s is not "%s", so its entries leave out nothing there',
-                *(address, line, json.dumps(given), split),
-            )
+def _held_nowhere(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, Entry]:
+    """Without the entries for samples that a filter or `valid_fraction` keeps from the split."""
+    if dataset.ids is None or not entries:
+        return dict(entries)
+    count = int(dataset.ids[-1]) + 1 if dataset.sizes is None else len(dataset.sizes)
+    outside = set(np.setdiff1d(np.arange(count), dataset.ids).tolist())
+    names, data = set(map(dataset.sample_name, outside)), _digest(dataset)
+
+    def is_outside(entry: Entry) -> bool:
+        if entry.name is None:
+            return entry.id in outside and entry.data in (None, data)
+        return entry.name in names
+
+    return {line: entry for line, entry in entries.items() if not is_outside(entry)}
+
+
+def _is_same(dataset: Dataset, other: Dataset) -> bool:
+    ids = _ids(dataset)
+    if not (
+        dataset.fingerprint() == other.fingerprint() != "" and np.array_equal(ids, _ids(other))
+    ):
+        return False
+    return dataset.address(int(ids[0])) == other.address(int(ids[0]))
+
+
+def _plain(split: str) -> str:
+    return re.sub(r"^\W+|\W+$", "", unicodedata.normalize("NFKC", split[:200]).casefold())
 
 
 def _ids(dataset: Dataset) -> np.ndarray:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
-from taskdata.errors import ConfigError, blame, hide_secrets
+from taskdata.errors import ConfigError, DataError, OutageError, blame, hide_secrets
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.plain import PlainDataset
 from taskdata.registry import COLLATORS
 from taskdata.tasks.config import TaskConfig
-from taskdata.tasks.exclusions import Entry, find_excluded, read_list
+from taskdata.tasks.exclusions import Entry, Matches, match_entries, read_list
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,10 @@ class Part:
     mode: str
     ratio: float
     cfg: TaskConfig
-    storage: StorageConfig | None = None
+    storage: StorageConfig | None
+    #: The splits that the run names, and a way to any split of this sub-task.
+    run_splits: tuple[str, ...]
+    load_split: Callable[[str], Any]
 
 
 def as_dataset(part: Part) -> Dataset:
@@ -48,15 +52,41 @@ def listed_for(part: Part) -> dict[int, Entry]:
         return read_list(part.cfg.exclude, getattr(part.cfg, "storage", None) or part.storage)
 
 
-def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
-    if part.cfg.exclude is None:
-        return {}
+def match_list(part: Part, dataset: Dataset, split: str) -> Matches:
+    def other_split(name: str) -> Dataset | None:
+        try:
+            other = as_dataset(replace(part, dataset=part.load_split(name)))
+        except OutageError:
+            raise
+        except Exception:  # A plugin's task may say in any way that it has no such split.
+            return None
+        return other if len(other) else None
+
     entries = listed_for(part)
-    address = hide_secrets(part.cfg.exclude)
-    excluded = find_excluded(dataset, entries, split, address) if len(dataset) else {}
+    if not entries or not len(dataset):
+        return Matches({}, {})
+    matches = match_entries(dataset, entries, split, part.run_splits, other_split)
     logger.log(
-        logging.WARNING if excluded else logging.INFO,
+        logging.WARNING if matches.excluded else logging.INFO,
         '%s: excluded %d of %d samples in "%s", by %s',
-        *(part.name, len(excluded), len(dataset), split, address),
+        *(
+            part.name,
+            len(matches.excluded),
+            len(dataset),
+            split,
+            hide_secrets(str(part.cfg.exclude)),
+        ),
     )
+    return matches
+
+
+def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
+    """An entry that matches nothing may be a slip, and then its sample would be trained on."""
+    excluded, stale = match_list(part, dataset, split)
+    for line, cause in stale.items():
+        others = f" Nor do {len(stale) - 1:,} more lines match." if len(stale) > 1 else ""
+        raise DataError(
+            f"{part.key}.exclude: {part.cfg.exclude}:{line}: {cause}{others} Mend or remove the "
+            'line. If the data has changed, "taskdata check" writes the list anew.'
+        )
     return excluded

@@ -95,6 +95,20 @@ def test_the_printed_setting_lets_a_run_start_after_the_data_has_moved(command, 
     assert ids_of("audio_pretraining", "task.data=moved", exclude) == [1, 3, 6, 7, 8]
 
 
+def test_check_writes_a_stale_list_anew(check, tmp_path):
+    for seed, name in enumerate(["train/a", "train/b", "test/c"]):
+        write_audio(tmp_path / f"data/{name}.wav", 2000, seed=seed)
+    entries = [{"name": f"{name}.wav"} for name in ("a", "gone", "c")] + [
+        {"split": "trian", "id": 1}
+    ]
+    lines = [{"format": "taskdata-exclude", "version": 1}, *entries]
+    (tmp_path / "old.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    new = check("audio_pretraining", "task={data: data, exclude: old.jsonl}", code=0)["exclude"]
+    written = (tmp_path / new).read_text().splitlines()[1:]
+    assert [json.loads(line)["name"] for line in written] == ["a.wav", "c.wav"]
+    assert ids_of("audio_pretraining", "task.data=data", f"task.exclude={new}") == [1]
+
+
 def test_a_second_check_keeps_what_the_first_excluded(check, speech):
     exclude = f"task.exclude={check('audio_pretraining', 'task.data=speech')['exclude']}"
     assert (

@@ -29,6 +29,9 @@ def tokens_of(data):
         CLEAN.replace(" ", "    "),
         CLEAN.replace("\n", ".0\n"),
         f"token count\n{CLEAN}",
+        f"English vocabulary\n{CLEAN}",
+        f"Words of the corpus\n{CLEAN}",
+        'token count\nthe 30\n, 20\n\ufefftoken count\n007 10\n" 5\ncafé; 1\n',
         f"Vocabulary\n\nword\tfrequency\n{CLEAN}",
         'token,count\nthe,30\n",",20\n007,10\n"""",5\ncafé;,1\n',
         'the, 30\n,, 20\n007, 10\n", 5\ncafé;, 1\n',
@@ -43,6 +46,9 @@ def test_any_saved_form_gives_the_same_tokens(data):
     ("data", "message"),
     [
         ("the\nof 2\n", ":1: expected"),
+        ("the NaN\nof 2\n", ":1: expected"),
+        ("the many\nof 2\n", ":1: expected"),
+        ("New York #N/A\n\nof 2\n", ":1: expected"),
         ("the 3o\nof 2\n", ":1: expected"),
         ("the 3\ntoken count\nof 2\n", ":2: expected"),
         ("the 3\nof,2\n", ":2: expected"),
@@ -53,6 +59,10 @@ def test_any_saved_form_gives_the_same_tokens(data):
 def test_a_line_that_would_shift_the_ids_is_refused(data, message):
     with pytest.raises(DataError, match=f"dict.txt{message}"):
         tokens_of(data)
+
+
+def test_an_unquoted_table_keeps_its_tokens_quotes():
+    assert tokens_of('"a",3\n"b,2\nc",1\n') == ['"a"', '"b', 'c"']
 
 
 def test_overwrite_keeps_fairseqs_numbering():

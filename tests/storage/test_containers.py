@@ -349,14 +349,14 @@ def test_a_manifest_keeps_its_order_and_its_paths_spaces(corpus, tmp_path):
         ("a/00.png 1\na/02.png\n", "list:2: this row lacks a label"),
         ("a/00.png,1,2\n", 'list:1: expected "path label"'),
         ("path,label\na/00.png,1,2\n", "list:2: 3 columns"),
-        ('{"path": "a/00.png"}\n[1]\n', "list:2: broken JSON"),
+        ('{"path": "a/00.png"}\n1\n', "list:2: broken JSON"),
         ("x,y\na/00.png,a/02.png\n", "which column has the paths"),
         ("/data\na/00.png\t1600\n", "list:1: this is a root folder"),
         ("a/00.png 1 2\n", 'list:1: expected "path label"'),
         ("path,label\n,-\na/00.png,1\n", "list:2: this row lacks a path"),
-        ('[\n{"path": "a/00.png"}\n]', "list:1: broken JSON"),
+        ('[\n{"path": "a/00.png"}\n]', "list:1: this is a JSON array"),
         ('// A note\n{"path": "a/00.png"}', "list:1: broken JSON"),
-        ("a/00.png 1\na/02.png NaN\na/04.png 2\n", r'02\.png has the label "NaN"'),
+        ("a/00.png 1\na/02.png NaN\na/04.png 2\n", "list:2: this row lacks a label"),
         ("a/00.png 1\nhttp://127.0.0.1:1/a.png 1\n", "lists http.*Point data at that URL's"),
         ("elsewhere/00.png 1\n", "None of the files .* exists"),
         ("a/00.png 1\na/gone.png 1\n", r"a/gone\.png: No such file"),
@@ -376,7 +376,7 @@ def test_a_bad_manifest_is_named_with_its_line(corpus, tmp_path, batches_of, tex
         ("a,0\nb.png,1", {"a": "0", "b.png": "1"}, ""),
         ("a.png (1).png 0\n'tis.png 1", {"a.png (1).png": "0", "'tis.png": "1"}, ""),
         ('"a,b.png","x, y"\n~/c.png,z', {"a,b.png": "x, y", "/home/me/c.png": "z"}, ""),
-        ("My file list\na.png 0", {"a.png": "0"}, "list:1: taking 'My file list' for a title"),
+        ("My file list\na.png 0", {"a.png": "0"}, ""),
         ("image,breed\na.png,pug", {"a.png": None}, "set label_column: breed"),
         (f"path,label,note\na.png,0,{'x' * 200_000}", {"a.png": "0"}, ""),
         (f"a.png{' ' * 500_000}x{' ' * 500_000}y", {"a.png": f"x{' ' * 500_000}y"}, ""),
@@ -388,8 +388,8 @@ def test_no_row_or_label_of_a_manifest_is_lost_unsaid(
 ):
     monkeypatch.setenv("HOME", "/home/me")
     (tmp_path / "list").write_text(text)
-    paths, labels = PathList(open_storage("/"), f"{tmp_path}/list", {".png"}, (None, None)).read()
-    assert dict(itertools.zip_longest(paths, labels or [])) == rows
+    listed = PathList(open_storage("/"), f"{tmp_path}/list", {".png"}, (None, None)).read()
+    assert dict(itertools.zip_longest(listed.paths, listed.labels or [])) == rows
     assert warning in caplog.text if warning else not caplog.text
 
 
@@ -439,7 +439,7 @@ def test_a_validation_shard_is_not_trained_on_unsaid(corpus, tmp_path, caplog):
 def test_any_bytes_give_a_list_of_paths_or_our_error(tmp_path, data):
     (tmp_path / "list").write_bytes(data)
     try:
-        paths, labels = PathList(
+        paths, labels, *_ = PathList(
             open_storage("/"), f"{tmp_path}/list", {".png"}, (None, None)
         ).read()
     except TaskdataError:

@@ -45,7 +45,6 @@ def test_the_other_samples_keep_their_ids_and_the_loss_is_counted(sounds, tmp_pa
     rest = sources_by_id(one_epoch("audio_pretraining", f"task.data={sounds}", exclude))
     assert frozen(rest) == frozen({index: whole[index] for index in (0, 2, 4)})
     assert 'excluded 2 of 5 samples in "train"' in caplog.text
-    assert "match nothing" not in caplog.text
 
 
 def test_a_list_follows_its_files_when_they_move_and_grow(sounds, tmp_path):
@@ -64,7 +63,7 @@ def test_a_manifest_of_absolute_paths_can_move_too(sounds, tmp_path):
     assert ids_of("audio_pretraining", data, f"task.root={moved}", exclude) == [0, 1, 3, 4]
 
 
-def test_samples_with_one_name_are_told_apart(sounds, tmp_path, caplog):
+def test_samples_with_one_name_are_told_apart(sounds, tmp_path):
     (shards := tmp_path / "shards").mkdir()
     for shard in "bc":
         with tarfile.open(shards / f"{shard}.tar", "w") as archive:
@@ -73,34 +72,72 @@ def test_samples_with_one_name_are_told_apart(sounds, tmp_path, caplog):
     exclude = list_for(tmp_path, make_task("audio_pretraining", f"task.data={shards}"), 2)
     assert ids_of("audio_pretraining", f"task.data={shards}", exclude) == [0, 1, 3]
     shutil.copy(shards / "b.tar", shards / "a.tar")
-    assert ids_of("audio_pretraining", f"task.data={shards}", exclude) == list(range(6))
-    assert "1 of 1 entries match nothing" in caplog.text
+    with pytest.raises(DataError, match=r'list\.jsonl:2: "0\.wav" matches nothing in "train"'):
+        ids_of("audio_pretraining", f"task.data={shards}", exclude)
 
 
-def test_a_block_of_text_is_left_out_only_while_it_is_the_same_block(tmp_path, caplog):
+def test_a_block_of_text_is_left_out_only_while_it_is_the_same_block(tmp_path):
     text = write_text(tmp_path / "a.txt", 20)
     own = [f"task.data={text}", "task.tokens_per_sample=16"]
     exclude = list_for(tmp_path, make_task("masked_lm", *own), 1)
     own[0] = f"task.data={text.rename(tmp_path / 'b.txt')}"
     assert ids_of("masked_lm", *own, exclude)[:2] == [0, 2]
-    assert ids_of("masked_lm", *own, "task.tokens_per_sample=17", exclude)[:2] == [0, 1]
-    assert 'match nothing in "train", such as line 2 (id 1)' in caplog.text
+    with pytest.raises(DataError, match=':2: id 1 matches nothing in "train"'):
+        ids_of("masked_lm", *own, "task.tokens_per_sample=17", exclude)
 
 
-def test_entries_hold_for_their_own_split_or_else_for_all(corpus, tmp_path, caplog):
-    entries = {"name": "00.wav"}, {"split": "valid", "name": "01.wav"}, {"name": "gone.wav"}
+def test_entries_hold_for_their_own_split_or_else_for_all(corpus, tmp_path):
+    entries = {"name": "00.wav"}, {"split": "valid", "name": "01.wav"}, {"name": "17.wav"}
     own = f"task.data={corpus}/audio", write_list(tmp_path, *entries)
-    assert ids_of("audio_pretraining", *own) == list(range(1, 18))
+    assert ids_of("audio_pretraining", *own) == list(range(1, 17))
     assert ids_of("audio_pretraining", *own, split="valid") == [2, 3, 4]
-    assert '1 of 3 entries match nothing in "valid", such as line 4 ("gone.wav")' in caplog.text
+    write_list(tmp_path, {"split": "valid", "name": "17.wav"})
+    with pytest.raises(DataError, match=r':2: "17\.wav" matches nothing in "valid"'):
+        ids_of("audio_pretraining", *own, split="valid")
 
 
-@pytest.mark.parametrize("split", ["Train", " train ", "train.", "training", ""])
-def test_a_misspelt_split_is_not_passed_over_in_silence(sounds, tmp_path, caplog, split):
+def test_an_entry_may_be_for_a_split_that_the_run_does_not_load(tmp_path):
+    for name in ("train/a", "test/b", "extra/c"):
+        write_audio(tmp_path / f"data/{name}.wav", 2000)
+    exclude = write_list(tmp_path, {"name": "b.wav"}, {"split": "extra", "name": "c.wav"})
+    task = make_task("audio_pretraining", f"task.data={tmp_path}/data", exclude)
+    assert [batch["id"].tolist() for batch in iterator(task)] == [[0]]
+    assert list(task.datasets) == ["train"]
+
+
+@pytest.mark.parametrize("given", [None, "train"])
+def test_an_entry_may_be_for_a_sample_that_is_held_out_or_filtered(corpus, sounds, tmp_path, given):
+    write_audio(sounds / "9.wav", 100)
+    exclude = write_list(tmp_path, {"split": given, "name": "9.wav"})
+    own = f"task.data={sounds}", "task.min_sample_size=200", exclude
+    assert ids_of("audio_pretraining", *own) == [0, 1, 2, 3, 4]
+
+    own = f"task.data={corpus}/image/train", "task.valid_fraction=0.9", "task.input_size=8"
+    held = make_task("mae_image_pretraining", *own, splits=["valid"]).dataset("valid")
+    exclude = write_list(
+        tmp_path, *({"split": given, "name": held.sample_name(i)} for i in held.ids)
+    )
+    assert ids_of("mae_image_pretraining", *own, exclude) == ids_of("mae_image_pretraining", *own)
+
+
+def test_a_misspelt_name_is_refused_by_its_line(test_data):
+    case = test_data / "cases/tables_as_typed/exclude"
+    with pytest.raises(DataError, match=r'list\.jsonl:3: "2\.pgn" matches nothing in any split'):
+        ids_of("mae_image_pretraining", f"task={{data: {case}/images, exclude: {case}/list.jsonl}}")
+
+
+@pytest.mark.parametrize("split", ["Train", " train ", "train.", "trian", "vaild", ""])
+def test_a_misspelt_split_is_refused_by_its_line(sounds, tmp_path, split):
     exclude = write_list(tmp_path, {"split": "valid", "id": 0}, {"split": split, "id": 1})
-    assert ids_of("audio_pretraining", f"task.data={sounds}", exclude) == [0, 1, 2, 3, 4]
-    assert f'list.jsonl:3: the split "{split}" is not "train"' in caplog.text
-    assert '"valid"' not in caplog.text
+    with pytest.raises(DataError, match=f'list.jsonl:3: there is no split "{split}"'):
+        ids_of("audio_pretraining", f"task.data={sounds}", exclude)
+
+
+def test_an_entry_holds_under_another_name_of_its_split(tmp_path):
+    for name in ("train/a", "val/b", "val/c"):
+        write_audio(tmp_path / f"data/{name}.wav", 2000)
+    exclude = write_list(tmp_path, {"split": "val", "name": "b.wav"})
+    assert ids_of("audio_pretraining", f"task.data={tmp_path}/data", exclude, split="valid") == [1]
 
 
 def test_a_list_is_read_after_a_data_frame_has_filled_its_gaps(sounds, tmp_path):
@@ -128,10 +165,14 @@ def test_an_excluded_sample_may_be_too_long(sounds, tmp_path):
 
 
 def test_build_loader_takes_a_list(tmp_path):
-    write_list(tmp_path, {"id": 1}, {"id": 10**30}, {"id": -1})
+    write_list(tmp_path, {"id": 1})
     samples = [{"x": number} for number in range(3)]
     with taskdata.build_loader(samples, 8, exclude=tmp_path / "list.jsonl") as batches:
         assert sorted(next(iter(batches))["x"].tolist()) == [0, 2]
+    for index in (3, 10**30, -1):
+        write_list(tmp_path, {"id": index})
+        with pytest.raises(DataError, match=f":2: id {index} matches nothing"):
+            taskdata.build_loader(samples, 8, exclude=tmp_path / "list.jsonl")
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.compression import unpacked
 from taskdata.encodings import MAX_MANIFEST_LINE_CHARACTERS, read_text
 from taskdata.errors import DataError
 from taskdata.modalities.audio.decoding import EXTENSIONS
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Storage
-from taskdata.storage.path_lists import unquoted
+from taskdata.storage.segments import NOT_READ_YET, refuse_kaldi_list
+from taskdata.tables import BYTE_ORDER_MARK, unquoted
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,8 @@ _MAX_DIGITS = 12
 _FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
 _LOOSE_ROW = re.compile(rf"(.*?[^\s,;])[ \t,;]+[\"']?({_FRAMES})[\"']?")
 _HEADER_ROW = re.compile(r"[\"']?[^\W\d][\w ]*[\"']?[\t,;] *[\"']?[^\W\d][\w ]*[\"']?")
-_SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ")
+_SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ", BYTE_ORDER_MARK)
+_SEGMENT = re.compile(r"""\.[a-zA-Z]\w{1,4}["']?(?:[ \t,;]+["']?[0-9.]+["']?){2}(?:[\t,;]|$)""")
 _FILE_NAME = re.compile(r"""\.[a-zA-Z]\w{1,4}(?::\d+:\d+)?["']?$""")
 _FOLDER = re.compile(r"\.{1,2}$|\.{0,2}/|~|\w+:/|\S+/\S*$")
 _ROOT_WITHIN = 20  # Lines.
@@ -44,18 +47,18 @@ class Manifest(NamedTuple):
 
 def read_manifest(storage: Storage, address: str) -> Manifest:
     root: str | None = None
-    pieces, next_line = [], 1
+    pieces, next_line, heading = [], 1, set[str]()
     with storage.open(address) as file:
-        for text in read_text(file, address, MAX_MANIFEST_LINE_CHARACTERS):
+        for text in read_text(unpacked(file, address), address, MAX_MANIFEST_LINE_CHARACTERS):
             first_line, next_line = next_line, next_line + text.count("\n")
             if root is None:
                 if not text.strip():
                     continue
-                root, rows = _take_root(text, address, first_line)
+                root, heading, rows = _take_root(text, address, first_line)
                 first_line, text = next_line - rows.count("\n"), rows
             plain = not any(mark in f"\n{text}" for mark in _SIGNS_OF_LOOSE_ROWS)
             piece = _parse_strictly(text) if plain else None
-            if piece := piece or _parse_strictly(_tidy(text, address, first_line)):
+            if piece := piece or _parse_strictly(_tidy(text, address, first_line, heading)):
                 pieces.append(piece)
     if root is None or not pieces:
         raise DataError(
@@ -83,14 +86,17 @@ def _refuse_a_total(manifest: Manifest, address: str) -> None:
         )
 
 
-def _take_root(text: str, address: str, first_line: int) -> tuple[str, str]:
-    """The root, and the rows. Titles may stand around the root, and a header below it."""
+def _take_root(text: str, address: str, first_line: int) -> tuple[str, set[str], str]:
+    """The root, all lines above the rows, and the rows. Titles and a header may be among those."""
     *lines, rest = text.split("\n", _ROOT_WITHIN + text[: -len(text.lstrip())].count("\n"))
+    refuse_kaldi_list(address, enumerate(lines, first_line))
     filled = [(n, own) for n, line in enumerate(lines) if (own := line.strip().strip(" \t,;"))]
     # A row that has lost its frames is still one, but a root may end as a file's name does.
     rows = (n for n, line in filled if _is_row(line) or (n > filled[0][0] and _names_audio(line)))
     end = next(rows, filled[0][0] + 1 if filled else 0)
+    end = _first_bare_row(filled, end)
     above = [(n, line) for n, line in filled if n < end]
+    heading = {line for _, line in above}
     if above and _HEADER_ROW.fullmatch(above[-1][1]) and (above[1:] or "\t" in above[0][1]):
         above.pop()
     roots = [(n, line) for n, line in above if not above[1:] or _FOLDER.match(_unquote(line))]
@@ -102,8 +108,21 @@ def _take_root(text: str, address: str, first_line: int) -> tuple[str, str]:
             f"{_excerpt(line)}. Put the folder that the paths start from on the first line."
         )
     for number, line in (title for title in above if title not in roots):
-        logger.warning("%s:%d: taking %s for a title", address, first_line + number, _excerpt(line))
-    return _unquote(roots[0][1]) if roots else ".", "\n".join([*lines[end:], rest])
+        logger.info("%s:%d: passed over the title %s", address, first_line + number, _excerpt(line))
+    return _unquote(roots[0][1]) if roots else ".", heading, "\n".join([*lines[end:], rest])
+
+
+def _first_bare_row(filled: list[tuple[int, str]], end: int) -> int:
+    """Below the root, a name with no extension and a number are a row, though a title may be so."""
+    above = [(n, line) for n, line in filled if n < end]
+    # Else the root is the first line, even if that is blank.
+    root = next((n for n, line in above if _FOLDER.match(_unquote(line))), 0)
+    has_tabs = "\t" in dict(filled).get(end, "")
+    for number, line in above:
+        row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+        if number > root and row and line[0] != "#" and not (has_tabs and " " in row[1]):
+            return number
+    return end
 
 
 def _is_row(line: str) -> bool:
@@ -135,18 +154,20 @@ def _parse_strictly(text: str) -> tuple[np.ndarray, ...] | None:
     return data, starts, tabs, frames
 
 
-def _tidy(text: str, address: str, first_line: int) -> str:
+def _tidy(text: str, address: str, first_line: int, heading: set[str]) -> str:
     """Lines as people and spreadsheets write them, in the strict form."""
     rows = []
     for number, line in enumerate(text.split("\n"), first_line):
-        line = line.strip().rstrip(" \t,;")
-        if not line:
+        line = line.removeprefix(BYTE_ORDER_MARK).strip().rstrip(" \t,;")
+        if not line or line in heading:  # Joined manifests repeat it.
             continue
         row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
-        if row is None or "\t" in row[1]:
+        is_segment = len(line) < _LONGEST_LOOSE_ROW and _SEGMENT.search(line)
+        if row is None or "\t" in row[1] or is_segment:
+            advice = 'Mend the line. "taskdata prepare audio" writes this file.'
             raise DataError(
                 f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. '
-                'Mend the line. "taskdata prepare audio" writes this file.'
+                f"{NOT_READ_YET if is_segment else advice}"
             )
         rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
     return "".join(rows)

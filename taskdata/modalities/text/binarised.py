@@ -11,6 +11,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import DataError, summarise
+from taskdata.git_lfs import refuse_pointer_file
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.
@@ -30,6 +31,8 @@ class TokenFile:
             dtype, self.line_lengths = _read_idx(f"{prefix}.idx")
             count = int(self.line_lengths.sum(dtype=np.int64))
             if (size := os.path.getsize(f"{prefix}.bin")) != count * dtype.itemsize:
+                with open(f"{prefix}.bin", "rb") as file:
+                    refuse_pointer_file(file, size, file.name)
                 raise DataError(
                     f"{prefix}.bin has {size} bytes, but its .idx describes "
                     f"{count * dtype.itemsize}. {_REDO}"
@@ -71,6 +74,7 @@ def write_idx(path: Path, line_lengths: np.ndarray, dtype: np.dtype) -> None:
 
 def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
     with open(path, "rb") as file:
+        refuse_pointer_file(file, os.path.getsize(path), path)
         header = file.read(_HEADER.size)
     if header.startswith(b"TNTIDX"):
         raise DataError(f"{path} was written with --dataset-impl lazy or cached, not mmap. {_REDO}")

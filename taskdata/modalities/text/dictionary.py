@@ -64,11 +64,15 @@ class Dictionary:
     def special_ids(self) -> list[int]:
         return [self._bos, self._pad, self._eos, self._unk, self._mask]
 
+    def _control_ids(self) -> list[int]:
+        return [self._bos, self._pad, self._eos, self._mask]
+
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The texts' ids end to end, and how many each has."""
+        """The texts' ids end to end, and how many each has. No text gives a control token."""
         split = [text.split() for text in texts]
         words = itertools.chain.from_iterable(split)
         ids = np.fromiter(map(self.indices.get, words, itertools.repeat(UNK)), np.int64)
+        ids[np.isin(ids, self._control_ids())] = UNK
         return ids, np.fromiter(map(len, split), np.int64, len(split))
 
     @cached_property
@@ -83,7 +87,8 @@ class Dictionary:
 
 def dictionary_lines(counts: Mapping[str, int], max_words: int | None) -> list[str]:
     """A `dict.txt`: by falling count, ties in code-point order, filled up to a multiple of 8."""
-    words = sorted(counts.keys() - SPECIALS, key=lambda word: (-counts[word], word))[:max_words]
+    ordinary = counts.keys() - {*SPECIALS, MASK_SYMBOL}
+    words = sorted(ordinary, key=lambda word: (-counts[word], word))[:max_words]
     spare = -(len(SPECIALS) + len(words)) % _SIZE_MULTIPLE
     made_up = (f"madeupword{number:04d}" for number in itertools.count())
     filling = itertools.islice((word for word in made_up if word not in counts), spare)

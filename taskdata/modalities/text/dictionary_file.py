@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import SPECIALS, Dictionary
+from taskdata.tables import BYTE_ORDER_MARK, unquoted
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,14 @@ _COUNT = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
 # Two words or more, the last with no digit: so neither an entry, nor one that has lost its count.
 _HEADING = re.compile(r"[^ \t,;][ \t,;]+[^ \t,;\d]+[,;]*$")
 _LONGEST_HEADING = 200
+_HEADING_WORD = re.compile(
+    r"n|num|number|\w*(?:counts?|freq(?:s|uency|uencies)?)|occurrences|total|cnt"
+    r"|dict(?:ionary)?|vocab(?:ulary)?|tokens|words|list|export",
+    re.IGNORECASE,
+)
+_LOST_COUNT = re.compile(
+    r"[ \t,;]\"?(?:nan|n/?a|<na>|null|none|-?inf|#\S+|[-?]+)[\",;]*$", re.IGNORECASE
+)
 
 
 def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
@@ -30,9 +39,11 @@ def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
     # In fairseq's form a token may end in a comma, so a table is one only if every line says so.
     tables = (mark for mark in ",;" if all(_table_token(line, mark) for _, line in rows))
     delimiter = next(tables, None)
+    tokens = [_table_token(line, delimiter) if delimiter else _token(line) for _, line in rows]
     words, seen = [], set(SPECIALS)
-    for number, line in rows:
-        word = _table_token(line, delimiter) if delimiter else _token(line)
+    for (number, line), word in zip(
+        rows, _unquoted(tokens, delimiter) if delimiter else tokens, strict=True
+    ):
         if word is None:
             raise DataError(
                 f'{name}:{number}: expected "token count", found {line[:80]!r}. Mend the line.'
@@ -71,8 +82,16 @@ def _below_heading(rows: list[tuple[int, str]], name: str) -> list[tuple[int, st
     number, last = heading[-1]
     if len(last) > _LONGEST_HEADING or not _HEADING.search(last):
         return rows
-    logger.warning("%s:%d: taking %r for a heading. Tokens start below it", name, number, last)
-    return rows[len(heading) :]
+    *others, last_word = re.split(r"[ \t,;]+", last.strip(" \t,;"))
+    is_set_apart = rows[len(heading)][0] > number + 1
+    is_named = _HEADING_WORD.fullmatch(last_word.strip("\"':"))
+    if any(_LOST_COUNT.search(line) for _, line in heading) or not (
+        is_named or is_set_apart or len(others) > 1
+    ):
+        return rows
+    logger.info("%s:%d: passed over the heading %r", name, number, last)
+    repeats = {line for _, line in heading}
+    return [row for row in rows if row[1].removeprefix(BYTE_ORDER_MARK) not in repeats]
 
 
 def _token(line: str) -> str | None:
@@ -88,6 +107,14 @@ def _table_token(line: str, delimiter: str) -> str | None:
     token, _, count = line.rpartition(delimiter)
     if not _COUNT.fullmatch(count.strip(' \t"')):
         return None
-    token = token.strip(_BLANKS)
-    is_quoted = len(token) > 2 and token[0] == token[-1] == '"'
-    return token[1:-1].replace('""', '"') if is_quoted else token or None
+    return token.strip(_BLANKS) or None
+
+
+def _unquoted(cells: list[str | None], delimiter: str) -> list[str | None]:
+    """A quote that a writer would have doubled shows that all are parts of their tokens."""
+    with_quotes = {cell for cell in cells if cell and '"' in cell}
+    tokens = {cell: unquoted(cell) for cell in with_quotes if len(cell) > 2 and cell[0] == '"'}
+    quoted = {cell for cell, token in tokens.items() if token != cell}
+    if quoted != with_quotes and not any(delimiter in cell for cell in quoted):
+        return cells
+    return [cell and tokens.get(cell, cell) for cell in cells]

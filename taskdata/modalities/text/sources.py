@@ -17,7 +17,7 @@ from taskdata.storage.base import Entry
 from taskdata.storage.folders import list_folder, report_passed_over, require_files
 
 #: By extension: from a seekable or gunzipped file, its name, a column and its key, to its texts.
-RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterator[str]]] = {
+RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterator[str | None]]] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".json": read_json_lines,
@@ -57,9 +57,8 @@ class TextReader(NamedTuple):
             raise no_labels_in(address)
         if read_records is None:
             return read_lines(file, address)
-        return self.of_records(
-            read_records(file, address, self.column or _DEFAULT_COLUMN, self.key)
-        )
+        texts = read_records(file, address, self.column or _DEFAULT_COLUMN, self.key)
+        return self.of_records(text or "" for text in texts)
 
     def of_records(self, texts: Iterator[str]) -> Iterator[str]:
         if not self.as_documents:

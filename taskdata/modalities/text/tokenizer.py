@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError, DataError, import_extra, summarise
+from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.modalities.text.dictionary import Dictionary
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -68,13 +70,54 @@ class TokenizerDictionary(Dictionary):
     def special_ids(self) -> list[int]:
         return [*super().special_ids(), *self._marked_special]
 
+    def _control_ids(self) -> list[int]:
+        return [*super()._control_ids(), *(own for own in self._marked_special if own != self._unk)]
+
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        rows, controls = self._encoded(self._tokenizer, texts), set(self._control_ids())
+        if marked := [number for number, row in enumerate(rows) if not controls.isdisjoint(row)]:
+            again = self._encoded(self._without_controls, [texts[number] for number in marked])
+            for number, row in zip(marked, again, strict=True):
+                rows[number] = [self._unk if index in controls else index for index in row]
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
+        return ids, np.fromiter(map(len, rows), np.int64, len(rows))
+
+    def _encoded(self, tokenizer: Any, texts: list[str]) -> list[list[int]]:
         try:
-            results = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            results = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # The library has no error class of its own.
             raise DataError(f"{self._name} cannot encode the text ({error}). Mend it.") from None
-        ids = np.fromiter(itertools.chain.from_iterable(result.ids for result in results), np.int64)
-        return ids, np.fromiter(map(len, results), np.int64, len(results))
+        return [result.ids for result in results]
+
+    @cached_property
+    def _without_controls(self) -> Any:
+        """A copy with the same ids, whose control tokens have names that no text holds.
+
+        The library's `encode_special_tokens` would split `<unk>` too, and leaves the model's own.
+        """
+        hidden = {self.symbols[index]: f"\0{index}\0" for index in self._control_ids()}
+        description = json.loads(self._tokenizer.to_str())
+        description["post_processor"] = None
+        for token in description["added_tokens"]:
+            if token["content"] in hidden:
+                token.update(content=hidden[token["content"]], normalized=False)
+        model = description["model"]
+        if isinstance(vocabulary := model["vocab"], list):
+            model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in vocabulary]
+        else:
+            model["vocab"] = {hidden.get(piece, piece): n for piece, n in vocabulary.items()}
+        if unknown := model.get("unk_token"):
+            model["unk_token"] = hidden.get(unknown, unknown)
+            if not self.splits_words:  # It may have had no word to be unknown so far.
+                model["vocab"].setdefault(model["unk_token"], self._unk)
+        if "merges" in model:
+            prefix = model.get("continuing_subword_prefix") or ""
+            model["merges"] = [
+                (left, right)
+                for left, right in model["merges"]
+                if hidden.keys().isdisjoint((left, right, left + right.removeprefix(prefix)))
+            ]
+        return _library().Tokenizer.from_str(json.dumps(description))
 
     def encoding_identity(self) -> str:
         description = json.dumps(json.loads(self._tokenizer.to_str()), sort_keys=True)
@@ -109,6 +152,7 @@ class TokenizerDictionary(Dictionary):
 
 
 def parse_tokenizer(text: str, name: str) -> TokenizerDictionary:
+    refuse_pointer(text[:MAX_POINTER_BYTES].encode(errors="replace"), name)
     library = _library()
     try:
         tokenizer = library.Tokenizer.from_str(text)

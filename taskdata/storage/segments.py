@@ -1,0 +1,109 @@
+"""Refuses a manifest whose rows are stretches of time: each would be read as its whole file."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskdata.errors import DataError
+
+NOT_READ_YET = "Segments are not read yet: cut them into files of their own, and list those."
+_TIME_COLUMN = re.compile(
+    r"(?:seg|segment|audio|clip|utt|utterance|time|t|sample|frame)?"
+    r"(?:(?P<start>offset|start|begin|onset)|(?P<end>end|stop)|(?P<duration>duration|dur))"
+    r"(?:time)?(?:s|secs?|seconds?|ms|samples?|frames?)?"
+)
+_CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):(\d{1,9}(?:\.\d*)?)")
+
+
+class Stretch(NamedTuple):
+    """In the manifest's own unit. NaN where it does not say."""
+
+    start: float
+    length: float
+
+
+def time_columns(names: Iterable[str]) -> dict[str, str]:
+    """The names of the columns "start", "end" and "duration", where there are such."""
+    found = {name: _TIME_COLUMN.fullmatch(re.sub(r"[\W_]", "", name.lower())) for name in names}
+    columns = {str(own.lastgroup): name for name, own in found.items() if own}
+    by_name = {name.lower(): name for name in found}
+    if "onset" in by_name and "offset" in by_name:  # As sound events have them.
+        columns.update(start=by_name["onset"], end=by_name["offset"])
+    return columns
+
+
+def stretch_of(record: Mapping[str, Any], columns: Mapping[str, str]) -> Stretch:
+    start, end, duration = (
+        _time(record.get(columns[own])) if own in columns else math.nan
+        for own in ("start", "end", "duration")
+    )
+    if end > 0:
+        start = start if start > 0 else 0.0
+        return Stretch(start, end - start)
+    return Stretch(start, duration if duration > 0 else math.nan)
+
+
+def refuse_shared_files(
+    address: str, paths: Sequence[str], lines: Sequence[int], stretches: np.ndarray
+) -> None:
+    first: dict[str, bytes] = {}
+    for path, line, stretch in zip(paths, lines, stretches, strict=True):
+        if first.setdefault(path, stretch.tobytes()) != stretch.tobytes():
+            raise _segment(address, line, path)
+
+
+def refuse_parts_of_files(
+    address: str,
+    paths: Sequence[str],
+    lines: Sequence[int],
+    stretches: np.ndarray,
+    headers: np.ndarray,
+) -> None:
+    """`headers` has frames and rates. A clip may give its times in the recording it came from."""
+    (starts, lengths), (frames, rates) = stretches.T, headers.T
+    seconds = frames / np.where(rates > 0, rates, np.nan)  # Broken files are reported elsewhere.
+    stated = lengths[~np.isnan(lengths)]
+    rounding = 1.0 if np.isnan(starts).all() and (stated == stated.round()).all() else 0.1
+    slack = rounding + 0.01 * seconds
+
+    def parts(per_second: Any) -> np.ndarray:
+        own = lengths / per_second
+        is_other_unit = (own > 1.25 * seconds + slack) & ~np.isnan(starts)
+        return (own < seconds - slack) | is_other_unit | ((starts > 0) & np.isnan(own))
+
+    is_part = min(map(parts, (1, 1000, np.maximum(rates, 1))), key=np.sum)
+    if is_part.any():
+        row = int(is_part.argmax())
+        raise _segment(address, lines[row], paths[row])
+
+
+def refuse_kaldi_list(address: str, lines: Iterable[tuple[int, str]]) -> None:
+    """A `wav.scp` has an id, and then a path or a shell command, which is never run."""
+    if not re.search(r"\.scp(?:\.\w+)?$", address):
+        return
+    entries = [(n, line.strip()) for n, line in lines if line.strip()]
+    commands = [number for number, line in entries if line.endswith("|")]
+    if commands or (entries and all(re.match(r"[^\s/]+\s+\S*[/.]\D", line) for _, line in entries)):
+        place = f"{address}:{commands[0]}: this is a command" if commands else f"{address} is"
+        raise DataError(
+            f"{place}{', which is never run, in' if commands else ''} a Kaldi list of recordings, "
+            f"whose utterances are segments. {NOT_READ_YET}"
+        )
+
+
+def _time(cell: Any) -> float:
+    if clock := _CLOCK.fullmatch(str(cell)):
+        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3])
+    try:
+        return float(str(cell).replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _segment(address: str, line: int, path: str) -> DataError:
+    return DataError(f"{address}:{line}: this row is a segment of {path}. {NOT_READ_YET}")
