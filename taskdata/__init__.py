@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from taskdata.config.load import load_config
 from taskdata.config.schema import setting
+from taskdata.corpus.config import FileConfig
 from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
@@ -14,7 +15,6 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
 from taskdata.modalities.file_dataset import FileDataset
-from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.planning.samplers import Sampler
 from taskdata.registry import (

@@ -18,12 +18,12 @@ from PIL import Image
 from taskdata.compression import MAX_EXPANSION
 from taskdata.config import sources
 from taskdata.config.expansion import MAX_INTERPOLATIONS
+from taskdata.corpus.patterns import MAX_SHARDS
 from taskdata.encodings import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from taskdata.modalities.audio import limits as audio
 from taskdata.modalities.image.decoding import MAX_PIXELS
 from taskdata.storage import members
 from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES
-from taskdata.storage.patterns import MAX_SHARDS
 from taskdata.tables import MAX_RECORD_CHARACTERS
 from tests.support.commands import ROOT, Job
 from tests.support.sounds import encoded, replaced, with_flac_length

@@ -11,6 +11,7 @@ PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
     {"errors", "encodings", "compression", "git_lfs", "tables", "registry", "config", "keys"},
     {"storage"},
+    {"corpus"},
     {"planning"},
     {"loading"},
     {"tasks"},

@@ -14,7 +14,6 @@ from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.tracing import each_sample
 from taskdata.modalities.audio import decoding
 from taskdata.modalities.audio.dataset import AudioDataset
-from taskdata.modalities.audio.manifest import ManifestList
 from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.image.dataset import ImageDataset
 from taskdata.modalities.text.dataset import TextDataset
@@ -139,7 +138,7 @@ class AudioExaminer(Examiner):
         waveform, rate, stated = decoding.decode(source)
         frames = int(dataset.headers[index, 0])
         is_wrong = frames not in (len(waveform), stated)
-        is_listed = isinstance(dataset.files, ManifestList)
+        is_listed = dataset.manifest_of(index) is not None
         if dataset.files.index["is_broken"][index] or (is_wrong and not is_listed):
             raise dataset.changed(index)
         if is_wrong:

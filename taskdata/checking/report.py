@@ -17,7 +17,7 @@ from taskdata.storage.whole_file import require_writable, write_whole
 from taskdata.tasks.base import Task
 from taskdata.tasks.exclusions import Entry, entries_for, list_text, read_list
 from taskdata.tasks.parts import Part, listed_for
-from taskdata.tasks.setup import load_split
+from taskdata.tasks.setup import load_split, load_validation
 
 logger = logging.getLogger(__name__)
 
@@ -58,17 +58,10 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
 
 
 def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, Part]]:
-    splits = [cfg.train_subset]
     load_split(task, cfg.train_subset)
-    if not cfg.disable_validation and cfg.valid_subset not in splits:
-        try:
-            task.load_dataset(cfg.valid_subset)
-            splits.append(cfg.valid_subset)
-        except FileNotFoundError as error:
-            if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
-                raise DataError(f"dataset.valid_subset: {error}") from error
-            logger.warning("There is no validation data to check. %s", error)
-    return [(split, part) for split in splits for part in task._parts(task.dataset(split))]
+    if reason := load_validation(task):
+        logger.warning("There is no validation data to check. %s", reason)
+    return [(split, part) for split, own in task.datasets.items() for part in task._parts(own)]
 
 
 def _require_replaceable(path: Path) -> None:
@@ -103,7 +96,11 @@ def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) 
 
 
 def _summary(own: Survey, rivals: Sequence[Survey], allowed: Collection[str]) -> dict[str, Any]:
-    summary: dict[str, Any] = {"samples": len(own.ids), "excluded": len(own.excluded)}
+    summary: dict[str, Any] = {
+        "data": own.dataset.describe(),
+        "samples": len(own.ids),
+        "excluded": len(own.excluded),
+    }
     if own.rates:
         summary["rates"] = {str(rate): count for rate, count in own.rates.most_common()}
     if own.tokens:

@@ -89,6 +89,8 @@ def merge(*trees: Mapping[str, Any]) -> Tree:
 
 
 def text_of(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(text_of, value))}]"
     return value.text if isinstance(value, Scalar) else str(value)
 
 

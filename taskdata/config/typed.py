@@ -104,8 +104,10 @@ def conformed(cfg: Any, path: str) -> Any:
     changes = {}
     for name, key in keys_of(type(cfg)).items():
         value = new = getattr(cfg, name)
-        if key.hint is str and isinstance(value, os.PathLike):
+        if isinstance(value, os.PathLike) and str in (key.hint, *typing.get_args(key.hint)):
             new = os.fspath(value)
+        elif isinstance(value, list | tuple) and list[str] in typing.get_args(key.hint):
+            new = list(map(os.fspath, value))
         elif dataclasses.is_dataclass(key.hint):
             is_raw = isinstance(value, (dict, str))
             node = _convert_key(key, value, join(path, name), None) if is_raw else value

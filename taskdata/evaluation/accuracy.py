@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from taskdata.corpus.classes import NO_CLASS
 from taskdata.errors import DataError
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import Results
@@ -22,7 +24,21 @@ class AccuracyEvaluator(Evaluator):
     needs = ("label", "logits")
 
     def evaluate(self, results: Results) -> dict[str, Any]:
-        return accuracies((class_of(line, results), _place_of_label(line)) for line in results)
+        lines = itertools.compress(results, scored := in_a_class(results))
+        figures = accuracies((class_of(line, results), _place_of_label(line)) for line in lines)
+        return {**figures, **unscored(scored)}
+
+
+def in_a_class(results: Results) -> np.ndarray:
+    """For each line. The others have no label, or one that training lacks, and get no score."""
+    has_class = np.fromiter((line["label"] != NO_CLASS for line in results), bool)
+    if not has_class.any():
+        raise DataError(f'no sample of "{results.subtask}" is in a class. Check its labels.')
+    return has_class
+
+
+def unscored(has_class: np.ndarray) -> dict[str, int]:
+    return {} if has_class.all() else {"in_no_class": int((~has_class).sum())}
 
 
 def class_of(line: Mapping[str, Any], results: Results) -> str:

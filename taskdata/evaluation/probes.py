@@ -14,7 +14,7 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, import_extra
-from taskdata.evaluation.accuracy import accuracies, class_of, place_among
+from taskdata.evaluation.accuracy import accuracies, class_of, in_a_class, place_among, unscored
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import Results
 from taskdata.registry import register_evaluator
@@ -39,19 +39,24 @@ class Probe(Evaluator):
     def evaluate(self, results: Results) -> dict[str, Any]:
         fit = results.fit
         assert fit is not None
-        classes, codes = np.unique([class_of(line, fit) for line in fit], return_inverse=True)
+        fitted, scored = in_a_class(fit), in_a_class(results)
+        fit_names = [class_of(line, fit) for line in itertools.compress(fit, fitted)]
+        classes, codes = np.unique(fit_names, return_inverse=True)
         if len(classes) < 2:
             raise DataError(
                 f'all of "{self.fit_split}" has the class "{classes[0]}". A probe needs two.'
             )
         known, asked = _finite_features(fit), _finite_features(results)
+        # Picking rows copies them, so the usual case keeps the mapped files.
+        known = known if fitted.all() else known[fitted]
+        asked = asked if scored.all() else asked[scored]
         if known.shape[1] != asked.shape[1]:
             raise DataError(
                 f'there are {asked.shape[1]} features, but "{self.fit_split}" has '
                 f"{known.shape[1]}. Dump both splits with one model."
             )
         columns = {name: column for column, name in enumerate(classes.tolist())}
-        names = [class_of(line, results) for line in results]
+        names = [class_of(line, results) for line in itertools.compress(results, scored)]
         if unseen := sorted(set(names) - columns.keys()):
             logger.warning(
                 '%s: "%s" lacks %d of the classes, such as "%s". Their samples count as wrong',
@@ -62,7 +67,7 @@ class Probe(Evaluator):
             (name, place_among(scores, columns[name]) if name in columns else None)
             for name, scores in zip(names, rows, strict=True)
         )
-        return {**figures, "fit_samples": len(fit)}
+        return {**figures, "fit_samples": len(fit_names), **unscored(scored)}
 
     @abstractmethod
     def scores(

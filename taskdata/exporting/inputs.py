@@ -19,9 +19,10 @@ from taskdata.encodings import read_lines
 from taskdata.errors import ConfigError, StateError, TaskdataError, summarise
 from taskdata.modalities.audio.dataset import AudioConfig, AudioDataset
 from taskdata.modalities.image.dataset import ImageConfig, ImageDataset
-from taskdata.modalities.text.corpus import TextCorpusConfig, _given_dictionary
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dataset import TextConfig, TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import given_dictionary
 from taskdata.modalities.text.dictionary_file import (
     DICTIONARY_FILE,
     format_dictionary,
@@ -145,7 +146,7 @@ def without_counting(cfg: DictConfig, checkpoint: Path) -> DictConfig:
         if text.dictionary or text.tokenizer:
             return False
         with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
-            return _given_dictionary(context.own_split(text, "train")[0]) is None
+            return given_dictionary(TextCorpus(context.own_split(text, "train")[0])) is None
         return True
 
     # Text that comes after a dictionary shares it.

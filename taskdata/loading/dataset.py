@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +73,10 @@ class Dataset(ABC):
         """What tells this sample from the others when the data moves or grows, if anything does."""
         return None
 
+    def describe(self) -> str:
+        """What it has made of its data, for the line that training, plan and check begin with."""
+        return f"{len(self):,} sample{'s' * (len(self) != 1)}."
+
     def fingerprint(self) -> str:
         """Changes when the data does, but not when it moves. Ids and sizes are counted anyway."""
         return ""
@@ -104,6 +108,10 @@ class Dataset(ABC):
 
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)
+
+    def _former_fingerprints(self) -> Iterable[str]:
+        """Those that an earlier release may have given these same samples."""
+        return ()
 
     def _lasting_settings(self) -> dict[str, Any]:
         """Keys that a training state records, so that a run outlasts a change of their default."""

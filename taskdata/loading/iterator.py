@@ -36,6 +36,7 @@ class GroupedEpochBatchIterator:
         self,
         feeds: Mapping[str, Feed],
         fingerprints: Mapping[str, str],
+        is_former: Mapping[str, Callable[[str], bool]],
         schedule: Schedule,
         rank: int,
         epoch: int,
@@ -45,7 +46,7 @@ class GroupedEpochBatchIterator:
     ) -> None:
         # The second has the values that the run began with, once a state has said so.
         self._configured_feeds = self._feeds = feeds
-        self._fingerprints = fingerprints
+        self._fingerprints, self._is_former = fingerprints, is_former
         # The second also knows where the mix last changed, once a state has said so.
         self._configured = self._schedule = schedule
         self._rank = rank
@@ -132,6 +133,9 @@ class GroupedEpochBatchIterator:
         lasting = {name: feed.dataset._lasting_settings() for name, feed in feeds if feed.training}
         return save_position(self._position, self._schedule, self._fingerprints, lasting)
 
+    def _is_same_data(self, subtask: str, fingerprint: str) -> bool:
+        return fingerprint == self._fingerprints[subtask] or self._is_former[subtask](fingerprint)
+
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
 
@@ -141,7 +145,7 @@ class GroupedEpochBatchIterator:
         check_values(update, "update", {"at_least": 0})
         made = None if update is None else int(update)
         schedule, position, changes, lasting = restore_position(
-            state, self._configured, self._fingerprints, made
+            state, self._configured, self._is_same_data, made
         )
         self._restore(schedule, position)
         self._go_on_with(lasting)

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from taskdata import keys
+from taskdata.corpus.config import FileConfig
+from taskdata.corpus.file_corpus import FileCorpus, ManifestReader
+from taskdata.corpus.hold_out import held_out
+from taskdata.corpus.summary import Understood
 from taskdata.errors import SampleError
 from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
-from taskdata.modalities.file_sources import FileConfig, find_files
-from taskdata.modalities.label_numbers import label_numbers, number_classes
-from taskdata.modalities.splits import Split, labels_of
-from taskdata.storage.addresses import is_absolute
 from taskdata.storage.file_index import FileKind, unreadable
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import report_passed_over
-
-logger = logging.getLogger(__name__)
+from taskdata.storage.index_cache import mapped
 
 _LOCAL_PRELOAD_THREADS = 8
 
@@ -35,18 +31,29 @@ class FileDataset(IndexedDataset):
     #: Whether sub-folders are classes, where the data gives no labels.
     class_folders: ClassVar[bool] = False
 
+    #: Whether `probe` refuses every other kind of file, and so can judge one with no extension.
+    _probe_tells_kind: ClassVar[bool] = False
+
     def __init__(self, cfg: FileConfig, split: str) -> None:
         self.cfg: Any = cfg
-        self.files, where = self._find(split)
-        where.voice_doubts()
-        report_passed_over(where.address, *self.files.index.facts.get("other_files", (0, "")))
+        kind = FileKind(
+            str(self.mode or "data"), self.extensions, self.probe, self._probe_tells_kind
+        )
+        corpus, subsets = FileCorpus(cfg, kind, self._manifest_reader()), cfg.subsets_for(split)
+        self.files, labels, classes, summary, self._has_given_labels = corpus.open(
+            subsets, self.class_folders
+        )
         self.is_remote = self.files.store.is_remote
-        self._keep(where.select(lambda: labels_of(self.files.names())))
+        if cfg.valid_fraction and subsets.is_train:
+            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, corpus.address)
+            self._keep(is_held if split != cfg.train_split else ~is_held)
         if len(broken := self.unreadable_ids()) == len(self):
             self.load(broken[:1])
-        #: The names of the classes, in the order of their labels.
-        self.classes, self._label_of_code = self._number_classes(
-            where.held_out or split == cfg.train_split
+        #: The names of the classes, in the order of their labels. All splits have the same.
+        self.classes = classes.names
+        self._labels = None if labels is None else mapped(labels)
+        self._understood = Understood(
+            summary, classes, cfg.valid_fraction, split == cfg.train_split
         )
 
     @staticmethod
@@ -64,10 +71,8 @@ class FileDataset(IndexedDataset):
         return self.files.index["headers"]
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
-        """None if the data has none."""
-        if not len(self._label_of_code):
-            return None
-        return self._label_of_code[self.files.index["label_codes"][ids]]
+        """-100 for a sample that is in no class, or None if that holds for the whole split."""
+        return None if self._labels is None else self._labels["values"][ids]
 
     def targets(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         labels = self.labels(ids)
@@ -80,13 +85,14 @@ class FileDataset(IndexedDataset):
         return self.files.address(index)
 
     def sample_name(self, index: int) -> str:
-        if not is_absolute(name := self.files.name(index)):
-            return name
-        return self.address(index).removeprefix(f"{self.files.root.rstrip('/')}/")
+        return self.files.sample_name(index)
+
+    def describe(self) -> str:
+        labels = self.labels(np.arange(len(self.files)) if self.ids is None else self.ids)
+        return self._understood.line(len(self), labels, self._left_out())
 
     def fingerprint(self) -> str:
-        labels = self.labels(np.arange(len(self.files) if len(self._label_of_code) else 0))
-        return keys.digest(self.files.index.facts["fingerprint"], b"" if labels is None else labels)
+        return self._fingerprint_with(b"" if self._labels is None else self._labels["values"])
 
     def trial_ids(self) -> np.ndarray:
         missing = np.array(self.files.index.facts.get("missing", []), np.int64)
@@ -159,12 +165,31 @@ class FileDataset(IndexedDataset):
     def explain(self, index: int, error: Exception) -> Exception:
         return unreadable(self.address(index), error)
 
-    def _indexers(self) -> Mapping[str, Callable[[Split], FileList]]:
-        return {}
+    def _manifest_reader(self) -> ManifestReader | None:
+        return None
 
-    def _find(self, split: str) -> tuple[FileList, Split]:
-        kind = FileKind(str(self.mode or "data"), self.extensions, self.probe)
-        return find_files(self.cfg, split, kind, self._indexers())
+    def _left_out(self) -> list[str]:
+        return []
+
+    def _former_fingerprints(self) -> Iterator[str]:
+        """Release 0.1.0 took wrappers and sentences for classes, and lost all to one loose file.
+
+        The same classes under other numbers are other data: a model has learned the old ones.
+        """
+        yield self._fingerprint_with(b"")
+        folders = [self.sample_name(n).partition("/")[0] for n in range(len(self.files))]
+        texts = self._given_texts()
+        names, labels = np.unique(np.array(texts or folders, object), return_inverse=True)
+        if set(names) != set(self.classes):
+            yield self._fingerprint_with(labels.astype(np.int64))
+
+    def _given_texts(self) -> list[str]:
+        facts = self.files.index.facts
+        codes = self.files.index["label_codes"] if self._has_given_labels else ()
+        return [facts["label_texts"][code] for code in codes]
+
+    def _fingerprint_with(self, labels: np.ndarray | bytes) -> str:
+        return keys.digest(self.files.index.facts["fingerprint"], labels)
 
     def _keep(self, selected: np.ndarray | None) -> None:
         if selected is not None and not selected.all():
@@ -172,22 +197,3 @@ class FileDataset(IndexedDataset):
 
     def _in_split(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.ids is None else ids[np.isin(ids, self.ids)]
-
-    def _number_classes(self, is_train: bool) -> tuple[list[str], np.ndarray]:
-        facts = self.files.index.facts
-        are_given = facts.get("labels_are_given")
-        own = facts.get("label_texts", []) if are_given or self.class_folders else []
-        if self.class_folders and facts.get("in_no_folder"):
-            logger.warning(
-                "%s is in no class folder, so there are no labels", facts["in_no_folder"]
-            )
-        if not own:
-            return [], np.empty(0, np.int64)
-        train = facts if is_train else self._find(self.cfg.train_split)[0].index.facts
-        known = train.get("label_texts", [])
-
-        def first_with(label: str) -> str:
-            return self.address(int((self.files.index["label_codes"] == own.index(label)).argmax()))
-
-        given = label_numbers(own, known, first_with) if are_given else {}
-        return number_classes(own, known, given, facts.get("class_names"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ from taskdata.planning.shares import ShareSchedule
 from taskdata.planning.steering import Amount, describe_changes, mix_of, steer, with_origins
 
 FORMAT_VERSION = 1
+#: From a sub-task and a saved fingerprint.
+IsSameData = Callable[[str, str], bool]
 
 
 class Restored(NamedTuple):
@@ -70,13 +72,13 @@ def save_position(
 def restore_position(
     state: Mapping[str, Any],
     schedule: Schedule,
-    fingerprints: Mapping[str, str],
+    is_same_data: IsSameData,
     updates: int | None = None,
 ) -> Restored:
     """`updates` is how many the run has made, if the caller knows."""
     try:
         require_version("The iterator state", state["version"], FORMAT_VERSION)
-        return _restore(state, schedule, fingerprints, updates)
+        return _restore(state, schedule, is_same_data, updates)
     except StateError:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -98,11 +100,11 @@ def saved_mix(state: Mapping[str, Any]) -> dict[str, Amount]:
 def _restore(
     state: Mapping[str, Any],
     schedule: Schedule,
-    fingerprints: Mapping[str, str],
+    is_same_data: IsSameData,
     updates: int | None,
 ) -> Restored:
     saved = {**state.get("dropped", {}), **state["subtasks"]}
-    _refuse_other_data(saved, schedule, fingerprints)
+    _refuse_other_data(saved, schedule, is_same_data)
     position, was = _read_position(state, saved, schedule, updates), saved_mix(state)
     origins = {name: _read_origin(own["origin"]) for name, own in saved.items() if "origin" in own}
     if changes := describe_changes(was, mix_of(schedule, position.tally.updates)):
@@ -143,7 +145,7 @@ def _cut_short(position: Position, state: Mapping[str, Any]) -> Position:
 
 
 def _refuse_other_data(
-    saved: Mapping[str, Any], schedule: Schedule, fingerprints: Mapping[str, str]
+    saved: Mapping[str, Any], schedule: Schedule, is_same_data: IsSameData
 ) -> None:
     streams, changes = schedule.streams, []
     is_evaluation = any(stream.settings.get("evaluation") for stream in streams.values())
@@ -152,7 +154,7 @@ def _refuse_other_data(
         changes += [f'"{name}" is gone or off' for name in saved if name not in streams]
         changes += [f'"{name}" is new' for name in streams if name not in saved]
     for name in (name for name in streams if name in saved):
-        if saved[name]["fingerprint"] != fingerprints[name]:
+        if not is_same_data(name, saved[name]["fingerprint"]):
             changes.append(f'the data of "{name}" has changed')
         for key in {**streams[name].settings, **saved[name]["settings"]}:
             was, now = saved[name]["settings"].get(key), streams[name].settings.get(key)

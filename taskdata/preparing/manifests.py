@@ -5,23 +5,25 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskdata.corpus.classes import NO_CLASS, Classes
+from taskdata.corpus.config import FileConfig
+from taskdata.corpus.file_corpus import FileCorpus
+from taskdata.corpus.hold_out import held_out
+from taskdata.corpus.layout import listed
+from taskdata.corpus.split_names import HELD_OUT, TRAIN, VALID
 from taskdata.errors import DataError
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
-from taskdata.modalities.splits import CorpusConfig, Split, find_split, labels_of, open_data
 from taskdata.preparing.output import drafting
-from taskdata.preparing.splits import SPLITS, find_splits
-from taskdata.storage.addresses import child
+from taskdata.preparing.splits import open_splits
+from taskdata.storage.addresses import below
 from taskdata.storage.file_index import FileKind
-from taskdata.storage.folders import inspect_files, list_folder, report_passed_over, require_files
-from taskdata.storage.patterns import find_shards
-from taskdata.storage.store import Store
+from taskdata.storage.file_list import FileList
 
 DEFAULT_VALID_FRACTION = 0.01
 # What a manifest's reader would take for something else, and bytes that are not UTF-8.
@@ -29,12 +31,13 @@ _UNFIT_FOR_TSV = re.compile(r"[\t\n\r\\\ud800-\udfff]")
 _UNFIT_FOR_JSON = re.compile(r"\\")
 # A spreadsheet would take the first four for a formula, and a reader would change the others.
 _MISREAD_START = re.compile(r"""[-=+@~\s"']""")
+_NO_CLASS = {None, str(NO_CLASS)}
 
 
 class _File(NamedTuple):
     #: From the data's root.
     path: str
-    folder: str | None
+    label: str | None
     header: list[int]
 
 
@@ -45,9 +48,9 @@ class _Found(NamedTuple):
 
 
 def prepare_audio(
-    cfg: CorpusConfig, valid_fraction: float | None, out: Path, force: bool
+    cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
-    kind = FileKind("audio", audio.EXTENSIONS, audio.probe)
+    kind = FileKind("audio", audio.EXTENSIONS, audio.probe, True)
     with drafting(out, r"(train|valid|test)\.tsv", "train.tsv", force) as draft:
         root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_TSV)
         if _UNFIT_FOR_TSV.search(root) or root != root.strip(" ,;"):
@@ -69,18 +72,18 @@ def prepare_audio(
 
 
 def prepare_images(
-    cfg: CorpusConfig, valid_fraction: float | None, out: Path, force: bool
+    cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
-    kind = FileKind("image", image.EXTENSIONS, image.probe)
+    kind = FileKind("image", image.EXTENSIONS, image.probe, True)
     with drafting(out, r"(train|valid|test)\.jsonl", "train.jsonl", force) as draft:
         root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_JSON)
         for split, files in splits.items():
             with open(draft / f"{split}.jsonl", "w", encoding="utf-8") as manifest:
-                for path, folder, _ in files:
-                    label = {} if folder is None else {"label": folder}
-                    manifest.write(json.dumps({"path": path, **label}) + "\n")
+                for path, label, _ in files:
+                    row = {"path": path} if label is None else {"path": path, "label": label}
+                    manifest.write(json.dumps(row) + "\n")
     figures = {
-        split: {"files": len(files), "classes": len({file.folder for file in files} - {None})}
+        split: {"files": len(files), "classes": len({file.label for file in files} - _NO_CLASS)}
         for split, files in splits.items()
     }
     keys = {"data": root, "manifest": f"{out}/{{split}}.jsonl"}
@@ -88,59 +91,53 @@ def prepare_images(
 
 
 def _find(
-    cfg: CorpusConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
+    cfg: FileConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
 ) -> _Found:
-    store = open_data(cfg)
-    _refuse_shards(store, store.root, kind)
-    places = find_splits(cfg, partial(find_split, suffixes=()))
-    if valid_fraction and "valid" in places:
-        raise DataError(f"There is {places['valid'].address} already. Remove --valid-fraction.")
-    found = _Found(store.root, {}, [])
-    for split, where in places.items():
-        if not where.is_folder:
-            raise DataError(f"{where.address} is one file. Give a folder of {kind.name} files.")
-        if where.address != store.root:
-            _refuse_shards(store, where.address, kind)
-        listing = list_folder(store, where.address, kind.extensions)
-        require_files(listing, where.address, kind.name, kind.extensions)
-        others = listing.other_files
-        report_passed_over(where.address, len(others), min(others, default=""))
-        names = [file.name for file in listing.files]
-        columns = inspect_files(store, where.address, listing.files, kind)
-        is_held = np.zeros(len(names), bool)
-        if split == "train" and "valid" not in places:
-            is_held = _held_out(where, names, valid_fraction)
-        prefix = "" if where.address == store.root else f"{where.address.rpartition('/')[2]}/"
-        has_classes = all("/" in name for name in names)
-        rows = zip(names, columns["headers"].tolist(), columns["is_broken"], is_held, strict=True)
-        for name, header, is_broken, held in rows:
-            if is_broken or unfit.search(name):
+    whole = replace(cfg, valid_fraction=0)
+    corpus = FileCorpus(whole, kind)
+    splits = open_splits(whole, lambda name: corpus.open(whole.subsets_for(name), True))
+    if valid_fraction and VALID in splits:
+        parts = listed(splits[VALID].summary.parts)
+        raise DataError(f"There is {parts} in {corpus.address} already. Remove --valid-fraction.")
+    if any(split.summary.formats != ["files"] for split in splits.values()):
+        raise DataError(
+            f"{corpus.address}: archives and Parquet need no manifest. Train on them as they are, "
+            "with valid_fraction if they have no validation split."
+        )
+    root = corpus.root
+    found = _Found(root, {split: [] for split in (TRAIN, *HELD_OUT)}, [])
+    for split, (files, labels, classes, *_) in splits.items():
+        is_held = np.zeros(len(files), bool)
+        if split == TRAIN and VALID not in splits:
+            is_held = _held_out(files, valid_fraction, corpus.address)
+        for number, header in enumerate(files.index["headers"].tolist()):
+            holder = files.holder_of(number)
+            path = below(holder.root, files.name(number)).removeprefix(f"{root.rstrip('/')}/")
+            if (is_broken := files.index["is_broken"][number]) or unfit.search(path):
                 why = "it cannot be read" if is_broken else "a manifest cannot hold its name"
-                found.left_out.append({"address": child(where.address, name), "why": why})
-            else:
-                file = _File(prefix + name, name.partition("/")[0] if has_classes else None, header)
-                found.splits.setdefault("valid" if held else split, []).append(file)
-        if split not in found.splits:
+                found.left_out.append({"address": files.address(number), "why": why})
+                continue
+            label = None if labels is None else _label_text(int(labels[number]), classes)
+            found.splits[VALID if is_held[number] else split].append(_File(path, label, header))
+        if not found.splits[split]:
             last = found.left_out[-1]
             raise DataError(
                 f'No file is left for "{split}". Of {last["address"]!r}, {last["why"]}. '
                 "Mend the files."
             )
-    return found._replace(splits={s: found.splits[s] for s in SPLITS if s in found.splits})
+    return found._replace(splits={split: own for split, own in found.splits.items() if own})
 
 
-def _refuse_shards(store: Store, address: str, kind: FileKind) -> None:
-    if find_shards(store, address, kind.extensions):
-        raise DataError(
-            f"{address}: archives and Parquet need no manifest. Train on them as they are, with "
-            "valid_fraction if they have no validation split."
-        )
+def _label_text(label: int, classes: Classes) -> str:
+    is_named = 0 <= label < len(classes.names)
+    return classes.names[label] if is_named else str(label)
 
 
-def _held_out(where: Split, names: list[str], fraction: float | None) -> np.ndarray:
+def _held_out(files: FileList, fraction: float | None, address: str) -> np.ndarray:
     if fraction is None:
-        fraction = DEFAULT_VALID_FRACTION if len(names) > 1 else 0
-    if fraction and len(names) < 2:
-        raise DataError(f"{where.address} has too few files to share. Pass --valid-fraction 0.")
-    held = replace(where, valid_fraction=fraction, held_out=True).select(lambda: labels_of(names))
-    return np.zeros(len(names), bool) if held is None else held
+        fraction = DEFAULT_VALID_FRACTION if len(files) > 1 else 0
+    if not fraction:
+        return np.zeros(len(files), bool)
+    if len(files) < 2:
+        raise DataError(f"{address} has too few files to share. Pass --valid-fraction 0.")
+    return held_out(files.side_keys(), fraction, address)

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TypeVar
 
+from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.split_names import TEST, TRAIN, VALID
 from taskdata.errors import MissingSplitError
-from taskdata.modalities.splits import CorpusConfig, Split
 
-SPLITS = ("train", "valid", "test")
-_Config = TypeVar("_Config", bound=CorpusConfig)
+_Split = TypeVar("_Split")
 
 
-def find_splits(cfg: _Config, find: Callable[[_Config, str], Split]) -> dict[str, Split]:
-    """Each whole, and under its usual name, whatever the config calls it."""
-    found, whole = {}, replace(cfg, valid_fraction=0)
-    names = {"train": cfg.train_split, "valid": cfg.valid_split}
-    if "test" not in names.values():
-        names["test"] = "test"
+def open_splits(cfg: CorpusConfig, open_split: Callable[[str], _Split]) -> dict[str, _Split]:
+    """Each under its usual name, whatever the config calls it."""
+    found, names = {}, {TRAIN: cfg.train_split, VALID: cfg.valid_split}
+    if TEST not in names.values():
+        names[TEST] = TEST
     for split, name in names.items():
         with suppress(MissingSplitError):
-            found[split] = find(whole, name)
-            found[split].voice_doubts()
+            found[split] = open_split(name)
     return found

@@ -7,27 +7,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from taskdata.corpus.split_names import HELD_OUT, TRAIN, VALID
+from taskdata.corpus.subsets import EVERYTHING
 from taskdata.encodings import read_text
 from taskdata.errors import ConfigError, DataError
-from taskdata.modalities.splits import Split
-from taskdata.modalities.text.corpus import (
-    RAW_SUFFIXES,
-    TextCorpusConfig,
-    choose_dictionary,
-    find_text,
-    has_dictionary,
-    load_tokenizer,
-    text_source,
-)
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import (
+    dictionary_file,
+    load_tokenizer,
+    own_dictionaries,
+    read_dictionary,
+)
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.modalities.text.raw import Mapper, read_counted, write_dictionary, write_tokens
-from taskdata.modalities.text.sources import TextSource
+from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
+from taskdata.modalities.text.sources import JoinedText, TextSource
 from taskdata.preparing.output import drafting
 from taskdata.preparing.processes import in_processes
-from taskdata.preparing.splits import find_splits
-from taskdata.storage.addresses import child
-from taskdata.storage.store import Store, open_storage
+from taskdata.preparing.splits import open_splits
+from taskdata.storage.store import Store
+from taskdata.storage.threads import Mapper
 
 # Less text is done before processes have started.
 LEAST_BYTES_FOR_PROCESSES = 1 << 23
@@ -43,22 +42,19 @@ def prepare_text(
             "is, or remove label_column."
         )
     with drafting(out, _OWN_FILES, "train.idx", force) as draft:
-        places = _places(cfg, valid)
-        sources = {split: text_source(cfg, where) for split, where in places.items()}
-        if cfg.text_column and not any(source.has_columns for source in sources.values()):
-            raise ConfigError(f"{cfg.data} has no columns. Remove --text-column.")
+        corpus = TextCorpus(replace(cfg, valid_fraction=0), takes_binarised=False)
+        sources = _sources(corpus, valid)
 
         def mapper(source: TextSource) -> Mapper:
             # A tokenizer has threads of its own.
             is_worth_it = source.size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
             return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
 
+        own = None if cfg.max_words else _own_dictionary(corpus, out)
         if cfg.tokenizer:
             dictionary = load_tokenizer(cfg, cfg.tokenizer)
-        elif cfg.dictionary:
-            dictionary = _copy_dictionary(cfg, open_storage(cfg.dictionary, cfg.storage), draft)
-        elif not cfg.max_words and _has_own_dictionary(places["train"].storage, out):
-            dictionary = _copy_dictionary(cfg, places["train"].storage, draft)
+        elif given := dictionary_file(cfg, cfg.dictionary) if cfg.dictionary else own:
+            dictionary = _copy_dictionary(*given, draft)
         else:
             train = sources["train"]
             write_dictionary([train], cfg.max_words, draft, mapper(train))
@@ -73,37 +69,27 @@ def prepare_text(
     return {"splits": figures, "left_out": [], "keys": keys}
 
 
-def _places(cfg: TextCorpusConfig, valid: str | None) -> dict[str, Split]:
-    places = find_splits(cfg, _find_raw)
-    if valid and "valid" in places:
-        raise ConfigError(f"There is {places['valid'].address} already. Remove --valid.")
+def _sources(corpus: TextCorpus, valid: str | None) -> dict[str, TextSource]:
+    splits = open_splits(corpus.cfg, corpus.open)
+    if valid and VALID in splits:
+        raise ConfigError(f"There is {splits[VALID].raw[0].address} already. Remove --valid.")
     if valid:
-        whole = replace(cfg, data=valid, train_subset=".", valid_fraction=0)
-        places["valid"] = _find_raw(whole, whole.train_split)
-    return places
+        whole = replace(corpus.cfg, data=valid, train_subset=EVERYTHING, valid_subset=None)
+        splits[VALID] = TextCorpus(whole, takes_binarised=False).open(EVERYTHING)
+    return {name: JoinedText(splits[name].raw) for name in (TRAIN, *HELD_OUT) if name in splits}
 
 
-def _find_raw(cfg: TextCorpusConfig, split: str) -> Split:
-    where, *others = find_text(cfg, split, RAW_SUFFIXES)
-    if others:
-        raise ConfigError(
-            f"{cfg.data} names several corpora. Prepare each alone, the later ones with the first "
-            "one's dict.txt as --dictionary."
-        )
-    return where
-
-
-def _has_own_dictionary(data: Store, out: Path) -> bool:
+def _own_dictionary(corpus: TextCorpus, out: Path) -> tuple[Store, str] | None:
     """Training on the raw text would take it. One in `out` is of an earlier result."""
-    path = data.local_path(data.root)
-    is_out = path is not None and Path(path).resolve() == out.resolve()
-    return not is_out and has_dictionary(data)
+    for store, address, _ in own_dictionaries(corpus):
+        path = store.local_path(address)
+        if path is None or Path(path).parent.resolve() != out.resolve():
+            return store, address
+    return None
 
 
-def _copy_dictionary(cfg: TextCorpusConfig, store: Store, draft: Path) -> Dictionary:
-    """`store` is at the file, or at its folder."""
-    dictionary = choose_dictionary(cfg)
-    address = child(store.root, DICTIONARY_FILE) if has_dictionary(store) else store.root
+def _copy_dictionary(store: Store, address: str, draft: Path) -> Dictionary:
+    dictionary = read_dictionary(store, address)
     with store.open(address) as file, open(draft / DICTIONARY_FILE, "wb") as copy:
         copy.writelines(text.encode() for text in read_text(file, address))
     return dictionary

@@ -20,7 +20,9 @@ from taskdata.modalities.audio.dataset import AudioDataset
 from taskdata.planning.schedule import Position, Schedule
 from taskdata.planning.steering import mixes_from
 from taskdata.previewing.contents import Contents, first_epoch, share_of_sound
-from taskdata.tasks.setup import load_split, setup_task
+from taskdata.tasks.base import Task
+from taskdata.tasks.parts import as_dataset
+from taskdata.tasks.setup import load_split, load_validation, setup_task
 
 _ORDER_SHOWN = 200
 # A sub-task is repeated many times at this many passes, or at the second times those of another.
@@ -65,6 +67,8 @@ class Bin:
 
 @dataclass(frozen=True)
 class Forecast:
+    #: What was understood of the data, by sub-task and then by split.
+    data: dict[str, dict[str, str]]
     world_size: int
     #: G, and the number of updates, in the first epoch.
     batches_per_update: int
@@ -84,9 +88,8 @@ class Forecast:
     warnings: list[str]
 
 
-def open_plan(cfg: DictConfig, world_size: int) -> GroupedEpochBatchIterator:
+def open_plan(task: Task, world_size: int) -> GroupedEpochBatchIterator:
     """Rank 0's training iterator, to be asked for its plan and not for batches."""
-    task = setup_task(cfg)
     task.context = replace(task.context, plans_only=True)
     dataset = load_split(task, task.context.dataset.train_subset)
     return task.get_batch_iterator(dataset, num_shards=world_size, shard_id=0)
@@ -94,10 +97,13 @@ def open_plan(cfg: DictConfig, world_size: int) -> GroupedEpochBatchIterator:
 
 def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
     """Of a new run of a config from `load_config`. A short run has a bin for each update."""
-    return forecast_of(open_plan(cfg, world_size), cfg, bins)
+    task = setup_task(cfg)
+    return forecast_of(task, open_plan(task, world_size), cfg, bins)
 
 
-def forecast_of(batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int) -> Forecast:
+def forecast_of(
+    task: Task, batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int
+) -> Forecast:
     """Of an iterator that has not moved yet."""
     (schedule, start), datasets = plan_of(batches), datasets_of(batches)
     optimization: OptimizationConfig = checked_object(cfg.optimization, "optimization")
@@ -116,6 +122,7 @@ def forecast_of(batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int) 
     first_updates = itertools.islice(schedule.endless(start), min(last, _ORDER_SHOWN))
     skipped = optimization.skipped_ranges
     return Forecast(
+        data=_understood(task),
         world_size=schedule.world_size,
         batches_per_update=schedule.width(1),
         epoch_updates=schedule.updates_in(1),
@@ -128,6 +135,15 @@ def forecast_of(batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int) 
         skip_updates=[(own[0], own[-1]) for own in skipped],
         warnings=list(_warnings(subtasks, schedule, last, skipped)),
     )
+
+
+def _understood(task: Task) -> dict[str, dict[str, str]]:
+    load_validation(task)
+    lines: dict[str, dict[str, str]] = {}
+    for split, dataset in task.datasets.items():
+        for part in task._parts(dataset):
+            lines.setdefault(part.name, {})[split] = as_dataset(part).describe()
+    return lines
 
 
 def progress_bar(label: str, total: int, unit: str) -> tqdm[Any]:

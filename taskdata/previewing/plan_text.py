@@ -18,6 +18,9 @@ _TITLES = "sub-task", "usable", "filtered", *_OF_THE_EPOCH
 
 def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
     subtasks = found.subtasks
+    for name, splits in found.data.items():
+        yield from (f"{name} {split}: {line}" for split, line in splits.items())
+    yield ""
     yield (
         f"Epoch 1 has {_count(found.epoch_updates, 'update')} of "
         f"{_count(found.batches_per_update, 'batch')}, on {_count(found.world_size, 'rank')}."

@@ -27,7 +27,7 @@ def preview(cfg: DictConfig, world_size: int, count: int, samples: int | None) -
         dataset, num_shards=world_size, shard_id=0, num_workers=0
     ) as batches:
         (schedule, _), datasets = plan_of(batches), datasets_of(batches)
-        ahead = forecast_of(batches, cfg, _BINS)
+        ahead = forecast_of(task, batches, cfg, _BINS)
         report = {"task": task.name, **asdict(ahead)}
         for part in task._parts(dataset):
             ids = schedule.streams[part.name].passes.sampler.samples.ids

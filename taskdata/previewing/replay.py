@@ -19,6 +19,7 @@ from taskdata.errors import DataError, StateError, hide_secrets
 from taskdata.loading.inspection import datasets_of, find_last_update, plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.previewing.forecast import open_plan, progress_bar
+from taskdata.tasks.setup import setup_task
 from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.starts import Start, config_path, read_starts
 
@@ -53,7 +54,7 @@ class PlannedUpdate:
 
 
 def update_of_new_run(cfg: DictConfig, world_size: int, update: int) -> PlannedUpdate:
-    batches = open_plan(cfg, world_size)
+    batches = open_plan(setup_task(cfg), world_size)
     optimization = checked_object(cfg.optimization, "optimization")
     _warn_if_past(find_last_update(optimization, batches, 0), update)
     return _planned(batches, 0, update, optimization)
@@ -108,7 +109,7 @@ def _without_transforms(tree: Any) -> Any:
 
 def _resumed(cfg: DictConfig, start: Start, path: Path) -> GroupedEpochBatchIterator:
     try:
-        batches = open_plan(cfg, start.world_size)
+        batches = open_plan(setup_task(cfg), start.world_size)
     except DataError as error:
         elsewhere = start.working_directory != os.getcwd()
         where = f"The run started in {start.working_directory}. " * elsewhere

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from taskdata import keys
 
@@ -40,6 +40,12 @@ def child(folder: str, name: str) -> str:
     if folder[0] != "/" and scheme_of(folder) in _WEB:
         name = quote(os.fsencode(name))
     return f"{folder.removesuffix('/')}/{name}"
+
+
+def name_below(folder: str, address: str) -> str:
+    """The reverse of `child`."""
+    name = address.removeprefix(f"{folder.removesuffix('/')}/")
+    return unquote(name, errors="surrogateescape") if scheme_of(address) in _WEB else name
 
 
 def below(root: str, name: str) -> str:

@@ -34,9 +34,7 @@ class ArchiveList(ShardedList):
 
     @staticmethod
     def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
-        column, label_field = (*columns, None, None)[:2]
-        if column or (label_field and extension_of(label_field) != ".cls"):
-            raise DataError(f"{shard.name} has no columns. Remove column and label_column.")
+        label_field = columns[1] if columns else None
         read_members = zip_members if extension_of(shard.name) == ".zip" else tar_members
         found, labels, others = [], [], []
         with store.open_sized(shard.name, shard.size) as file:

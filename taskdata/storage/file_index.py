@@ -13,6 +13,7 @@ from tqdm import tqdm
 from taskdata import keys
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
 from taskdata.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
+from taskdata.storage.addresses import extension_of
 from taskdata.storage.store import is_outage
 
 HEAD_BYTES = 16_384
@@ -25,6 +26,11 @@ class FileKind(NamedTuple):
     name: str
     extensions: Collection[str]
     probe: Callable[[str | BinaryIO], Sequence[int]]
+    #: Whether `probe` refuses all other kinds of file, so that it can judge one with no extension.
+    probe_tells_kind: bool = False
+
+    def has_extension(self, name: str) -> bool:
+        return extension_of(name) in self.extensions
 
     def identity(self) -> list[str]:
         return [self.probe.__module__, self.probe.__qualname__, *sorted(self.extensions)]
@@ -91,26 +97,29 @@ def inspection_columns(inspected: Iterable[Inspected]) -> dict[str, np.ndarray]:
     }
 
 
+def of_one_width(headers: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Where no file could be read, nothing says how many numbers a header has."""
+    width = max(own.shape[1] for own in headers)
+    return [own if own.shape[1] else np.zeros((len(own), width), np.int64) for own in headers]
+
+
 def described(
-    names: Sequence[str], columns: dict[str, np.ndarray], labels: Sequence[str] | None = None
+    names: Sequence[str], columns: dict[str, np.ndarray], labels: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """An index's contents. Without `labels`, it has the folders that the files are in."""
-    facts: dict[str, Any] = {"labels_are_given": labels is not None, "in_no_folder": None}
-    if labels is None:
-        loose = [name for name in names if "/" not in name]
-        facts["in_no_folder"] = loose[0] if 0 < len(loose) < len(names) else None
-        labels = [] if loose else [name.partition("/")[0] for name in names]
-    texts = sorted(set(labels))
-    codes = {text: code for code, text in enumerate(texts)}
+    """An index's contents."""
     return {
         **columns,
         **pack_names(names),
-        **facts,
-        "label_texts": texts,
-        "label_codes": np.fromiter(map(codes.__getitem__, labels), np.int32, len(labels)),
+        **pack_labels(labels),
         # No names: the same files are the same data, in a folder or under an archive's keys.
         "fingerprint": keys.digest(columns["bytes"], columns["checksums"]),
     }
+
+
+def pack_labels(labels: Iterable[str]) -> dict[str, Any]:
+    codes: dict[str, int] = {}
+    column = np.fromiter((codes.setdefault(text, len(codes)) for text in labels), np.int32)
+    return {"label_texts": list(codes), "label_codes": column}
 
 
 def pack_names(names: Iterable[str]) -> dict[str, np.ndarray]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import SampleError, hide_secrets
-from taskdata.storage.addresses import below
+from taskdata.storage.addresses import below, is_absolute
 from taskdata.storage.base import Span
 from taskdata.storage.caches import Piece
 from taskdata.storage.file_index import head_checksum
@@ -27,6 +28,8 @@ class FileList:
 
     #: Samples are read in runs of this many, which may be fetched together.
     run_length = 1
+    #: The folder of a split, such as "train/", which is no part of its samples' names.
+    split_folder = ""
 
     def __init__(self, store: Store, root: str, index: Index, versions_hold: bool = False) -> None:
         self.store = store
@@ -50,6 +53,21 @@ class FileList:
 
     def names(self) -> Iterator[str]:
         return map(self.name, range(len(self)))
+
+    def sample_name(self, number: int) -> str:
+        """What tells a file from the others, wherever the data is."""
+        if not is_absolute(name := self.name(number)):
+            return name.removeprefix(self.split_folder)
+        return self.address(number).removeprefix(f"{self.root.rstrip('/')}/")
+
+    def side_keys(self) -> np.ndarray:
+        """A number for each file that stays its own when others come and go."""
+        names = (self.name(n).removeprefix(self.split_folder) for n in range(len(self)))
+        return np.fromiter((zlib.crc32(os.fsencode(name)) for name in names), np.uint64)
+
+    def holder_of(self, number: int) -> FileList:
+        """The list that has this file, where several are joined."""
+        return self
 
     def address(self, number: int) -> str:
         return hide_secrets(self.span(number).address)
@@ -116,6 +134,14 @@ class FileList:
         for number, entry in zip(unknown, entries, strict=True):
             self._versions[number] = version_number(store.version(entry))
         return self._versions[list(numbers)].tolist()
+
+
+def names_in(index: Index) -> Iterator[str]:
+    text, spans = (
+        index["names"].tobytes(),
+        (index[k].tolist() for k in ("name_starts", "name_ends")),
+    )
+    return (os.fsdecode(text[start:end]) for start, end in zip(*spans, strict=True))
 
 
 def version_number(version: str) -> int:

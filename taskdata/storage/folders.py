@@ -1,35 +1,29 @@
-"""Finds the files below a folder, and keeps an index of what their headers say."""
+"""Finds the files below a folder, and reads their headers."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import logging
-from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.errors import DataError, summarise
-from taskdata.storage.addresses import below, child, extension_of
+from taskdata.storage.addresses import below, child
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import (
     HEAD_BYTES,
     FileKind,
     Inspected,
-    described,
     inspect,
     inspection_columns,
     with_progress,
 )
-from taskdata.storage.file_list import FileList, version_number
-from taskdata.storage.index_cache import Index, cached_index
+from taskdata.storage.file_list import version_number
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
-
-logger = logging.getLogger(__name__)
 
 # Up to this many files, each start compares every file with the index. Above, only the folders.
 MAX_FILES_COMPARED = 50_000
@@ -48,7 +42,6 @@ class Listing(NamedTuple):
 
     files: list[Entry]
     folders: list[Entry]
-    other_files: list[str]
 
 
 def signature(files: Sequence[Entry]) -> str:
@@ -65,8 +58,10 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER or name == "RECYCLER"
 
 
-def list_folder(store: Store, root: str, extensions: Collection[str]) -> Listing:
-    """Follows links, except those that loop, and passes over hidden files and folders."""
+def list_folder(
+    store: Store, root: str, enters: Callable[[list[Entry]], list[Entry]] = list
+) -> Listing:
+    """Follows links, except those that loop. `enters` picks among the entries at the top."""
 
     def look_into(waiting: tuple[str, frozenset[str]]) -> tuple[str, list[Entry], frozenset[str]]:
         prefix, ancestors = waiting
@@ -80,7 +75,7 @@ def list_folder(store: Store, root: str, extensions: Collection[str]) -> Listing
         except OSError as error:
             raise DataError(f"{folder}: {summarise(error)}. Make the folder readable.") from error
 
-    listing = Listing([], [], [])
+    listing = Listing([], [])
     waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
     while waiting:
         level, waiting = waiting, []
@@ -88,65 +83,14 @@ def list_folder(store: Store, root: str, extensions: Collection[str]) -> Listing
             version, entries, ancestors = found
             if entries or version:
                 listing.folders.append(Entry(prefix, True, version=version))
-            for entry in entries:
-                if is_litter(entry.name):
-                    continue
+            entries = [entry for entry in entries if not is_litter(entry.name)]
+            for entry in entries if prefix else enters(entries):
                 if entry.is_folder:
                     waiting.append((f"{prefix}{entry.name}/", ancestors))
-                elif extension_of(entry.name) in extensions:
-                    listing.files.append(entry._replace(name=prefix + entry.name))
                 else:
-                    listing.other_files.append(prefix + entry.name)
+                    listing.files.append(entry._replace(name=prefix + entry.name))
     listing.files.sort()
     return listing
-
-
-def require_files(listing: Listing, root: str, kind: str, extensions: Collection[str]) -> None:
-    if not listing.files:
-        found = f"only others, such as {min(listing.other_files)}" if listing.other_files else ""
-        raise DataError(
-            f"{root} holds no {kind} files ({', '.join(sorted(extensions))})"
-            f"{f', {found}' if found else ': it is empty'}. Point data at a folder that does."
-        )
-
-
-def report_passed_over(root: str, count: int, example: str) -> None:
-    if count:
-        logger.info("%s: passed over %d other files, such as %s", root, count, example)
-
-
-def index_folder(store: Store, root: str, kind: FileKind) -> FileList:
-    @functools.cache
-    def listing() -> Listing:
-        return list_folder(store, root, kind.extensions)
-
-    def is_current(index: Index) -> bool:
-        folders = index.facts["folders"]
-        if len(index["name_ends"]) <= MAX_FILES_COMPARED or not all(was for _, was in folders):
-            return index.facts["signature"] == signature(listing().files)
-        broken = FileList(store, root, index).broken_addresses()
-        if index.facts.get("broken") != broken_signature(store, broken):
-            return False
-        entries = ((store.stat(child(root, name)), was) for name, was in folders)
-        return all(entry and entry.version == was for entry, was in entries)
-
-    def build(draft: Path) -> dict[str, Any]:
-        files, folders, others = listing()
-        require_files(listing(), root, kind.name, kind.extensions)
-        names, columns = [file.name for file in files], inspect_files(store, root, files, kind)
-        broken = itertools.compress(names, columns["is_broken"])
-        return {
-            **described(names, columns),
-            "signature": signature(files),
-            "broken": broken_signature(store, (below(root, name) for name in broken)),
-            "has_versions": all(file.version for file in files),
-            "folders": [(folder.name, folder.version) for folder in folders],
-            "other_files": [len(others), min(others, default="")],
-        }
-
-    index = cached_index(kind.name, [store.identity(root), *kind.identity()], build, is_current)
-    was_compared = listing.cache_info().currsize > 0
-    return FileList(store, root, index, was_compared and index.facts["has_versions"])
 
 
 def inspect_files(

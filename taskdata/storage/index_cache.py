@@ -19,7 +19,7 @@ from filelock import FileLock
 from taskdata import keys
 from taskdata.errors import DataError, summarise
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _UNUSED_SECONDS = 30 * 24 * 3600
 _CONTENTS, _DISCARDED = "index.json", "discarded"
 
@@ -82,6 +82,11 @@ def cached_index(
             f"{f' ({error.filename})' if error.filename else ''}. "
             "Set TASKDATA_CACHE to a writable folder with free space."
         ) from error
+
+
+def mapped(values: np.ndarray) -> Index:
+    """An index that has them as "values", so that workers share them."""
+    return cached_index("values", [keys.digest(values), values.dtype], lambda _: {"values": values})
 
 
 def _find(home: Path, is_current: Callable[[Index], bool]) -> Index | None:

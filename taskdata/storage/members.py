@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from taskdata.errors import DataError, summarise
 from taskdata.git_lfs import refuse_pointer_file
-from taskdata.storage.patterns import refuse_compressed
+from taskdata.storage.compressed_tars import refuse_compressed
 
 MAX_UNPACKED_BYTES = 1 << 30
 MAX_TAR_HEADER_BYTES = 1 << 20

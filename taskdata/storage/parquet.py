@@ -9,7 +9,8 @@ import io
 import json
 import logging
 import threading
-from collections import OrderedDict
+import zlib
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -86,7 +87,7 @@ class ParquetList(ShardedList):
     def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
         names: list[str] = []
         labels: list[Any] = []
-        inspected, places = [], []
+        inspected, places, only_paths = [], [], 0
         with open_table(store, shard) as table:
             schema = table.schema_arrow
             fitting = [field.name for field in schema if _holds_files(field.type)]
@@ -103,19 +104,30 @@ class ParquetList(ShardedList):
                 for data, path in _files_in(rows[column]):
                     address, opener = f"{shard.name}[{len(names)}]", partial(io.BytesIO, data)
                     inspected.append(inspect(kind, address, len(data), opener))
-                    places.append((len(names), group, offset))
+                    places.append((len(names), group, offset, zlib.crc32(data), bool(path)))
+                    only_paths += bool(path and not data)
                     names.append(path or f"{shard.name.rpartition('/')[2]}[{len(names)}]")
                     offset += len(data)
-        where = np.array(places, np.int64).reshape(-1, 3).T
+        if names and only_paths == len(names):
+            raise _only_paths(shard, names[0])
+        where = np.array(places, np.int64).reshape(-1, 5).T
         arrays = {
             **inspection_columns(inspected),
-            **dict(zip(("row", "group", "offset"), where, strict=True)),
+            **dict(zip(("row", "group", "offset", "content", "has_path"), where, strict=True)),
         }
-        facts = {"column": column, "class_names": _class_names(schema, label)}
+        facts = {"column": column, "class_names": class_names_in(schema, label)}
         return Scan(names, arrays, [None if v is None else str(v) for v in labels], facts=facts)
 
     def address(self, number: int) -> str:
         return f"{self.shard_of(number).name}[row {self.index['row'][number]}]"
+
+    def side_keys(self) -> np.ndarray:
+        """A row's number moves, and many rows may have one path. Those go by their content."""
+        by_name = super().side_keys()
+        names = Counter(self.names())
+        is_unique = np.fromiter((names[name] == 1 for name in self.names()), bool, len(self))
+        has_name = is_unique & self.index["has_path"].astype(bool)
+        return np.where(has_name, by_name, self.index["content"].astype(np.uint64))
 
     def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
         threads = min(_GROUPS_AT_ONCE, len(numbers)) if self.store.is_remote else 1
@@ -192,6 +204,24 @@ class _HeldGroups:
         return tells
 
 
+def has_files(store: Store, shard: Entry) -> bool:
+    """False for a table that only describes files. One of only their paths is refused."""
+    with open_table(store, shard) as table:
+        fitting = [field.name for field in table.schema_arrow if _holds_files(field.type)]
+        if len(fitting) == 1 and table.num_row_groups:
+            rows = next(table.iter_batches(1, columns=fitting, use_threads=False), None)
+            if rows and (first := next(_files_in(rows[0])))[1] and not first[0]:
+                raise _only_paths(shard, first[1])
+    return bool(fitting)
+
+
+def _only_paths(shard: Entry, example: str) -> DataError:
+    return DataError(
+        f"{shard.name} holds only the paths of its files, such as {example}, and such a table is "
+        "not read yet. Point data at the files, with their labels in a manifest."
+    )
+
+
 def _holds_files(kind: Any) -> bool:
     from pyarrow import types
 
@@ -207,7 +237,7 @@ def _files_in(column: Any) -> Iterator[tuple[bytes, str | None]]:
         yield cell["bytes"] or b"", (cell.get("path") or "").rpartition("/")[2]
 
 
-def _class_names(schema: Any, label: str | None) -> list[str]:
+def class_names_in(schema: Any, label: str | None) -> list[str]:
     with suppress(KeyError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return list(map(str, features[label]["names"]))

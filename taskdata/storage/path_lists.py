@@ -316,5 +316,6 @@ def _has_columns(label: str, gap: str) -> bool:
     if "\t" in label or (_TWO_NUMBERS.match(label) and not re.match(r"\d+(?:,\d{3})+ \D", label)):
         return True
     if delimiter := gap.strip()[:1].strip("|"):
-        return delimiter in (label if gap != delimiter else label.replace(f"{delimiter} ", ""))
+        in_prose = re.escape(delimiter) + r"""["']? """
+        return delimiter in (label if gap != delimiter else re.sub(in_prose, "", label))
     return gap == " " * len(gap) and " " not in label and bool(re.search("[,;]", label))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,15 +12,23 @@ import numpy as np
 from taskdata.errors import DataError, OutageError, summarise
 from taskdata.storage.addresses import common_folders
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind, described, pack_names, with_progress
-from taskdata.storage.file_list import FileList
+from taskdata.storage.file_index import (
+    FileKind,
+    described,
+    of_one_width,
+    pack_labels,
+    pack_names,
+    with_progress,
+)
+from taskdata.storage.file_list import FileList, names_in
 from taskdata.storage.index_cache import Index, cached_index
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
 
 _SCANS_AT_ONCE = 16
 _SPLIT_FOLDERS = ("train", "valid", "val", "validation", "test")
-_Pick = Callable[[], tuple[list[int], Sequence[str] | None]]
+_MOST_LISTS = 1000
+_Pick = Callable[[], tuple[Sequence[int], dict[str, Any] | None]]
 _List = TypeVar("_List", bound="ShardedList")
 
 
@@ -67,6 +75,7 @@ class ShardedList(FileList, ABC):
                     ) from None
                 other_files = [len(others), min(others, default="")]
                 own = {"labels": labels, "other_files": other_files, "shared": facts or {}}
+                own["lone_files"] = _without_samples(others, names)[:_MOST_LISTS]
                 return {**pack_names(names), **arrays, **own, "columns": list(arrays)}
 
             return cached_index("shard", identity(shard), build).folder
@@ -74,7 +83,7 @@ class ShardedList(FileList, ABC):
         def build(draft: Path) -> dict[str, Any]:
             folders = in_threads(scanned, shards, min(_SCANS_AT_ONCE, len(shards)))
             label = f"indexing {kind.name}"
-            return _joined(list(with_progress(folders, len(shards), label, "shard")), store, kind)
+            return _joined(list(with_progress(folders, len(shards), label, "shard")))
 
         identities = [part for shard in shards for part in identity(shard)]
         return cls(store, shards, cached_index(kind.name, identities, build))
@@ -91,27 +100,20 @@ class ShardedList(FileList, ABC):
             "Put it back, and run again."
         )
 
-    def below_folder(self: _List, folder: str) -> _List:
-        """The samples in one of the index's `top_folders`."""
-
-        def pick() -> tuple[list[int], None]:
-            return [n for n, name in enumerate(self.names()) if name.startswith(f"{folder}/")], None
-
-        return self.picked([folder], pick, f"{folder}/")
-
-    def picked(self: _List, identity: Sequence[object], pick: _Pick, folder: str = "") -> _List:
-        """The rows that `pick` gives, in its order, with the labels that it gives, if any."""
+    def picked(self: _List, identity: Sequence[object], pick: _Pick) -> _List:
+        """The rows that `pick` gives, in its order, with what it gives for their own labels."""
         facts = self.index.facts
 
         def build(draft: Path) -> dict[str, Any]:
             rows, labels = pick()
-            if labels is None and facts["labels_are_given"]:
-                labels = [facts["label_texts"][code] for code in self.index["label_codes"][rows]]
-            names = [self.name(row)[len(folder) :] for row in rows]
+            if labels is None:
+                codes = self.index["label_codes"][rows] if facts["label_texts"] else ()
+                labels = pack_labels(facts["label_texts"][code] for code in codes)
+            columns = {name: self.index[name][rows] for name in facts["columns"]}
             return {
                 **facts,
-                **described(names, {c: self.index[c][rows] for c in facts["columns"]}, labels),
-                "folder": facts["folder"] + folder,
+                **described([self.name(row) for row in rows], columns),
+                **labels,
                 "made_from": [str(self.index.folder), *facts["made_from"]],
             }
 
@@ -119,45 +121,47 @@ class ShardedList(FileList, ABC):
         return type(self)(self.store, self.shards, index)
 
 
-def _joined(folders: Sequence[Path], store: Store, kind: FileKind) -> dict[str, Any]:
+def _joined(folders: Sequence[Path]) -> dict[str, Any]:
     names: list[str] = []
     shared: dict[str, Any] = {}
-    labels, others, parts = [], [], []
+    labels: list[str] = []
+    others, lone_files, parts = [], [], []
     for number, index in enumerate(map(Index, folders)):
         others.append(index.facts["other_files"])
-        if own := list(FileList(store, "", index).names()):
-            names += own
-            labels += index.facts["labels"]
-            shared = shared or index.facts["shared"]
-            part = {name: np.array(index[name]) for name in index.facts["columns"]}
-            parts.append({**part, "shard": np.full(len(own), number)})
-    example = min((example for count, example in others if count), default="")
-    if not names:
-        raise DataError(
-            f"{store.root} holds no {kind.name} files ({', '.join(sorted(kind.extensions))})"
-            f"{f', only others, such as {example}' if example else ''}. Check data."
-        )
-    if None in labels and any(labels):
-        raise DataError(
-            f"{store.root}: {names[labels.index(None)]} has no label, but other samples have. "
-            "Give one to all or to none."
-        )
-    width = max(part["headers"].shape[1] for part in parts)
-    for part in parts:
-        if part["is_broken"].all():
-            part["headers"] = np.zeros((len(part["shard"]), width), np.int64)
+        lone_files += [(number, name) for name in index.facts["lone_files"]]
+        own = list(names_in(index))
+        shared = shared or (index.facts["shared"] if own else {})
+        theirs = index.facts["shared"].get("class_names", [])
+        labels += renamed(index.facts["labels"], theirs, shared.get("class_names", []))
+        names += own
+        part = {name: np.array(index[name]) for name in index.facts["columns"]}
+        parts.append({**part, "shard": np.full(len(own), number)})
+    headers = of_one_width([part["headers"] for part in parts])
+    parts = [{**part, "headers": own} for part, own in zip(parts, headers, strict=True)]
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    folder = _wrapper(names)
-    names = [name[len(folder) :] for name in names]
+    folder = _wrapper(names) if names else ""
+    example = min((example for count, example in others if count), default="")
     return {
         **shared,
-        **described(names, columns, labels if any(labels) else None),
+        **described([n[len(folder) :] for n in names], columns, labels if any(labels) else ()),
         "columns": list(columns),
         "folder": folder,
-        "top_folders": sorted({name.partition("/")[0] for name in names if "/" in name}),
         "other_files": [sum(count for count, _ in others), example],
+        "lone_files": lone_files[:_MOST_LISTS],
         "made_from": list(map(str, folders)),
     }
+
+
+def renamed(labels: Iterable[str | None], own: Sequence[str], usual: Sequence[str]) -> list[str]:
+    """Labels by name, if they are numbers for other class names than the `usual` ones."""
+    names = {str(number): name for number, name in enumerate(own)} if own != usual else {}
+    return [names.get(label or "", label or "") for label in labels]
+
+
+def _without_samples(others: Sequence[str], samples: Sequence[str]) -> list[str]:
+    """Those that are not one sample's caption or annotation."""
+    keys = {name.rpartition("/")[2].partition(".")[0] for name in samples}
+    return [name for name in others if name.rpartition("/")[2].partition(".")[0] not in keys]
 
 
 def _wrapper(names: Sequence[str]) -> str:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 _POLL_SECONDS = 0.1
 _AHEAD_PER_THREAD = 4
 _Result = TypeVar("_Result")
+#: `map`, or one that works in threads or processes.
+Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class CalledOff(BaseException):

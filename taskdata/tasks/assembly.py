@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,11 @@ def first_given(*values: Any) -> Any:
 def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBatchIterator:
     _check_arguments(parts, request)
     world_size, rank = _shards(request.num_shards, request.shard_id)
-    feeds, streams, fingerprints = {}, {}, {}
+    feeds, streams, fingerprints, former = {}, {}, {}, {}
     for part in parts:
         dataset = as_dataset(part)
+        if not request.plans_only and rank == 0:
+            logger.info("%s %s: %s", part.name, _list_split(request), dataset.describe())
         limits = _limits(part, dataset, request)
         excluded = np.array(sorted(excluded_from(part, dataset, _list_split(request))), np.int64)
         subset = _usable_ids(part, dataset, excluded, limits, request)
@@ -84,7 +87,8 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         sampler = build_component(SAMPLERS, chosen, samples, limits)
         feeds[part.name] = _feed(part, dataset, excluded, sampler, request)
         streams[part.name] = _stream(part, sampler, limits, request)
-        fingerprints[part.name] = _fingerprint(dataset, samples)
+        fingerprints[part.name] = _fingerprint(dataset.fingerprint(), samples)
+        former[part.name] = partial(_is_former_fingerprint, dataset, samples)
     schedule = _schedule(streams, world_size, request)
     if schedule.skip_remainder:
         for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
@@ -96,6 +100,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
     return GroupedEpochBatchIterator(
         feeds,
         fingerprints,
+        former,
         schedule,
         rank,
         request.epoch,
@@ -279,9 +284,13 @@ def _stream(part: Part, sampler: Sampler, limits: Limits, request: Request) -> S
     return Stream(Passes(sampler, key, rebuild), part.ratio, part.cfg.echo, settings)
 
 
-def _fingerprint(dataset: Dataset, samples: Samples) -> str:
+def _is_former_fingerprint(dataset: Dataset, samples: Samples, saved: str) -> bool:
+    return any(_fingerprint(own, samples) == saved for own in dataset._former_fingerprints())
+
+
+def _fingerprint(of_dataset: str, samples: Samples) -> str:
     arrays = (
         b"" if array is None else array.astype("<u4", copy=False)
         for array in (samples.subset, samples.sizes)
     )
-    return keys.digest(dataset.fingerprint(), str(samples.count), *arrays)
+    return keys.digest(of_dataset, str(samples.count), *arrays)

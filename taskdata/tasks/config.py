@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from omegaconf import DictConfig
 from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.config.typed import checked_object
+from taskdata.corpus.config import Data, DefaultName
 from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import COLLATORS, SAMPLERS
 
@@ -30,7 +32,7 @@ class BatchingConfig(ComponentConfig):
 class TaskConfig(BatchingConfig):
     """The base of a task's own config."""
 
-    data: str | None = setting(None, "Where the data is.")
+    data: Data = setting(None, "Where the data is.")
     ratio: float | None = setting(
         None, "Passes per epoch, 1 by default. 0 turns it off.", at_least=0, at_most=MAX_RATIO
     )
@@ -64,8 +66,8 @@ class Context:
     plans_only: bool = False
     #: The model's config, for tasks that draw masks with the model's settings.
     model: Any = None
-    #: For a sub-task, those that come before it. None for a task that stands alone.
-    earlier_subtasks: tuple[Any, ...] | None = None
+    #: For a sub-task, all that are on, by name. None for a task that stands alone.
+    subtasks: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
         """A dataset's config with the run's storage and split names, and its name for `split`."""
@@ -77,4 +79,6 @@ class Context:
         run = self.dataset
         train, valid = cfg.train_subset or run.train_subset, cfg.valid_subset or run.valid_subset
         name = {run.valid_subset: valid, run.train_subset: train}.get(split, split)
+        if not cfg.train_subset and train == DatasetConfig.train_subset:
+            train = DefaultName(train)
         return replace(cfg, train_subset=train, valid_subset=valid), name

@@ -120,7 +120,7 @@ class GenericTask(Task):
         if own is None:
             return [part]
         # Only the split's own limits are to win over the arguments of `get_batch_iterator`.
-        is_alone = self.context.earlier_subtasks is None
+        is_alone = self.context.subtasks is None
         changes: dict[str, Any] = dict.fromkeys(_LIMITS) if is_alone else {}
         for key in ("sampler", "collator", "max_tokens", "batch_size"):
             if (value := getattr(own, key)) is not None:

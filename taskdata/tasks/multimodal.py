@@ -124,8 +124,7 @@ class MultimodalPretrainingTask(Task):
         tasks: dict[str, Task] = {}
         for name, key, cfg, ratio in self.cfg.subtasks():
             if ratio:
-                earlier = tuple(tasks.values())
-                context = replace(self.context, key=f"task.{key}", earlier_subtasks=earlier)
+                context = replace(self.context, key=f"task.{key}", subtasks=tasks)
                 tasks[name] = build_task(cfg, context, _BUILT_IN.get(key))
         if not tasks:
             raise ConfigError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from taskdata.config.groups import RunConfig
+from taskdata.config.groups import DatasetConfig, RunConfig
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.tasks.base import Task, build_task
@@ -40,3 +40,17 @@ def load_split(task: Task, split: str) -> Any:
             raise
         raise DataError(f"{error.filename}: {summarise(error)}. Check task.data.") from error
     return task.dataset(split)
+
+
+def load_validation(task: Task) -> str | None:
+    """Loads the run's validation split, if it wants one. Gives the reason if there is none."""
+    cfg = task.context.dataset
+    if cfg.disable_validation or cfg.valid_subset in task.datasets:
+        return None
+    try:
+        task.load_dataset(cfg.valid_subset)
+    except FileNotFoundError as error:
+        if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
+            raise DataError(f"dataset.valid_subset: {error}") from error
+        return str(error)
+    return None

@@ -27,7 +27,7 @@ from taskdata.loading.inspection import (
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import EVALUATORS, MODELS
 from taskdata.tasks.base import Task
-from taskdata.tasks.setup import load_split, setup_task
+from taskdata.tasks.setup import load_split, load_validation, setup_task
 from taskdata.training import run_folder
 from taskdata.training.failures import shared_failures
 from taskdata.training.feeder import Feeder
@@ -192,10 +192,7 @@ def _open_validation(
 ) -> GroupedEpochBatchIterator | None:
     if cfg.disable_validation:
         return None
-    try:
-        return open_split(task, cfg.valid_subset, ranks, evaluation=True)
-    except FileNotFoundError as error:
-        if cfg.valid_subset != DatasetConfig.valid_subset:  # It was asked for by name.
-            raise DataError(f"dataset.valid_subset: {error}") from error
-        logger.warning("Training without validation. %s", error)
+    if reason := load_validation(task):
+        logger.warning("Training without validation. %s", reason)
         return None
+    return open_split(task, cfg.valid_subset, ranks, evaluation=True)

@@ -166,7 +166,8 @@ class RunState:
                 return False
             raise StateError(
                 f"{checkpoint}: {error} checkpoint.reset_dataloader=true does that and keeps the "
-                "model. For a new run, choose another checkpoint.save_dir."
+                "model. For a new run, choose another checkpoint.save_dir. The checkpoint still "
+                "serves taskdata evaluate, taskdata export and checkpoint.finetune_from_model."
             ) from None
         return True
 

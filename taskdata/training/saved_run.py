@@ -28,6 +28,7 @@ _OF_THE_DATA = {
     **dict.fromkeys(("train_subset", "valid_subset")),
     "valid_fraction": "0.0",
     "min_sample_size": "1",
+    "exact_labels": "false",
 }
 _ADVICE = {
     **dict.fromkeys(

@@ -237,7 +237,7 @@ def test_each_fault_of_text_is_found(check, tmp_path):
     assert faults(found) == {2: "overlap", 6: "duplicate"}
     assert faults(found, "valid") == {1: "unknown_tokens"}
     assert found["splits"]["valid"]["warnings"]["unknown_tokens"].startswith("42% of all tokens")
-    assert ids_of("masked_lm", *own, f"task.exclude={found['exclude']}") == [0, 1, 3, 4, 5]
+    assert ids_of("masked_lm", *own, f"task.exclude={found['exclude']}") == [0, 1, 3]
     in_blocks = check("masked_lm", "task.data=text", code=0)
     assert in_blocks["splits"]["valid"]["warnings"]["shared_lines"].startswith("1 of 2 lines")
 

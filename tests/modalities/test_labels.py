@@ -10,7 +10,7 @@ import taskdata
 from tests.support import files
 
 ROWS = {
-    "train": [("a b,\nc", "yes"), ("", "no"), ("b", "maybe")],
+    "train": [("a b,\nc", "yes"), ("", "maybe"), ("a", "no"), ("b", "maybe")],
     "test": [("c c c c", "yes"), ("a", "new")],
 }
 
@@ -44,7 +44,7 @@ def test_each_row_is_a_sample_whose_class_is_numbered_as_in_train(tmp_path, suff
     for split, rows in ROWS.items():
         write_table(tmp_path / f"{split}{suffix}", rows)
     assert text(tmp_path, "train") == (["maybe", "no", "yes"], [2, 1, 0])
-    assert text(tmp_path, "test") == (["maybe", "no", "yes", "new"], [2, 3])
+    assert text(tmp_path, "test") == (["maybe", "no", "yes"], [2, -100])
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])

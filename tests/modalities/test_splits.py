@@ -17,7 +17,7 @@ def addresses(task, split):
 @pytest.mark.parametrize("mode", TASKS)
 def test_valid_fraction_splits_the_samples_whatever_the_seed(corpus, mode):
     data = f"task.data={corpus / mode / ('train.txt' if mode == 'text' else 'train')}"
-    keys = [data, "task.tokens_per_sample=8"] if mode == "text" else [data]
+    keys = [data, "task.sample_break_mode=eos"] if mode == "text" else [data]
     held = [*keys, "task.valid_fraction=0.3"]
     task = make_task(TASKS[mode], *held, splits=("train", "valid"))
     train, valid = addresses(task, "train"), addresses(task, "valid")
@@ -60,12 +60,13 @@ def test_a_folder_called_val_is_the_validation_split(corpus, tmp_path):
     )
 
 
-def test_what_is_trained_on_is_never_also_validated_on(corpus, tmp_path, caplog):
+def test_what_is_trained_on_is_never_also_validated_on(corpus, tmp_path):
     root = shutil.copytree(corpus / "audio", tmp_path / "audio")
     (root / "train").rename(root / "train-clean")
-    task = make_task("audio_pretraining", f"task.data={root}")
+    task = make_task("audio_pretraining", f"task.data={root}", splits=["train", "valid"])
+    assert (len(task.dataset("train")), len(task.dataset("valid"))) == (18, 5)
+    task = make_task("audio_pretraining", f"task.data={root}", "task.train_subset=.")
     assert len(task.dataset("train")) == 23
-    assert "valid is trained on too" in caplog.text
     with pytest.raises(TaskdataError, match='no "valid" split'):
         task.load_dataset("valid")
 
@@ -88,10 +89,12 @@ def test_a_train_split_with_another_name_is_treated_as_train_is(corpus, tmp_path
     assert batches(renamed, f"{key}=clean", *held) == batches(usual, *held)
 
 
-def test_a_class_called_train_is_noticed_and_can_be_read_as_a_class(tmp_path, caplog):
+def test_a_class_called_train_is_refused_until_train_subset_settles_it(tmp_path):
     for name in ("car", "train", "truck"):
         files.write_image(tmp_path / name / "1.png")
-    make_task("mae_image_pretraining", f"task.data={tmp_path}")
-    assert "not 2 others, such as car." in caplog.text
+    with pytest.raises(TaskdataError, match=r"car, truck beside it.*train_subset=train"):
+        make_task("mae_image_pretraining", f"task.data={tmp_path}")
+    task = make_task("mae_image_pretraining", f"task.data={tmp_path}", "task.train_subset=train")
+    assert len(task.dataset("train")) == 1
     task = make_task("mae_image_pretraining", f"task.data={tmp_path}", "task.train_subset=.")
     assert task.dataset("train").classes == ["car", "train", "truck"]

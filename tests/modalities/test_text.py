@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError
+from taskdata.corpus.colon_lists import split_at_colons
 from taskdata.modalities.text import raw
 from taskdata.modalities.text.binarised import TokenFile, write_idx
-from taskdata.modalities.text.shards import split_shards
 from tests.support import files
 from tests.support.damage import damaged
 from tests.support.loading import iterator, make_task, one_epoch, sources_by_id
@@ -52,7 +52,11 @@ def test_ids_and_blocks_are_fairseqs(test_data, folder, mode):
     assert len(task.source_dictionary) == expected["dictionary_size"]
     assert task.source_dictionary.mask() == expected["mask_index"]
     blocks = sources_by_id(iterator(task, "valid")).values()
-    assert [block.tolist() for block in blocks] == expected["blocks"][mode]
+    # fairseq makes a sample of a blank line, which only text that it has binarised still gives.
+    blank = [0, 2] if (mode, folder) == ("eos", "text") else None
+    assert [block.tolist() for block in blocks] == [
+        b for b in expected["blocks"][mode] if b != blank
+    ]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ def test_ids_and_blocks_are_fairseqs(test_data, folder, mode):
         ("{sample_break_mode: none}", ["a </s> </s> b </s>", "c d e f g", "</s>"]),
         ("{sample_break_mode: complete}", ["a </s> </s> b </s>", "c d e f g </s>"]),
         ("{sample_break_mode: complete_doc}", ["a </s>", "b </s>", "c d e f g </s>"]),
-        ("{sample_break_mode: eos}", ["a </s>", "</s>", "b </s>", "c d e f g </s>"]),
+        ("{sample_break_mode: eos}", ["a </s>", "b </s>", "c d e f g </s>"]),
         (
             "{sample_break_mode: complete, shorten_method: truncate}",
             ["a </s> </s> b </s>", "c d e f g"],
@@ -122,12 +126,12 @@ def test_masking_is_left_to_the_model_in_a_subtask_or_for_data2vec(corpus):
     assert has_target("multimodal_pretraining", nested, "task.text.skip_masking=false")
 
 
-def test_a_second_text_subtask_shares_the_firsts_dictionary(corpus, tmp_path):
+def test_text_subtasks_share_one_dictionary_with_the_words_of_all(corpus, tmp_path):
     (tmp_path / "more.txt").write_text("w7 new w3\n")
     more = f"task.extra.more={{_name: masked_lm, data: {tmp_path}/more.txt}}"
     task = make_task("multimodal_pretraining", f"task.text.data={corpus}/text", more)
     (block,) = sources_by_id(b for b in iterator(task) if b["subtask"] == "more").values()
-    assert task.source_dictionary.string(block) == "<s> w7 <unk> w3 </s>"
+    assert task.source_dictionary.string(block) == "<s> w7 new w3 </s>"
 
 
 def test_numbered_shards_continue_a_split(binarised, corpus):
@@ -194,11 +198,15 @@ def test_binarised_shards_need_the_same_dictionary_or_none(binarised, tmp_path_f
     ],
 )
 def test_colons_that_belong_to_an_address_stay_in_it(shards):
-    assert split_shards(":".join(shards), {"run:1", "run"}.__contains__) == shards
+    assert split_at_colons(":".join(shards), {"run:1", "run"}.__contains__) == shards
 
 
 def test_urls_may_be_parted_by_bars_as_in_fairseq():
-    assert split_shards("s3://a/x|s3://b/y|z", lambda path: False) == ["s3://a/x", "s3://b/y", "z"]
+    assert split_at_colons("s3://a/x|s3://b/y|z", lambda path: False) == [
+        "s3://a/x",
+        "s3://b/y",
+        "z",
+    ]
 
 
 def test_a_long_line_gives_the_same_tokens_in_parts(tmp_path, monkeypatch):
@@ -206,7 +214,7 @@ def test_a_long_line_gives_the_same_tokens_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(raw, "_BATCH_CHARACTERS", 12)
     line = " ".join(f"w{n}" for n in range(40))
     (tmp_path / "a.txt").write_text(f"{line}\nx\n\n{line}")
-    expected = [f"<s> {line} </s>", "<s> x </s>", "<s> </s>", f"<s> {line} </s>"]
+    expected = [f"<s> {line} </s>", "<s> x </s>", f"<s> {line} </s>"]
     assert words(tmp_path, "task.sample_break_mode=eos") == expected
 
 

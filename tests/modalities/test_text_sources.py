@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import lzma
+import tarfile
 from contextlib import suppress
 
 import pytest
@@ -58,12 +60,13 @@ def test_a_folder_mixes_formats_and_passes_over_notes(tmp_path):
         "README.txt": b"note",
         "b/LICENSE.txt": b"note",
         "dataset_info.json": b"{\n}",
-        "source.tar.gz": b"note",
         "._a.csv": b"\0",
     }
     (tmp_path / "b").mkdir()
     for name, data in contents.items():
         (tmp_path / name).write_bytes(data)
+    with tarfile.open(tmp_path / "source.tar.gz", "w:gz") as code:
+        code.add(__file__, "crawl.py")
     assert words(tmp_path) == ["<s> one </s> two </s> three </s>"]
 
 
@@ -85,7 +88,7 @@ def test_each_row_of_banking77_is_a_line(test_data, column):
 
 def test_a_record_is_a_document_for_complete_doc(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a\\n\\nb"}\n{"text": "c"}\n{"text": null}\n')
-    assert words(tmp_path) == ["<s> a b </s> c </s> </s>"]
+    assert words(tmp_path) == ["<s> a b </s> c </s>"]
     assert words(tmp_path, "task.sample_break_mode=complete_doc") == [
         "<s> a </s> b </s>",
         "<s> c </s>",
@@ -120,7 +123,7 @@ def test_halves_of_characters_in_json_become_replacement_characters():
         ("a.jsonl", b'{"text": ["a"]}', r'a\.jsonl:1: "text" is list'),
         ("a.json", b'[{"text": "a"}]', r"a\.json:1: this is a JSON array"),
         ("a.txt.gz", gzip.compress(b"a b c", mtime=0)[:-3], r"a\.txt\.gz is a damaged or cut-off"),
-        ("a.txt.xz", b"a", r"a\.txt\.xz is not text"),
+        ("a.txt.xz", lzma.compress(b"a b c")[:-9], r"a\.txt\.xz is a damaged or cut-off"),
     ],
 )
 def test_an_unclear_file_is_refused_with_its_line(tmp_path, name, data, message):

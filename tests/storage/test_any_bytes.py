@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError, open_storage
+from taskdata.corpus.patterns import matches
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind
 from taskdata.storage.parquet import ParquetList
-from taskdata.storage.patterns import find_shards
 from taskdata.storage.web import _names_linked
 from tests.support.damage import damaged
 
@@ -37,7 +37,7 @@ def test_any_bytes_give_parquet_rows_or_our_error(tmp_path, data):
 def test_any_pattern_gives_shards_or_our_error(tmp_path, pattern):
     (tmp_path / "0.tar").touch()
     with suppress(TaskdataError):
-        shards = find_shards(open_storage("/"), f"{tmp_path}/{pattern.replace('/..', '')}.tar", ())
+        shards = matches(open_storage("/"), f"{tmp_path}/{pattern.replace('/..', '')}.tar")
         assert all(shard.name.endswith("0.tar") for shard in shards)
 
 

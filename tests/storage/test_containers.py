@@ -233,7 +233,7 @@ def small(write, mode):
 def test_any_bytes_give_members_or_our_error(data):
     for read in (members.zip_members, members.tar_members):
         try:
-            for _, size, offset, stored, *how in read(io.BytesIO(data), "a", len(data)):
+            for _, size, offset, stored, *how, _ in read(io.BytesIO(data), "a", len(data)):
                 assert 0 <= offset <= offset + stored <= len(data)
                 assert len(members.unpack(data[offset : offset + stored], size, *how)) == size
         except TaskdataError:
@@ -246,7 +246,6 @@ def test_any_bytes_give_members_or_our_error(data):
         ("part-{009..011}.tar", r"part-011\.tar does not exist"),
         ("none-*.tar", "matches nothing"),
         ("{0..999}{0..9999}.tar", "over 1,000,000 shards"),
-        (".", "are of two formats"),
         ("text.zip", r"holds no image files.*such as train\.txt"),
     ],
 )
@@ -393,7 +392,7 @@ def test_no_row_or_label_of_a_manifest_is_lost_unsaid(
     assert warning in caplog.text if warning else not caplog.text
 
 
-def test_labels_that_pandas_made_floats_keep_their_numbers(corpus, tmp_path, caplog):
+def test_labels_that_pandas_made_floats_keep_their_numbers(corpus, tmp_path):
     def labels(values):
         image = (corpus / "image/train/a/00.png").read_bytes()
         table = pyarrow.table({"image": [image] * 3, "label": values})
@@ -402,10 +401,9 @@ def test_labels_that_pandas_made_floats_keep_their_numbers(corpus, tmp_path, cap
         return dataset.labels(np.arange(3)).tolist()
 
     assert labels([2.0, 10.0, 0.0]) == [2, 10, 0]
-    with pytest.raises(TaskdataError, match=r'row 2\] has the label "nan"'):
+    with pytest.raises(TaskdataError, match=r'row 2\] lacks a label: it has "nan"'):
         labels([2.0, 10.0, float("nan")])
-    assert labels(["2", "10", "cat"]) == [1, 0, 2]
-    assert "has the label 'cat', so the numbers count as names" in caplog.text
+    assert labels(["2", "10", "cat"]) == [2, 10, 11]
 
 
 @pytest.mark.parametrize("key", ["data: {0}/train.tsv", "data: {0}, manifest: list"])
@@ -428,11 +426,13 @@ def test_keys_with_dots_keep_their_own_labels(corpus, tmp_path):
     assert dataset.labels(np.arange(4)).tolist() == [0, 1, 2, 7]
 
 
-def test_a_validation_shard_is_not_trained_on_unsaid(corpus, tmp_path, caplog):
+def test_a_validation_shard_is_not_trained_on(corpus, tmp_path):
     for name in ("part-0", "validation-0"):
         write_tar(tmp_path / f"{name}.tar", files_below(corpus / "image/valid"))
-    make_task("mae_image_pretraining", f"task.data={tmp_path}")
-    assert "validation-0.tar is trained on too" in caplog.text
+    task = make_task("mae_image_pretraining", f"task.data={tmp_path}", splits=["train", "valid"])
+    for split, shard in (("train", "part-0"), ("valid", "validation-0")):
+        own = task.dataset(split)
+        assert {own.address(n).split("/")[-3] for n in range(len(own))} == {f"{shard}.tar"}
 
 
 @given(damaged(*(write([("a b.png", 0), ("c.png", 1)]).encode() for write in LISTS.values())))

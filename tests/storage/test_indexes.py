@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from taskdata import TaskdataError
-from taskdata.storage import folders, listed_files
+from taskdata.corpus import listed_files
+from taskdata.storage import folders
 from taskdata.storage.index_cache import cached_index
 from tests.support import commands, files
 from tests.support.loading import iterator, make_task

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from taskdata.config.schema import setting
+from taskdata.corpus.config import Data, FileConfig
+from taskdata.corpus.file_corpus import ManifestReader
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw
@@ -19,13 +22,10 @@ from taskdata.modalities.audio import decoding
 from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
 from taskdata.modalities.audio.manifest import ManifestList, index_manifest
 from taskdata.modalities.file_dataset import FileDataset
-from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform
-from taskdata.modalities.splits import Split
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
-from taskdata.storage.file_list import FileList
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +43,8 @@ class AudioMaskSettings(MaskSettings):
 
 @dataclass
 class AudioConfig(FileConfig):
-    data: str | None = setting(
-        None, "A folder, with or without train.tsv or train/; a .tsv file; or archives or Parquet."
+    data: Data = setting(
+        None, "A folder, fairseq's .tsv, archives or Parquet, a glob, or a list of them."
     )
     root: str | None = setting(None, "Where a .tsv file's paths start, instead of its first line.")
     sample_rate: int = setting(16_000, "Files are resampled to this rate.", at_least=1)
@@ -76,13 +76,14 @@ class AudioDataset(FileDataset):
     extensions = decoding.EXTENSIONS
     class_folders = True
     probe = staticmethod(decoding.probe)
+    _probe_tells_kind = True
 
     def __init__(self, cfg: AudioConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
         self._own_transform = cfg.transform and OwnTransform(cfg.transform)
         self.uses_global_generators = bool(cfg.transform)
         super().__init__(cfg, split)
-        if cfg.root and not isinstance(self.files, ManifestList):
+        if cfg.root and not (self.manifest_of(0) or self.manifest_of(len(self.files) - 1)):
             raise ConfigError(f"root is for a .tsv file, and {cfg.data} has none. Remove root.")
         lengths = self.whole_lengths(slice(None))
         if (is_broken := self.files.index["is_broken"] & (lengths == 0)).any():
@@ -98,21 +99,23 @@ class AudioDataset(FileDataset):
         waveform, rate, stated = decoding.decode(source)
         frames = int(self.headers[index, 0])
         if frames not in (len(waveform), stated):
-            if not isinstance(self.files, ManifestList):
+            if not (manifest := self.manifest_of(index)):
                 raise self.changed(index)
             raise SampleError(
-                f"{self.address(index)} has {len(waveform)} frames, but {self.files.manifest} says "
+                f"{self.address(index)} has {len(waveform)} frames, but {manifest} says "
                 f"{frames}. Mend the manifest, which counts frames at the file's own rate. "
                 '"taskdata prepare audio" writes one.'
             )
         return decoding.resample(waveform, rate, self.cfg.sample_rate)
 
     def explain(self, index: int, error: Exception) -> Exception:
-        if not isinstance(error, FileNotFoundError) or not isinstance(self.files, ManifestList):
+        if not isinstance(error, FileNotFoundError) or not (manifest := self.manifest_of(index)):
             return super().explain(index, error)
-        self.files.index.discard()  # It may hold a guess at the rate of missing files.
+        self.files.holder_of(
+            index
+        ).index.discard()  # It may hold a guess at the rate of missing files.
         return SampleError(
-            f"{self.address(index)} does not exist, but {self.files.manifest} lists it. "
+            f"{self.address(index)} does not exist, but {manifest} lists it. "
             "If the files have moved, set root to their folder."
         )
 
@@ -138,6 +141,11 @@ class AudioDataset(FileDataset):
             frames = count_frames(lengths, masks.feature_encoder_spec)
             net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
         return {"net_input": net_input, "ntokens": lengths.sum(), **self.targets(draw.ids)}
+
+    def manifest_of(self, index: int) -> str | None:
+        """The address of the .tsv file that lists this sample, if one does."""
+        holder = self.files.holder_of(index)
+        return holder.manifest if isinstance(holder, ManifestList) else None
 
     def whole_lengths(self, ids: np.ndarray | slice) -> np.ndarray:
         """By the index, at `sample_rate`."""
@@ -166,11 +174,11 @@ class AudioDataset(FileDataset):
         vars(dataset).update(vars(self), cfg=replace(self.cfg, enable_padding=bool(pads)))
         return dataset
 
-    def _indexers(self) -> Mapping[str, Callable[[Split], FileList]]:
-        cfg = self.cfg
-        return {
-            ".tsv": lambda at: index_manifest(at.storage, at.address, cfg.root, cfg.sample_rate)
-        }
+    def _manifest_reader(self) -> ManifestReader:
+        return partial(index_manifest, root=self.cfg.root, default_rate=self.cfg.sample_rate)
+
+    def _left_out(self) -> list[str]:
+        return [f"{self.too_short:,} under min_sample_size"] if self.too_short else []
 
     def _cropped(self, lengths: np.ndarray) -> np.ndarray:
         most = self.cfg.max_sample_size

@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from taskdata.config.schema import setting
+from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Draw
 from taskdata.modalities import Modality
 from taskdata.modalities.file_dataset import FileDataset
-from taskdata.modalities.file_sources import FileConfig
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.crops import centre_boxes, least_side, random_boxes
 from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels, as_stored, squared
@@ -29,8 +29,8 @@ class ImageMaskSettings(MaskSettings):
 
 @dataclass
 class ImageConfig(FileConfig):
-    data: str | None = setting(
-        None, "A folder, with or without train/, or archives or Parquet. Sub-folders are classes."
+    data: Data = setting(
+        None, "A folder, archives or Parquet, a glob, or a list of them. Sub-folders are classes."
     )
     input_size: int = setting(224, "The side of the square crops, in pixels.", at_least=1)
     min_crop_scale: float = setting(
@@ -59,6 +59,7 @@ class ImageDataset(FileDataset):
     extensions = decoding.EXTENSIONS
     class_folders = True
     probe = staticmethod(decoding.probe)
+    _probe_tells_kind = True
 
     def __init__(self, cfg: ImageConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)

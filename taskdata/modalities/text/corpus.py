@@ -1,48 +1,43 @@
-"""Finds a text split's tokens and its dictionary, whether the text is raw or binarised."""
+"""Finds a text split's parts, whether they are raw or binarised."""
 
 from __future__ import annotations
 
-import errno
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from taskdata.config.schema import setting
-from taskdata.encodings import read_lines, read_text
-from taskdata.errors import ConfigError, DataError, MissingSplitError, summarise
-from taskdata.modalities.splits import CorpusConfig, Split, find_split
+from taskdata.corpus.archive_files import is_shard
+from taskdata.corpus.config import CorpusConfig, Data
+from taskdata.corpus.locations import Location, locate
+from taskdata.corpus.packed_files import (
+    Packed,
+    groups_of,
+    is_archive,
+    look_inside,
+    packed_parts,
+    unopened,
+)
+from taskdata.corpus.subsets import Selection, Subsets, names_in, select
+from taskdata.corpus.summary import Summary
+from taskdata.errors import ConfigError, DataError
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.blocks import BreakMode
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
-from taskdata.modalities.text.packed import PackedSplit, PackedText, find_packed, packed
-from taskdata.modalities.text.raw import binarise, count_dictionary
-from taskdata.modalities.text.records import LABEL_KEY
-from taskdata.modalities.text.shards import split_shards
-from taskdata.modalities.text.sources import (
-    EXTENSIONS,
-    TextFiles,
-    TextReader,
-    TextSource,
-    no_labels_in,
-)
-from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
-from taskdata.storage.addresses import child, is_absolute
-from taskdata.storage.base import Entry
+from taskdata.modalities.text.contents import TextContents, is_binarised, text_contents
+from taskdata.modalities.text.packed import ArchivedText, ParquetText, members_of, text_members
+from taskdata.modalities.text.sources import DEFAULT_COLUMN, TextFiles, TextReader, TextSource
+from taskdata.storage.addresses import extension_of
 from taskdata.storage.local_copy import local_copy
-from taskdata.storage.patterns import is_shard
-from taskdata.storage.store import Store, open_storage
-
-RAW_SUFFIXES = tuple(extension + packed for extension in EXTENSIONS for packed in ("", ".gz"))
-_SUFFIXES = (".idx", *RAW_SUFFIXES)
-_LONGEST_DICTIONARY_LINE = 1 << 20
+from taskdata.storage.store import Store
 
 
 @dataclass
 class TextCorpusConfig(CorpusConfig):
-    data: str | None = setting(
-        None, "A .txt, .jsonl or .csv file, a folder of them or with train.idx, or several as a:b."
+    data: Data = setting(
+        None, "Text, tables or fairseq's .idx: a file, a folder, a glob, or a list of them."
     )
     text_column: str | None = setting(
         None, 'The column of JSON Lines, CSV or Parquet, if not "text". Or its number.'
@@ -72,160 +67,140 @@ class TextCorpusConfig(CorpusConfig):
                 "each row a label. Remove one of the two."
             )
 
+    def reader(self) -> TextReader:
+        return TextReader(self.text_column, "eos" if self.label_column else self.sample_break_mode)
 
-def find_text(
-    cfg: TextCorpusConfig, split: str, suffixes: Sequence[str] = _SUFFIXES
-) -> list[Split]:
-    """The split in each of `a:b:c` that has it."""
-    found, missing = [], []
-    for shard in _shards(cfg):
-        try:
-            found.append(
-                find_packed(cfg, split, shard) or packed(find_split(cfg, split, suffixes, shard))
+
+class Binarised(NamedTuple):
+    store: Store
+    #: The addresses of each pair of `.bin` and `.idx`, without those endings.
+    stems: list[str]
+    #: Raw text of the same split beside it, which it should have been made from.
+    raw: TextSource | None
+
+    @property
+    def address(self) -> str:
+        return f"{self.stems[0]}.idx"
+
+    def files(self) -> list[tuple[str, TokenFile]]:
+        copies = (local_copy(self.store, stem, [".bin", ".idx"]) for stem in self.stems)
+        return [
+            (f"{stem}.bin", TokenFile(copy)) for stem, copy in zip(self.stems, copies, strict=True)
+        ]
+
+
+class TextSplit(NamedTuple):
+    parts: list[TextSource | Binarised]
+    summary: Summary
+
+    @property
+    def raw(self) -> list[TextSource]:
+        return [part for part in self.parts if not isinstance(part, Binarised)]
+
+
+class TextCorpus:
+    def __init__(self, cfg: TextCorpusConfig, takes_binarised: bool = True) -> None:
+        self.cfg, self._takes_binarised = cfg, takes_binarised
+        self._locations = locate(cfg.data, cfg.storage)
+        self._column = cfg.text_column or DEFAULT_COLUMN
+        self.address = ", ".join(own.store.root for own in self._locations)
+
+    @cached_property
+    def contents(self) -> list[TextContents]:
+        names = names_in(f"{self.cfg.train_split},{self.cfg.valid_split}")
+        return [text_contents(own, self._column, names) for own in self._locations]
+
+    def open(self, split: str) -> TextSplit:
+        """With `valid_fraction`, both sides of it are all of the train split."""
+        found = self.find(subsets := self.cfg.subsets_for(split))
+        found.summary.require(self.cfg, subsets, self.address)
+        if self.cfg.text_column and subsets.is_train and not any(p.has_columns for p in found.raw):
+            raise ConfigError(
+                f"text_column is set, but {self.address} has no columns. Remove text_column."
             )
-        except MissingSplitError as error:
-            missing.append(error)
-    if not found:
-        raise missing[0]
-    return found
+        return found
+
+    def find(self, subsets: Subsets) -> TextSplit:
+        """What there is of a subset, which may be nothing."""
+        found = TextSplit([], Summary())
+        for location, texts, others in self.contents:
+            paths = [path for path in texts if self._takes_binarised or not is_binarised(path)]
+            selection = select(paths, subsets, location.setting, lambda path: False)
+            packed = [
+                own._replace(entry=texts[own.path])
+                for own in packed_parts(selection, subsets, paths)
+            ]
+            near = [p for p in selection.others_near(others, subsets) if not _is_fairseqs(p)]
+            found.summary.add(Summary.of(selection, location.label, unopened(packed), near))
+            found.parts.extend(self._parts(location, selection, packed, subsets, found.summary))
+        return found
+
+    def _parts(
+        self,
+        location: Location,
+        selection: Selection,
+        packed: Sequence[Packed],
+        subsets: Subsets,
+        summary: Summary,
+    ) -> Iterator[TextSource | Binarised]:
+        store, reader = location.store, self.cfg.reader()
+        paths = {part.path for parts in selection.chosen.values() for part in parts}
+        address = location.address(paths.pop() if len(paths) == 1 else "")
+        groups = {
+            (_format_of(own[0].path), own[0].place): own for own in groups_of(packed, _format_of)
+        }
+        loose = [own.located(location) for own in groups.pop(("text", ""), ())]
+        raw = (
+            TextFiles(store, loose[0].name if len(loose) == 1 else address, loose, reader)
+            if loose
+            else None
+        )
+        if indexes := groups.pop(("binarised text", ""), None):
+            summary.add(Summary(formats=["binarised text"]))
+            yield Binarised(store, _stems(location, indexes), raw)
+        elif raw:
+            summary.add(Summary(formats=["text"]))
+            yield raw
+        for (name, _), group in groups.items():
+            entries = [own.located(location) for own in group]
+            own_address = entries[0].name if len(entries) == 1 else address
+            if not is_archive(group[0].path):
+                summary.add(Summary(formats=[name]))
+                yield ParquetText(store, own_address, entries, reader)
+                continue
+            files = members_of(store, entries)
+            sort = partial(text_members, files, self._column)
+            inside = look_inside(location, files, group, subsets, sort=sort, sorted_by=self._column)
+            summary.add(inside.summary)
+            if not len(files) and not any(len(own.texts) > len(group) for own in self.contents):
+                raise DataError(f"{own_address} holds no text files. Check data.")
+            if len(inside.rows):
+                summary.add(Summary(formats=[extension_of(group[0].path)[1:]]))
+                yield ArchivedText(own_address, files, inside.rows.tolist(), reader)
 
 
-def open_tokens(
-    cfg: TextCorpusConfig, split: str, places: list[Split], dictionary: Dictionary
-) -> list[tuple[str, TokenFile]]:
-    """The split's tokens, each with where they came from."""
-    sources = [None if _is_binarised(where) else text_source(cfg, where) for where in places]
-    has_columns = any(source.has_columns for source in sources if source)
-    if cfg.text_column and split == cfg.train_split and not has_columns:
-        raise ConfigError(f"text_column is set, but {cfg.data} has no columns. Remove text_column.")
-    files = []
-    for where, source in zip(places, sources, strict=True):
-        files += [(where.address, binarise(source, dictionary))] if source else _mapped(where)
-    return files
+def _format_of(path: str) -> str:
+    if is_shard(path):
+        return "Parquet" if extension_of(path) == ".parquet" else "archive"
+    return "binarised text" if is_binarised(path) else "text"
 
 
-def choose_dictionary(cfg: TextCorpusConfig, shared: Dictionary | None = None) -> Dictionary:
-    """The given dictionary, or else the `shared` one, or else one counted from the train split."""
-    dictionary = _given_dictionary(cfg)
-    if dictionary is None:
-        train = find_text(cfg, cfg.train_split)
-        if any(map(_is_binarised, train)):
-            raise DataError(
-                f"{cfg.data} has binarised text but no {DICTIONARY_FILE}. Copy in the one that it "
-                "was made with, or set dictionary to its path."
-            )
-        dictionary = shared
-        if dictionary is None:
-            return count_dictionary([text_source(cfg, where) for where in train], cfg.max_words)
-    if cfg.max_words is not None:
-        raise ConfigError("max_words is set, but there is a dictionary already. Remove max_words.")
-    return dictionary
+def _is_fairseqs(path: str) -> bool:
+    return path.endswith((".bin", "dict.txt"))
 
 
-def text_source(cfg: TextCorpusConfig, where: Split) -> TextSource:
-    return _read_with(TextReader(cfg.text_column, cfg.sample_break_mode == "complete_doc"), where)
+def _stems(location: Location, indexes: Sequence[Packed]) -> list[str]:
+    """In the order of their numbers. train1.idx goes on from train.idx, whatever has named that."""
+    stems: dict[str, None] = {}
 
+    def in_order(stem: str) -> list[str]:
+        return [own.zfill(20) if own.isdigit() else own for own in re.split(r"(\d+)", stem)]
 
-def label_source(cfg: TextCorpusConfig, where: Split) -> TextSource:
-    if _is_binarised(where):
-        raise no_labels_in(where.address)
-    return _read_with(TextReader(cfg.label_column, False, LABEL_KEY), where)
-
-
-def _read_with(reader: TextReader, where: Split) -> TextSource:
-    return PackedText(where, reader) if isinstance(where, PackedSplit) else TextFiles(where, reader)
-
-
-def _is_binarised(where: Split) -> bool:
-    return where.address.endswith(".idx")
-
-
-def _mapped(where: Split) -> list[tuple[str, TokenFile]]:
-    """`train1.idx` and so on continue `train.idx`."""
-    store, stem = where.storage, where.address.removesuffix(".idx")
-    numbered = (f"{stem}{number or ''}" for number in itertools.count())
-    return [
-        (f"{part}.bin", TokenFile(local_copy(store, part, [".bin", ".idx"])))
-        for part in itertools.takewhile(lambda part: store.is_file(f"{part}.idx"), numbered)
-    ]
-
-
-def _shards(cfg: TextCorpusConfig) -> list[Store]:
-    shards = split_shards(cfg.data or "", lambda path: _stat(_open(cfg, path)) is not None)
-    if not shards:
-        raise ConfigError("data is not set. Point it at the files.")
-    return [_open(cfg, shard) for shard in shards]
-
-
-def _given_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
-    """The one that the config names, or else the `dict.txt` in the data's folders."""
-    chosen, origin = None, cfg.dictionary or cfg.tokenizer
-    if cfg.dictionary:
-        entry = _stat(store := _open(cfg, cfg.dictionary))
-        if not (entry and entry.is_folder):
-            return _read(store, _dictionary_in)
-        chosen = _read(store, _dictionary_in, DICTIONARY_FILE)
-    elif cfg.tokenizer:
-        chosen = load_tokenizer(cfg, cfg.tokenizer)
-    for shard in filter(has_dictionary, _shards(cfg)):
-        if chosen is None:
-            chosen, origin = (
-                _read(shard, _dictionary_in, DICTIONARY_FILE),
-                child(shard.root, DICTIONARY_FILE),
-            )
-        elif _stat(shard, f"{cfg.train_split}.idx"):
-            own = _read(shard, _dictionary_in, DICTIONARY_FILE)
-            # RoBERTa's dict.txt spells its tokens as numbers, so only the sizes can be compared.
-            if len(own) != len(chosen) if cfg.tokenizer else own.symbols != chosen.symbols:
-                raise DataError(
-                    f"{shard.root} was binarised with its own {DICTIONARY_FILE} ({len(own):,} "
-                    f"tokens), which differs from {origin} ({len(chosen):,}). Binarise it with "
-                    'that one: "taskdata prepare text" takes it.'
-                )
-    return chosen
-
-
-def has_dictionary(store: Store) -> bool:
-    """Whether `store` is at a folder with a `dict.txt`, which a web server need not list."""
-    if is_shard(store.root) or ((entry := _stat(store)) and not entry.is_folder):
-        return False
-    return _stat(store, DICTIONARY_FILE) is not None
-
-
-def load_tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
-    entry = _stat(store := _open(cfg, name))
-    is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
-    if entry is None and not is_path:
-        return fetch_tokenizer(name)
-    return _read(store, _tokenizer_in, TOKENIZER_FILE if entry and entry.is_folder else "")
-
-
-def _dictionary_in(file: BinaryIO, name: str) -> Dictionary:
-    return parse_dictionary(read_lines(file, name, _LONGEST_DICTIONARY_LINE), name)
-
-
-def _tokenizer_in(file: BinaryIO, name: str) -> Dictionary:
-    return parse_tokenizer("".join(read_text(file, name)), name)
-
-
-def _read(store: Store, parse: Callable[[BinaryIO, str], Dictionary], name: str = "") -> Dictionary:
-    address = child(store.root, name) if name else store.root
-    try:
-        with store.open(address) as file:
-            return parse(file, address)
-    except OSError as error:
-        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
-
-
-def _stat(store: Store, name: str = "") -> Entry | None:
-    address = child(store.root, name) if name else store.root
-    try:
-        return store.stat(address)
-    except OSError as error:
-        if error.errno == errno.ENAMETOOLONG:  # Many shards, tried as one name.
-            return None
-        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
-
-
-def _open(cfg: TextCorpusConfig, address: str) -> Store:
-    return open_storage(address, cfg.storage)
+    listed = sorted(
+        (location.address(own.path).removesuffix(".idx") for own in indexes), key=in_order
+    )
+    for stem in listed:
+        numbered = (f"{stem}{number}" for number in itertools.count(1))
+        more = itertools.takewhile(lambda own: location.store.is_file(f"{own}.idx"), numbered)
+        stems.update(dict.fromkeys([stem, *([] if stem[-1].isdigit() else more)]))
+    return list(stems)

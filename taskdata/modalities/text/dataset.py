@@ -11,6 +11,8 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import setting
+from taskdata.corpus.classes import Classes
+from taskdata.corpus.summary import Understood
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw, IndexedDataset
@@ -19,14 +21,12 @@ from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.text.bert import BertMasking
 from taskdata.modalities.text.blocks import Blocks
-from taskdata.modalities.text.corpus import (
-    TextCorpusConfig,
-    choose_dictionary,
-    find_text,
-    open_tokens,
-)
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import counted_dictionary, given_dictionary
+from taskdata.modalities.text.hold_out import held_out_lines, one_side
 from taskdata.modalities.text.labels import read_labels
+from taskdata.modalities.text.tokens import Tokens, open_tokens
 from taskdata.modalities.text.words import Words, find_words
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
@@ -73,26 +73,39 @@ class TextDataset(IndexedDataset):
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
         self.cfg = cfg
-        places = find_text(cfg, split)
-        for where in places:
-            where.voice_doubts()
-        self.dictionary = dictionary = dictionary or choose_dictionary(cfg)
+        corpus = TextCorpus(cfg)
+        found, summary = corpus.open(split)
+        dictionary = dictionary or given_dictionary(corpus) or counted_dictionary([corpus])
+        self.dictionary = dictionary
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._bos, self._pad = dictionary.bos(), dictionary.pad()
         self._words = find_words(dictionary) if cfg.mask_whole_words else None
         self._bert = _bert_masking(cfg, dictionary, self._words)
-        files = open_tokens(cfg, split, places, dictionary)
-        size, mode = cfg.tokens_per_sample - 1, "eos" if cfg.label_column else cfg.sample_break_mode
-        self._names = [name for name, _ in files]
-        self._parts = [Blocks(file, size, mode) for _, file in files]
+        files, mode = open_tokens(found, dictionary), cfg.reader().mode
+        is_train = split == cfg.train_split
+        fraction = cfg.valid_fraction if cfg.subsets_for(split).is_train else 0
+        if not any(len(own.file.tokens) for own in files):
+            raise _no_text(files[0].address if files else corpus.address)
+        if fraction and mode != "eos":
+            files = one_side(files, dictionary, fraction, mode, is_valid=not is_train)
+        self._names = [own.address for own in files]
+        self._parts = [Blocks(own.file, cfg.tokens_per_sample - 1, mode) for own in files]
         self._first_ids = list(itertools.accumulate(map(len, self._parts), initial=0))
-        if not self._first_ids[-1]:
-            raise DataError(f"{places[0].address} holds no text: it is empty. Check the path.")
-        #: The names of the classes, in the order of their labels.
-        self.classes: list[str] = []
-        self._labels = None
-        if cfg.label_column:
-            self.classes, self._labels = read_labels(cfg, places, list(map(len, self._parts)))
+        classes, self._labels, self._blank_lines = Classes(), None, 0
+        if mode == "eos":
+            are_blank = list(map(_blank_lines, files))
+            is_kept = ~np.concatenate(are_blank)
+            self._blank_lines = len(is_kept) - int(is_kept.sum())
+            if fraction:
+                is_kept &= held_out_lines(files, dictionary, fraction, mode) != is_train
+            self.ids = None if is_kept.all() else np.flatnonzero(is_kept).astype(np.uint32)
+            if cfg.label_column:
+                classes, self._labels = read_labels(corpus, found, are_blank)
+        if not len(self):
+            raise _no_text(files[0].address)
+        #: The names of the classes, in the order of their labels. All splits have the same.
+        self.classes = classes.names
+        self._understood = Understood(summary, classes, fraction, is_train)
         self.sizes = self._shortened(np.concatenate([part.lengths() for part in self._parts]) + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
@@ -101,8 +114,6 @@ class TextDataset(IndexedDataset):
                 "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
             )
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
-        if (selected := places[0].select(lambda: np.arange(self._first_ids[-1]))) is not None:
-            self.ids = np.flatnonzero(selected).astype(np.uint32)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "dictionary": None}  # No worker needs its words.
@@ -112,9 +123,14 @@ class TextDataset(IndexedDataset):
 
     def address(self, index: int) -> str:
         part, start, end = self._locate(index)
-        if self._labels is not None:
+        if self.cfg.label_column:
             return f"{self._names[part]}[row {index - self._first_ids[part] + 1}]"
         return f"{self._names[part]}[tokens {start}:{end}]"
+
+    def describe(self) -> str:
+        labels = self._labels if self.ids is None else self.labels(self.ids)
+        blank = [f"{self._blank_lines:,} with no text"] if self._blank_lines else []
+        return self._understood.line(len(self), labels, blank)
 
     def fingerprint(self) -> str:
         files = (part.file.fingerprint() for part in self._parts)
@@ -123,7 +139,7 @@ class TextDataset(IndexedDataset):
         )
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
-        """None if the data has none."""
+        """-100 for a sample that is in no class, or None if that holds for the whole split."""
         return None if self._labels is None else self._labels[ids]
 
     def encoder_settings(self) -> dict[str, Any]:
@@ -213,6 +229,15 @@ class TextDataset(IndexedDataset):
         if self.cfg.shorten_method == "none":
             return lengths
         return np.minimum(lengths, self.cfg.tokens_per_sample)
+
+
+def _blank_lines(tokens: Tokens) -> np.ndarray:
+    """Binarised text keeps fairseq's blocks, which has a sample for each."""
+    return (tokens.file.line_lengths == 1) & (tokens.source is not None)
+
+
+def _no_text(address: str) -> DataError:
+    return DataError(f"{address} holds no text: it is empty. Check the path.")
 
 
 def _bert_masking(

@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from taskdata.corpus.classes import NO_CLASS, Classes, Labels, find_classes, number_labels
 from taskdata.errors import DataError
-from taskdata.modalities.label_numbers import label_numbers, number_classes
-from taskdata.modalities.splits import Split
-from taskdata.modalities.text.corpus import TextCorpusConfig, find_text, label_source
-from taskdata.modalities.text.sources import TextSource
-from taskdata.storage.index_cache import Index, cached_index
+from taskdata.modalities.text.corpus import Binarised, TextCorpus
+from taskdata.modalities.text.records import LABEL_KEY
+from taskdata.modalities.text.sources import TextReader, TextSource, no_labels_in
+from taskdata.storage.file_index import pack_labels
+from taskdata.storage.index_cache import cached_index
 
 
 def read_labels(
-    cfg: TextCorpusConfig, places: list[Split], row_counts: list[int]
-) -> tuple[list[str], np.ndarray]:
-    """The classes' names, and a label for each row of each place in turn."""
-    indexes = [_indexed(label_source(cfg, where)) for where in places]
-    for where, index, rows in zip(places, indexes, row_counts, strict=True):
-        if len(index["codes"]) != rows:
+    corpus: TextCorpus, parts: Sequence[TextSource | Binarised], are_blank: Sequence[np.ndarray]
+) -> tuple[Classes, np.ndarray | None]:
+    """The classes, and a label for each row of each part in turn."""
+    cfg = corpus.cfg
+    own = [_labels(part, cfg.label_column) for part in parts]
+    for number, (labels, is_blank) in enumerate(zip(own, are_blank, strict=True)):
+        if len(labels.codes) != len(is_blank):
             raise DataError(
-                f"{where.address} has {rows:,} texts, but {len(index['codes']):,} labels. Give "
-                "text_column and label_column both by name, or both by number."
+                f"{labels.source} has {len(is_blank):,} texts, but {len(labels.codes):,} labels. "
+                "Give text_column and label_column both by name, or both by number."
             )
-    train = (_indexed(label_source(cfg, where)) for where in find_text(cfg, cfg.train_split))
-    in_train = sorted({text for index in train for text in index.facts["texts"]})
-    own = [text for index in indexes for text in index.facts["texts"]]
-
-    def first_with(label: str) -> str:
-        part = next(n for n, index in enumerate(indexes) if label in index.facts["texts"])
-        row = np.argmax(indexes[part]["codes"] == indexes[part].facts["texts"].index(label))
-        return f"{places[part].address}[row {row + 1}]"
-
-    if "" in own:
-        raise DataError(f"{first_with('')} has no label. Give it one, or remove the row.")
-    classes, numbers = number_classes(own, in_train, label_numbers(own, in_train, first_with))
-    starts = np.cumsum([0, *(len(index.facts["texts"]) for index in indexes)])
-    codes = [index["codes"] + start for index, start in zip(indexes, starts, strict=False)]
-    return classes, numbers[np.concatenate(codes)]
+        # A row with no text is no sample, and so needs no label.
+        codes = np.where(is_blank, len(labels.texts), labels.codes)
+        own[number] = labels._replace(texts=[*labels.texts, str(NO_CLASS)], codes=codes)
+    train = corpus.find(cfg.subsets_for(cfg.train_split)).parts or parts
+    basis = [_labels(part, cfg.label_column) for part in train]
+    classes = find_classes(basis, cfg.exact_labels, is_chosen=True)
+    return classes, number_labels(own, classes, is_train=False)
 
 
-def _indexed(source: TextSource) -> Index:
+def _labels(part: TextSource | Binarised, column: str | None) -> Labels:
+    if isinstance(part, Binarised):
+        raise no_labels_in(part.address)
+    source = part.read_with(TextReader(column, "eos", LABEL_KEY))
+
     def build(draft: Path) -> dict[str, Any]:
-        codes: dict[str, int] = {}
-        labels = (codes.setdefault(text.strip(), len(codes)) for text in source.lines())
-        column = np.fromiter(labels, np.int32)
-        return {"codes": column, "texts": list(codes)}
+        return {**pack_labels(map(str.strip, source.lines())), "names": source.class_names()}
 
-    return cached_index("labels", source.identity, build)
+    def place_of(row: int) -> str:
+        return f"{source.address}[row {row + 1}]"
+
+    index = cached_index("labels", source.identity, build)
+    texts, names = index.facts["label_texts"], index.facts["names"]
+    return Labels(texts, index["label_codes"], source.address, place_of, names)

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.sources import TextSource
 from taskdata.storage.index_cache import cached_index
+from taskdata.storage.threads import Mapper
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +31,6 @@ _BATCH_CHARACTERS, _BATCH_LINES, _PART_CHARACTERS = 1 << 20, 1 << 15, 1 << 17
 _BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 
 
-#: `map`, or one that works in parallel.
-Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _Batch = tuple[list[str], list[int]]
 
 

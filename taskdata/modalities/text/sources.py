@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
-from taskdata.compression import unpacked
+from taskdata.compression import unpacked, without_suffix
 from taskdata.encodings import read_lines
 from taskdata.errors import DataError, summarise
-from taskdata.modalities.splits import Split
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
-from taskdata.storage.addresses import child, extension_of
+from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
-from taskdata.storage.folders import list_folder, report_passed_over, require_files
+from taskdata.storage.store import Store
 
-#: By extension: from a seekable or gunzipped file, its name, a column and its key, to its texts.
-RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterator[str | None]]] = {
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json_lines,
-    ".csv": read_csv,
-    ".tsv": read_csv,
+#: By extension: from a seekable or unpacked file, its name, a column and its key, to its texts.
+RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterable[str | None]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), read_json_lines),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
 }
-EXTENSIONS = (".txt", *RECORD_READERS)
-_DEFAULT_COLUMN = "text"
-# Read as plain text, their markup would be trained on.
-_NOT_TEXT = frozenset({".bin", ".bz2", ".xz", ".zst"})
-_NOTES = re.compile(r"(?:read_?me|licen[cs]e|copying|notice)\.txt", re.IGNORECASE)
+DEFAULT_COLUMN = "text"
 
 
 class TextSource(Protocol):
@@ -43,50 +34,84 @@ class TextSource(Protocol):
     def lines(self) -> Iterator[str]:
         """The texts that each end with one `</s>`. They may hold line breaks."""
 
+    def read_with(self, reader: TextReader) -> TextSource:
+        """The same files, for another column."""
+
+    def class_names(self) -> Sequence[str]:
+        """Those that a table states for the numbers in its column."""
+
 
 class TextReader(NamedTuple):
-    """A record is one line. With `as_documents` it gives its own lines, and then a blank one."""
+    """A record is one line. For `complete_doc` it gives its own lines, and then a blank one."""
 
     column: str | None
-    as_documents: bool
+    mode: BreakMode
     key: str = TEXT_KEY
 
-    def of_file(self, file: BinaryIO, address: str) -> Iterator[str]:
+    def of_file(self, file: BinaryIO, address: str) -> Iterable[str]:
         file, read_records = unpacked(file, address), RECORD_READERS.get(format_of(address))
         if read_records is None and self.key == LABEL_KEY:
             raise no_labels_in(address)
         if read_records is None:
             return read_lines(file, address)
-        texts = read_records(file, address, self.column or _DEFAULT_COLUMN, self.key)
-        return self.of_records(text or "" for text in texts)
+        return self.of_records(read_records(file, address, self.column or DEFAULT_COLUMN, self.key))
 
-    def of_records(self, texts: Iterator[str]) -> Iterator[str]:
-        if not self.as_documents:
+    def of_records(self, records: Iterable[str | None]) -> Iterable[str]:
+        if self.mode == "eos":  # A null is no sample there either, but keeps its row's number.
+            return (text or "" for text in records)
+        texts = (text for text in records if text is not None)
+        if self.mode != "complete_doc":
             return texts
         return (line for text in texts for line in (*filter(str.strip, text.split("\n")), ""))
 
 
 class TextFiles:
-    """One file, or the text files below a folder in order of path."""
+    """`files` are named by their addresses."""
 
-    def __init__(self, where: Split, reader: TextReader) -> None:
-        self.address = where.address
-        self._storage, self._reader = where.storage, reader
-        self._files = _files_below(where) if where.is_folder else _one_file(where)
-        self.size = sum(entry.size for entry in self._files.values())
-        self.has_columns = any(format_of(address) in RECORD_READERS for address in self._files)
-        self.identity: list[object] = [where.storage.identity(where.address)]
-        self.identity += ((file.name, where.storage.version(file)) for file in self._files.values())
+    def __init__(
+        self, store: Store, address: str, files: Sequence[Entry], reader: TextReader
+    ) -> None:
+        self.address = address
+        self._store, self._files, self._reader = store, files, reader
+        self.size = sum(file.size for file in files)
+        self.has_columns = any(format_of(file.name) in RECORD_READERS for file in files)
+        self.identity: list[object] = [store.identity(address)]
+        self.identity += ((file.name.removeprefix(address), store.version(file)) for file in files)
         if self.has_columns or reader.key == LABEL_KEY:
             self.identity.append(reader)
 
     def lines(self) -> Iterator[str]:
-        for address, entry in self._files.items():
+        for entry in self._files:
             try:
-                with self._storage.open_sized(address, entry.size) as file:
-                    yield from self._reader.of_file(file, address)
+                with self._store.open_sized(entry.name, entry.size) as file:
+                    yield from self._reader.of_file(file, entry.name)
             except OSError as error:
-                raise DataError(f"{address}: {summarise(error)}. Make it readable.") from error
+                raise DataError(f"{entry.name}: {summarise(error)}. Make it readable.") from error
+
+    def read_with(self, reader: TextReader) -> TextFiles:
+        return TextFiles(self._store, self.address, self._files, reader)
+
+    def class_names(self) -> Sequence[str]:
+        return ()
+
+
+class JoinedText:
+    """One source after another."""
+
+    def __init__(self, sources: Sequence[TextSource]) -> None:
+        self._sources, self.address = sources, sources[0].address
+        self.size = sum(own.size for own in sources)
+        self.has_columns = any(own.has_columns for own in sources)
+        self.identity = [part for own in sources for part in own.identity]
+
+    def lines(self) -> Iterator[str]:
+        return (line for own in self._sources for line in own.lines())
+
+    def read_with(self, reader: TextReader) -> JoinedText:
+        return JoinedText([own.read_with(reader) for own in self._sources])
+
+    def class_names(self) -> Sequence[str]:
+        return self._sources[0].class_names()
 
 
 def no_labels_in(address: str) -> DataError:
@@ -97,37 +122,4 @@ def no_labels_in(address: str) -> DataError:
 
 
 def format_of(name: str) -> str:
-    return extension_of(name.rpartition("/")[2].lower().removesuffix(".gz"))
-
-
-def texts_among(paths: Sequence[str]) -> list[str]:
-    texts = list(filter(_is_text, paths))
-    # Beside other text, a plain .json file describes the data.
-    return [path for path in texts if extension_of(path) != ".json"] or texts
-
-
-def _one_file(where: Split) -> dict[str, Entry]:
-    if format_of(where.address) in _NOT_TEXT:
-        raise DataError(
-            f"{where.address} is not text. Give {', '.join(EXTENSIONS)} files, gzipped or not."
-        )
-    entry = where.storage.stat(where.address)
-    assert entry is not None
-    return {where.address: entry}
-
-
-def _files_below(where: Split) -> dict[str, Entry]:
-    listing = list_folder(where.storage, where.address, {*EXTENSIONS, ".gz"})
-    kept = set(texts_among([file.name for file in listing.files]))
-    texts = [file for file in listing.files if file.name in kept]
-    listing.other_files.extend(file.name for file in set(listing.files) - set(texts))
-    listing.files[:] = texts
-    require_files(listing, where.address, "text", EXTENSIONS)
-    others = [name for name in listing.other_files if name != DICTIONARY_FILE]
-    report_passed_over(where.address, len(others), min(others, default=""))
-    return {child(where.address, file.name): file for file in texts}
-
-
-def _is_text(path: str) -> bool:
-    is_note = _NOTES.fullmatch(path.rpartition("/")[2])
-    return format_of(path) in EXTENSIONS and not is_note and path != DICTIONARY_FILE
+    return extension_of(without_suffix(name.rpartition("/")[2]))

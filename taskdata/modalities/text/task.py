@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from taskdata.config.typed import conformed
+from taskdata.errors import blame
 from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
 from taskdata.modalities.masking import MaskSettings
-from taskdata.modalities.text.corpus import choose_dictionary
+from taskdata.modalities.text.corpus import TextCorpus
 from taskdata.modalities.text.dataset import TextConfig, TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import (
+    counted_dictionary,
+    given_dictionary,
+    refuse_max_words,
+)
 from taskdata.registry import register_task
 from taskdata.tasks.config import TaskConfig
 
@@ -35,7 +42,7 @@ class MaskedLMTask(CorpusTask):
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
         cfg = conformed(task_cfg, self.context.key) or self.cfg
         if cfg.skip_masking is None:
-            is_subtask = self.context.earlier_subtasks is not None
+            is_subtask = self.context.subtasks is not None
             model_masks = getattr(self.context.model, "draws_masks", False)
             cfg = replace(cfg, skip_masking=is_subtask or model_masks)
         if cfg.mask_whole_words and cfg.skip_masking and cfg.precompute_mask_config is None:
@@ -45,14 +52,26 @@ class MaskedLMTask(CorpusTask):
 
     @cached_property
     def dictionary(self) -> Dictionary:
-        # Text sub-tasks share an embedding, so raw text takes the dictionary of the first.
-        texts = (t for t in self.context.earlier_subtasks or () if isinstance(t, MaskedLMTask))
-        shared = next((task.dictionary for task in texts), None)
-        cfg, _ = self.context.own_split(self.cfg, "train")
-        dictionary = choose_dictionary(cfg, shared)
-        if dictionary is shared:
-            logger.info("%s: using the dictionary of the first text sub-task", self.context.key)
-        return dictionary
+        """Text sub-tasks share an embedding, so all that are given no dictionary get the same."""
+        if self._given_dictionary is not None:
+            return self._given_dictionary
+        tasks = (self.context.subtasks or {}).values()
+        texts = [task for task in tasks if isinstance(task, MaskedLMTask)] or [self]
+        for task in (task for task in texts if task._given_dictionary is not None):
+            refuse_max_words(self.cfg)
+            logger.info("%s: using the dictionary of %s", self.context.key, task.context.key)
+            return task.dictionary
+        if self is not texts[0]:
+            return texts[0].dictionary
+        return counted_dictionary([task._corpus() for task in texts])
+
+    @cached_property
+    def _given_dictionary(self) -> Dictionary | None:
+        with blame(self.context.key) if self.context.subtasks else nullcontext():
+            return given_dictionary(self._corpus())
+
+    def _corpus(self) -> TextCorpus:
+        return TextCorpus(self.context.own_split(self.cfg, "train")[0])
 
     @property
     def source_dictionary(self) -> Dictionary:

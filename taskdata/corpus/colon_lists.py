@@ -13,7 +13,7 @@ _URL = re.compile(
 _MOST_COLONS = 16  # In one path. Trying every join of a thousand shards would take minutes.
 
 
-def split_shards(data: str, exists: Callable[[str], bool]) -> list[str]:
+def split_at_colons(data: str, exists: Callable[[str], bool]) -> list[str]:
     """A local path keeps its colons if it `exists` with them. Beside URLs, `|` parts them too."""
     separators = ":|" if "://" in data else ":"
     shards = []

@@ -1,0 +1,1 @@
+"""What `data` means: its files, its splits and its classes."""

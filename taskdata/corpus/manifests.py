@@ -1,0 +1,135 @@
+"""The key `manifest`: a list of paths for each split, or one with a column that says the split."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskdata.corpus.config import FileConfig
+from taskdata.corpus.locations import Location
+from taskdata.corpus.split_names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
+from taskdata.corpus.subsets import EVERYTHING, Setting, Subsets, names_in, select
+from taskdata.corpus.summary import Summary
+from taskdata.errors import DataError
+from taskdata.storage.addresses import absolute, below
+from taskdata.storage.file_index import FileKind
+from taskdata.storage.index_cache import cached_index
+from taskdata.storage.path_lists import Listed, PathList
+
+SPLIT_MARK = "{split}"
+
+
+class Rows(NamedTuple):
+    """A manifest's rows that have one of these in their column of splits, or with None all."""
+
+    manifest: PathList
+    splits: list[str] | None = None
+
+    def identity(self) -> list[object]:
+        return [*self.manifest.identity(), self.splits]
+
+    def read(self, is_file: Callable[[str], bool] | None = None) -> Listed:
+        listed = self.manifest.read(is_file)
+        if self.splits is None or listed.splits is None:
+            return listed
+        kept = np.isin(listed.splits, self.splits)
+        return Listed(
+            list(itertools.compress(listed.paths, kept)),
+            list(itertools.compress(listed.labels or (), kept)) or None,
+            None,
+            list(itertools.compress(listed.lines, kept)),
+            None if listed.stretches is None else listed.stretches[kept],
+        )
+
+
+def find_rows(
+    cfg: FileConfig, location: Location, subsets: Subsets, kind: FileKind
+) -> tuple[list[Rows], Summary]:
+    pattern, train_names = str(cfg.manifest), names_in(cfg.train_split)
+
+    def manifests(subset: str) -> dict[str, list[PathList]]:
+        if SPLIT_MARK not in pattern:
+            own = list(_at(location, pattern, cfg, kind))
+            return {TRAIN: own} if own and subset == cfg.train_split else {}
+        found = {
+            name: [
+                own
+                for spelling in _spellings(name)
+                for own in _at(location, pattern.replace(SPLIT_MARK, spelling), cfg, kind)
+            ]
+            for name in names_in(subset)
+        }
+        return {name: own for name, own in found.items() if own}
+
+    train = manifests(cfg.train_split)
+    trained_on = {own.address: own for found in train.values() for own in found}
+    if not trained_on:
+        path = pattern.replace(SPLIT_MARK, (train_names or [TRAIN])[0])
+        raise DataError(f"There is no {path}, here or in {location.store.root}. Check manifest.")
+
+    def others(subset: str) -> dict[str, list[PathList]]:
+        found = manifests(subset).items()
+        apart = ((name, [m for m in own if m.address not in trained_on]) for name, own in found)
+        return {name: own for name, own in apart if own}
+
+    rows, summary = [], Summary(formats=["a manifest"])
+    if not subsets.is_train:
+        is_held_out = subsets.wanted in (subsets.valid, TEST)
+        own = others(subsets.wanted) if is_held_out else manifests(subsets.wanted)
+        rows, summary.found = [Rows(m) for found in own.values() for m in found], list(own)
+        summary.parts = [_name(own.manifest) for own in rows]
+    else:
+        summary.valid, summary.test = (
+            [_name(m) for found in others(name).values() for m in found]
+            for name in (subsets.valid, TEST)
+        )
+    # With {split}, the train subset's name has picked the manifest, and does not pick rows too.
+    inner = subsets
+    if SPLIT_MARK in pattern and EVERYTHING not in train_names:
+        inner = Subsets(TRAIN if subsets.is_train else subsets.wanted, TRAIN, subsets.valid)
+    for manifest in trained_on.values():
+        splits, found = _by_column(manifest, inner, is_asked_for=SPLIT_MARK in pattern)
+        rows += [Rows(manifest, splits)] if found.found else []
+        found.found = list(train) if inner is not subsets and subsets.is_train else found.found
+        summary.add(found)
+    return rows, summary
+
+
+def _by_column(
+    manifest: PathList, subsets: Subsets, is_asked_for: bool
+) -> tuple[list[str] | None, Summary]:
+    """The values in the column of splits stand beside each other as folders would."""
+
+    def build(draft: Path) -> dict[str, Any]:
+        return {"splits": sorted(set(manifest.read().splits or ()))}
+
+    values = cached_index("splits", manifest.identity(), build).facts["splits"]
+    if not any(split_of(f"{value}/") for value in values):
+        found = subsets.names if subsets.is_train else []
+        return None, Summary(found, parts=[_name(manifest)] if found else [])
+    paths = {f"{value.replace('/', ' ') or 'none'}/rows": value for value in values}
+    setting = Setting(manifest.address, is_asked_for=is_asked_for)
+    selection = select(list(paths), subsets, setting, lambda path: True)
+    summary = Summary.of(selection, _name(manifest))
+    return [paths[path] for path in selection.files()], summary
+
+
+def _spellings(name: str) -> list[str]:
+    return list(SPLIT_OF_WORD if name == EVERYTHING else SPELLINGS.get(name, [name]))
+
+
+def _at(location: Location, path: str, cfg: FileConfig, kind: FileKind) -> Iterator[PathList]:
+    """At most one. A relative path starts from the working folder, or else from `data`."""
+    store = location.store
+    for own in map(store.at, dict.fromkeys([absolute(path), below(store.root, path)])):
+        if (entry := own.look_up(own.root)) and not entry.is_folder:
+            yield PathList(own, own.root, kind.extensions, cfg.columns)
+            return
+
+
+def _name(manifest: PathList) -> str:
+    return manifest.address.rpartition("/")[2]

@@ -1,0 +1,107 @@
+"""The files and folders that a glob or a range in braces names."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.storage.addresses import child
+from taskdata.storage.base import Entry
+from taskdata.storage.folders import is_litter
+from taskdata.storage.store import Store
+
+MAX_SHARDS = 1_000_000
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+_ORIGIN = re.compile(r"(?:\w+://[^/]*)?")
+
+
+def is_pattern(store: Store, address: str) -> bool:
+    """A path may really hold such marks."""
+    if _first_mark(address) is None:
+        return False
+    if store.is_remote and ("*" in address or _BRACES.search(address)):
+        return True  # A server may refuse to be asked about such a name.
+    with suppress(OSError):
+        return store.stat(address) is None
+    return True
+
+
+def fixed_folder(pattern: str) -> str:
+    """The folder that all matches are below."""
+    return pattern[: _first_mark(pattern)].rpartition("/")[0] or "/"
+
+
+def matches(store: Store, pattern: str) -> list[Entry]:
+    """Named by their addresses, in the order of the braces and then of their paths."""
+
+    def look_up(address: str) -> list[Entry]:
+        if not (found := sorted(_glob(store, address.rstrip("/")), key=_path)):
+            fault = "matches nothing" if "*" in address else "does not exist"
+            raise DataError(f"{address} {fault}. Check the pattern in data.")
+        return [entry for entry in found if entry.is_folder or not address.endswith("/")]
+
+    try:
+        found = itertools.chain.from_iterable(store.each(look_up, _expand(pattern)))
+        return list({entry.name: entry for entry in found}.values())
+    except OSError as error:
+        raise DataError(f"{pattern}: {summarise(error)}. Check the path in data.") from None
+
+
+def _path(entry: Entry) -> str:
+    return entry.name + "/" * entry.is_folder
+
+
+def _first_mark(address: str) -> int | None:
+    origin = _ORIGIN.match(address)
+    marks = (kind.search(address, origin.end() if origin else 0) for kind in (_BRACES, _WILDCARD))
+    return min((mark.start() for mark in marks if mark), default=None)
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    def choices(inside: str) -> Sequence[object]:
+        if "," in inside:
+            return inside.split(",")
+        first, last = map(int, inside.split(".."))
+        return range(first, last + 1) if first <= last else range(first, last - 1, -1)
+
+    parts = _BRACES.split(pattern)
+    ranges = [choices(inside) for inside in parts[1::2]]
+    widths = [
+        len(inside.split("..")[0]) if re.match(r"0\d+\.\.", inside) else 0 for inside in parts[1::2]
+    ]
+    if math.prod(map(len, ranges)) > MAX_SHARDS:
+        raise ConfigError(f"{pattern} names over {MAX_SHARDS:,} shards. Check its braces.")
+    for picked in itertools.product(*ranges):
+        parts[1::2] = [str(pick).zfill(width) for pick, width in zip(picked, widths, strict=True)]
+        yield "".join(parts)
+
+
+def _glob(store: Store, pattern: str) -> Iterator[Entry]:
+    if _first_mark(pattern) is None:
+        entry = store.stat(pattern or "/")
+        yield from [entry._replace(name=pattern or "/")] if entry else []
+        return
+    parent, _, last = pattern.rpartition("/")
+    folders = [entry for entry in _glob(store, parent) if entry.is_folder]
+    while folders:
+        folder = folders.pop()
+        listed = [entry for entry in store.list(folder.name) if not is_litter(entry.name)]
+        # A name with brackets means itself, where there is one.
+        own = [entry for entry in listed if entry.name == last]
+        own = own or [entry for entry in listed if fnmatch.fnmatchcase(entry.name, last)]
+        found = [entry._replace(name=child(folder.name, entry.name)) for entry in own]
+        if last != "**":
+            yield from found
+            continue
+        yield folder
+        above = store.identity(folder.name) + "/"
+        # A link that leads back up would never end.
+        folders += (
+            e for e in found if e.is_folder and not above.startswith(store.identity(e.name) + "/")
+        )

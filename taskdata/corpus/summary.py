@@ -1,0 +1,130 @@
+"""What was understood of a split, in one line, and the errors for one that is not there."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+
+from taskdata.corpus.classes import NO_CLASS, Classes
+from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.layout import Part, listed
+from taskdata.corpus.split_names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID
+from taskdata.corpus.subsets import Selection, Subsets
+from taskdata.errors import ConfigError, DataError, MissingSplitError, hide_secrets, printable
+
+
+@dataclass
+class Summary:
+    """Plain lists, so that an index can keep it."""
+
+    #: Those of the wanted subset's names that were found.
+    found: list[str] = field(default_factory=list)
+    formats: list[str] = field(default_factory=list)
+    #: The parts of this split, those of the others, and those of none.
+    parts: list[str] = field(default_factory=list)
+    valid: list[str] = field(default_factory=list)
+    test: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    #: How many files hold no samples, with an example, for each place that has some.
+    other_files: list[tuple[int, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        selection: Selection,
+        prefix: str = "",
+        unopened: Collection[str] = (),
+        others: Sequence[str] = (),
+    ) -> Summary:
+        """`prefix` names what the paths start from. `unopened` archives may hold any split."""
+        chosen = [part for parts in selection.chosen.values() for part in parts if part.files]
+        taken = selection.files()
+
+        def names(parts: Iterable[Part]) -> list[str]:
+            return [
+                name for part in parts if (name := f"{prefix}/{part.by or part.path}".strip("/"))
+            ]
+
+        def left(*splits: str | None) -> list[str]:
+            own = (part for part in selection.parts if part.split in splits)
+            return names(part for part in own if not any(map(taken.__contains__, part.files)))
+
+        found = [
+            name
+            for name, parts in selection.chosen.items()
+            if any(not p.files or any(file not in unopened for file in p.files) for p in parts)
+        ]
+        other_files = [(len(others), min(others))] if others else []
+        unused = left(None, TRAIN)
+        return cls(found, [], names(chosen), left(VALID), left(TEST), unused, other_files)
+
+    def add(self, other: Summary) -> None:
+        for own in fields(self):
+            joined = [*getattr(self, own.name), *getattr(other, own.name)]
+            setattr(
+                self, own.name, joined if own.name == "other_files" else [*dict.fromkeys(joined)]
+            )
+
+    def require(self, cfg: CorpusConfig, subsets: Subsets, address: str) -> None:
+        """Refuses a subset that is not all there, or a share beside a validation split."""
+        missing = next((name for name in subsets.names if name not in self.found), None)
+        if subsets.is_train and missing == TRAIN and (held := self.valid + self.test):
+            raise DataError(
+                f"{address} has no train split, and {listed(held)} is never trained on by "
+                f"default. Name what to train on, as train_subset={held[0].partition('/')[0]}, or "
+                "take everything with train_subset=."
+            )
+        if subsets.is_train and (missing or not subsets.names):
+            raise DataError(f'{address} has no "{missing or ""}" split. Check train_subset.')
+        if missing and self.found:
+            raise DataError(f'{address} has no "{missing}" split. Check its name.')
+        if missing or not subsets.names:
+            is_valid = subsets.wanted == subsets.valid
+            advice = "Set valid_fraction to hold out a share." if is_valid else "Check its name."
+            raise MissingSplitError(f'{address} has no "{subsets.wanted}" split. {advice}')
+        own = self.test if SPLIT_OF_WORD.get(subsets.valid) == TEST else self.valid
+        if cfg.valid_fraction and subsets.is_train and own:
+            raise ConfigError(
+                f"valid_fraction is set, but there is {listed(own)} in {address}. "
+                "Remove one of the two."
+            )
+
+
+@dataclass(frozen=True)
+class Understood:
+    """What a dataset keeps, to say what it has made of its data."""
+
+    summary: Summary
+    classes: Classes
+    valid_fraction: float
+    is_train: bool
+
+    def line(self, count: int, labels: np.ndarray | None, dropped: Sequence[str] = ()) -> str:
+        """`dropped` is what the dataset itself has left out."""
+        own = self.summary
+        text = f"{count:,} sample{'s' * (count != 1)}{self._classes(labels)}"
+        text += f", from {' and '.join(own.formats)}"
+        text += f": {listed(own.parts, 6)}." if own.parts else "."
+        held = [
+            f"{listed(names)} ({split})" for split in HELD_OUT if (names := getattr(own, split))
+        ]
+        if self.valid_fraction:
+            held.insert(0, f"{self.valid_fraction:.3g} of it (valid)")
+        left_out = [f"{listed(own.unused)} (in no split)"] if own.unused and self.is_train else []
+        if others := sum(count for count, _ in own.other_files):
+            example = min(example for _, example in own.other_files)
+            files = f"{others:,} other files, such as" if others > 1 else "1 other file,"
+            left_out.append(f"{files} {example}")
+        text += f" Held out: {'; '.join(held)}." if held and self.is_train else ""
+        text += f" Left out: {'; '.join([*dropped, *left_out]) or 'nothing'}."
+        return printable(hide_secrets(text))
+
+    def _classes(self, labels: np.ndarray | None) -> str:
+        names, remark = self.classes.names, self.classes.remark
+        if labels is None:
+            return " with no classes" + f" ({remark})" * bool(remark)
+        text = f" in {len(names):,} class{'es' * (len(names) != 1)}" if names else " with labels"
+        in_none = np.count_nonzero(labels == NO_CLASS)
+        return text + f" ({in_none:,} in none)" * bool(in_none)

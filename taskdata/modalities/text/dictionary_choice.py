@@ -1,0 +1,114 @@
+"""Decides which dictionary some text gets: one that is given, its own, or one counted from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
+
+from taskdata.corpus.locations import stat
+from taskdata.encodings import read_lines, read_text
+from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.modalities.text.contents import is_binarised
+from taskdata.modalities.text.corpus import Binarised, TextCorpus, TextCorpusConfig
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
+from taskdata.modalities.text.raw import count_dictionary
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
+from taskdata.storage.addresses import child, is_absolute
+from taskdata.storage.store import Store, open_storage
+
+_LONGEST_DICTIONARY_LINE = 1 << 20
+
+
+def given_dictionary(corpus: TextCorpus) -> Dictionary | None:
+    """The one that the config names, or else the `dict.txt` in the data's folders."""
+    cfg = corpus.cfg
+    chosen, origin = None, cfg.dictionary or cfg.tokenizer
+    if cfg.dictionary:
+        chosen = read_dictionary(*dictionary_file(cfg, cfg.dictionary))
+    elif cfg.tokenizer:
+        chosen = load_tokenizer(cfg, cfg.tokenizer)
+    for store, address, is_of_binarised in own_dictionaries(corpus):
+        if chosen is None:
+            chosen, origin = read_dictionary(store, address), address
+        elif is_of_binarised:
+            own = read_dictionary(store, address)
+            # RoBERTa's dict.txt spells its tokens as numbers, so only the sizes can be compared.
+            if len(own) != len(chosen) if cfg.tokenizer else own.symbols != chosen.symbols:
+                raise DataError(
+                    f"{address.rpartition('/')[0]} was binarised with its own {DICTIONARY_FILE} "
+                    f"({len(own):,} tokens), which differs from {origin} ({len(chosen):,}). "
+                    'Binarise it with that one: "taskdata prepare text" takes it.'
+                )
+    if chosen is None and any(
+        isinstance(own, Binarised) for own in corpus.open(cfg.train_split).parts
+    ):
+        raise DataError(
+            f"{corpus.address} has binarised text but no {DICTIONARY_FILE}. Copy in the one that "
+            "it was made with, or set dictionary to its path."
+        )
+    if chosen is not None:
+        refuse_max_words(cfg)
+    return chosen
+
+
+def counted_dictionary(corpora: Sequence[TextCorpus]) -> Dictionary:
+    """Of the words in all their train splits."""
+    limits = {corpus.cfg.max_words for corpus in corpora} - {None}
+    if len(limits) > 1:
+        raise ConfigError("Text sub-tasks share one dictionary, so give them the same max_words.")
+    sources = [source for own in corpora for source in own.open(own.cfg.train_split).raw]
+    return count_dictionary(sources, limits.pop() if limits else None)
+
+
+def refuse_max_words(cfg: TextCorpusConfig) -> None:
+    if cfg.max_words is not None:
+        raise ConfigError("max_words is set, but there is a dictionary already. Remove max_words.")
+
+
+def own_dictionaries(corpus: TextCorpus) -> Iterator[tuple[Store, str, bool]]:
+    """Each `dict.txt` at the top or beside the text, and whether binarised text is beside it."""
+    for location, texts, others in corpus.contents:
+        folders = {path[: path.rfind("/") + 1] for path in texts}
+        binarised = {path[: path.rfind("/") + 1] for path in texts if is_binarised(path)}
+        for folder in sorted({"", *folders}):
+            address = location.address(folder + DICTIONARY_FILE)
+            is_listed = folder + DICTIONARY_FILE in others and location.matched is None
+            if is_listed or (folder in binarised and stat(location.store, address)):
+                yield location.store, address, folder in binarised
+
+
+def dictionary_file(cfg: TextCorpusConfig, path: str) -> tuple[Store, str]:
+    """`path` is the file's, or its folder's."""
+    store = open_storage(path, cfg.storage)
+    entry = stat(store, store.root)
+    return store, child(store.root, DICTIONARY_FILE) if entry and entry.is_folder else store.root
+
+
+def read_dictionary(store: Store, address: str) -> Dictionary:
+    return _read(store, address, _dictionary_in)
+
+
+def load_tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
+    entry = stat(store := open_storage(name, cfg.storage), store.root)
+    is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
+    if entry is None and not is_path:
+        return fetch_tokenizer(name)
+    address = child(store.root, TOKENIZER_FILE) if entry and entry.is_folder else store.root
+    return _read(store, address, _tokenizer_in)
+
+
+def _dictionary_in(file: BinaryIO, name: str) -> Dictionary:
+    return parse_dictionary(read_lines(file, name, _LONGEST_DICTIONARY_LINE), name)
+
+
+def _tokenizer_in(file: BinaryIO, name: str) -> Dictionary:
+    return parse_tokenizer("".join(read_text(file, name)), name)
+
+
+def _read(store: Store, address: str, parse: Callable[[BinaryIO, str], Dictionary]) -> Dictionary:
+    try:
+        with store.open(address) as file:
+            return parse(file, address)
+    except OSError as error:
+        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error

@@ -1,0 +1,52 @@
+"""What a task makes of some data, as a user would see it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from taskdata import MissingSplitError
+from tests.support.loading import iterator, make_task, sources_by_id
+
+TASKS = {
+    "audio": ["audio_pretraining"],
+    "image": ["mae_image_pretraining", "task.input_size=32"],
+    "text": ["masked_lm", "task.sample_break_mode=eos", "task.skip_masking=true"],
+}
+
+
+def task_on(kind, data, *keys):
+    return make_task(*TASKS[kind], f"task.data={data}", *(f"task.{key}" for key in keys))
+
+
+def ids_of(dataset):
+    return np.arange(len(dataset)) if dataset.ids is None else dataset.ids
+
+
+class Read(NamedTuple):
+    #: Of train, valid and test. None for a split that is not there.
+    counts: tuple
+    labels: tuple
+    classes: list
+
+
+def read(kind, data, *keys):
+    task, counts, labels = task_on(kind, data, *keys), [], []
+    for split in ("train", "valid", "test"):
+        try:
+            task.load_dataset(split)
+        except MissingSplitError:
+            counts, labels = [*counts, None], [*labels, None]
+            continue
+        dataset = task.dataset(split)
+        assert dataset.classes == task.dataset("train").classes
+        own = dataset.labels(ids_of(dataset))
+        counts.append(len(dataset))
+        labels.append(None if own is None else own.tolist())
+    return Read(tuple(counts), tuple(labels), task.dataset("train").classes)
+
+
+def lines_of(task, split="train"):
+    task.load_dataset(split)
+    with iterator(task, split, num_workers=0, evaluation=True) as batches:
+        blocks = sources_by_id(batches).values()
+    return [task.source_dictionary.string(block[1:-1]) for block in blocks]
