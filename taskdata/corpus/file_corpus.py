@@ -19,7 +19,8 @@ from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.loose_files import Survey, survey
 from taskdata.corpus.manifests import SPLIT_MARK, find_rows
 from taskdata.corpus.packed_files import Packed, groups_of, is_archive, look_inside
-from taskdata.corpus.subsets import Subsets
+from taskdata.corpus.split_columns import SplitRows, split_rows
+from taskdata.corpus.subsets import Setting, Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.storage.addresses import common_folders, extension_of
@@ -83,11 +84,12 @@ class FileCorpus:
     def open(self, subsets: Subsets, has_class_folders: bool) -> FileSplit:
         """All of a subset. `valid_fraction` is the caller's to apply."""
         contents = [cache(partial(self._contents, own, subsets)) for own in self._locations]
-        found = self._find(subsets, contents)
-        self._require(found, subsets)
-        train = found
+        for_training = subsets._replace(wanted=self._cfg.train_split)
+        whole = self._find(for_training, contents)
+        found = train = self._with_rows(whole, for_training, _Found([], replace(whole.summary)))
         if not subsets.is_train:
-            train = self._find(subsets._replace(wanted=self._cfg.train_split), contents)
+            found = self._with_rows(whole, subsets, self._find(subsets, contents))
+        self._require(found, subsets)
 
         def labels_of(sources: Sequence[_Source]) -> list[Labels]:
             return [
@@ -147,6 +149,23 @@ class FileCorpus:
                 self._add_listed(found, location, subsets, own)
             else:
                 self._add_surveyed(found, location, subsets, own)
+        return found
+
+    def _with_rows(self, train: _Found, subsets: Subsets, found: _Found) -> _Found:
+        """Adds to `found` what it has in `train`, whose tables may have a column of splits."""
+        is_asked_for = any(own.setting.is_asked_for for own in self._locations)
+        for source in train.sources:
+            table, rows = source.files, None
+            if isinstance(table, ParquetList) and not self._cfg.manifest:
+                setting = Setting(table.shards[0].name, is_asked_for=is_asked_for)
+                rows = split_rows([table.index.folder], table.cells_of, subsets, setting)
+            if rows is None or not isinstance(table, ParquetList):
+                found.sources += [source] if subsets.is_train else []
+                continue
+            found.summary.add(rows.summary)
+            found.add(_some_rows(table, source.labels, rows), "Parquet")
+        if train.sources and not found.sources and subsets.is_train:
+            found.summary.found = []
         return found
 
     def _add_surveyed(
@@ -272,6 +291,12 @@ def _format_of(path: str) -> str:
 
 def _line_of(address: str, index: Index, row: int) -> str:
     return f"{address}:{index['lines'][row]}"
+
+
+def _some_rows(table: ParquetList, labels: Labels, rows: SplitRows) -> _Source:
+    numbers = np.flatnonzero(rows.mask())
+    files = table.picked(rows.identity, lambda: (numbers.tolist(), None))
+    return _Source(files, labels._replace(codes=labels.codes[numbers], place_of=files.address))
 
 
 def _class_paths(index: Index) -> Labels:

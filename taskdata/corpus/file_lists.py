@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from taskdata.compression import unpacked, without_suffix
 from taskdata.corpus.layout import Part
+from taskdata.corpus.split_columns import SPLIT_COLUMNS
 from taskdata.corpus.split_names import (
     HELD_OUT,
     SPLIT_OF_WORD,
@@ -31,7 +32,6 @@ _TABLES = (".csv", ".tsv", ".jsonl")
 _EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
 _MOST_TABLES = 20
 _KALDIS = "wav.scp"
-_SPLIT_COLUMNS = frozenset({"split", "subset", "partition", "set"})
 _CELL = re.compile(r'[^\t,;|"{}]+')
 _WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
 
@@ -157,7 +157,7 @@ def _in_split_column(
         first = next(rows, [])
     except DataError:  # It is no text, so it says nothing of splits.
         return
-    if _SPLIT_COLUMNS.isdisjoint(map(str.lower, first)):
+    if not any(cell.lower() in SPLIT_COLUMNS for cell in first):
         return
     for row in (own for lot in ([first], rows) for own in lot):
         splits = {SPLIT_OF_WORD.get(cell.lower()) for cell in row}

@@ -11,8 +11,9 @@ import numpy as np
 
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.locations import Location
+from taskdata.corpus.split_columns import values_of
 from taskdata.corpus.split_names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
-from taskdata.corpus.subsets import EVERYTHING, Setting, Subsets, names_in, select
+from taskdata.corpus.subsets import EVERYTHING, Setting, Subsets, names_in
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
 from taskdata.storage.addresses import absolute, below
@@ -102,20 +103,14 @@ def find_rows(
 def _by_column(
     manifest: PathList, subsets: Subsets, is_asked_for: bool
 ) -> tuple[list[str] | None, Summary]:
-    """The values in the column of splits stand beside each other as folders would."""
-
     def build(draft: Path) -> dict[str, Any]:
         return {"splits": sorted(set(manifest.read().splits or ()))}
 
-    values = cached_index("splits", manifest.identity(), build).facts["splits"]
+    values = cached_index("split_names", manifest.identity(), build).facts["splits"]
     if not any(split_of(f"{value}/") for value in values):
         found = subsets.names if subsets.is_train else []
         return None, Summary(found, parts=[_name(manifest)] if found else [])
-    paths = {f"{value.replace('/', ' ') or 'none'}/rows": value for value in values}
-    setting = Setting(manifest.address, is_asked_for=is_asked_for)
-    selection = select(list(paths), subsets, setting, lambda path: True)
-    summary = Summary.of(selection, _name(manifest))
-    return [paths[path] for path in selection.files()], summary
+    return values_of(values, subsets, Setting(manifest.address, is_asked_for=is_asked_for))
 
 
 def _spellings(name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
@@ -72,9 +73,9 @@ class Summary:
         missing = next((name for name in subsets.names if name not in self.found), None)
         if subsets.is_train and missing == TRAIN and (held := self.valid + self.test):
             raise DataError(
-                f"{address} has no train split, and {listed(held)} is never trained on by "
-                f"default. Name what to train on, as train_subset={held[0].partition('/')[0]}, or "
-                "take everything with train_subset=."
+                f"{address} has no train split, only held-out data: {listed(held)}. Name what to "
+                f"train on, as train_subset={re.split('[/.]', held[0])[0]}, or take everything "
+                "with train_subset=."
             )
         if subsets.is_train and (missing or not subsets.names):
             raise DataError(f'{address} has no "{missing or ""}" split. Check train_subset.')

@@ -121,6 +121,14 @@ class ParquetList(ShardedList):
     def address(self, number: int) -> str:
         return f"{self.shard_of(number).name}[row {self.index['row'][number]}]"
 
+    def cells_of(self, column: str) -> Iterator[str]:
+        """For each row of each shard."""
+        for shard in self.shards:
+            with open_table(self.store, shard) as table:
+                if column not in table.schema_arrow.names:
+                    raise DataError(f'{shard.name} lacks the column "{column}". Add it.')
+                yield from map(str, table.read([column], use_threads=False)[0].to_pylist())
+
     def side_keys(self) -> np.ndarray:
         """A row's number moves, and many rows may have one path. Those go by their content."""
         by_name = super().side_keys()

@@ -253,7 +253,7 @@ class PathList(NamedTuple):
         columns = self._beside(paths[0], self.columns[1], record)
         used = {"", columns.path, columns.split, *columns.times.values()}
         if columns.label is None and (others := [name for name in record if name not in used]):
-            logger.warning(
+            logger.info(
                 "%s has no column of labels. If one of these is, set label_column: %s",
                 *(self.address, ", ".join(others)[:200]),
             )

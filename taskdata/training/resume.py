@@ -167,7 +167,8 @@ class RunState:
             raise StateError(
                 f"{checkpoint}: {error} checkpoint.reset_dataloader=true does that and keeps the "
                 "model. For a new run, choose another checkpoint.save_dir. The checkpoint still "
-                "serves taskdata evaluate, taskdata export and checkpoint.finetune_from_model."
+                "serves taskdata evaluate, taskdata export and checkpoint.finetune_from_model. "
+                "CHANGELOG.md says which data a newer release reads otherwise."
             ) from None
         return True
 

@@ -232,6 +232,19 @@ def test_an_evaluator_that_cannot_be_served_is_an_error(tmp_path, evaluator, fit
     assert not (tmp_path / "metrics.json").exists()
 
 
+@pytest.mark.parametrize("evaluator", ["accuracy", {"_name": "knn", "k": 3}, "linear_probe"])
+def test_a_sample_in_no_class_is_neither_fitted_nor_scored(tmp_path, evaluator):
+    def results(batch):
+        own, labels = usual(batch), torch.tensor([0, 1, -100])[batch["id"] % 3]
+        return {**own, "label": labels, "logits": own["features"]}
+
+    for folder in (tmp_path, tmp_path / "fit"):
+        merged(folder, results=results)
+    (figures,) = taskdata.evaluate_results(tmp_path, evaluator).values()
+    assert (figures["per_class"], figures["in_no_class"]) == ({"zero": 1, "one": 1}, 7)
+    assert figures.get("fit_samples", 16) == 16
+
+
 def test_the_linear_probe_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(taskdata.ConfigError, match="pip install scikit-learn"):

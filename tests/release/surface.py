@@ -26,7 +26,8 @@ from tests.support.commands import ROOT
 # A class's public members, less those that it inherits. All fields of a config are public.
 _MEMBERS = {
     "Collator": "__call__ __init__ cfg",
-    "Dataset": "__len__ address default_limits encoder_settings fingerprint load mode sizes "
+    "Dataset": "__len__ address default_limits describe encoder_settings fingerprint load mode "
+    "sizes "
     "too_long_advice transform",
     "Draw": "ids keys shape training uniform",
     "Encoder": "__init__ build_frontend cfg config_class count_positions draw_masks grid",

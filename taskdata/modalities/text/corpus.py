@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -21,14 +21,22 @@ from taskdata.corpus.packed_files import (
     packed_parts,
     unopened,
 )
-from taskdata.corpus.subsets import Selection, Subsets, names_in, select
+from taskdata.corpus.split_columns import SplitRows, split_rows
+from taskdata.corpus.subsets import Selection, Setting, Subsets, names_in, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import ConfigError, DataError
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.contents import TextContents, is_binarised, text_contents
 from taskdata.modalities.text.packed import ArchivedText, ParquetText, members_of, text_members
-from taskdata.modalities.text.sources import DEFAULT_COLUMN, TextFiles, TextReader, TextSource
+from taskdata.modalities.text.records import LABEL_KEY
+from taskdata.modalities.text.sources import (
+    DEFAULT_COLUMN,
+    SomeRows,
+    TextFiles,
+    TextReader,
+    TextSource,
+)
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.local_copy import local_copy
 from taskdata.storage.store import Store
@@ -122,6 +130,29 @@ class TextCorpus:
 
     def find(self, subsets: Subsets) -> TextSplit:
         """What there is of a subset, which may be nothing."""
+        train = self._by_names(subsets._replace(wanted=self.cfg.train_split))
+        found = TextSplit([], train.summary) if subsets.is_train else self._by_names(subsets)
+        for part in train.parts:
+            if isinstance(part, Binarised) or not (rows := self._split_rows(part, subsets)):
+                found.parts.extend([part] if subsets.is_train else [])
+                continue
+            found.summary.add(replace(rows.summary, formats=train.summary.formats))
+            found.parts.extend([SomeRows(part, rows, self.cfg.reader())] if rows.values else [])
+        if train.parts and not found.parts:
+            found.summary.found.clear()
+        return found
+
+    def _split_rows(self, source: TextSource, subsets: Subsets) -> SplitRows | None:
+        def cells_of(column: str) -> Iterator[str]:
+            return source.read_with(TextReader(column, "eos", LABEL_KEY)).lines()
+
+        if not source.has_columns or self._column.isdigit():
+            return None
+        is_asked_for = any(own.setting.is_asked_for for own in self._locations)
+        setting = Setting(source.address, is_asked_for=is_asked_for)
+        return split_rows(source.identity, cells_of, subsets, setting)
+
+    def _by_names(self, subsets: Subsets) -> TextSplit:
         found = TextSplit([], Summary())
         for location, texts, others in self.contents:
             paths = [path for path in texts if self._takes_binarised or not is_binarised(path)]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
 from taskdata.compression import unpacked, without_suffix
+from taskdata.corpus.split_columns import SplitRows
 from taskdata.encodings import read_lines
 from taskdata.errors import DataError, summarise
 from taskdata.modalities.text.blocks import BreakMode
@@ -93,6 +95,28 @@ class TextFiles:
 
     def class_names(self) -> Sequence[str]:
         return ()
+
+
+class SomeRows:
+    """One split of tables that have a column of splits."""
+
+    has_columns = True
+
+    def __init__(self, whole: TextSource, rows: SplitRows, reader: TextReader) -> None:
+        self._whole, self._rows, self._reader = whole, rows, reader
+        self.address, self.size = f"{whole.address}[{', '.join(rows.values)}]", whole.size
+        self.identity = [*whole.identity, *rows.identity, reader]
+
+    def lines(self) -> Iterator[str]:
+        records = self._whole.read_with(self._reader._replace(mode="eos")).lines()
+        kept = itertools.compress(records, self._rows.mask())
+        return iter(self._reader.of_records(text or None for text in kept))
+
+    def read_with(self, reader: TextReader) -> SomeRows:
+        return SomeRows(self._whole.read_with(reader), self._rows, reader)
+
+    def class_names(self) -> Sequence[str]:
+        return self._whole.class_names()
 
 
 class JoinedText:

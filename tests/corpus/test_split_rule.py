@@ -1,0 +1,138 @@
+"""One rule finds the splits of every modality and format."""
+
+import json
+
+import pyarrow.parquet
+import pytest
+
+from taskdata import DataError
+from tests.corpus.reading import lines_of, read, task_on
+from tests.support import files
+from tests.support.packing import write_tar, write_zip
+
+EXTENSIONS = {"audio": ".wav", "image": ".png", "text": ".txt"}
+
+
+def write(kind, path, number):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "text":
+        path.write_text(f"line {number}\n")
+    elif kind == "audio":
+        files.write_audio(path, 400, seed=number)
+    else:
+        files.write_image(path, seed=number)
+
+
+def lay_out(kind, root, folders):
+    """`folders` has how many samples each has."""
+    paths = [
+        root / folder / f"{n}{EXTENSIONS[kind]}"
+        for folder in folders
+        for n in range(folders[folder])
+    ]
+    for number, path in enumerate(paths):
+        write(kind, path, number)
+    return root
+
+
+def png(tmp_path, number):
+    write("image", path := tmp_path / ".made.png", number)
+    return path.read_bytes()
+
+
+LAYOUTS = [
+    ({"train2017": 3, "val2017": 2, "test2017": 1}, (3, 2, 1)),
+    ({"TRAINING": 3, "Validation": 2, "Eval": 1}, (3, 2, 1)),
+    ({"train-a": 1, "train-b": 3, "dev-a": 1, "dev-b": 1}, (4, 2, None)),
+    ({"v1/data/train/x": 3, "v1/data/dev/x": 2}, (3, 2, None)),
+    ({"en/train": 2, "en/test": 1, "de/train": 2, "de/test": 2}, (4, None, 3)),
+    ({"seg_train/seg_train/x": 3, "seg_test/seg_test/x": 1}, (3, None, 1)),
+    ({"part-1": 2, "part-2": 2, "test": 1}, (4, None, 1)),
+    ({"bullet_train": 1, "disc": 1, "ring": 1, "test_tube": 1}, (4, None, None)),
+    ({"constraint": 1, "contest": 1, "device": 1, "evaluate": 1}, (4, None, None)),
+]
+
+
+@pytest.mark.parametrize("kind", EXTENSIONS)
+@pytest.mark.parametrize("pack", [None, write_tar, write_zip])
+@pytest.mark.parametrize(("folders", "counts"), LAYOUTS, ids=lambda own: str(next(iter(own))))
+def test_words_in_names_give_the_splits(tmp_path, kind, pack, folders, counts):
+    data = lay_out(kind, tmp_path / "corpus", folders)
+    if pack:
+        members = {str(p.relative_to(tmp_path)): p.read_bytes() for p in data.rglob("*.*")}
+        pack(data := tmp_path / f"corpus.{pack.__name__[-3:]}", members)
+    found = read(kind, data)
+    assert found.counts == counts
+    assert not {"train", "dev", "test", "data", "v1"} & {*found.classes}
+
+
+@pytest.mark.parametrize("kind", EXTENSIONS)
+@pytest.mark.parametrize(
+    ("data", "keys", "counts"),
+    [
+        ("[train-a,train-b]", [], (3, None, None)),
+        ("[train-a,dev-a,test-a]", [], (1, 4, 16)),
+        ("'train-*'", [], (3, None, None)),
+        ("'*-a'", [], (1, 4, 16)),
+        ("'{train,dev}-b'", [], (2, 8, None)),
+        (".", ["train_subset=train-b"], (2, 12, 16)),
+        (".", ["train_subset=train-a,dev-b"], (9, 4, 16)),
+        (".", ["valid_subset=dev-b"], (3, 8, 16)),
+        (".", ["train_subset=."], (31, None, None)),
+        ("test-a", [], (16, None, None)),
+    ],
+)
+def test_lists_globs_and_subsets_pick_parts(tmp_path, monkeypatch, kind, data, keys, counts):
+    lay_out(kind, tmp_path, {"train-a": 1, "train-b": 2, "dev-a": 4, "dev-b": 8, "test-a": 16})
+    monkeypatch.chdir(tmp_path)
+    assert read(kind, data, *keys).counts == counts
+
+
+@pytest.mark.parametrize("kind", EXTENSIONS)
+def test_data_with_only_held_out_splits_is_not_trained_on_unasked(tmp_path, kind):
+    lay_out(kind, tmp_path, {"dev": 2, "test": 1})
+    with pytest.raises(DataError, match=r"no train split.*train_subset=dev"):
+        task_on(kind, tmp_path)
+    assert read(kind, tmp_path, "train_subset=dev").counts == (2, None, 1)
+
+
+SPLITS = ["train", "test", "train", "val", "train", "test"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+def test_a_column_of_splits_parts_a_table_of_texts(tmp_path, suffix):
+    rows = [{"text": f"row {n}", "kind": n, "split": split} for n, split in enumerate(SPLITS)]
+    if suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "all.parquet")
+    else:
+        csv = ["text,kind,split", *(",".join(map(str, row.values())) for row in rows)]
+        lines = csv if suffix == ".csv" else map(json.dumps, rows)
+        (tmp_path / f"all{suffix}").write_text("\n".join(lines))
+    assert lines_of(task_on("text", tmp_path)) == ["row 0", "row 2", "row 4"]
+    assert read("text", tmp_path, "label_column=kind").labels == ([0, 2, 4], [3], [1, 5])
+    assert read("text", tmp_path, "train_subset=.").counts == (6, None, None)
+
+
+@pytest.mark.parametrize("form", ["parquet", "manifest", "beside"])
+def test_a_column_of_splits_parts_images(tmp_path, form):
+    keys = ["manifest=metadata.csv"] * (form == "manifest")
+    if form == "parquet":
+        images = [png(tmp_path, n) for n in range(6)]
+        table = pyarrow.table({"image": images, "label": range(6), "split": SPLITS})
+        pyarrow.parquet.write_table(table, tmp_path / "all.parquet")
+    else:
+        lay_out("image", tmp_path, {".": 6})
+        rows = (f"{n}.png,{n},{split}\n" for n, split in enumerate(SPLITS))
+        (tmp_path / "metadata.csv").write_text("file_name,label,split\n" + "".join(rows))
+    assert read("image", tmp_path, *keys).labels == ([0, 2, 4], [3], [1, 5])
+
+
+def test_shards_of_several_formats_and_loose_files_are_joined(tmp_path):
+    write_tar(tmp_path / "a.tar", {"0.png": png(tmp_path, 0)})
+    write_zip(tmp_path / "b.zip", {"1.png": png(tmp_path, 1), "2.png": png(tmp_path, 2)})
+    table = pyarrow.table({"image": [png(tmp_path, 3)]})
+    pyarrow.parquet.write_table(table, tmp_path / "c.parquet")
+    write("image", tmp_path / "4.png", 4)
+    dataset = task_on("image", tmp_path).dataset("train")
+    contents = dataset.files.read(range(len(dataset)))
+    assert sorted(contents) == sorted(png(tmp_path, n) for n in range(5))
