@@ -14,6 +14,7 @@ from taskdata.corpus.split_names import (
     HELD_OUT,
     MANY,
     TRAIN,
+    have_nothing_in_common,
     named_splits,
     split_of,
     splits_in,
@@ -26,6 +27,7 @@ _ASIDES = frozenset(
     {"about", "categories", "classes", "info", "labels", "merges", "metadata", "notes", "sources"}
     | {"stats", "submission", "vocab", "vocabulary"}
 )
+_FOLDS = frozenset({"cv", "fold", "k", "kfold", "seed", "split"})
 #: Where a folder is: at the top or below wrappers, further down, or in a train split that has
 #: other splits beside it.
 Place = Literal["top", "deep", "in_train"]
@@ -104,6 +106,9 @@ class Layout:
         splits = set(named.values())
         if place == "in_train" and (len(others) >= len(named) or not splits > {TRAIN}):
             return []
+        if place == "top" and splits > {TRAIN} and not others and have_nothing_in_common(named):
+            train = next(name for name in named if named[name] == TRAIN)
+            self._require_settled(folder, train, [name for name in named if name != train])
         if splits == {TRAIN} and others and not self.is_settled:
             if place == "top" and len(others) < MANY:
                 raise self._two_readings(folder, next(iter(named)), others)
@@ -128,16 +133,23 @@ class Layout:
 
     def _below(self, folder: str, children: dict[str, list[str]], is_rest: bool) -> list[Part]:
         """Each folder may have splits of its own. With `is_rest`, held-out parts stand beside."""
-        parts, unsplit, has_both = [], [], False
+        parts, unsplit, with_both = [], [], []
         for name, files in children.items():
             found = self._parts(folder + name, files, "deep") if name.endswith("/") else []
             named = {part.split for part in found if part.is_named}
-            has_both |= TRAIN in named and not named.isdisjoint(HELD_OUT)
+            with_both += [name] if TRAIN in named and not named.isdisjoint(HELD_OUT) else []
             parts += found
             unsplit += [] if found else [name]
+        folds = [name for name in with_both if _FOLDS.issuperset(words_of(name) or [""])]
+        if len(folds) > 1 and not self.is_settled:
+            raise DataError(
+                f"{self.address}: {listed([folder + name for name in folds])} may be folds, each "
+                "trained on what another holds out. Point data at one, or next to data set "
+                "train_subset=train to join them."
+            )
         if not (parts or is_rest) or not unsplit:
             return parts
-        if has_both and (train := _named_train(parts)):
+        if with_both and (train := _named_train(parts)):
             # The others may be more data, or what the splits were copied from.
             self._require_settled(folder, train.path.removeprefix(folder), unsplit)
             return [*parts, *(Part(None, folder + name, children[name]) for name in unsplit)]

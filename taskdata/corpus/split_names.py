@@ -28,7 +28,11 @@ _PACKAGING = frozenset(
     | {"img", "imgs", "jpeg", "jpg", "part", "png", "shard", "shards", "wav", "wavs", "flac"}
 )
 _QUALIFIERS = _PACKAGING | {"clean", "final", "list", "of", "other", "set", "split", "text"}
-_GLUED = re.compile(r"\b(train|val|valid|dev|test|eval)(val|set|data|list)\b")
+_GLUED = re.compile(
+    r"\b(train|val|valid|dev|test|eval|news)(val|set|data|list|dev|test)\b(?<!devtest)"
+)
+# As in WSJ0-2mix and WHAM. Among others, each is also a language's code.
+_INITIALS = {"tr/": TRAIN, "cv/": VALID, "tt/": TEST}
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{3})")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
 
@@ -66,6 +70,8 @@ def named_splits(names: Collection[str], trusts_any: bool) -> dict[str, str]:
 
     With `trusts_any`, names that all have the same split's word count even if they say more.
     """
+    if _INITIALS.keys() == {*names}:
+        return dict(_INITIALS)
     found = {name: splits_in(name) for name in names}
     shared = functools.reduce(operator.and_, found.values())
     if all(own - shared for own in found.values()):  # As in dev_corpus_train and dev_corpus_test.
@@ -94,6 +100,12 @@ def _one_of(splits: Collection[str]) -> str | None:
 
 def _subject(name: str) -> tuple[str, ...]:
     return tuple(w for w in words_of(name) if w not in SPLIT_OF_WORD and w not in _QUALIFIERS)
+
+
+def have_nothing_in_common(names: Collection[str]) -> bool:
+    """Whether each has a subject of its own, as bullet_train and test_tube have."""
+    subjects = [{word for word in _subject(name) if len(word) > 2} for name in names]
+    return all(subjects) and len(set().union(*subjects)) == sum(map(len, subjects))
 
 
 def _opening(name: str) -> Sequence[str]:

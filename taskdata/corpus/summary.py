@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 
@@ -11,7 +10,7 @@ import numpy as np
 from taskdata.corpus.classes import NO_CLASS, Classes
 from taskdata.corpus.config import CorpusConfig
 from taskdata.corpus.layout import Part, listed
-from taskdata.corpus.split_names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID
+from taskdata.corpus.split_names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
 from taskdata.corpus.subsets import Selection, Subsets
 from taskdata.errors import ConfigError, DataError, MissingSplitError, hide_secrets, printable
 
@@ -72,9 +71,10 @@ class Summary:
         """Refuses a subset that is not all there, or a share beside a validation split."""
         missing = next((name for name in subsets.names if name not in self.found), None)
         if subsets.is_train and missing == TRAIN and (held := self.valid + self.test):
+            words = (word for word in words_of(f"{held[0]}/") if word in SPLIT_OF_WORD)
             raise DataError(
                 f"{address} has no train split, only held-out data: {listed(held)}. Name what to "
-                f"train on, as train_subset={re.split('[/.]', held[0])[0]}, or take everything "
+                f"train on, as train_subset={next(words, VALID)}, or take everything "
                 "with train_subset=."
             )
         if subsets.is_train and (missing or not subsets.names):

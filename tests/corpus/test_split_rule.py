@@ -1,6 +1,7 @@
 """One rule finds the splits of every modality and format."""
 
 import json
+import re
 
 import pyarrow.parquet
 import pytest
@@ -48,6 +49,9 @@ LAYOUTS = [
     ({"en/train": 2, "en/test": 1, "de/train": 2, "de/test": 2}, (4, None, 3)),
     ({"seg_train/seg_train/x": 3, "seg_test/seg_test/x": 1}, (3, None, 1)),
     ({"part-1": 2, "part-2": 2, "test": 1}, (4, None, 1)),
+    ({"tr/mix": 3, "cv/mix": 2, "tt/mix": 1}, (3, 2, 1)),
+    ({"tr": 1, "cv": 1, "tt": 1, "en": 1}, (4, None, None)),
+    ({"train": 3, "newsdev2016": 2, "newstest2014": 1}, (3, 2, 1)),
     ({"bullet_train": 1, "disc": 1, "ring": 1, "test_tube": 1}, (4, None, None)),
     ({"constraint": 1, "contest": 1, "device": 1, "evaluate": 1}, (4, None, None)),
 ]
@@ -94,6 +98,26 @@ def test_data_with_only_held_out_splits_is_not_trained_on_unasked(tmp_path, kind
     with pytest.raises(DataError, match=r"no train split.*train_subset=dev"):
         task_on(kind, tmp_path)
     assert read(kind, tmp_path, "train_subset=dev").counts == (2, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("folders", "key", "counts"),
+    [
+        ({"bullet_train": 2, "test_tube": 1}, "train_subset=.", (3, None, None)),
+        ({"lj_speech_train": 2, "vctk_test": 1}, "train_subset=train", (2, None, 1)),
+        ({"a.dev_audio": 2, "a.eval_audio": 1}, "train_subset=dev", (2, None, 1)),
+        (
+            {"fold1/train": 2, "fold1/test": 1, "fold2/train": 2, "fold2/test": 1},
+            "train_subset=train",
+            (4, None, 2),
+        ),
+    ],
+)
+def test_a_layout_with_two_readings_names_the_key_that_settles_it(tmp_path, folders, key, counts):
+    lay_out("image", tmp_path, folders)
+    with pytest.raises(DataError, match=re.escape(key)):
+        task_on("image", tmp_path)
+    assert read("image", tmp_path, key).counts == counts
 
 
 SPLITS = ["train", "test", "train", "val", "train", "test"]
