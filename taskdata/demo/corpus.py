@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
+import errno
 from pathlib import Path
 
 import numpy as np
 import soundfile
-from filelock import FileLock
 from PIL import Image
 
 from taskdata import keys
 from taskdata.errors import DataError, summarise
+from taskdata.storage.cache_folder import close_files, draft_in, make_private
+from taskdata.storage.locks import locked
 
 _SIDE = 96
 _RATE = 16_000
@@ -31,19 +32,20 @@ _TIMES = ("every morning", "before noon", "after supper", "late at night")
 def ensure_corpus(folder: Path) -> None:
     """Write the corpus, unless it is there. Any number of ranks may ask at once."""
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
+        make_private(folder.parent)
+        with locked(Path(f"{folder}.lock")), draft_in(folder.parent) as draft:
             if folder.exists():
                 return
-            draft = folder.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)
             for split, size in _SPLIT_SIZES.items():
                 random = keys.generator(keys.derive("demo", split))
                 _write_melodies(draft / "audio" / split, 24 * size, random)
                 _write_patterns(draft / "image" / split, 48 * size, random)
                 _write_stories(draft / "text" / f"{split}.txt", 150 * size, random)
+            close_files(draft)
             draft.rename(folder)
     except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and folder.is_dir():
+            return  # A node whose lock this one cannot see was first.
         raise DataError(
             f"Cannot write the demo corpus to {folder}: {summarise(error)}. "
             "Set TASKDATA_CACHE to a writable folder."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from taskdata.config.load import task_name
 from taskdata.config.sources import Tree, merge
-from taskdata.storage.index_cache import cache_folder
+from taskdata.storage.cache_folder import cache_folder
 
 _SUBTASK_KEYS = ("audio", "image", "text", "extra")
 

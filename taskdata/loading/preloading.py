@@ -81,7 +81,8 @@ def preload(
             expected = sum(map(len, weighed.values())) * count // max(len(spread), 1)
         _require_room(name, expected)
         bounds = np.empty(count + 1, np.int64)
-        bounds[0] = checked = file.seek(bounds.nbytes)
+        start = file.tell()
+        bounds[0] = checked = file.seek(start + bounds.nbytes) - start
         items = in_threads(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
         with closing(items), tqdm(desc=f"preloading {name}", total=count, unit="sample") as bar:  # type: ignore[type-var]
             for done, item in enumerate(items, 1):
@@ -92,7 +93,7 @@ def preload(
                     _require_room(
                         name, min(int(end) // done * (count - done), 4 * _BYTES_BETWEEN_CHECKS), end
                     )
-        file.seek(0)
+        file.seek(start)
         file.write(bounds.data)
 
     return Preloaded(shared_file(keys.digest(key, str(count), letters=32), fill), count)

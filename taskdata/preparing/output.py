@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.storage.locks import claim
 
 _DRAFT = ".taskdata-draft"
 
@@ -23,10 +24,10 @@ def drafting(folder: Path, own_files: str, keystone: str, force: bool) -> Iterat
     Without `keystone` the others are of no use, so it is the first to go and the last to come.
     """
     is_new, draft = not folder.exists(), folder / _DRAFT
-    lock = FileLock(folder / f"{_DRAFT}.lock", blocking=False)
+    lock = folder / f"{_DRAFT}.lock"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with lock:
+        with claim(lock, 0):
             try:
                 old = sorted(
                     path for path in folder.iterdir() if re.fullmatch(own_files, path.name)
@@ -41,7 +42,7 @@ def drafting(folder: Path, own_files: str, keystone: str, force: bool) -> Iterat
                 _publish(draft, old, keystone)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
-                Path(lock.lock_file).unlink(missing_ok=True)
+                lock.unlink(missing_ok=True)
     except Timeout:
         raise ConfigError(f"Another command is writing to {folder}. Wait for it.") from None
     except OSError as error:

@@ -10,16 +10,16 @@ from typing import Any
 from tqdm import tqdm
 
 from taskdata.errors import DataError
-from taskdata.storage.index_cache import cached_index
+from taskdata.storage.index_cache import Index, cached_index
 from taskdata.storage.store import Store
 
 _CHUNK_BYTES = 1 << 23
 
 
-def local_copy(store: Store, stem: str, suffixes: Sequence[str]) -> str:
-    """The path that stands for `stem`. Files from elsewhere are fetched once, into the cache."""
+def local_copy(store: Store, stem: str, suffixes: Sequence[str]) -> tuple[str, Index | None]:
+    """The path that stands for `stem`, and its index if the files were fetched into the cache."""
     if path := store.local_path(stem):
-        return path
+        return path, None
     entries = {suffix: store.stat(stem + suffix) for suffix in suffixes}
 
     def build(draft: Path) -> dict[str, Any]:
@@ -36,4 +36,5 @@ def local_copy(store: Store, stem: str, suffixes: Sequence[str]) -> str:
         return {}
 
     identity = [store.identity(stem), *map(store.version, entries.values())]
-    return str(cached_index("copy", identity, build).folder / "copy")
+    index = cached_index("copy", identity, build)
+    return str(index.folder / "copy"), index

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 from omegaconf import DictConfig
 
 from taskdata import keys
@@ -28,6 +28,7 @@ from taskdata.evaluation.results import read_contents
 from taskdata.evaluation.scoring import evaluate_results, settings_of
 from taskdata.loading.inspection import datasets_of
 from taskdata.registry import EVALUATORS, stored_names
+from taskdata.storage.locks import claim
 from taskdata.tasks.base import Task
 from taskdata.tasks.multimodal import MultimodalPretrainingTask
 from taskdata.tasks.setup import setup_task
@@ -162,7 +163,7 @@ def _claimed(out: Path) -> Iterator[None]:
     with files.writing_in(out):
         out.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(out / ".evaluating").acquire(timeout=1)
+            lock = claim(out / ".evaluating", 1)
         except Timeout:
             raise ConfigError(
                 f"Another evaluation writes to {out}. Choose another --out."

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from taskdata.errors import ConfigError, TrainingError, summarise
+from taskdata.storage.locks import claim, locked
 from taskdata.storage.whole_file import write_durably
 
 CONFIG_FILE = "config.yaml"
@@ -21,10 +22,10 @@ _LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.
 
 @contextmanager
 def claimed(run_dir: Path) -> Iterator[None]:
-    """The operating system holds the claim, so it ends with the process, however that ends."""
+    """The claim ends with the process, however that ends."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(run_dir / ".lock").acquire(timeout=_LOCK_WAIT_SECONDS)
+        lock = claim(run_dir / ".lock", _LOCK_WAIT_SECONDS)
     except Timeout:
         raise ConfigError(
             f"{run_dir} is in use by another run. Stop that one, or choose another "
@@ -53,7 +54,7 @@ def record_finish(run_dir: Path) -> None:
 def record_skipped(run_dir: Path, rank: int, record: Mapping[str, Any]) -> None:
     """Any rank may call this. Appends can overwrite each other on a network file system."""
     path = run_dir / SKIPPED_FILE
-    with writing_to(path), FileLock(run_dir / ".skipped.lock"), open(path, "ab") as file:
+    with writing_to(path), locked(run_dir / ".skipped.lock"), open(path, "ab") as file:
         file.write(json.dumps({**record, "rank": rank}).encode() + b"\n")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import DataError, summarise
-from taskdata.git_lfs import refuse_pointer_file
+from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
+from taskdata.storage.index_cache import Index
+from taskdata.storage.mapping import map_file
+from taskdata.storage.store import is_outage
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.
@@ -24,25 +28,45 @@ _REDO = 'Binarise the text again with "taskdata prepare text", or point data at 
 class TokenFile:
     """A memory-mapped pair of `PREFIX.bin` and `PREFIX.idx`. Pickled as its path."""
 
-    def __init__(self, prefix: str, known_fingerprint: str = "") -> None:
+    def __init__(
+        self, prefix: str, index: Index | None = None, known_fingerprint: str = ""
+    ) -> None:
         self.prefix = prefix
+        #: The index that has the pair, if it is in the cache. It checks what is read.
+        self.index = index
         self._known_fingerprint = known_fingerprint
-        try:
-            dtype, self.line_lengths = _read_idx(f"{prefix}.idx")
-            count = int(self.line_lengths.sum(dtype=np.int64))
-            if (size := os.path.getsize(f"{prefix}.bin")) != count * dtype.itemsize:
-                with open(f"{prefix}.bin", "rb") as file:
-                    refuse_pointer_file(file, size, file.name)
-                raise DataError(
-                    f"{prefix}.bin has {size} bytes, but its .idx describes "
-                    f"{count * dtype.itemsize}. {_REDO}"
-                )
-            self.tokens = _map(f"{prefix}.bin", dtype, 0, count)
-        except OSError as error:
-            raise DataError(f"{error.filename}: {summarise(error)}. {_REDO}") from error
+        self._bin = f"{os.path.basename(prefix)}.bin"
+        idx, tokens = self._map(".idx"), self._map(".bin")
+        self.dtype, self.line_lengths = _read_idx(f"{prefix}.idx", idx, index)
+        size = int(self.line_lengths.sum(dtype=np.int64)) * self.dtype.itemsize
+        if len(tokens) != size:
+            refuse_pointer(tokens[:MAX_POINTER_BYTES].tobytes(), f"{prefix}.bin")
+            raise DataError(
+                f"{prefix}.bin has {len(tokens)} bytes, but its .idx describes {size}. {_REDO}"
+            )
+        #: Unchecked. Take their values from `read` or `rows`.
+        self.tokens = tokens.view(self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenFile, (self.prefix, self._known_fingerprint)
+        return TokenFile, (self.prefix, self.index, self._known_fingerprint)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        if self.index:
+            width = self.dtype.itemsize
+            self.index.require_intact(self._bin, [(start * width, end * width)])
+        return self.tokens[start:end]
+
+    def rows(self, numbers: np.ndarray, length: int) -> np.ndarray:
+        """Some of the rows that the tokens make when they are cut at every `length`."""
+        if self.index:
+            width = length * self.dtype.itemsize
+            spans = ((row * width, (row + 1) * width) for row in numbers.tolist())
+            self.index.require_intact(self._bin, spans)
+        tokens = self.tokens
+        return tokens[: len(tokens) // length * length].reshape(-1, length).take(numbers, axis=0)
 
     def identity(self) -> tuple[object, ...]:
         """Changes when the lines do."""
@@ -53,10 +77,19 @@ class TokenFile:
         """Of evenly spaced pieces, so that it takes no longer for a large file."""
         if self._known_fingerprint:
             return self._known_fingerprint
-        step = max(len(self.tokens) // _FINGERPRINT_PIECES, _PIECE_TOKENS)
-        starts = range(0, len(self.tokens), step)
-        pieces = (self.tokens[start : start + _PIECE_TOKENS].astype("<i8") for start in starts)
-        return keys.digest(str(len(self.tokens)), *pieces)
+        step = max(len(self) // _FINGERPRINT_PIECES, _PIECE_TOKENS)
+        starts = range(0, len(self), step)
+        pieces = (self.read(start, start + _PIECE_TOKENS).astype("<i8") for start in starts)
+        return keys.digest(str(len(self)), *pieces)
+
+    def _map(self, suffix: str) -> np.ndarray:
+        if self.index:
+            return self.index.file(os.path.basename(self.prefix) + suffix)
+        try:
+            return map_file(self.prefix + suffix)
+        except OSError as error:
+            advice = "The file may be sound: run again." if is_outage(error) else _REDO
+            raise DataError(f"{self.prefix}{suffix}: {summarise(error)}. {advice}") from error
 
 
 def token_type(vocabulary_size: int) -> np.dtype:
@@ -72,10 +105,14 @@ def write_idx(path: Path, line_lengths: np.ndarray, dtype: np.dtype) -> None:
         file.write(offsets.astype("<i8").data)
 
 
-def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
-    with open(path, "rb") as file:
-        refuse_pointer_file(file, os.path.getsize(path), path)
-        header = file.read(_HEADER.size)
+def _read_idx(path: str, idx: np.ndarray, index: Index | None) -> tuple[np.dtype, np.ndarray]:
+    def read(start: int, end: int) -> np.ndarray:
+        if index:
+            index.require_intact(os.path.basename(path), [(start, end)])
+        return idx[start:end]
+
+    refuse_pointer(read(0, MAX_POINTER_BYTES).tobytes(), path)
+    header = read(0, _HEADER.size).tobytes()
     if header.startswith(b"TNTIDX"):
         raise DataError(f"{path} was written with --dataset-impl lazy or cached, not mmap. {_REDO}")
     if len(header) < _HEADER.size or not header.startswith(_MAGIC):
@@ -83,13 +120,16 @@ def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
     _, version, code, lines = _HEADER.unpack(header)
     if version != 1 or code not in _TYPES:
         raise DataError(f"{path} has version {version} and type code {code}, not known. {_REDO}")
-    if os.path.getsize(path) < _HEADER.size + 12 * lines:
+    if len(idx) < _HEADER.size + 12 * lines:
         raise DataError(f"{path} is too short for the {lines} lines that it announces. {_REDO}")
-    lengths = _map(path, np.dtype("<i4"), _HEADER.size, lines)
+    lengths = read(_HEADER.size, first := _HEADER.size + 4 * lines).view("<i4")
     if lines and lengths.min() < 0:
         raise DataError(f"{path} gives a line a negative length. {_REDO}")
     dtype = np.dtype(_TYPES[code])
-    offsets = _map(path, np.dtype("<i8"), _HEADER.size + 4 * lines, lines)
+
+    def offsets(start: int, end: int) -> np.ndarray:
+        return read(first + 8 * start, first + 8 * min(end, lines)).view("<i8")
+
     if not _lie_end_to_end(offsets, lengths, dtype.itemsize):
         raise DataError(
             f"{path} has offsets that disagree with its lengths: it is damaged, or is not "
@@ -98,15 +138,13 @@ def _read_idx(path: str) -> tuple[np.dtype, np.ndarray]:
     return dtype, lengths
 
 
-def _lie_end_to_end(offsets: np.ndarray, lengths: np.ndarray, token_bytes: int) -> bool:
+def _lie_end_to_end(
+    offsets: Callable[[int, int], np.ndarray], lengths: np.ndarray, token_bytes: int
+) -> bool:
     """Only the lengths are used later, so in a large file spread pieces are enough to check."""
-    step = max(len(offsets) // _CHECKED_PIECES, _PIECE_LINES)
-    for start in range(0, len(offsets), step):
-        gaps = np.diff(offsets[start : start + _PIECE_LINES + 1])
+    step = max(len(lengths) // _CHECKED_PIECES, _PIECE_LINES)
+    for start in range(0, len(lengths), step):
+        gaps = np.diff(offsets(start, start + _PIECE_LINES + 1))
         if (gaps != lengths[start : start + len(gaps)].astype(np.int64) * token_bytes).any():
             return False
-    return not offsets[:1].any()
-
-
-def _map(path: str, dtype: np.dtype, offset: int, count: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", offset, count)) if count else np.empty(0, dtype)
+    return not offsets(0, 1).any()

@@ -28,27 +28,32 @@ class Blocks:
             )
 
     def __len__(self) -> int:
-        return len(self._index["spans"]) if self._index else -(-len(self.file.tokens) // self._size)
+        return len(self._index["spans"]) if self._index else -(-len(self.file) // self._size)
 
     def lengths(self) -> np.ndarray:
         if self._index:
             return np.diff(self._index["spans"])[:, 0]
         lengths = np.full(len(self), self._size, np.uint32)
-        lengths[-1:] = (len(self.file.tokens) - 1) % self._size + 1
+        lengths[-1:] = (len(self.file) - 1) % self._size + 1
         return lengths
 
     def span(self, number: int) -> tuple[int, int]:
         """Where a block starts and ends, in tokens."""
         if self._index:
             return tuple(self._index["spans"][number].tolist())
-        return number * self._size, min((number + 1) * self._size, len(self.file.tokens))
+        return number * self._size, min((number + 1) * self._size, len(self.file))
 
     def gather(self, numbers: np.ndarray) -> np.ndarray | None:
         """The blocks as rows, in one step. None unless all of them are even and whole."""
-        tokens, whole = self.file.tokens, len(self.file.tokens) // self._size
-        if self._index or max(numbers.tolist()) >= whole:
+        if self._index or max(numbers.tolist()) >= len(self.file) // self._size:
             return None
-        return tokens[: whole * self._size].reshape(whole, self._size).take(numbers, axis=0)
+        return self.file.rows(numbers, self._size)
+
+    def require_unchanged(self) -> None:
+        if self._index:
+            self._index.require_unchanged()
+        if self.file.index:
+            self.file.index.require_unchanged()
 
 
 def _whole_lines(line_lengths: np.ndarray, size: int, mode: BreakMode) -> np.ndarray:

@@ -93,7 +93,7 @@ class Binarised(NamedTuple):
     def files(self) -> list[tuple[str, TokenFile]]:
         copies = (local_copy(self.store, stem, [".bin", ".idx"]) for stem in self.stems)
         return [
-            (f"{stem}.bin", TokenFile(copy)) for stem, copy in zip(self.stems, copies, strict=True)
+            (f"{stem}.bin", TokenFile(*copy)) for stem, copy in zip(self.stems, copies, strict=True)
         ]
 
 

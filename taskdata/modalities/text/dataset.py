@@ -84,7 +84,7 @@ class TextDataset(IndexedDataset):
         files, mode = open_tokens(found, dictionary), cfg.reader().mode
         is_train = split == cfg.train_split
         fraction = cfg.valid_fraction if cfg.subsets_for(split).is_train else 0
-        if not any(len(own.file.tokens) for own in files):
+        if not any(len(own.file) for own in files):
             raise _no_text(files[0].address if files else corpus.address)
         if fraction and mode != "eos":
             files = one_side(files, dictionary, fraction, mode, is_valid=not is_train)
@@ -156,8 +156,10 @@ class TextDataset(IndexedDataset):
 
     def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The padded blocks, and their lengths unless no block is padded."""
-        blocks = self._parts[0].gather(ids) if len(self._parts) == 1 else None
-        lengths = None
+        blocks = lengths = None
+        if len(self._parts) == 1:
+            self._parts[0].require_unchanged()
+            blocks = self._parts[0].gather(ids)
         if blocks is None:
             blocks, lengths = self._gather_unevenly(ids)
         highest = int(np.maximum.reduce(blocks, axis=None))
@@ -218,11 +220,14 @@ class TextDataset(IndexedDataset):
         return part, *self._parts[part].span(index - self._first_ids[part])
 
     def _gather_unevenly(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if len(self._parts) > 1:
+            for after in {bisect.bisect(self._first_ids, index) for index in ids.tolist()}:
+                self._parts[after - 1].require_unchanged()
         spans = [self._locate(index) for index in ids.tolist()]
         lengths = np.array([end - start for _, start, end in spans])
         blocks = np.full((len(ids), lengths.max()), self._pad, np.int64)
         for row, (part, start, end) in zip(blocks, spans, strict=True):
-            row[: end - start] = self._parts[part].file.tokens[start:end]
+            row[: end - start] = self._parts[part].file.read(start, end)
         return blocks, lengths
 
     def _shortened(self, lengths: np.ndarray) -> np.ndarray:

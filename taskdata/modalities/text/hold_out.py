@@ -86,10 +86,10 @@ def _only(file: TokenFile, lengths: np.ndarray, is_kept: np.ndarray) -> TokenFil
             for at in range(0, len(lengths), _LINES_AT_ONCE):
                 lot = slice(at, at + _LINES_AT_ONCE)
                 wanted = np.repeat(is_kept[lot], lengths[lot])
-                out.write(file.tokens[start : (start := start + len(wanted))][wanted].data)
-        write_idx(draft / "text.idx", lengths[is_kept], file.tokens.dtype)
+                out.write(file.read(start, start := start + len(wanted))[wanted].data)
+        write_idx(draft / "text.idx", lengths[is_kept], file.dtype)
         return {}
 
     side = keys.digest(is_kept, lengths.astype("<i8"))
     index = cached_index("side", [*file.identity(), side], build)
-    return TokenFile(str(index.folder / "text"), keys.digest(file.fingerprint(), side))
+    return TokenFile(str(index.folder / "text"), index, keys.digest(file.fingerprint(), side))

@@ -84,11 +84,11 @@ def binarise(source: TextSource, dictionary: Dictionary) -> TokenFile:
         return write_tokens(source, dictionary, draft / "text")
 
     index = cached_index("text", [*source.identity, dictionary.encoding_identity()], build)
-    tokens = TokenFile(str(index.folder / "text"), index.facts["fingerprint"])
-    if index.facts["unknown"] > _MANY_UNKNOWN * len(tokens.tokens):
+    tokens = TokenFile(str(index.folder / "text"), index, index.facts["fingerprint"])
+    if index.facts["unknown"] > _MANY_UNKNOWN * len(tokens):
         logger.warning(
             "%s: %.0f%% of the tokens are not in the dictionary, and become <unk>",
-            *(source.address, 100 * index.facts["unknown"] / len(tokens.tokens)),
+            *(source.address, 100 * index.facts["unknown"] / len(tokens)),
         )
     return tokens
 

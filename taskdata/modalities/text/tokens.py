@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
             return
         start, symbols, eos = 0, dictionary.symbols, dictionary.eos()
         for length in map(int, self.file.line_lengths):
-            ids = self.file.tokens[start : start + length].tolist()
+            ids = self.file.read(start, start + length).tolist()
             # An id past the dictionary is reported when its sample is loaded.
             yield " ".join(symbols[index % len(symbols)] for index in ids if index != eos)
             start += length
@@ -72,11 +72,11 @@ def _difference(
         return ""
 
     def compare(draft: Path) -> dict[str, Any]:
-        tokens, start = binarise(raw, dictionary).tokens, 0
-        for own in (own.file.tokens for own in files):
+        tokens, start = binarise(raw, dictionary), 0
+        for own in (own.file for own in files):
             for at in range(0, len(own), _TOKENS_AT_ONCE):
-                piece = own[at : at + _TOKENS_AT_ONCE]
-                if not np.array_equal(piece, tokens[start : (start := start + len(piece))]):
+                piece = own.read(at, at + _TOKENS_AT_ONCE)
+                if not np.array_equal(piece, tokens.read(start, start := start + len(piece))):
                     return {"is_same": False}
         return {"is_same": start == len(tokens)}
 
