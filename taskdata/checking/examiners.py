@@ -14,6 +14,7 @@ from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.tracing import each_sample
 from taskdata.modalities.audio import decoding
 from taskdata.modalities.audio.dataset import AudioDataset
+from taskdata.modalities.audio.limits import require_resamplable
 from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.image.dataset import ImageDataset
 from taskdata.modalities.text.dataset import TextDataset
@@ -109,11 +110,12 @@ class ImageExaminer(Examiner):
     def measure(self, draw: Draw) -> list[Measured]:
         dataset, measured = self.dataset, []
         # Decoded images are large. Only where a network is waited for is it worth holding many.
-        for ids in [draw.ids] if self.is_remote else np.split(draw.ids, len(draw.ids)):
+        for ids in dataset.lots(draw.ids) if self.is_remote else np.split(draw.ids, len(draw.ids)):
             loaded = dataset.load(ids)
             if dataset.cfg.transform:
                 self._try_transform(loaded, Draw(ids, draw.pass_key, draw.training))
             measured += self._whole_pictures(ids, iter(loaded))
+            del loaded
         return measured
 
     def _whole_pictures(self, ids: np.ndarray, pictures: Iterator[Any]) -> list[Measured]:
@@ -128,14 +130,19 @@ class AudioExaminer(Examiner):
     """Decodes for itself: the dataset hides a file's own rate, and stops at a wrong length."""
 
     def measure(self, draw: Draw) -> list[Measured]:
-        sources = iter(self.dataset.files.sources(draw.ids.tolist()))
-        return self.dataset.each_file(draw.ids, lambda i: self._one(i, next(sources), draw))
+        return [own for ids in self.dataset.lots(draw.ids) for own in self._lot(ids, draw)]
+
+    def _lot(self, ids: np.ndarray, draw: Draw) -> list[Measured]:
+        sources = iter(self.dataset.files.sources(ids.tolist()))
+        return self.dataset.each_file(ids, lambda i: self._one(i, next(sources), draw))
 
     def _one(self, index: int, source: str | BinaryIO | Exception, draw: Draw) -> Measured:
         if isinstance(source, Exception):
             raise source
         dataset, fault = self.dataset, None
         waveform, rate, stated = decoding.decode(source)
+        target = dataset.cfg.sample_rate
+        require_resamplable(decoding.resampled_length(len(waveform), rate, target), rate, target)
         frames = int(dataset.headers[index, 0])
         is_wrong = frames not in (len(waveform), stated)
         is_listed = dataset.manifest_of(index) is not None
@@ -146,7 +153,7 @@ class AudioExaminer(Examiner):
         elif np.ptp(waveform) < 2 * _SILENT_PEAK:
             fault = "silent", "it never reaches -60 dB"
         elif dataset.cfg.transform:
-            resampled = decoding.resample(waveform, rate, dataset.cfg.sample_rate)
+            resampled = decoding.resample(waveform, rate, target)
             self._try_transform([resampled], _alone(draw, index))
         return Measured(_digest([waveform, rate]), fault, rate)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +102,8 @@ class Dataset(ABC):
             "call taskdata.preload in the dataset instead."
         )
 
-    def load_for_echoes(self, draw: Draw) -> Any:
-        """`load`, for a result that is transformed several times."""
+    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> Any:
+        """`load`, for a result that is transformed once with each of `echo_keys`."""
         return self.load(draw.ids)
 
     def read(self, draw: Draw) -> dict[str, Any]:

@@ -57,7 +57,8 @@ class Feed:
     mode: str
     training: bool
     batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
-    echoes: bool = False
+    #: How many times each batch comes, or 0 if only once.
+    echoes: int = 0
     skips_errors: bool = False
     #: The ids that are never to be read.
     excluded: np.ndarray | None = None
@@ -74,13 +75,16 @@ class Feed:
             )
         draw = partial(Draw, training=self.training, shape=shape)
 
+        def key_of(number: int) -> int:
+            return keys.derive(key, "echo", number) if number else key
+
         def load(own: np.ndarray) -> Any:
-            return self.dataset.load_for_echoes(draw(own, key))
+            return self.dataset.load_for_echoes(draw(own, key), [*map(key_of, range(self.echoes))])
 
         def transform(own: np.ndarray) -> Batch:
             # A copy, so that neither a transform nor the caller can change what later echoes get.
             value = copy.deepcopy(loaded.value) if own is loaded.ids else load(own)
-            own_key = keys.derive(key, "echo", echo) if echo else key
+            own_key = key_of(echo)
             return self._completed(self.dataset.transform(value, draw(own, own_key)), own)
 
         held = held or Held()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ class PlainDataset(Dataset):
     def load(self, ids: np.ndarray) -> None:
         return None
 
-    def load_for_echoes(self, draw: Draw) -> list[Any]:
+    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> list[Any]:
         with generators_borrowed():
             return self._items(draw)
 

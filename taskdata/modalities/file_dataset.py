@@ -18,7 +18,7 @@ from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 from taskdata.storage.file_index import FileKind, unreadable
-from taskdata.storage.index_cache import mapped
+from taskdata.storage.index_cache import Index, mapped
 
 _LOCAL_PRELOAD_THREADS = 8
 
@@ -33,6 +33,7 @@ class FileDataset(IndexedDataset):
 
     #: Whether `probe` refuses every other kind of file, and so can judge one with no extension.
     _probe_tells_kind: ClassVar[bool] = False
+    _labels: Index | None = None
 
     def __init__(self, cfg: FileConfig, split: str) -> None:
         self.cfg: Any = cfg
@@ -132,6 +133,9 @@ class FileDataset(IndexedDataset):
         self.is_remote = False
 
     def load(self, ids: np.ndarray) -> list[Any]:
+        self.files.require_index_unchanged(ids.tolist())
+        if self._labels is not None:
+            self._labels.require_unchanged()
         sources = iter(self.files.sources(ids.tolist()))
         is_broken = self.files.index["is_broken"]
 

@@ -15,6 +15,7 @@ from taskdata.planning.samplers import Sampler, Samples
 from taskdata.registry import register_sampler
 
 _DEFAULT_SIZE = 224
+MAX_SIDE = 8192
 
 
 @dataclass
@@ -24,8 +25,11 @@ class ImageSizeSamplerConfig(ComponentConfig):
         "The side of a square of a batch's area: by default the dataset's input_size, or 224. "
         "Of several, each training batch draws one, and validation takes the first.",
         at_least=1,
+        at_most=MAX_SIDE,
     )
-    multiple: int = setting(16, "Heights and widths are multiples of this.", at_least=1)
+    multiple: int = setting(
+        16, "Heights and widths are multiples of this.", at_least=1, at_most=MAX_SIDE
+    )
     max_aspect: float = setting(2.0, "The most that one side exceeds the other by.", at_least=1)
     buckets: int = setting(7, "How many aspect ratios there are.", at_least=1, at_most=255)
 

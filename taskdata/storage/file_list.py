@@ -69,6 +69,10 @@ class FileList:
         """The list that has this file, where several are joined."""
         return self
 
+    def require_index_unchanged(self, numbers: Sequence[int]) -> None:
+        for holder in {self, *map(self.holder_of, numbers)}:
+            holder.index.require_unchanged()
+
     def address(self, number: int) -> str:
         return hide_secrets(self.span(number).address)
 

@@ -166,7 +166,7 @@ def _feed(
     part: Part, dataset: Dataset, excluded: np.ndarray, sampler: Sampler, request: Request
 ) -> Feed:
     training, skips = not request.evaluation, request.defaults.on_error == "skip"
-    echoes = training and part.cfg.echo > 1
+    echoes = part.cfg.echo if training and part.cfg.echo > 1 else 0
     feed = Feed(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
     if request.plans_only:
         return feed

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,10 @@ from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw
 from taskdata.modalities import Modality
-from taskdata.modalities.audio import decoding
+from taskdata.modalities.audio import decoding, limits
 from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
 from taskdata.modalities.audio.manifest import ManifestList, index_manifest
-from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.cropping import CroppingDataset
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform
 from taskdata.planning.batching import Limits
@@ -30,6 +30,13 @@ from taskdata.registry import register_dataset
 logger = logging.getLogger(__name__)
 
 _VARIANCE_FLOOR = 1e-5  # As in a layer norm. It keeps silence at zero.
+_FLOAT_BYTES = 4
+
+
+class _Excerpt(NamedTuple):
+    samples: np.ndarray
+    start: int
+    whole_length: int
 
 
 @dataclass
@@ -47,7 +54,9 @@ class AudioConfig(FileConfig):
         None, "A folder, fairseq's .tsv, archives or Parquet, a glob, or a list of them."
     )
     root: str | None = setting(None, "Where a .tsv file's paths start, instead of its first line.")
-    sample_rate: int = setting(16_000, "Files are resampled to this rate.", at_least=1)
+    sample_rate: int = setting(
+        16_000, "Files are resampled to this rate.", at_least=1, at_most=limits.MAX_RATE
+    )
     normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
     min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
     max_sample_size: int | None = setting(None, "Crop longer waveforms, in samples.", at_least=1)
@@ -69,7 +78,7 @@ class AudioConfig(FileConfig):
 
 
 @register_dataset("audio", dataclass=AudioConfig)
-class AudioDataset(FileDataset):
+class AudioDataset(CroppingDataset):
     mode = Modality.AUDIO
     default_limits = Limits(max_tokens=1_000_000)
     too_long_advice = "crop them with {key}.max_sample_size"
@@ -77,6 +86,8 @@ class AudioDataset(FileDataset):
     class_folders = True
     probe = staticmethod(decoding.probe)
     _probe_tells_kind = True
+    #: The files that cannot be resampled, by their headers. Reading one says why.
+    _past_limits = np.empty(0, np.int64)
 
     def __init__(self, cfg: AudioConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -86,7 +97,13 @@ class AudioDataset(FileDataset):
         if cfg.root and not (self.manifest_of(0) or self.manifest_of(len(self.files) - 1)):
             raise ConfigError(f"root is for a .tsv file, and {cfg.data} has none. Remove root.")
         lengths = self.whole_lengths(slice(None))
-        if (is_broken := self.files.index["is_broken"] & (lengths == 0)).any():
+        # One whose header could not be read has the rate 0.
+        is_broken = ~limits.can_resample(lengths, self.headers[:, 1], cfg.sample_rate)
+        self._past_limits = np.flatnonzero(is_broken)
+        if len(unreadable := self._in_split(self._past_limits)) == len(self):
+            self.load(unreadable[:1])
+        is_broken |= self.files.index["is_broken"] & (lengths == 0)
+        if is_broken.any():
             # They keep a place in the plan, so that they are reported when their turn comes.
             lengths[is_broken] = np.sort(lengths[~is_broken])[(~is_broken).sum() // 2]
         self.sizes = self._cropped(lengths)
@@ -119,19 +136,32 @@ class AudioDataset(FileDataset):
             "If the files have moved, set root to their folder."
         )
 
-    def transform(self, loaded: list[np.ndarray], draw: Draw) -> dict[str, Any]:
+    def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
+        return _FLOAT_BYTES * np.maximum(self.headers[ids, 0], self.whole_lengths(ids))
+
+    def _batch_bytes(self, draw: Draw) -> int:
+        return _FLOAT_BYTES * int(self._cropped(self.whole_lengths(draw.ids)).sum())
+
+    def _crop(self, loaded: list[np.ndarray], draw: Draw, copies: bool) -> list[_Excerpt]:
+        """To `max_sample_size`. Any shorter crop that the batch then needs lies inside this one."""
         if self._own_transform:
             changed = self._own_transform.apply(map(np.array, loaded), draw, self.address)
             loaded = list(map(as_waveform, changed))
+        if not copies:
+            return [_Excerpt(waveform, 0, len(waveform)) for waveform in loaded]
         available = np.array([len(waveform) for waveform in loaded])
-        lengths = self.batch_lengths(available, np.array([0, len(loaded)]), draw.training)
-        spare = available - lengths
-        starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
-        source = np.empty((len(loaded), lengths.max()), np.float32)
-        crops = zip(source, loaded, starts.astype(int).tolist(), lengths.tolist(), strict=True)
+        lengths = self._cropped(available)
+        crops = zip(loaded, _starts(available - lengths, draw), lengths.tolist(), strict=True)
+        return [_Excerpt(own[at : at + length].copy(), at, len(own)) for own, at, length in crops]
+
+    def _stack(self, crops: list[_Excerpt], draw: Draw) -> dict[str, Any]:
+        available = np.array([crop.whole_length for crop in crops])
+        lengths = self.batch_lengths(available, np.array([0, len(crops)]), draw.training)
+        source = np.empty((len(crops), lengths.max()), np.float32)
+        rows = zip(source, crops, _starts(available - lengths, draw), lengths.tolist(), strict=True)
         write: Any = write_normalized if self.cfg.normalize else np.copyto
-        for row, waveform, start, length in crops:
-            write(row[:length], waveform[start : start + length])
+        for row, (samples, first, _), start, length in rows:
+            write(row[:length], samples[start - first : start - first + length])
             row[length:] = 0
 
         net_input = {"source": source}
@@ -162,6 +192,9 @@ class AudioDataset(FileDataset):
         is_cropped = (10 * shortest >= 9 * longest) | (pads is False)
         rows = np.diff(bounds)
         return np.where(is_cropped.repeat(rows), shortest.repeat(rows), lengths)
+
+    def unreadable_ids(self) -> np.ndarray:
+        return np.union1d(super().unreadable_ids(), self._in_split(self._past_limits))
 
     def _lasting_settings(self) -> dict[str, Any]:
         return {"enable_padding": self.cfg.enable_padding}
@@ -210,6 +243,11 @@ class AudioDataset(FileDataset):
                 *(address, self.too_short, before, least),
             )
         return kept
+
+
+def _starts(spare: np.ndarray, draw: Draw) -> list[int]:
+    starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
+    return starts.astype(int).tolist()
 
 
 def as_waveform(value: Any) -> np.ndarray:

@@ -15,7 +15,7 @@ import soxr
 from taskdata.errors import DataError
 from taskdata.modalities.audio import containers, flac, formats, pyav
 from taskdata.modalities.audio.guarded_file import guarded
-from taskdata.modalities.audio.limits import require_within_limits
+from taskdata.modalities.audio.limits import require_resamplable, require_within_limits
 from taskdata.modalities.audio.mono import mixed_down, require_sound
 
 EXTENSIONS = formats.EXTENSIONS
@@ -44,6 +44,7 @@ def resample(waveform: np.ndarray, rate: int, target_rate: int) -> np.ndarray:
     if rate == target_rate:
         return waveform
     length = resampled_length(len(waveform), rate, target_rate)
+    require_resamplable(length, rate, target_rate)
     resampled = soxr.resample(waveform, rate, target_rate)[:length]
     return np.pad(resampled, (0, length - len(resampled))) if len(resampled) < length else resampled
 

@@ -13,13 +13,17 @@ from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Draw
 from taskdata.modalities import Modality
-from taskdata.modalities.file_dataset import FileDataset
+from taskdata.modalities.cropping import CroppingDataset
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.crops import centre_boxes, least_side, random_boxes
 from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels, as_stored, squared
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform
+from taskdata.planning.image_sizes import MAX_SIDE
 from taskdata.registry import register_dataset
+
+MAX_BATCH_VALUES = 1 << 31
+_FLOAT_BYTES = 4
 
 
 @dataclass
@@ -32,7 +36,9 @@ class ImageConfig(FileConfig):
     data: Data = setting(
         None, "A folder, archives or Parquet, a glob, or a list of them. Sub-folders are classes."
     )
-    input_size: int = setting(224, "The side of the square crops, in pixels.", at_least=1)
+    input_size: int = setting(
+        224, "The side of the square crops, in pixels.", at_least=1, at_most=MAX_SIDE
+    )
     min_crop_scale: float = setting(
         0.2, "The least share of an image's area in a training crop.", above=0, at_most=1
     )
@@ -54,7 +60,7 @@ class ImageConfig(FileConfig):
 
 
 @register_dataset("image", dataclass=ImageConfig)
-class ImageDataset(FileDataset):
+class ImageDataset(CroppingDataset):
     mode = Modality.IMAGE
     extensions = decoding.EXTENSIONS
     class_folders = True
@@ -96,7 +102,7 @@ class ImageDataset(FileDataset):
             raise self.changed(index)
         return picture
 
-    def load_for_echoes(self, draw: Draw) -> list[Picture]:
+    def _load_to_reuse(self, draw: Draw) -> list[Picture]:
         """Decodes each JPEG now, at the scale that the smallest of its crops could need."""
         pictures, cfg = iter(self.load(draw.ids)), self.cfg
 
@@ -107,14 +113,33 @@ class ImageDataset(FileDataset):
 
         return self.each_file(draw.ids, decode_next)
 
-    def transform(self, loaded: list[Picture], draw: Draw) -> dict[str, Any]:
-        net_input = {
-            "source": self._own(loaded, draw) if self._own_transform else self._crops(loaded, draw)
-        }
+    def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
+        widths, heights, is_jpeg = self.headers[ids].T
+        return 3 * widths * heights * (echoes or bool(self._own_transform) or is_jpeg == 0)
+
+    def _batch_bytes(self, draw: Draw) -> int:
+        return _FLOAT_BYTES * self._batch_values(draw)
+
+    def _batch_values(self, draw: Draw) -> int:
+        height, width = self._shape(draw)
+        if (values := len(draw.ids) * 3 * height * width) > MAX_BATCH_VALUES:
+            raise ConfigError(
+                f"A batch of {len(draw.ids):,} images of {height:,} by {width:,} has {values:,} "
+                f"values, and may have {MAX_BATCH_VALUES:,}. Lower batch_size or input_size."
+            )
+        return values
+
+    def _crop(self, loaded: list[Picture], draw: Draw, copies: bool) -> np.ndarray:
+        self._batch_values(draw)
+        return self._own(loaded, draw) if self._own_transform else self._crops(loaded, draw)
+
+    def _stack(self, crops: Any, draw: Draw) -> dict[str, Any]:
+        source = np.asarray(crops)
+        net_input = {"source": source if self._own_transform else normalised(source, self.cfg)}
         if masks := self.cfg.precompute_mask_config:
             grid = _grid(self._shape(draw), masks.patch_size)
             patches = grid[0] * grid[1]
-            lengths = np.full(len(loaded), patches)
+            lengths = np.full(len(crops), patches)
             net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, patches, masks, grid)
         return {"net_input": net_input, **self.targets(draw.ids)}
 
@@ -140,7 +165,7 @@ class ImageDataset(FileDataset):
             row[:] = (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
 
         self.each_file(draw.ids, fill_next_row)
-        return normalised(crops, cfg)
+        return crops
 
     def _own(self, loaded: list[Any], draw: Draw) -> np.ndarray:
         assert self._own_transform
