@@ -21,7 +21,9 @@ from taskdata.config.expansion import MAX_INTERPOLATIONS
 from taskdata.corpus.patterns import MAX_SHARDS
 from taskdata.encodings import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from taskdata.modalities.audio import limits as audio
+from taskdata.modalities.image.dataset import MAX_BATCH_VALUES
 from taskdata.modalities.image.decoding import MAX_PIXELS
+from taskdata.planning.image_sizes import MAX_SIDE
 from taskdata.storage import members
 from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES
 from taskdata.tables import MAX_RECORD_CHARACTERS
@@ -180,4 +182,5 @@ def test_the_docs_state_the_limits():
     stated += MAX_INTERPOLATIONS, MAX_MANIFEST_LINE_CHARACTERS, MAX_SHARDS, MAX_ROW_GROUP_BYTES
     stated += members.MAX_UNPACKED_BYTES, members.MAX_TAR_HEADER_BYTES
     stated.append(members.MAX_ZIP_DIRECTORY_BYTES)
+    stated += audio.MAX_RATE, audio.MAX_UPSAMPLING, MAX_SIDE, MAX_BATCH_VALUES
     assert [limit for limit in stated if f" {limit:,} " not in page] == []

@@ -104,7 +104,9 @@ class Index:
         self.facts: dict[str, Any] = contents["facts"]
         sizes: dict[str, int] = contents["files"]
         counts = [-(-size // PAGE_BYTES) for size in sizes.values()]
-        if len(sums) != 8 * sum(counts):
+        if len(sums) != 8 * sum(counts) or (
+            checks_arrays and checksum(sums.data) != contents[_SUMS]
+        ):
             raise self._damaged(_SUMS)
         self._sums = dict(zip(sizes, np.split(sums.view("<u8"), np.cumsum(counts)), strict=False))
         self._files = {_SUMS: sums}
@@ -224,8 +226,9 @@ def _build(home: Path, build: Callable[[Path], dict[str, Any]]) -> Index:
 
 def _seal(draft: Path, facts: dict[str, Any]) -> None:
     sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
-    (draft / _SUMS).write_bytes(b"".join(page_sums(draft / name).data for name in sizes))
-    text = json.dumps({"facts": facts, "files": sizes}).encode()
+    sums = b"".join(page_sums(draft / name).data for name in sizes)
+    (draft / _SUMS).write_bytes(sums)
+    text = json.dumps({"facts": facts, "files": sizes, _SUMS: checksum(sums)}).encode()
     (draft / _CONTENTS).write_bytes(_sealed(text, draft))
     close_files(draft)
     if large := [name for name, size in sizes.items() if size > SMALL_BYTES]:

@@ -1,16 +1,12 @@
-import os
 import shutil
-import sys
 import time
 
-import numpy as np
 import pytest
 
 from taskdata import TaskdataError
 from taskdata.corpus import listed_files
 from taskdata.storage import folders
-from taskdata.storage.index_cache import cached_index
-from tests.support import commands, files
+from tests.support import files
 from tests.support.loading import iterator, make_task
 
 
@@ -82,32 +78,3 @@ def test_a_mended_file_is_read_in_the_very_next_run(tmp_path, monkeypatch, keys)
     assert first.dataset("train").unreadable_ids().tolist() == [1]
     files.write_audio(tmp_path / "b.wav", 900)
     assert [batch["nsentences"] for batch in iterator(make_task(*arguments))] == [2]
-
-
-@pytest.mark.parametrize("victim", ["values.npy", "index.json"])
-def test_a_damaged_index_is_built_again(tmp_path, victim):
-    def index():
-        return cached_index("test", [tmp_path], lambda draft: {"values": np.arange(100)})
-
-    os.truncate(index().folder / victim, 20)
-    assert index()["values"].tolist() == list(range(100))
-
-
-def test_an_index_is_built_once_however_many_ranks_ask(tmp_path):
-    script = (
-        "import sys, time, numpy\n"
-        "from taskdata.storage.index_cache import cached_index\n"
-        "def build(draft):\n"
-        "    print('building'); time.sleep(1); return {'values': numpy.arange(3)}\n"
-        "print(cached_index('test', sys.argv[1:], build)['values'])\n"
-    )
-    jobs = [commands.Job([sys.executable, "-c", script, tmp_path]) for _ in range(4)]
-    outputs = sorted(job.finish().succeeded() for job in jobs)
-    assert outputs == ["[0 1 2]\n"] * 3 + ["building\n[0 1 2]\n"]
-
-
-def test_a_cache_that_cannot_be_written_names_the_variable(corpus, tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("TASKDATA_CACHE", str(tmp_path / "file/cache"))
-    with pytest.raises(TaskdataError, match="Set TASKDATA_CACHE"):
-        audio(corpus / "audio")

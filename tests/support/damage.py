@@ -1,6 +1,28 @@
-"""Bytes for the property tests of parsers."""
+"""Bytes for the property tests of parsers, and damage to files."""
+
+import os
 
 from hypothesis import strategies as st
+
+FILE_DAMAGES = ("zeros", "one bit", "cut off", "removed")
+
+
+def damage_file(path, damage):
+    """In place. Its modification time stays as it was."""
+    status = path.stat()
+    if damage == "removed":
+        path.unlink()
+        return
+    with open(path, "r+b") as file:
+        data = file.read()
+        middle = file.seek(len(data) // 2)
+        if damage == "cut off":
+            file.truncate()
+        elif damage == "zeros":
+            file.write(bytes(len(data) - middle))
+        else:
+            file.write(bytes(byte ^ 1 for byte in data[middle : middle + 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def damaged(*samples):
