@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from taskdata.corpus.split_names import is_packaging, split_of
@@ -11,7 +12,7 @@ _Folders = tuple[str, ...]
 
 def training_folders(class_paths: Sequence[str], counts: Sequence[int]) -> list[str | None]:
     """The class of each `Part.class_path`, which `counts` samples have. None for no class."""
-    for side in _sides(class_paths):
+    for side in _sides(class_paths, lambda name: False):
         names = _first_to_differ(side, lambda name: False)
         in_classes = sum(count for name, count in zip(names, counts, strict=True) if name)
         if 2 * in_classes > sum(counts):
@@ -23,27 +24,33 @@ def held_out_folders(
     class_paths: Sequence[str], is_class: Callable[[str], bool]
 ) -> list[str | None]:
     """Folders are classes here only if training has one of them."""
-    for side in _sides(class_paths):
+    for side in _sides(class_paths, is_class):
         names = _first_to_differ(side, is_class)
         if any(map(is_class, filter(None, names))):
             return names
     return [None] * len(class_paths)
 
 
-def _sides(class_paths: Sequence[str]) -> tuple[list[_Folders], list[_Folders]]:
+def _sides(class_paths: Sequence[str], is_class: Callable[[str], bool]) -> list[list[_Folders]]:
     """Classes are in a split's folder as a rule, but may each hold their own splits."""
     above, below = (
-        [
-            tuple(name for name in path.split("//", 1)[side].split("/") if _may_be_class(name))
-            for path in class_paths
-        ]
+        [tuple(filter(None, path.split("//", 1)[side].split("/"))) for path in class_paths]
         for side in (0, 1)
     )
-    return below, above
+    return [_unpackaged(side, is_class) for side in (below, above)]
 
 
-def _may_be_class(name: str) -> bool:
-    return bool(name) and not is_packaging(name)
+def _unpackaged(paths: list[_Folders], is_class: Callable[[str], bool]) -> list[_Folders]:
+    """Without folders such as images/. One that others outnumber is theirs: fold, cut, pour."""
+    votes: Counter[_Folders] = Counter()
+    for folder in {path[: depth + 1] for path in paths for depth in range(len(path))}:
+        votes[folder[:-1]] += -1 if is_packaging(folder[-1]) else 1
+
+    def may_be_class(path: _Folders, depth: int) -> bool:
+        is_outnumbered = votes[path[:depth]] > 0 and depth + 1 == len(path)
+        return is_outnumbered or not is_packaging(path[depth]) or is_class(path[depth])
+
+    return [tuple(name for n, name in enumerate(path) if may_be_class(path, n)) for path in paths]
 
 
 def _first_to_differ(paths: list[_Folders], is_class: Callable[[str], bool]) -> list[str | None]:

@@ -164,7 +164,8 @@ def _one_spelling_each(counts: dict[str, int]) -> list[str]:
     spellings: dict[str, str] = {}
     for name in sorted(counts, key=lambda n: (-counts[n], n != plain(n), n != n.lower(), n)):
         spellings.setdefault(folded(name), name)
-    return sorted(spellings.values(), key=folded if len(spellings) < len(counts) else None)
+    differ_in_case = len(spellings) < len({plain(name) for name in counts})
+    return sorted(spellings.values(), key=folded if differ_in_case else None)
 
 
 def _refuse_unclear(labels: Labels, names: Sequence[str | None], classes: Classes) -> None:

@@ -5,11 +5,15 @@ They come in every shape, so only the names of files are looked for in them.
 
 from __future__ import annotations
 
+import itertools
+import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from taskdata.compression import unpacked, without_suffix
+from taskdata.corpus.label_texts import plain
 from taskdata.corpus.layout import Part
 from taskdata.corpus.split_columns import SPLIT_COLUMNS
 from taskdata.corpus.split_names import (
@@ -31,8 +35,10 @@ Lists = Mapping[str, Callable[[], BinaryIO]]
 _TABLES = (".csv", ".tsv", ".jsonl")
 _EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
 _MOST_TABLES = 20
+_HEADER_WITHIN = 20  # Rows.
 _KALDIS = "wav.scp"
 _CELL = re.compile(r'[^\t,;|"{}]+')
+_JSON_ESCAPES = re.compile(r"(?:\\[\\/]|\\u[0-9a-fA-F]{4})+")
 _WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
 
 
@@ -83,13 +89,41 @@ def split_by_lists(
 
 def rows_of(path: str, opener: Callable[[], BinaryIO]) -> Iterator[list[str]]:
     """The cells of each line, whatever parts them."""
+    is_json = _is_json(path)
     try:
         with opener() as file:
             for line in read_lines(unpacked(file, path), path):
-                if cells := [own for cell in _CELL.findall(line) if (own := cell.strip())]:
+                text = _JSON_ESCAPES.sub(_unescaped, line) if is_json else line
+                if cells := [own for cell in _CELL.findall(text) if (own := cell.strip())]:
                     yield cells
     except OSError as error:
         raise DataError(f"{path}: {summarise(error)}. Make it readable.") from None
+
+
+def _is_json(path: str) -> bool:
+    return extension_of(without_suffix(path)) in (".json", ".jsonl")
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    return str(json.loads(f'"{escapes[0]}"'))
+
+
+def find_header(rows: Iterator[list[str]], columns: Sequence[str]) -> tuple[list[str], str]:
+    """The first row with one of `columns`, which may be below a title, and that column's cell."""
+    for row in itertools.islice(rows, _HEADER_WITHIN):
+        cells = {column_key(cell): cell for cell in row}
+        if column := next((cells[name] for name in columns if name in cells), ""):
+            return row, column
+    return [], ""
+
+
+def column_key(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def composed(path: str) -> str:
+    """macOS writes an accent in a file's name apart from its letter, and lists do not."""
+    return unicodedata.normalize("NFC", path)
 
 
 class Finder:
@@ -100,7 +134,7 @@ class Finder:
         self._whole: dict[str, list[str]] = {}
         self._ends: dict[str, list[str]] = {}
         for file in files:
-            whole, *ends = _ends_of(_stem(file))
+            whole, *ends = _ends_of(composed(_stem(file)))
             self._whole.setdefault(whole, []).append(file)
             for end in ends:
                 self._ends.setdefault(end, []).append(file)
@@ -126,7 +160,7 @@ class Finder:
         return found or self._called(first) or self._called(first.split()[0])
 
     def _called(self, stem: str) -> list[str]:
-        whole, *ends = _ends_of(stem.replace("\\", "/").removeprefix("./").lstrip("/"))
+        whole, *ends = _ends_of(composed(stem).replace("\\", "/").removeprefix("./").lstrip("/"))
         found = self._whole.get(whole) or self._ends.get(whole)
         return found or next((self._whole[end] for end in ends if end in self._whole), [])
 
@@ -154,14 +188,18 @@ def _in_split_column(
     path: str, rows: Iterator[list[str]], finder: Finder, named: set[str | None]
 ) -> Iterator[tuple[str, str, str]]:
     try:
-        first = next(rows, [])
+        header, column = find_header(rows, SPLIT_COLUMNS)
     except DataError:  # It is no text, so it says nothing of splits.
         return
-    if not any(cell.lower() in SPLIT_COLUMNS for cell in first):
-        return
-    for row in (own for lot in ([first], rows) for own in lot):
-        splits = {SPLIT_OF_WORD.get(cell.lower()) for cell in row}
-        # A class may be called train too.
+    is_json = _is_json(path)
+    for row in itertools.chain([header] * is_json, rows) if header else ():
+        if is_json:  # The key, a colon, the value.
+            cells = row[row.index(column) + 2 :][:1] if column in row else []
+        elif len(row) == len(header):
+            cells = [row[header.index(column)]]
+        else:  # A cell is empty, or holds a delimiter.
+            cells = [cell for cell in row if cell.lower() in SPLIT_OF_WORD]
+        splits = {split_of(f"{plain(cell)}/") for cell in cells}
         split = next((own for own in (TEST, VALID, TRAIN) if own in splits), None)
         if split and split not in named:
             yield from ((path, split, file) for file in finder.find(row))

@@ -9,7 +9,7 @@ from typing import Any
 
 from taskdata.corpus.classes import NO_CLASS, Classes, Labels
 from taskdata.corpus.file_contents import openers
-from taskdata.corpus.file_lists import Finder, rows_of
+from taskdata.corpus.file_lists import Finder, column_key, composed, find_header, rows_of
 from taskdata.corpus.label_texts import whole_number
 from taskdata.corpus.locations import Location
 from taskdata.corpus.split_names import HELD_OUT, split_of
@@ -30,9 +30,10 @@ def from_metadata(
         labels: dict[str, str] = {}
         for path, opener in openers(location, list(paths)).items():
             address = location.address(path)
-            header = next(rows_of(address, opener), [])
-            if _FILE_COLUMN in header and (column or _LABEL_COLUMN in header):
-                columns = _FILE_COLUMN, column or _LABEL_COLUMN
+            header, file_column = find_header(rows_of(address, opener), [_FILE_COLUMN])
+            label_column = column or next((c for c in header if column_key(c) == _LABEL_COLUMN), "")
+            if file_column and label_column:
+                columns = file_column, label_column
                 rows = PathList(location.store, address, kind.extensions, columns).read()
                 names = (posixpath.join(posixpath.dirname(path), name) for name in rows.paths)
                 labels.update(zip(names, rows.labels or (), strict=False))
@@ -69,8 +70,8 @@ def _labels(
     read: Callable[[], dict[str, str]],
 ) -> Labels | None:
     def build(draft: Path) -> dict[str, Any]:
-        labels = read()
-        return pack_labels(labels.get(name, str(NO_CLASS)) for name in files.names())
+        labels = {composed(name): label for name, label in read().items()}
+        return pack_labels(labels.get(composed(name), str(NO_CLASS)) for name in files.names())
 
     if not paths:
         return None

@@ -13,6 +13,7 @@ _THREE_DECIMALS = re.compile(r"-?\d+\.\d{3}")
 # "none" is a usual name of a class, so it is a gap only among numbers.
 _GAP = re.compile(r"(?i:nan|n/a|<na>|null|#n/a|#[a-z/0]+[!?])|NA|NaT|")
 _GAP_AMONG_NUMBERS = re.compile(r"na|none|-?inf|#.+|[-?.]", re.IGNORECASE)
+_FULL_STOP = re.compile(r"(?<=[^\W\d]{3})\.$")
 # Scripts without spaces have a word in about two characters.
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s_]+(?:_\S*)?")
 _WORDS_IF_UNIQUE, _WORDS_IF_REPEATED = 3, 9
@@ -25,7 +26,8 @@ def plain(text: str) -> str:
 
 def folded(text: str) -> str:
     """The same for all spellings of a class. A single letter's case is what it is about."""
-    return text if len(text := plain(text)) == 1 else text.casefold()
+    text = _FULL_STOP.sub("", plain(text))
+    return text if len(text) == 1 else text.casefold()
 
 
 def whole_number(text: str) -> int | None:

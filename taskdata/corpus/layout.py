@@ -13,7 +13,9 @@ from typing import Literal, NamedTuple
 from taskdata.corpus.split_names import (
     HELD_OUT,
     MANY,
+    TEST,
     TRAIN,
+    VALID,
     have_nothing_in_common,
     named_splits,
     split_of,
@@ -81,8 +83,16 @@ class Layout:
         strays = [folder + name for name in dict.fromkeys(loose + asides)]
         voters = {name: own for name, own in children.items() if "/" in name}
         voters |= {n: children[n] for n in sorted(children.keys() - {*voters, *loose, *asides})}
-        if not voters or not (found := self._among(folder, voters, place, len(loose) >= MANY)):
+        if not voters:
             return []
+        if not (found := self._among(folder, voters, place, len(loose) >= MANY)):
+            # As when an archive of validation images was unpacked beside the class folders.
+            splits = {split_of(name) for name in loose}
+            if place != "top" or len(loose) < 2 or splits not in ({VALID}, {TEST}):
+                return []
+            split, rest = splits.pop(), [file for own in voters.values() for file in own]
+            held = Part(split, f"{folder}*{split}*", [folder + name for name in loose])
+            return [held, Part(TRAIN, folder, rest, False)]
         # One stray file is no train split.
         has_rest = len(loose) > 1 or any(part.split == TRAIN for part in found)
         if strays and has_rest and not _named_train(found):
@@ -97,18 +107,29 @@ class Layout:
             own = split_of(first)
             inside: Place = "deep" if own == TRAIN and place == "top" else place
             found = self._parts(folder + first, children[first], inside)
-            holds_out = any(part.split in HELD_OUT for part in found)
+            has_held_out = any(part.split in HELD_OUT for part in found)
             # Whatever a lone folder is called, it only wraps the splits that are inside it.
-            if own is None or (holds_out and (own == TRAIN or _named_train(found))):
+            if own is None or (has_held_out and (own == TRAIN or _named_train(found))):
                 return self._beside_loose(folder, found, has_many_loose)
         named = named_splits(children, trusts_any=place == "top")
         others = [name for name in children if name not in named]
         splits = set(named.values())
-        if place == "in_train" and (len(others) >= len(named) or not splits > {TRAIN}):
+        if place == "in_train" and (
+            len(others) >= len(named) or not splits > {TRAIN} or have_nothing_in_common(named)
+        ):
             return []
-        if place == "top" and splits > {TRAIN} and not others and have_nothing_in_common(named):
-            train = next(name for name in named if named[name] == TRAIN)
-            self._require_settled(folder, train, [name for name in named if name != train])
+        holds_out = splits > {TRAIN} or (others and splits - {TRAIN})
+        if (
+            place == "top"
+            and holds_out
+            and not self.is_settled
+            and have_nothing_in_common(children)
+        ):
+            raise DataError(
+                f"{self.address}: {listed([folder + name for name in named])} may be splits, or "
+                "only happen to hold their words. Next to data, set train_subset=train to take "
+                "them as splits, or train_subset=. to train on everything."
+            )
         if splits == {TRAIN} and others and not self.is_settled:
             if place == "top" and len(others) < MANY:
                 raise self._two_readings(folder, next(iter(named)), others)

@@ -28,11 +28,22 @@ _PACKAGING = frozenset(
     | {"img", "imgs", "jpeg", "jpg", "part", "png", "shard", "shards", "wav", "wavs", "flac"}
 )
 _QUALIFIERS = _PACKAGING | {"clean", "final", "list", "of", "other", "set", "split", "text"}
-_GLUED = re.compile(
-    r"\b(train|val|valid|dev|test|eval|news)(val|set|data|list|dev|test)\b(?<!devtest)"
+# Two words written as one, as in trainval, testingset, newstest and testa.
+_GLUED = {
+    first + second: (first, second)
+    for split in SPLIT_OF_WORD
+    for first, second in (
+        *((split, other) for other in (*SPLIT_OF_WORD, *_QUALIFIERS, "a", "b")),
+        *((other, split) for other in (*_PACKAGING, "mini", "news")),
+    )
+    if first + second not in SPLIT_OF_WORD
+}
+# As in WHAM, in WSJ and CHiME, and in nnU-Net. Among others, most are also a language's code.
+_INITIALS = (
+    {"tr": TRAIN, "cv": VALID, "tt": TEST},
+    {"tr": TRAIN, "dt": VALID, "et": TEST},
+    {"tr": TRAIN, "ts": TEST},
 )
-# As in WSJ0-2mix and WHAM. Among others, each is also a language's code.
-_INITIALS = {"tr/": TRAIN, "cv/": VALID, "tt/": TEST}
 _CAMEL_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{3})")
 _NO_LETTERS = re.compile(r"[\W\d_]+")
 
@@ -41,8 +52,13 @@ def words_of(name: str) -> list[str]:
     """In lower case. A folder's name ends with a slash, and a file's loses its extension."""
     if not name.endswith("/"):
         stem, _, extension = without_suffix(name).rpartition(".")
-        name = stem if stem and extension.lower() not in SPLIT_OF_WORD else name
-    return _GLUED.sub(r"\1 \2", _NO_LETTERS.sub(" ", _CAMEL_HUMP.sub(" ", name)).lower()).split()
+        name = stem if stem and not is_split_word(extension) else name
+    words = _NO_LETTERS.sub(" ", _CAMEL_HUMP.sub(" ", name)).lower().split()
+    return [part for word in words for part in _GLUED.get(word, (word,))]
+
+
+def is_split_word(word: str) -> bool:
+    return word.lower() in SPLIT_OF_WORD or word.lower() in _GLUED
 
 
 def splits_in(name: str) -> Counter[str]:
@@ -70,8 +86,8 @@ def named_splits(names: Collection[str], trusts_any: bool) -> dict[str, str]:
 
     With `trusts_any`, names that all have the same split's word count even if they say more.
     """
-    if _INITIALS.keys() == {*names}:
-        return dict(_INITIALS)
+    if by_initials := _by_initials(names):
+        return by_initials
     found = {name: splits_in(name) for name in names}
     shared = functools.reduce(operator.and_, found.values())
     if all(own - shared for own in found.values()):  # As in dev_corpus_train and dev_corpus_test.
@@ -90,6 +106,19 @@ def named_splits(names: Collection[str], trusts_any: bool) -> dict[str, str]:
     others = len(names) - len(named)
     is_a_series = len(named) > others > 0 and len({_opening(name) for name in named}) == 1
     return named if is_a_series or (sure and others < MANY) else sure
+
+
+def _by_initials(names: Collection[str]) -> dict[str, str]:
+    """Only if each name has one of a set, and all of the set are there."""
+    for splits in _INITIALS:
+        found = {}
+        for name in names:
+            if len(own := splits.keys() & words_of(name)) != 1:
+                break
+            found[name] = splits[own.pop()]
+        if len(found) == len(names) and {*found.values()} == {*splits.values()}:
+            return found
+    return {}
 
 
 def _one_of(splits: Collection[str]) -> str | None:

@@ -1,7 +1,9 @@
 """One rule finds the splits of every modality and format."""
 
+import csv
 import json
 import re
+import unicodedata
 
 import pyarrow.parquet
 import pytest
@@ -51,6 +53,10 @@ LAYOUTS = [
     ({"part-1": 2, "part-2": 2, "test": 1}, (4, None, 1)),
     ({"tr/mix": 3, "cv/mix": 2, "tt/mix": 1}, (3, 2, 1)),
     ({"tr": 1, "cv": 1, "tt": 1, "en": 1}, (4, None, None)),
+    ({"si_tr_s": 3, "si_dt_05": 2, "si_et_05": 1}, (3, 2, 1)),
+    ({"imagesTr": 3, "imagesTs": 1}, (3, None, 1)),
+    ({"trainingset": 3, "minival": 2, "testimages": 1}, (3, 2, 1)),
+    ({"train/bullet_train": 2, "train/test_tube": 1, "val/test_tube": 1}, (3, 1, None)),
     ({"train": 3, "newsdev2016": 2, "newstest2014": 1}, (3, 2, 1)),
     ({"bullet_train": 1, "disc": 1, "ring": 1, "test_tube": 1}, (4, None, None)),
     ({"constraint": 1, "contest": 1, "device": 1, "evaluate": 1}, (4, None, None)),
@@ -104,6 +110,7 @@ def test_data_with_only_held_out_splits_is_not_trained_on_unasked(tmp_path, kind
     ("folders", "key", "counts"),
     [
         ({"bullet_train": 2, "test_tube": 1}, "train_subset=.", (3, None, None)),
+        ({"Val_Kilmer": 2, "Dev_Patel": 1, "Tom_Hanks": 1}, "train_subset=.", (4, None, None)),
         ({"lj_speech_train": 2, "vctk_test": 1}, "train_subset=train", (2, None, 1)),
         ({"a.dev_audio": 2, "a.eval_audio": 1}, "train_subset=dev", (2, None, 1)),
         (
@@ -120,6 +127,33 @@ def test_a_layout_with_two_readings_names_the_key_that_settles_it(tmp_path, fold
     assert read("image", tmp_path, key).counts == counts
 
 
+def test_a_word_for_packaging_among_classes_is_a_class(tmp_path):
+    lay_out("image", tmp_path, {"train/cut": 1, "train/fold": 1, "train/pour": 1, "val/fold": 1})
+    assert read("image", tmp_path).labels == ([0, 1, 2], [1], None)
+
+
+def test_held_out_files_beside_class_folders_are_not_trained_on(tmp_path):
+    lay_out("image", tmp_path, {"cat": 2, "dog": 1})
+    for number in (1, 2):
+        write("image", tmp_path / f"ILSVRC2012_val_0000{number}.png", 10 + number)
+    assert read("image", tmp_path) == ((3, 2, None), ([0, 0, 1], None, None), ["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("names", "counts"),
+    [
+        ("train.en train.de dev.en dev.de test.en notes.txt train.py", (2, 2, 1)),
+        ("train_10M/childes.train train_10M/wiki.train dev/wiki.dev", (2, 1, None)),
+        ("eng.train eng.testa eng.testb", (1, None, 2)),
+        ("train.en valid.en train.txt", (1, None, None)),
+    ],
+)
+def test_text_that_is_named_for_its_split_needs_no_usual_extension(tmp_path, names, counts):
+    for number, name in enumerate(names.split()):
+        write("text", tmp_path / name, number)
+    assert read("text", tmp_path).counts == counts
+
+
 SPLITS = ["train", "test", "train", "val", "train", "test"]
 
 
@@ -129,8 +163,8 @@ def test_a_column_of_splits_parts_a_table_of_texts(tmp_path, suffix):
     if suffix == ".parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "all.parquet")
     else:
-        csv = ["text,kind,split", *(",".join(map(str, row.values())) for row in rows)]
-        lines = csv if suffix == ".csv" else map(json.dumps, rows)
+        table = ["text,kind,split", *(",".join(map(str, row.values())) for row in rows)]
+        lines = table if suffix == ".csv" else map(json.dumps, rows)
         (tmp_path / f"all{suffix}").write_text("\n".join(lines))
     assert lines_of(task_on("text", tmp_path)) == ["row 0", "row 2", "row 4"]
     assert read("text", tmp_path, "label_column=kind").labels == ([0, 2, 4], [3], [1, 5])
@@ -149,6 +183,38 @@ def test_a_column_of_splits_parts_images(tmp_path, form):
         rows = (f"{n}.png,{n},{split}\n" for n, split in enumerate(SPLITS))
         (tmp_path / "metadata.csv").write_text("file_name,label,split\n" + "".join(rows))
     assert read("image", tmp_path, *keys).labels == ([0, 2, 4], [3], [1, 5])
+
+
+SIDE_TABLE = (
+    "file_name,label,split\né.png,test,train\nb.png,x,val2017\nü.png,x,Test.\nd.png,x,train\n"
+)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        SIDE_TABLE,
+        f"Our pictures\nmade,2020\n\n{SIDE_TABLE}",
+        f"sep=;\n{SIDE_TABLE.replace(',', ';')}",
+        SIDE_TABLE.replace("file_name,label,split", "File Name,Label,SPLIT"),
+        unicodedata.normalize("NFD", SIDE_TABLE),
+        "\n".join(map(json.dumps, csv.DictReader(SIDE_TABLE.split()))),
+    ],
+    ids=["plain", "title", "semicolons", "capitals", "decomposed", "json"],
+)
+def test_a_table_beside_the_files_holds_them_out_however_it_was_saved(tmp_path, table):
+    is_json = table.startswith("{")
+    for number, name in enumerate("béüd"):
+        write("image", tmp_path / f"{name}.png", number)
+    (tmp_path / ("metadata.jsonl" if is_json else "metadata.csv")).write_text(table)
+    assert read("image", tmp_path) == ((2, 1, 1), ([1, 0], [1], [1]), ["test", "x"])
+
+
+@pytest.mark.parametrize("other", ["Écru.", "E\u0301cru"])
+def test_a_second_spelling_of_a_class_changes_no_number(tmp_path, other):
+    lay_out("image", tmp_path, {".": 4})
+    (tmp_path / "list.txt").write_text(f"0.png Écru\n1.png {other}\n2.png Écru\n3.png Blue\n")
+    assert read("image", tmp_path, "manifest=list.txt").labels[0] == [1, 1, 1, 0]
 
 
 def test_shards_of_several_formats_and_loose_files_are_joined(tmp_path):

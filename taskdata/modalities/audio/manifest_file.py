@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 _MAX_DIGITS = 12
 # A spreadsheet may write 16000.0 or 1.6E+04. "16.000" could be either of two numbers.
 _FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
+_GROUPED_FRAMES = re.compile(r"[^\t]*\t[0-9]{1,3}(?:[.,\xa0][0-9]{3})+")
 _LOOSE_ROW = re.compile(rf"(.*?[^\s,;])[ \t,;]+[\"']?({_FRAMES})[\"']?")
 _HEADER_ROW = re.compile(r"[\"']?[^\W\d][\w ]*[\"']?[\t,;] *[\"']?[^\W\d][\w ]*[\"']?")
 _SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ", BYTE_ORDER_MARK)
@@ -165,9 +166,12 @@ def _tidy(text: str, address: str, first_line: int, heading: set[str]) -> str:
         is_segment = len(line) < _LONGEST_LOOSE_ROW and _SEGMENT.search(line)
         if row is None or "\t" in row[1] or is_segment:
             advice = 'Mend the line. "taskdata prepare audio" writes this file.'
+            if _GROUPED_FRAMES.fullmatch(line):
+                advice = "Write the frames with digits only."
+            elif is_segment:
+                advice = NOT_READ_YET
             raise DataError(
-                f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. '
-                f"{NOT_READ_YET if is_segment else advice}"
+                f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. {advice}'
             )
         rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
     return "".join(rows)

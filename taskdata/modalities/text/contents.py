@@ -12,7 +12,7 @@ from taskdata.corpus.archive_files import is_shard, refuse_unread, spent_archive
 from taskdata.corpus.layout import is_aside
 from taskdata.corpus.locations import Location
 from taskdata.corpus.sniffing import has_no_extension, passing
-from taskdata.corpus.split_names import SPLIT_OF_WORD
+from taskdata.corpus.split_names import SPLIT_OF_WORD, is_split_word, splits_in
 from taskdata.errors import DataError, summarise
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.sources import RECORD_READERS, format_of
@@ -23,6 +23,8 @@ from taskdata.storage.threads import Mapper
 EXTENSIONS = (".txt", ".text", ".tokens", *RECORD_READERS)
 #: These are text only if their first bytes say so, and their names do not call them notes.
 DOUBTFUL_EXTENSIONS = (".raw", ".md", ".rst")
+# As in train.en and valid.src. Those left out are programs, and HuBERT's labels.
+_LANGUAGE = re.compile(r"\.(?!py|sh|js|ts|rb|cc|km)(?:[a-z]{2}|src|tgt|trg|source|target|tok|bpe)")
 _HEAD_BYTES = 1 << 16
 _NOTES = re.compile(
     r"(?:read_?me|licen[cs]e|copying|notice|(?:md5|sha\d+)sums?|dict(?:\.[\w-]+)?)\.txt",
@@ -103,6 +105,9 @@ def texts_among(
         if extension_of(name) in EXTENSIONS:
             return "" if _NOTES.fullmatch(name) else "sure"
         is_doubtful = extension_of(name) in DOUBTFUL_EXTENSIONS or has_no_extension(name)
+        if not is_doubtful and splits_in(name):
+            extension = extension_of(name)
+            return "split" if is_split_word(extension[1:]) or _LANGUAGE.fullmatch(extension) else ""
         is_note = _DOUBTFUL_NOTES.fullmatch(name) and name.lower() not in SPLIT_OF_WORD
         return "doubtful" if is_doubtful and not is_note and not is_aside(name) else ""
 
@@ -118,6 +123,11 @@ def texts_among(
     texts = {path for path, kind in kinds.items() if kind == "sure"}
     for kind, test in (("json", is_records), ("doubtful", is_prose)):
         texts.update(passing([path for path in paths if kinds[path] == kind], test, each))
+    # Beside splits in a usual form, train.en is what they were made from.
+    usual = (path for path in paths if path in texts or is_binarised(path) or is_shard(path))
+    by_split = [path for path in paths if kinds[path] == "split"]
+    if by_split and not any(splits_in(path.rpartition("/")[2]) for path in usual):
+        texts.update(passing(by_split, is_prose, each))
     return [path for path in paths if path in texts]
 
 
