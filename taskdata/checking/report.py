@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from taskdata.checking import findings
+from taskdata.checking import KINDS, findings
 from taskdata.checking.survey import Survey, survey
 from taskdata.config.groups import DatasetConfig
 from taskdata.errors import ConfigError, DataError
@@ -21,14 +21,16 @@ from taskdata.tasks.setup import load_split, load_validation
 
 logger = logging.getLogger(__name__)
 
+_REASONS = (*KINDS, "excluded")
+
 
 def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     cfg = task.context.dataset
     parts = _load(task, cfg)
     lists = {part.name: out / f"{quote(part.name, safe='')}.jsonl" for _, part in parts}
-    for path in lists.values():
-        _require_replaceable(path)
+    for name, part in {part.name: part for _, part in parts}.items():
+        _require_replaceable(lists[name], part)
     surveys = [survey(part, split, workers, cfg.worker_type) for split, part in parts]
     trained_on = [own for own in surveys if own.split == cfg.train_subset]
 
@@ -64,14 +66,20 @@ def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, Part]]:
     return [(split, part) for split, own in task.datasets.items() for part in task._parts(own)]
 
 
-def _require_replaceable(path: Path) -> None:
+def _require_replaceable(path: Path, part: Part) -> None:
     """Found out before the long work. `prepare`'s manifests, for one, have such names too."""
     require_writable(path)
     try:
-        if path.exists():
-            read_list(str(path), None)
+        entries = read_list(str(path), None) if path.exists() else {}
     except DataError as error:
         raise ConfigError(f"{path} would be replaced. Choose another --out. {error}") from None
+    by_hand = {line: entry for line, entry in entries.items() if entry.why not in _REASONS}
+    kept = {entry.name or entry.id for entry in listed_for(part).values()} if by_hand else set()
+    for line in (line for line, entry in by_hand.items() if (entry.name or entry.id) not in kept):
+        raise ConfigError(
+            f"{path}:{line} was written by hand, and would be lost. Set {part.key}.exclude={path} "
+            "to keep it, or choose another --out."
+        )
 
 
 def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from taskdata.checking import KINDS
 from taskdata.cli.console import out_path, setting_argument
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.cli.workers_flag import add_workers_flag, worker_count
@@ -14,7 +15,6 @@ from taskdata.errors import printable
 
 SUMMARY = "Decode every sample, and list those that are broken, silent or there twice."
 
-_KINDS = ("broken", "wrong_length", "silent", "unknown_tokens", "overlap", "duplicate")
 _SHOWN_OF_EACH_KIND = 5
 
 
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow",
         metavar="KIND",
         action="append",
-        choices=_KINDS[2:],
-        help=f"do not take this for a fault: {', '.join(_KINDS[2:])}",
+        choices=KINDS[2:],
+        help=f"do not take this for a fault: {', '.join(KINDS[2:])}",
     )
     add_workers_flag(parser)
     add("--json", action="store_true", help="print every finding, as JSON")
@@ -74,7 +74,7 @@ def _describe_split(title: str, found: dict[str, Any]) -> Iterator[str]:
         share = found["unknown_tokens"] / found["tokens"]
         figures.append(f"{found['tokens']:,} tokens, {share:.1%} unknown")
     yield f"{title}: {', '.join(figures)}"
-    for kind in _KINDS:
+    for kind in KINDS:
         if faults := [fault for fault in found["faults"] if fault["kind"] == kind]:
             yield f"  {kind}: {len(faults):,}"
             yield from (f"    {f['address']}: {f['cause']}" for f in faults[:_SHOWN_OF_EACH_KIND])

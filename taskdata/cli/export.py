@@ -30,14 +30,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     out = out_path(arguments.out)
     with importing_torch():
-        from taskdata.exporting.folder import FILES, RECORD
-        from taskdata.preparing.output import drafting
+        from taskdata.exporting.folder import FILES, RECORD, recorded_checksums
+        from taskdata.preparing.output import FileSet, drafting
         from taskdata.training.export import export
         from taskdata.training.restore import find_checkpoint
 
     _refuse_a_run(out)
     checkpoint = find_checkpoint(arguments.run_dir)
-    with drafting(out, "|".join(map(re.escape, FILES)), RECORD, arguments.force) as draft:
+    names = "|".join(map(re.escape, FILES))
+    files = FileSet(names, RECORD, recorded_checksums)
+    with drafting(out, files, arguments.force) as draft:
         facts = export(checkpoint, draft, arguments.teacher, arguments.modality)
         sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
     if arguments.json:

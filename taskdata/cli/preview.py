@@ -10,9 +10,12 @@ from taskdata.cli.console import out_path
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.config.schema import check_values
 from taskdata.errors import ConfigError, printable
+from taskdata.storage.ownership import in_the_way, is_replaceable
 from taskdata.storage.whole_file import require_writable, write_whole
 
 SUMMARY = "Write one web page with the mix, the lengths, and real batches under their masks."
+
+_PAGE = rb'(?s).{0,1000}<meta name="generator" content="taskdata preview">'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     from taskdata.previewing.preview import preview
 
     report = preview(cfg, arguments.world_size, arguments.batches, arguments.samples)
+    _require_page(out)
     write_whole(out, page := render(report))
     if not arguments.json:
         print(printable(f"Wrote {out} ({max(len(page) / 1e6, 0.1):.1f} MB). Open it in a browser."))
@@ -52,3 +56,5 @@ def _require_page(out: Path) -> None:
     require_writable(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--out is {out}. Give a name that ends in .html.")
+    if out.is_file() and not is_replaceable(out, _PAGE):
+        raise in_the_way(out, "--out")

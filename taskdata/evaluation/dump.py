@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from taskdata.errors import PluginError, blame
-from taskdata.evaluation.files import json_line, rank_file, writing_in
+from taskdata.evaluation.files import json_line, rank_file, require_ours, writing_in
 from taskdata.evaluation.rank_files import write_rank_file
 from taskdata.evaluation.values import feature_rows, plain_value, rows_of
 from taskdata.loading.dataset import Dataset
@@ -46,6 +46,7 @@ class ResultDump:
         self._path = rank_file(Path(folder).expanduser(), plan.rank)
         with writing_in(self._path.parent.parent):
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            require_ours(self._path)
             self._path.unlink(missing_ok=True)
             self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
 

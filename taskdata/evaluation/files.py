@@ -10,12 +10,20 @@ from typing import Any
 from urllib.parse import quote
 
 from taskdata.errors import StateError, summarise
+from taskdata.storage.ownership import in_the_way, is_replaceable, left_overs
 from taskdata.storage.whole_file import DRAFT, write_durably
 
 FORMAT_VERSION = 1
 RESULTS, CONTENTS, METRICS = "results.jsonl", "contents.json", "metrics.json"
 #: The folder, within a folder of results, of those that an evaluator is fitted on.
 FIT = "fit"
+_SUMMARY_START = rb'\{\n "version": \d+,\n "about": '
+_RANK_FILE_START = rb'\{"version": \d+, "rank": '
+_STARTS = {
+    RESULTS: rb'\{"subtask": "(?:[^"\\]|\\.)*", "id": \d+, "address": ',
+    CONTENTS: _SUMMARY_START,
+    METRICS: _SUMMARY_START,
+}
 
 
 def rank_file(folder: Path, rank: int) -> Path:
@@ -29,9 +37,20 @@ def features_file(folder: Path, subtask: str) -> Path:
 def clear_ranks(folder: Path) -> None:
     """Removes what earlier launches left. No rank may be writing."""
     with writing_in(folder):
-        for pattern in ("ranks/[0-9]*.dump", f"ranks/{DRAFT}*", f"{DRAFT}*"):
-            for path in folder.glob(pattern):
-                path.unlink()
+        dumps = filter(is_ours, folder.glob("ranks/[0-9]*.dump"))
+        for path in [*dumps, *left_overs(folder / "ranks", DRAFT), *left_overs(folder, DRAFT)]:
+            path.unlink()
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it may be replaced. For any file of results but the features."""
+    return is_replaceable(path, _STARTS.get(path.name, _RANK_FILE_START))
+
+
+def require_ours(*paths: Path) -> None:
+    for path in paths:
+        if not is_ours(path):
+            raise in_the_way(path, "folder for the results")
 
 
 def json_line(record: Any) -> bytes:

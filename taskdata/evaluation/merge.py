@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +17,7 @@ from taskdata.errors import PluginError, StateError
 from taskdata.evaluation import files
 from taskdata.evaluation.rank_files import RankFile, Record
 from taskdata.evaluation.results import read_contents
+from taskdata.storage.ownership import head_of, in_the_way
 from taskdata.storage.whole_file import drafted
 
 _SHARED = ("world_size", "about", "subtasks")
@@ -27,12 +28,12 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
     folder = Path(folder).expanduser()
     ranks = _open_ranks(folder)
     header, checksum = ranks[0].header, keys.digest(*(rank.checksum for rank in ranks))
-    earlier: dict[str, Any] = {"subtasks": {}}
-    with suppress(StateError):
-        earlier = read_contents(folder)
+    earlier = _earlier_contents(folder)
     with files.writing_in(folder):
-        with ExitStack() as drafts:
-            lines = drafts.enter_context(drafted(folder / files.RESULTS))
+        widths = (own for rank in ranks for own in rank.header["widths"].items())
+        require_room(folder, {name for name, width in widths if width})
+        # The lines take their name first: until there are contents, they vouch for the arrays.
+        with ExitStack() as drafts, drafted(folder / files.RESULTS) as lines:
             subtasks = {}
             groups = itertools.groupby(heapq.merge(*ranks), key=lambda record: record.subtask)
             for place, records in groups:
@@ -45,12 +46,32 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
                 _complete(subtasks, planned, ranks, folder)
             # Only renames are left. Without the contents, no reader can mix old files with new.
             (folder / files.CONTENTS).unlink(missing_ok=True)
-            if earlier.get("checksum") != checksum:
+            if earlier.get("checksum") != checksum and files.is_ours(folder / files.METRICS):
                 (folder / files.METRICS).unlink(missing_ok=True)
-            for name in earlier["subtasks"]:
+            for name in _with_features(earlier):
                 files.features_file(folder, name).unlink(missing_ok=True)
         contents = {"about": header["about"], "checksum": checksum, "subtasks": subtasks}
         files.write_json(folder / files.CONTENTS, {"version": files.FORMAT_VERSION, **contents})
+
+
+def require_room(folder: Path, with_features: Iterable[str]) -> None:
+    """Refuses a folder in which merging would replace a file that taskdata did not write."""
+    files.require_ours(folder / files.RESULTS, folder / files.CONTENTS)
+    earlier = _earlier_contents(folder)
+    was_cut_off = not earlier and bool(head_of(folder / files.RESULTS))
+    for name in sorted({*with_features} - {*_with_features(earlier)}):
+        if os.path.lexists(path := files.features_file(folder, name)) and not was_cut_off:
+            raise in_the_way(path, "folder for the results")
+
+
+def _earlier_contents(folder: Path) -> dict[str, Any]:
+    with suppress(StateError):
+        return read_contents(folder)
+    return {}
+
+
+def _with_features(contents: Mapping[str, Any]) -> list[str]:
+    return [name for name, own in contents.get("subtasks", {}).items() if own["feature_width"]]
 
 
 def _open_ranks(folder: Path) -> list[RankFile]:

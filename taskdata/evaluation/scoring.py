@@ -40,6 +40,7 @@ def evaluate_results(
         cfg = component_config(EVALUATORS, evaluator, "evaluator", "loss")
         evaluator = build_component(EVALUATORS, cfg)
     contents = read_contents(folder)
+    files.require_ours(folder / files.METRICS)
     fitted = _fit_contents(folder, contents["about"], evaluator) if evaluator.fit_split else None
     figures = {}
     for subtask, described in contents["subtasks"].items():

@@ -66,6 +66,17 @@ def read_record(folder: Path, with_weights: bool = True) -> dict[str, Any]:
         raise StateError(f"{folder / RECORD} is damaged. Copy or export it again.") from None
 
 
+def recorded_checksums(folder: Path) -> dict[str, list[str]]:
+    """Those of an export's files, by name. Empty if the folder holds no export."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        checksums = {name: [own] for name, own in record["sha256"].items()}
+        is_ours = "taskdata" in record
+    except (AttributeError, KeyError, OSError, TypeError, ValueError):
+        return {}
+    return {**checksums, RECORD: [sha256_of(folder / RECORD)]} if is_ours else {}
+
+
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     """The model's whole state dict."""
     try:

@@ -19,6 +19,7 @@ from taskdata.corpus.split_names import HELD_OUT, TRAIN, VALID
 from taskdata.errors import DataError
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
+from taskdata.preparing import file_sets
 from taskdata.preparing.output import drafting
 from taskdata.preparing.splits import open_splits
 from taskdata.storage.addresses import below
@@ -51,7 +52,7 @@ def prepare_audio(
     cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
     kind = FileKind("audio", audio.EXTENSIONS, audio.probe, True)
-    with drafting(out, r"(train|valid|test)\.tsv", "train.tsv", force) as draft:
+    with drafting(out, file_sets.AUDIO, force) as draft:
         root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_TSV)
         if _UNFIT_FOR_TSV.search(root) or root != root.strip(" ,;"):
             raise DataError(f"A manifest cannot hold the root {root!r}. Rename the folder.")
@@ -75,7 +76,7 @@ def prepare_images(
     cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
     kind = FileKind("image", image.EXTENSIONS, image.probe, True)
-    with drafting(out, r"(train|valid|test)\.jsonl", "train.jsonl", force) as draft:
+    with drafting(out, file_sets.IMAGES, force) as draft:
         root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_JSON)
         for split, files in splits.items():
             with open(draft / f"{split}.jsonl", "w", encoding="utf-8") as manifest:

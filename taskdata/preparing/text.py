@@ -22,7 +22,8 @@ from taskdata.modalities.text.dictionary_choice import (
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
 from taskdata.modalities.text.sources import JoinedText, TextSource
-from taskdata.preparing.output import drafting
+from taskdata.preparing import file_sets
+from taskdata.preparing.output import drafting, find_earlier
 from taskdata.preparing.processes import in_processes
 from taskdata.preparing.splits import open_splits
 from taskdata.storage.store import Store
@@ -30,7 +31,6 @@ from taskdata.storage.threads import Mapper
 
 # Less text is done before processes have started.
 LEAST_BYTES_FOR_PROCESSES = 1 << 23
-_OWN_FILES = r"(train|valid|test)[0-9]*\.(bin|idx)|dict\.txt"
 
 
 def prepare_text(
@@ -41,7 +41,7 @@ def prepare_text(
             f"label_column is set, but binarised text holds no labels. Train on {cfg.data} as it "
             "is, or remove label_column."
         )
-    with drafting(out, _OWN_FILES, "train.idx", force) as draft:
+    with drafting(out, file_sets.TEXT, force) as draft:
         corpus = TextCorpus(replace(cfg, valid_fraction=0), takes_binarised=False)
         sources = _sources(corpus, valid)
 
@@ -80,10 +80,11 @@ def _sources(corpus: TextCorpus, valid: str | None) -> dict[str, TextSource]:
 
 
 def _own_dictionary(corpus: TextCorpus, out: Path) -> tuple[Store, str] | None:
-    """Training on the raw text would take it. One in `out` is of an earlier result."""
+    """Training on the raw text would take it. One that taskdata wrote in `out` is replaced."""
     for store, address, _ in own_dictionaries(corpus):
         path = store.local_path(address)
-        if path is None or Path(path).parent.resolve() != out.resolve():
+        is_in_out = path is not None and Path(path).parent.resolve() == out.resolve()
+        if not is_in_out or DICTIONARY_FILE in find_earlier(out, file_sets.TEXT).users:
             return store, address
     return None
 

@@ -18,7 +18,8 @@ import torch
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, require_version, summarise
 from taskdata.exporting.inputs import INPUT_FILES
-from taskdata.storage.whole_file import sha256_of, write_durably
+from taskdata.storage.ownership import left_overs
+from taskdata.storage.whole_file import DRAFT, sha256_of, write_durably
 from taskdata.training.ranks import Ranks
 from taskdata.training.run_folder import writing_to
 from taskdata.training.tensor_files import save_tensors
@@ -28,7 +29,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"
 BEST_LINK = "checkpoint_best"
-_NAME = re.compile(r"checkpoint_(\d+)")
+_NAME = re.compile(r"checkpoint_([0-9]{8}|[1-9][0-9]{8,})")
 _AMENDMENT = "validated"
 _DRAFT, _DISCARDED = ".saving-", ".discarded"
 
@@ -89,7 +90,7 @@ def save_checkpoint(
     draft = target.parent / ranks.on_first(lambda: f"{_DRAFT}{uuid.uuid4().hex}")
 
     def start() -> None:
-        for left_over in target.parent.glob(f"{_DRAFT}*"):
+        for left_over in left_overs(target.parent, _DRAFT):
             shutil.rmtree(left_over, ignore_errors=True)
         draft.mkdir()
 
@@ -163,15 +164,40 @@ def set_aside(checkpoint: Path) -> None:
 
 def prune(run_dir: Path, keep: int, best: Path | None) -> None:
     """Call this only once a new checkpoint is whole."""
-    with suppress(OSError):  # Some file systems have no links.
-        (run_dir / BEST_LINK).unlink(missing_ok=True)
+    with suppress(OSError):  # Some file systems have no links, and the name may be a user's.
+        if is_best_link(run_dir / BEST_LINK):
+            (run_dir / BEST_LINK).unlink()
         if best is not None and best.exists():
             (run_dir / BEST_LINK).symlink_to(best.name)
-    for checkpoint in list_checkpoints(run_dir)[keep:] if keep > 0 else []:
-        if checkpoint != best:
-            # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
-            shutil.rmtree(run_dir / _DISCARDED, ignore_errors=True)
-            shutil.rmtree(checkpoint.rename(run_dir / _DISCARDED), ignore_errors=True)
+    _remove(run_dir / _DISCARDED)
+    ours = [path for path in list_checkpoints(run_dir) if own_files(path)] if keep > 0 else []
+    for checkpoint in (path for path in ours[keep:] if path != best):
+        # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
+        is_all_ours = len(own_files(checkpoint)) == len(os.listdir(checkpoint))
+        is_free = is_all_ours and not os.path.lexists(run_dir / _DISCARDED)
+        _remove(checkpoint.rename(run_dir / _DISCARDED) if is_free else checkpoint)
+
+
+def is_best_link(path: Path) -> bool:
+    return path.is_symlink() and bool(_NAME.fullmatch(os.readlink(path)))
+
+
+def own_files(checkpoint: Path) -> list[str]:
+    """Those that taskdata wrote, with the manifest last. Empty for another's folder, or a link."""
+    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
+        listed = json.loads((checkpoint / MANIFEST).read_bytes())["sha256"].keys()
+        if STATE in listed and not checkpoint.is_symlink():
+            names = {*listed, _AMENDMENT} & {*os.listdir(checkpoint)} - {MANIFEST}
+            return [*names, *(path.name for path in left_overs(checkpoint, DRAFT)), MANIFEST]
+    return []
+
+
+def _remove(checkpoint: Path) -> None:
+    """What a user has put into it stays."""
+    with suppress(OSError):
+        for name in own_files(checkpoint):
+            (checkpoint / name).unlink()
+        checkpoint.rmdir()
 
 
 def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:

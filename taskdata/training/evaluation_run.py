@@ -23,7 +23,7 @@ from taskdata.config.typed import checked_object, component_config
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import files
 from taskdata.evaluation.evaluators import Evaluator
-from taskdata.evaluation.merge import merge_results
+from taskdata.evaluation.merge import merge_results, require_room
 from taskdata.evaluation.results import read_contents
 from taskdata.evaluation.scoring import evaluate_results, settings_of
 from taskdata.loading.inspection import datasets_of
@@ -70,6 +70,7 @@ def evaluate_run(request: Request, debug: bool) -> None:
         with ExitStack() as stack:
             scorer, about = _prepare(request, node, ranks, stack)
             ranks.on_first(lambda: stack.enter_context(_claimed(request.out)))
+            ranks.on_first(lambda: _require_room(request.out, scorer))
             scorer.score(request.out, about)
         ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
     ranks.leave()
@@ -83,6 +84,7 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
     if not out.is_dir():
         raise StateError(f"{out} is no folder. Give the --out of an earlier evaluation.")
     with _claimed(out):
+        files.require_ours(out / files.METRICS)
         if (out / "ranks").is_dir():
             merge_results(out)
         evaluator = _evaluator_for(out, given.get("evaluator"))
@@ -145,6 +147,15 @@ def _prepare(
         "evaluator": settings_of(evaluator),
     }
     return scorer, about
+
+
+def _require_room(out: Path, scorer: Scorer) -> None:
+    """Found out before the long work, and before an earlier evaluation is touched."""
+    has_features = scorer.wants_features or "features" in scorer.evaluator.needs
+    with files.writing_in(out):
+        files.require_ours(out / files.METRICS)
+        for folder in [out] if scorer.fit_batches is None else [out, out / files.FIT]:
+            require_room(folder, datasets_of(scorer.batches) if has_features else ())
 
 
 def _keep_subtasks(task: Task, names: Sequence[str]) -> None:

@@ -39,7 +39,8 @@ from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.ranks import Ranks, join_ranks
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
 from taskdata.training.resume import RunState
-from taskdata.training.starts import add_start, start_at
+from taskdata.training.run_files import record_launch, refuse_users_files
+from taskdata.training.starts import start_at
 from taskdata.training.step import Stepper
 from taskdata.training.stopping import StopRequest
 from taskdata.training.trainer import Trainer
@@ -66,13 +67,13 @@ def train(node: DictConfig, debug: bool = False) -> bool:
 def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
     with ExitStack() as stack:
+        ranks.on_first(lambda: refuse_users_files(run_dir))
         task = setup_task(with_learned_dictionary(node, run_dir))
         trainer = _build_trainer(cfg, task, run_dir, ranks, stop, stack)
-        config_yaml = public_yaml(node)
-        ranks.on_first(lambda: run_folder.record_start(run_dir, config_yaml))
+        start = None
         if trainer.progress.update < trainer.last_update:
             start = start_at(trainer.state.batches, trainer.progress.update, trainer.last_update)
-            ranks.on_first(lambda: add_start(run_dir, start, config_yaml))
+        ranks.on_first(lambda: record_launch(run_dir, start, public_yaml(node)))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()

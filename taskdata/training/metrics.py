@@ -5,16 +5,21 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from taskdata.evaluation.files import json_line
 from taskdata.evaluation.values import plain_value
+from taskdata.storage.ownership import keep_aside
+from taskdata.storage.whole_file import drafted
 from taskdata.training.run_folder import writing_to
 from taskdata.training.step import Outcome
 
 METRICS_FILE = "metrics.jsonl"
+#: How each of its lines starts.
+LINE_START = rb'\{"split": "(?:[^"\\]|\\.)*", "update": \d+, "epoch": \d+, "subtask": '
 Line = dict[str, Any]
 
 
@@ -82,7 +87,15 @@ class MetricsFile:
         self.path = run_dir / METRICS_FILE
         with writing_to(self.path), open(self.path, "a+b") as file:
             file.seek(0)
-            file.truncate(file.read(bytes_to_keep).rfind(b"\n") + 1)
+            kept = file.read(bytes_to_keep)
+            end = file.seek(kept.rfind(b"\n") + 1)
+            self.has_dropped_lines = os.fstat(file.fileno()).st_size > end
+            if not all(map(_is_logged, file)):
+                keep_aside(self.path)
+                with drafted(self.path) as copy:
+                    copy.write(kept[:end])
+            elif self.has_dropped_lines:
+                file.truncate(end)
 
     def append(self, line: Line) -> None:
         with writing_to(self.path), open(self.path, "ab") as file:
@@ -95,6 +108,14 @@ class MetricsFile:
             return file.tell()
 
 
+def _is_logged(line: bytes) -> bool:
+    """A kill can cut a line short, and a power cut can leave zeros."""
+    line, opening = line.strip(b"\0"), b'{"split": '
+    if line.endswith(b"\n"):
+        return bool(re.match(LINE_START, line))
+    return line.startswith(opening) or opening.startswith(line)
+
+
 def read_metrics(run_dir: Path) -> Iterator[Line]:
     with open(run_dir / METRICS_FILE, "rb") as file:
-        yield from map(json.loads, file)
+        yield from map(json.loads, filter(re.compile(LINE_START).match, file))

@@ -33,9 +33,11 @@ class Reporter(ExitStack):
         self.metrics = MetricsFile(run_dir, metrics_bytes)
         self._board = None
         if cfg.tensorboard_logdir:
-            # As in metrics.jsonl, what came after the checkpoint is dropped.
+            # As in metrics.jsonl, what came after the checkpoint is dropped. TensorBoard then hides
+            # all later events in the folder, so that is asked for only if this run has logged some.
+            purge_step = update + 1 if self.metrics.has_dropped_lines else None
             try:
-                writer = summary_writer_class()(cfg.tensorboard_logdir, purge_step=update + 1)
+                writer = summary_writer_class()(cfg.tensorboard_logdir, purge_step=purge_step)
             except OSError as error:
                 raise ConfigError(
                     f"{cfg.tensorboard_logdir}: {summarise(error)}. "

@@ -1,4 +1,4 @@
-"""Claims a run's folder, and records its config there."""
+"""Claims a run's folder, and notes there how the run goes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from filelock import Timeout
 
 from taskdata.errors import ConfigError, TrainingError, summarise
 from taskdata.storage.locks import claim, locked
-from taskdata.storage.whole_file import write_durably
 
 CONFIG_FILE = "config.yaml"
 FINISHED_FILE = "finished"
 SKIPPED_FILE = "skipped.jsonl"
+LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.
 
 
@@ -25,7 +25,7 @@ def claimed(run_dir: Path) -> Iterator[None]:
     """The claim ends with the process, however that ends."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        lock = claim(run_dir / ".lock", _LOCK_WAIT_SECONDS)
+        lock = claim(run_dir / LOCK_FILE, _LOCK_WAIT_SECONDS)
     except Timeout:
         raise ConfigError(
             f"{run_dir} is in use by another run. Stop that one, or choose another "
@@ -39,16 +39,11 @@ def claimed(run_dir: Path) -> Iterator[None]:
         yield
 
 
-def record_start(run_dir: Path, config_yaml: str) -> None:
-    with writing_to(run_dir / CONFIG_FILE):
-        write_durably(run_dir / CONFIG_FILE, config_yaml)
-        (run_dir / FINISHED_FILE).unlink(missing_ok=True)
-
-
 def record_finish(run_dir: Path) -> None:
     """Lets a job script tell a finished run from one that was asked to stop."""
     with writing_to(run_dir / FINISHED_FILE):
-        (run_dir / FINISHED_FILE).touch()
+        if not (run_dir / FINISHED_FILE).exists():
+            (run_dir / FINISHED_FILE).touch()
 
 
 def record_skipped(run_dir: Path, rank: int, record: Mapping[str, Any]) -> None:

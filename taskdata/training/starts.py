@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,14 @@ from taskdata.errors import StateError, require_version, summarise
 from taskdata.loading.inspection import plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.steering import mixes_from
+from taskdata.storage.ownership import head_of
 from taskdata.storage.whole_file import write_durably
 from taskdata.training.run_folder import writing_to
 
 FORMAT_VERSION = 1
 STARTS = "starts"
 _RECORD = re.compile(r"(\d+)\.json")
+_RECORD_START = re.compile(rb'\{\s*"version": \d+,\s*"update": ')
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,23 @@ def add_start(run_dir: Path, start: Start, config_yaml: str) -> None:
     folder = run_dir / STARTS
     with writing_to(folder):
         folder.mkdir(exist_ok=True)
-        path = folder / f"{max(_numbered(folder), default=0) + 1:04d}.json"
+        numbers = itertools.count(max(_numbered(folder), default=0) + 1)
+        paths = (folder / f"{number:04d}.json" for number in numbers)
+        path = next(own for own in paths if not os.path.lexists(config_path(own)))
         write_durably(config_path(path), config_yaml)
         write_durably(path, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
 
 
 def config_path(record: Path) -> Path:
     return record.with_suffix(".yaml")
+
+
+def own_records(run_dir: Path) -> list[Path]:
+    """Those that a launch wrote, newest first."""
+    with suppress(OSError):
+        paths = [path for _, path in sorted(_numbered(run_dir / STARTS).items(), reverse=True)]
+        return [path for path in paths if _RECORD_START.match(head_of(path))]
+    return []
 
 
 def read_starts(run_dir: Path) -> dict[Path, Start]:

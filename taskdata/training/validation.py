@@ -22,6 +22,7 @@ from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
 from taskdata.loading.inspection import datasets_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
+from taskdata.storage.ownership import left_overs
 from taskdata.tasks.base import Task
 from taskdata.training.feeder import Feeder, Staged
 from taskdata.training.parallel import ParallelModel
@@ -60,7 +61,7 @@ class Scorer:
         except _Stopped:
             figures = None
         self.ranks.gather(None)  # Every rank has let go of its files.
-        for scratch in run_dir.glob(f"{_SCRATCH}*") if self.ranks.is_first else ():
+        for scratch in left_overs(run_dir, _SCRATCH) if self.ranks.is_first else ():
             shutil.rmtree(scratch, ignore_errors=True)
         return None if figures is None else dict(sorted(figures.items()))
 

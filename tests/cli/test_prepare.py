@@ -125,8 +125,7 @@ def test_a_runs_config_is_prepared_and_goes_on_with_the_printed_keys(
 
 def test_only_force_overwrites_and_it_leaves_nothing_stale(command, corpus, tmp_path):
     command("prepare", "text", corpus / "text", "--out", tmp_path)
-    for name in ("train1.idx", "notes.md"):
-        (tmp_path / name).write_text("mine")
+    (tmp_path / "notes.md").write_text("mine")
     before, again = contents(tmp_path), ("prepare", "text", corpus / "text/valid.txt", "--out")
     assert "--force" in command(*again, tmp_path, code=2)
     assert contents(tmp_path) == before

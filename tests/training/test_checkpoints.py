@@ -57,8 +57,8 @@ def replace_with_valid_checksum(checkpoint, name, data):
 def test_a_finished_run_stays_as_it_is(train, small_run, run):
     before = contents(run)
     assert "No update is left" in train(*small_run, EVERY_FOUR).succeeded()
-    changed = {path.name for path, _ in contents(run).items() ^ before.items()}
-    assert changed == {"config.yaml"}  # The fixture moved the folder, so save_dir is new.
+    train(*small_run, "task.image.valid_subset=train", "optimization.max_update=5").succeeded()
+    assert contents(run) == before
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,8 @@ def test_a_save_that_finds_no_room_leaves_the_earlier_ones_whole(small_run, run,
 def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run, monkeypatch):
     before = contents(run)
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(28, "No space left on device")))
-    assert "No space left on device. Checkpoints are unharmed" in train(*small_run).refused()
+    message = train(*small_run, "optimization.max_update=13").refused()
+    assert "No space left on device. Checkpoints are unharmed" in message
     assert contents(run) == before
 
 

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("folder", metavar="FOLDER", help="the folder to pack")
     parser.add_argument("target", metavar="PACK", help="the file to write, such as data.lmdb")
-    parser.add_argument("--force", action="store_true", help="replace PACK if it exists")
+    parser.add_argument("--force", action="store_true", help="replace an earlier pack of that name")
     arguments = parser.parse_args(argv)
     try:
         count = pack(arguments.folder, arguments.target, arguments.force)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 import taskdata
 from taskdata_lmdb import layout
 from taskdata_lmdb.layout import Record
-from taskdata_lmdb.reading import size_in_use
+from taskdata_lmdb.reading import open_pack, size_in_use
 
 _TRANSACTION_BYTES = 64 << 20
 
@@ -36,6 +36,7 @@ def pack(
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             _write(draft, _items(root, found))
+            _check(root, path, force)  # Again, since packing may have taken hours.
             _publish(draft, path, force)
         finally:
             draft.unlink(missing_ok=True)
@@ -51,8 +52,20 @@ def _check(root: Path, path: Path, force: bool) -> None:
         raise taskdata.DataError(f"{path} is a folder. Name the pack's file, such as data.lmdb.")
     if path.parent.resolve().is_relative_to(root.resolve()):
         raise taskdata.DataError(f"{path} would be inside {root}. Put it outside that folder.")
+    if os.path.lexists(path) and not _is_a_pack(path):
+        raise taskdata.DataError(
+            f"{path} exists, and is no whole pack, so --force does not replace it. Choose another "
+            "name, or delete it."
+        )
     if os.path.lexists(path) and not force:
         raise _in_the_way(path)
+
+
+def _is_a_pack(path: Path) -> bool:
+    try:
+        return path.is_file() and bool(open_pack(str(path), path.stat()))
+    except taskdata.DataError:
+        return False
 
 
 def _in_the_way(path: Path) -> taskdata.DataError:

@@ -35,6 +35,13 @@ def test_a_pack_is_replaced_only_when_asked(folder, capsys):
     assert STORAGE.read("lmdb://data.lmdb/a.txt") == b"second"
 
 
+def test_force_replaces_nothing_but_a_pack(folder, capsys):
+    (mine := folder.parent / "data.lmdb").write_text("mine")
+    assert main(["data", "data.lmdb", "--force"]) == 2
+    assert "is no whole pack" in capsys.readouterr().err
+    assert mine.read_text() == "mine"
+
+
 def test_a_file_that_takes_the_name_during_packing_is_kept(folder, monkeypatch):
     write = packing._write
 
