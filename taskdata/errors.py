@@ -12,13 +12,16 @@ from typing import Any
 HIDDEN = "<hidden>"
 _LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^\s/@]+@|(?<=://)[^\s/@:]*:[^\s/@]*@", re.I)
 _QUERY = re.compile(r"""(https?://[^\s?"']*)\?[^\s"']*[^\s"'.,:;)]""", re.I)
+# A deep path is shorter than a long word, and a list of all choices than a long line.
+_LONG_WORD, _LONGEST_LINE, _LONGEST_MESSAGE = re.compile(r"(?<!\S)\S{600,}"), 1500, 4000
+_MOST_CHOICES = 50
 
 
 class TaskdataError(Exception):
     """The base of all our errors. Commands print it without a traceback and exit 2."""
 
     def __str__(self) -> str:
-        return hide_secrets(super().__str__())
+        return abridged(hide_secrets(super().__str__()))
 
 
 class ConfigError(TaskdataError, ValueError):
@@ -58,6 +61,24 @@ def hide_secrets(text: str) -> str:
     return _QUERY.sub(rf"\1?{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text)) if "://" in text else text
 
 
+def excerpt(value: object, most: int = 80) -> str:
+    """For a message that quotes what it was given."""
+    text = str(value)
+    return text if len(text) <= most else f"{text[:most]}..."
+
+
+def abridged(message: str) -> str:
+    """Whatever a message quotes, its start still says where, and its end what to do."""
+
+    def ends_of(text: str, kept: int) -> str:
+        return f"{text[:kept]}[{len(text) - 2 * kept:,} characters left out]{text[-kept:]}"
+
+    message = _LONG_WORD.sub(lambda word: ends_of(word[0], 100), message)
+    lines = message.split("\n")
+    message = "\n".join(ends_of(own, 350) if len(own) > _LONGEST_LINE else own for own in lines)
+    return ends_of(message, 350) if len(message) > _LONGEST_MESSAGE else message
+
+
 def printable(text: str) -> str:
     """`text` with control characters, and the bytes of names that are not UTF-8, spelt out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -69,8 +90,11 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     nearest = difflib.get_close_matches(word, choices, n=1)
     nearest = nearest or [choice for choice in choices if word and word in choice]
     if nearest:
-        return f'Did you mean "{prefix}{nearest[0]}"?'
-    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+        return f'Did you mean "{prefix}{excerpt(nearest[0])}"?'
+    if not choices:
+        return "There are none to choose from."
+    others = f" and {len(choices) - _MOST_CHOICES:,} more" if len(choices) > _MOST_CHOICES else ""
+    return f"Choose from: {', '.join(map(excerpt, choices[:_MOST_CHOICES]))}{others}."
 
 
 def summarise(error: BaseException) -> str:
@@ -107,7 +131,7 @@ def import_extra(module: str, extra: str, needed_by: str, package: str = "") -> 
 def require_version(subject: object, version: Any, newest: int) -> None:
     """Refuses a later release's format. What is no version is a plain `ValueError`: damage."""
     if type(version) is not int or version < 1:
-        raise ValueError(f"version is {version!r}")
+        raise ValueError(f"version is {excerpt(repr(version))}")
     if version > newest:
         raise StateError(
             f"{subject} has format version {version}, and this taskdata reads up to {newest}. "

@@ -15,6 +15,7 @@ import pytest
 import soundfile
 from PIL import Image
 
+from taskdata import TaskdataError, load_config
 from taskdata.compression import MAX_EXPANSION
 from taskdata.config import sources
 from taskdata.config.expansion import MAX_INTERPOLATIONS
@@ -28,6 +29,7 @@ from taskdata.storage import members
 from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES
 from taskdata.tables import MAX_RECORD_CHARACTERS
 from tests.support.commands import ROOT, Job
+from tests.support.loading import one_epoch
 from tests.support.sounds import encoded, replaced, with_flac_length
 
 READ_EACH = """
@@ -184,3 +186,42 @@ def test_the_docs_state_the_limits():
     stated.append(members.MAX_ZIP_DIRECTORY_BYTES)
     stated += audio.MAX_RATE, audio.MAX_UPSAMPLING, MAX_SIDE, MAX_BATCH_VALUES
     assert [limit for limit in stated if f" {limit:,} " not in page] == []
+
+
+LONG_VALUES = {"one word": "x" * 100_000, "many words": "x y " * 25_000, "digits": "9" * 4000}
+
+
+@pytest.mark.parametrize("value", LONG_VALUES.values(), ids=LONG_VALUES)
+@pytest.mark.parametrize(
+    "override",
+    [
+        *("{}=1", "task._name={}", "task.sampler={}", "task.input_size={}", "task.data={}"),
+        *("task.transform={}", "task.manifest={}", "task.exclude={}", "task.data=${{{}}}"),
+        *("dataset.worker_type={}", "model.preset={}", "task.train_subset={}", "task.mean=[{}"),
+    ],
+)
+def test_an_error_never_echoes_a_whole_value(corpus, override, value):
+    with pytest.raises(TaskdataError) as caught:
+        one_epoch("mae_image_pretraining", f"task.data={corpus}/image", override.format(value))
+    assert len(str(caught.value)) < 1000
+
+
+def test_an_error_never_lists_every_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({f"c{n} " * 30: "a" for n in range(3000)}))
+    with pytest.raises(TaskdataError, match=r"a\.jsonl") as caught:
+        one_epoch("masked_lm", f"task.data={tmp_path}/a.jsonl", "task.text_column=words")
+    assert len(str(caught.value)) < 2000
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("task.tokens_per_sample", "optimization.update_freq", "model.embed_dim", "model.depth"),
+        *("model.mlp_ratio", "model.clone_batch"),
+    ],
+)
+def test_a_size_that_nothing_could_hold_is_refused_with_the_config(key):
+    keys = ["task._name=masked_lm", "model._name=data2vec_multi", f"{key}=16e9"]
+    with pytest.raises(TaskdataError, match=rf"{key}: .* at most (\d+)") as caught:
+        load_config(None, keys)
+    assert f" {int(str(caught.value).split()[-1][:-1]):,} " in (ROOT / "docs/limits.md").read_text()

@@ -10,6 +10,7 @@ from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.errors import ConfigError
 from taskdata.registry import EVALUATORS, MODELS, TASKS
 
+MAX_UPDATE_FREQ = 1 << 16
 WorkerType = Literal["auto", "thread", "process"]
 
 
@@ -117,7 +118,10 @@ class OptimizationConfig:
     )
     max_epoch: int = setting(0, "Stop after this many epochs. 0 is off.", at_least=0)
     update_freq: list[int] = setting(
-        [1], "Batches per rank in an update: one entry per epoch, the last repeating.", at_least=1
+        [1],
+        "Batches per rank in an update: one entry per epoch, the last repeating.",
+        at_least=1,
+        at_most=MAX_UPDATE_FREQ,
     )
     lr: list[float] = setting([0.0005], "The peak learning rate.", at_least=0)
     clip_norm: float = setting(1.0, "Clip the gradient to this norm. 0 is off.", at_least=0)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from taskdata.config.signatures import config_from_signature
-from taskdata.errors import ConfigError, blame, suggest
+from taskdata.errors import ConfigError, blame, excerpt, suggest
 from taskdata.registry import DATASETS, Registry
 
 _BOUNDS = {
@@ -132,7 +132,9 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
             choices = typing.get_args(key.hint) if typing.get_origin(key.hint) is Literal else ()
             if choices and own is not None and own not in choices:
                 nearest = suggest(str(own), map(str, choices))
-                raise ConfigError(f'{join(path, name)}: "{own}" is not a choice. {nearest}')
+                raise ConfigError(
+                    f'{join(path, name)}: "{excerpt(own)}" is not a choice. {nearest}'
+                )
             check_values(own, join(path, name), key.bounds)
         if callable(check := getattr(value, "check", None)):
             with blame(path):
@@ -145,9 +147,11 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
             check_values(entry, path, bounds)
     elif bounds and isinstance(value, (int, float)):
         held = (_BOUNDS[kind](value, limit) for kind, limit in bounds.items())
-        if not math.isfinite(value) or not all(held):
+        if (isinstance(value, float) and not math.isfinite(value)) or not all(held):
             wanted = " and ".join(f"{kind.replace('_', ' ')} {bounds[kind]}" for kind in bounds)
-            raise ConfigError(f"{path}: {value} is out of range. Give a number that is {wanted}.")
+            raise ConfigError(
+                f"{path}: {excerpt(value)} is out of range. Give a number that is {wanted}."
+            )
 
 
 def join(path: str, name: str) -> str:

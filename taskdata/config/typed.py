@@ -25,7 +25,7 @@ from taskdata.config.schema import (
     without_none,
 )
 from taskdata.config.sources import Scalar, leaves, text_of
-from taskdata.errors import ConfigError, blame, suggest, summarise
+from taskdata.errors import ConfigError, blame, excerpt, suggest, summarise
 from taskdata.registry import Registry
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -50,9 +50,8 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
     for name, value in given.items():
         key_path = join(path, name)
         if name not in keys:
-            raise ConfigError(
-                f'{_place(value)}unknown key "{key_path}". {_suggest_key(name, cls, path)}'
-            )
+            unknown, nearest = join(path, excerpt(name)), _suggest_key(name, cls, path)
+            raise ConfigError(f'{_place(value)}unknown key "{unknown}". {nearest}')
         key = keys[name]
         if value is None and not key.optional:
             if dataclasses.is_dataclass(key.hint) or typing.get_origin(key.hint) is dict:
@@ -186,8 +185,9 @@ def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
             for own in typing.get_args(hint)
         }
         if text not in choices:
+            nearest = suggest(text, choices)
             raise ConfigError(
-                f'{_place(value)}{path}: "{text}" is not a choice. {suggest(text, choices)}'
+                f'{_place(value)}{path}: "{excerpt(text)}" is not a choice. {nearest}'
             )
         return choices[text]
     try:
@@ -199,7 +199,7 @@ def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
             return _whole_number(text)
     except (KeyError, ValueError):
         raise ConfigError(
-            f'{_place(value)}{path}: expected {_WANTED[hint]}, found "{text}".'
+            f'{_place(value)}{path}: expected {_WANTED[hint]}, found "{excerpt(text)}".'
         ) from None
     return text if value.quoted or (isinstance(hint, type) and hint is not Any) else _guess(text)
 

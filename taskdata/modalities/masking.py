@@ -33,7 +33,7 @@ class MaskSettings:
         None, "Draw blocks for this much more, since they overlap.", at_least=0, at_most=1
     )
     inverse_mask: bool | None = setting(None, "The blocks are what stays visible.")
-    clone_batch: int | None = setting(None, "Masks per sample.", at_least=1)
+    clone_batch: int | None = setting(None, "Masks per sample.", at_least=1, at_most=1024)
     mask_method: MaskMethod | None = setting(None, MASK_METHOD_HELP)
 
 

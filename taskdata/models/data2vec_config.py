@@ -27,7 +27,9 @@ class Data2VecMultiConfig(TransformerConfig):
     preset: Literal["tiny", "base", "large"] = setting(
         "tiny", "The defaults of the other keys. Those shown are tiny's."
     )
-    clone_batch: int = setting(2, "Masks per sample, which share one teacher pass.", at_least=1)
+    clone_batch: int = setting(
+        2, "Masks per sample, which share one teacher pass.", at_least=1, at_most=1024
+    )
     average_top_k_layers: int | None = setting(
         None, "The teacher's top layers that make the targets. By default all.", at_least=1
     )

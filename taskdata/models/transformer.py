@@ -20,10 +20,10 @@ def rate(default: float, help: str) -> float:
 
 @dataclass
 class TransformerConfig(ComponentConfig):
-    embed_dim: int = setting(96, "The width of the transformer.", at_least=4)
-    depth: int = setting(4, "The number of shared blocks.", at_least=1)
+    embed_dim: int = setting(96, "The width of the transformer.", at_least=4, at_most=1 << 16)
+    depth: int = setting(4, "The number of shared blocks.", at_least=1, at_most=1024)
     num_heads: int = setting(4, "Attention heads.", at_least=1)
-    mlp_ratio: float = setting(4.0, "The MLP's width, in widths.", above=0)
+    mlp_ratio: float = setting(4.0, "The MLP's width, in widths.", above=0, at_most=64)
     norm_eps: float = setting(1e-5, "The epsilon of the blocks' layer norms.", above=0)
     encoder_dropout: float = rate(0.0, "Dropout after attention.")
     attention_dropout: float = rate(0.0, "Dropout of attention weights.")

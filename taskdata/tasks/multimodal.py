@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from taskdata.config.groups import MAX_UPDATE_FREQ
 from taskdata.config.schema import component, setting
 from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
@@ -37,7 +38,10 @@ def _ratio(name: str) -> Any:
 @dataclass
 class MultimodalPretrainingConfig(BatchingConfig):
     update_freq: list[int] | None = setting(
-        None, "For your own loop. By default optimization.update_freq.", at_least=1
+        None,
+        "For your own loop. By default optimization.update_freq.",
+        at_least=1,
+        at_most=MAX_UPDATE_FREQ,
     )
     audio_ratio: float | None = _ratio("audio")
     image_ratio: float | None = _ratio("image")

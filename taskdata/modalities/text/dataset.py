@@ -36,7 +36,9 @@ _DEFAULT_MAX_TOKENS = 4096
 
 @dataclass
 class TextConfig(TextCorpusConfig):
-    tokens_per_sample: int = setting(512, "The length of a block, with its <s>.", at_least=2)
+    tokens_per_sample: int = setting(
+        512, "The length of a block, with its <s>.", at_least=2, at_most=1 << 31
+    )
     shorten_method: Literal["none", "truncate", "random_crop"] = setting(
         "none", "What to do with a whole line that is longer than tokens_per_sample."
     )

@@ -27,7 +27,9 @@ class EncoderConfig(ComponentConfig):
     inverse_mask: bool = setting(False, "The blocks are what stays visible.")
     mask_method: MaskMethod = setting("blocks", MASK_METHOD_HELP)
     mask_noise_std: float = setting(0.01, "The decoder's noise at masked positions.", at_least=0)
-    clone_batch: int | None = setting(None, "Overrides model.clone_batch.", at_least=1)
+    clone_batch: int | None = setting(
+        None, "Overrides model.clone_batch.", at_least=1, at_most=1024
+    )
     average_top_k_layers: int | None = setting(
         None, "Overrides model.average_top_k_layers.", at_least=1
     )
