@@ -40,7 +40,7 @@ def write_places(root, count):
         (root / folder).mkdir(parents=True)
     (root / "bin/dict.txt").write_text("a 1\n")
     for n in range(count):
-        (root / f"text/{n}.txt").write_text(f"a w{n % 9} c\n" * 2500)
+        (root / f"text/{n}.txt").write_text((f"a w{n % 9} c " * 300 + "\n") * 10)
         stem = root / f"bin/train{n or ''}"
         np.full(10_000, 4, "<u2").tofile(f"{stem}.bin")
         write_idx(Path(f"{stem}.idx"), np.full(2000, 5), np.dtype("<u2"))

@@ -90,5 +90,7 @@ class Lookahead:
             group = self._held[name][1]
             room = 0 if delivery.cursor in group else room
             held = group.setdefault(delivery.cursor, Held())
+            if delivery.ends_update and delivery.echo == self._feeds[name].echoes - 1:
+                del self._held[name]  # Or each sub-task would keep its last group.
         self._room_taken += room
         return _Entry(delivery, held, room)

@@ -25,6 +25,8 @@ _HEAD = struct.Struct("<II")  # The number of chunks, and a checksum of the key 
 _TIMEOUT_SECONDS = 2.0
 _REST_SECONDS = 30.0
 _warned: set[tuple[str, ...]] = set()
+# By process and server, or each sub-task would keep sockets of its own.
+_shared_clients: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
 
 
 class Memcached:
@@ -84,10 +86,11 @@ class Memcached:
     def _talking_to(self, server: str, mild: Any = ()) -> Iterator[Any]:
         library, own = self._library(), (os.getpid(), server)
         if own not in self._clients:
-            self._clients[own] = library.PooledClient(
+            new = library.PooledClient(
                 server, connect_timeout=_TIMEOUT_SECONDS, timeout=_TIMEOUT_SECONDS, no_delay=True
             )
-            weakref.finalize(self, self._clients[own].close)
+            weakref.finalize(new, new.client_pool.clear)
+            self._clients[own] = _shared_clients.setdefault(own, new)
         try:
             yield self._clients[own]
         except Exception as error:

@@ -9,6 +9,7 @@ import io
 import json
 import logging
 import threading
+import weakref
 import zlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,9 @@ logger = logging.getLogger(__name__)
 
 MAX_ROW_GROUP_BYTES = 1 << 32
 HELD_BYTES = 1 << 29
+_LISTS_HELD_IN_FULL = 4
+_all_held: weakref.WeakKeyDictionary[_HeldGroups, None] = weakref.WeakKeyDictionary()
+_all_held_lock = threading.Lock()
 _GROUPS_AT_ONCE = 8
 
 
@@ -203,7 +207,24 @@ class _HeldGroups:
                 while self._bytes > HELD_BYTES and len(self._groups) > 2:
                     self._bytes -= sum(map(len, self._groups.popitem(last=False)[1][1]))
                     self._evictions += 1
-            return data
+        self._make_room()
+        return data
+
+    def _make_room(self) -> None:
+        """Empties the lists that read longest ago, or memory would grow with their number."""
+        with _all_held_lock:
+            _all_held.pop(self, None)
+            _all_held[self] = None
+            lists = list(_all_held)
+            excess = sum(own._bytes for own in lists) - _LISTS_HELD_IN_FULL * HELD_BYTES
+            for other in lists[:-_LISTS_HELD_IN_FULL]:
+                if excess > 0:
+                    with other._lock:
+                        excess -= other._bytes
+                        other._evictions += len(other._groups)
+                        other._groups.clear()
+                        other._bytes = 0
+                    del _all_held[other]
 
     def is_thrashing(self) -> bool:
         """True once, when more groups have been thrown out than were found here."""
