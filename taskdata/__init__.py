@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from taskdata import logs as _logs
 from taskdata.config.load import load_config
 from taskdata.config.schema import setting
 from taskdata.corpus.config import FileConfig
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
     from taskdata.training.restore import load_model, load_preprocessor
 
 __version__ = "0.1.0"
+
+_logs.spell_out_control_characters()
 
 __all__ = [
     "Collator",

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-HIDDEN = "<hidden>"
-_LOGIN = re.compile(r"(?:(?<=http://)|(?<=https://))[^\s/@]+@|(?<=://)[^\s/@:]*:[^\s/@]*@", re.I)
-_QUERY = re.compile(r"""(https?://[^\s?"']*)\?[^\s"']*[^\s"'.,:;)]""", re.I)
+from taskdata.urls import foreign
+
+_NEXT_LINE = "\n  "  # In a message that lists several causes.
 # A deep path is shorter than a long word, and a list of all choices than a long line.
 _LONG_WORD, _LONGEST_LINE, _LONGEST_MESSAGE = re.compile(r"(?<!\S)\S{600,}"), 1500, 4000
 _MOST_CHOICES = 50
@@ -21,7 +21,9 @@ class TaskdataError(Exception):
     """The base of all our errors. Commands print it without a traceback and exit 2."""
 
     def __str__(self) -> str:
-        return abridged(hide_secrets(super().__str__()))
+        # Our own addresses hold no secrets, but a plugin's error, or a refused argument, may.
+        lines = foreign(super().__str__()).split(_NEXT_LINE)
+        return abridged(_NEXT_LINE.join(map(printable, lines)))
 
 
 class ConfigError(TaskdataError, ValueError):
@@ -48,6 +50,14 @@ class OutageError(DataError):
     """A store is down or refuses us. No sample is at fault, so none may be skipped for it."""
 
 
+class RefusedError(OutageError):
+    """A store refuses us one address. Some say so too of what is not there, or is a folder."""
+
+
+class ReplacedError(OutageError):
+    """A file that is read in parts is no longer the one that was indexed."""
+
+
 class StateError(TaskdataError, ValueError):
     """Iterator state or a checkpoint is damaged, or does not fit this run."""
 
@@ -56,14 +66,9 @@ class TrainingError(TaskdataError):
     """Training cannot usefully go on."""
 
 
-def hide_secrets(text: str) -> str:
-    """`text` without the logins and queries of its URLs, which may be signed."""
-    return _QUERY.sub(rf"\1?{HIDDEN}", _LOGIN.sub(f"{HIDDEN}@", text)) if "://" in text else text
-
-
 def excerpt(value: object, most: int = 80) -> str:
     """For a message that quotes what it was given."""
-    text = str(value)
+    text = foreign(str(value))  # Before it is cut, which could leave half of a password.
     return text if len(text) <= most else f"{text[:most]}..."
 
 
@@ -81,6 +86,8 @@ def abridged(message: str) -> str:
 
 def printable(text: str) -> str:
     """`text` with control characters, and the bytes of names that are not UTF-8, spelt out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -102,8 +109,8 @@ def summarise(error: BaseException) -> str:
     if isinstance(error, TaskdataError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return f"{type(error).__name__}: {error}".rstrip(": .")
+        return foreign(str(error.strerror))
+    return foreign(f"{type(error).__name__}: {error}").rstrip(": .")
 
 
 @contextmanager

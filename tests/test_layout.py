@@ -9,7 +9,18 @@ import taskdata
 
 PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
-    {"errors", "encodings", "compression", "git_lfs", "tables", "registry", "config", "keys"},
+    {"urls"},
+    {
+        "errors",
+        "logs",
+        "encodings",
+        "compression",
+        "git_lfs",
+        "tables",
+        "registry",
+        "config",
+        "keys",
+    },
     {"storage"},
     {"corpus"},
     {"planning"},

@@ -15,12 +15,13 @@ from tqdm import tqdm
 from taskdata import keys
 from taskdata.checking.examiners import DIGEST_BYTES, Measured, TextExaminer, examiner_for
 from taskdata.config.groups import WorkerType
-from taskdata.errors import DataError, blame, hide_secrets
+from taskdata.errors import DataError, blame
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed, Made, Order
 from taskdata.loading.workers import REMOTE_THREADS_PER_WORKER, Workers
 from taskdata.tasks.exclusions import Entry
 from taskdata.tasks.parts import Part, as_dataset, match_list
+from taskdata.urls import public
 
 _SAMPLES_PER_JOB, _BLOCKS_PER_JOB = 16, 256
 _RUN_LENGTH = 1000
@@ -51,7 +52,7 @@ class Survey:
     lines: bytearray = field(default_factory=bytearray)
 
     def address(self, index: int) -> str:
-        return hide_secrets(self.dataset.address(int(index)))
+        return public(self.dataset.address(int(index)))
 
     def add(self, made: Made) -> None:
         for index, _, cause in made.broken:

@@ -13,7 +13,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from taskdata.errors import ConfigError, TaskdataError, exit_code_for
+from taskdata.errors import ConfigError, TaskdataError, exit_code_for, printable
+from taskdata.urls import foreign
 
 
 def is_first_rank() -> bool:
@@ -51,7 +52,8 @@ def run_command(command: Callable[[], int | None], debug: bool) -> int:
         return command() or 0
     except (TaskdataError, KeyboardInterrupt) as error:
         if debug:
-            traceback.print_exc()
+            lines = foreign(traceback.format_exc()).split("\n")
+            print("\n".join(map(printable, lines)), end="", file=sys.stderr)
         print(f"error: {error}" if str(error) else "Interrupted.", file=sys.stderr)
         return exit_code_for(error)
     except BrokenPipeError:  # As with `| head`.

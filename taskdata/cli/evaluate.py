@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(text, end="")
     else:
         print("\n".join(map(printable, _describe(json.loads(text)["subtasks"]))))
-        print(f"\nThe figures and each sample's results are in {out}")
+        print(f"\nThe figures and each sample's results are in {printable(str(out))}")
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:

@@ -15,7 +15,8 @@ from taskdata.config.groups import StorageConfig
 from taskdata.config.load import read_sources
 from taskdata.config.schema import check_values
 from taskdata.config.typed import checked_object, typed_node
-from taskdata.errors import ConfigError, hide_secrets, printable
+from taskdata.errors import ConfigError, printable
+from taskdata.urls import public
 
 SUMMARY = "Write manifests of audio or images, or binarise text."
 
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
     key, cfg = _from_run(arguments) if is_run else _from_path(arguments)
     prepare = _prepare_text if arguments.kind == "text" else _prepare_manifests
     result = {"out": str(out), "key": key, **prepare(arguments, cfg, out)}
-    keys = {name: hide_secrets(value) for name, value in result["keys"].items()}
+    keys = {name: public(value) for name, value in result["keys"].items()}
     result["keys"] = {**_spent_keys(cfg, arguments.kind), **keys}
     print(json.dumps(result, indent=2) if arguments.json else _describe(result))
 

@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from taskdata.config.sources import leaves
-from taskdata.errors import HIDDEN, hide_secrets
+from taskdata.urls import HIDDEN, public_setting
 
 # Any option could be a secret, so only those that are known not to be are shown.
 _HARMLESS = frozenset(
@@ -45,7 +45,7 @@ def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
     if isinstance(value, os.PathLike):  # YAML would tag it as a Python object.
         value = os.fspath(value)
     is_option = ("storage", "options") in itertools.pairwise(path)
-    shown = hide_secrets(value) if isinstance(value, str) else value
+    shown = public_setting(value) if isinstance(value, str) else value
     if is_option and _is_secret(str(path[-1]), value):
         shown = HIDDEN
     return written if shown != value and FROM_ENVIRONMENT.fullmatch(str(written)) else shown

@@ -22,7 +22,7 @@ from taskdata.corpus.packed_files import Packed, groups_of, is_archive, look_ins
 from taskdata.corpus.split_columns import SplitRows, split_rows
 from taskdata.corpus.subsets import Setting, Subsets
 from taskdata.corpus.summary import Summary
-from taskdata.errors import ConfigError, DataError, MissingSplitError
+from taskdata.errors import ConfigError, DataError, MissingSplitError, RefusedError
 from taskdata.storage.addresses import common_folders, extension_of
 from taskdata.storage.archives import ArchiveList
 from taskdata.storage.base import Entry
@@ -278,7 +278,7 @@ def _has_only_shards(location: Location, kind: FileKind) -> bool:
             if entry.is_folder or kind.has_extension(entry.name):
                 return False
             has_shards |= is_shard(entry.name)
-    except OSError:  # A manifest needs no listing.
+    except (OSError, RefusedError):  # A manifest needs no listing.
         return False
     return has_shards
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from taskdata.corpus.manifests import Rows
-from taskdata.errors import DataError, hide_secrets
+from taskdata.errors import DataError
 from taskdata.storage.addresses import below, is_absolute, scheme_of
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind, described, pack_labels
@@ -31,6 +31,7 @@ MAX_REMOTE_FILES_COMPARED = 2000
 def index_listed(store: Store, root: str, rows: Rows, kind: FileKind) -> FileList:
     """The files that a manifest names, from `root`."""
     manifest = rows.manifest
+    store = store.with_rows(manifest.signed_rows())
     compared: list[Index] = []
 
     def entries(names: Iterable[str]) -> list[Entry]:
@@ -40,7 +41,7 @@ def index_listed(store: Store, root: str, rows: Rows, kind: FileKind) -> FileLis
         return list(store.each(look_up, names))
 
     def is_file(name: str) -> bool:
-        entry = store.look_up(below(root, name))
+        entry = store.look_for(below(root, name))
         return entry is not None and not entry.is_folder
 
     def is_current(index: Index) -> bool:
@@ -55,7 +56,7 @@ def index_listed(store: Store, root: str, rows: Rows, kind: FileKind) -> FileLis
         for url in (name for name in listed.paths if "://" in name):
             if is_absolute(url) and scheme_of(url) != scheme_of(root):
                 raise DataError(
-                    f"{manifest.address} lists {hide_secrets(url)}, but data is {root}. "
+                    f"{manifest.address} lists {url}, but data is {root}. "
                     "Point data at that URL's server."
                 )
         names = _with_extensions(listed.paths, kind, is_file)

@@ -18,7 +18,7 @@ from taskdata.corpus.split_names import (
     split_of,
 )
 from taskdata.corpus.subsets import Setting
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.errors import ConfigError, DataError, RefusedError, summarise
 from taskdata.storage.addresses import child, common_folders, name_below
 from taskdata.storage.base import Entry
 from taskdata.storage.folders import Listing, list_folder
@@ -60,9 +60,10 @@ class Location:
         if found.files or not store.is_remote:
             return found
         names = sorted(usual_names)
-        entries = zip(names, store.each(store.look_up, map(self.address, names)), strict=True)
+        entries = zip(names, store.each(store.look_for, map(self.address, names)), strict=True)
         files = [own._replace(name=name) for name, own in entries if own and not own.is_folder]
         if not files and not self.is_listed:
+            stat(store, self.root)  # If it is refused, that is the cause.
             raise _absent(self.root)
         return Listing(files, [])
 
@@ -103,7 +104,10 @@ def _located(store: Store) -> Location:
         return Location(
             store, root, Setting(address, is_asked_for=bool(spelt & {*HELD_OUT})), found
         )
-    entry = stat(store, address)
+    try:
+        entry = stat(store, address)
+    except RefusedError:  # Its files may be open to us all the same, and a manifest name them.
+        entry = None
     if entry is None and not store.is_remote:
         raise _absent(address)
     if entry is not None and not entry.is_folder:

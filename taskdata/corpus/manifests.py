@@ -16,10 +16,12 @@ from taskdata.corpus.split_names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, s
 from taskdata.corpus.subsets import EVERYTHING, Setting, Subsets, names_in
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
-from taskdata.storage.addresses import absolute, below
+from taskdata.storage.addresses import below
 from taskdata.storage.file_index import FileKind
 from taskdata.storage.index_cache import cached_index
 from taskdata.storage.path_lists import Listed, PathList
+from taskdata.storage.store import Store
+from taskdata.urls import public
 
 SPLIT_MARK = "{split}"
 
@@ -70,7 +72,11 @@ def find_rows(
     trained_on = {own.address: own for found in train.values() for own in found}
     if not trained_on:
         path = pattern.replace(SPLIT_MARK, (train_names or [TRAIN])[0])
-        raise DataError(f"There is no {path}, here or in {location.store.root}. Check manifest.")
+        for store in _places(location, path):
+            store.look_up(store.root)  # If it is refused, that is the cause.
+        raise DataError(
+            f"There is no {public(path)}, here or in {location.store.root}. Check manifest."
+        )
 
     def others(subset: str) -> dict[str, list[PathList]]:
         found = manifests(subset).items()
@@ -117,11 +123,16 @@ def _spellings(name: str) -> list[str]:
     return list(SPLIT_OF_WORD if name == EVERYTHING else SPELLINGS.get(name, [name]))
 
 
-def _at(location: Location, path: str, cfg: FileConfig, kind: FileKind) -> Iterator[PathList]:
-    """At most one. A relative path starts from the working folder, or else from `data`."""
+def _places(location: Location, path: str) -> Iterator[Store]:
+    """A relative path starts from the working folder, or else from `data`."""
     store = location.store
-    for own in map(store.at, dict.fromkeys([absolute(path), below(store.root, path)])):
-        if (entry := own.look_up(own.root)) and not entry.is_folder:
+    return map(store.at, dict.fromkeys([path, below(store.root, path)]))
+
+
+def _at(location: Location, path: str, cfg: FileConfig, kind: FileKind) -> Iterator[PathList]:
+    """At most one."""
+    for own in _places(location, path):
+        if (entry := own.look_for(own.root)) and not entry.is_folder:
             yield PathList(own, own.root, kind.extensions, cfg.columns)
             return
 

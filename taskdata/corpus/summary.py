@@ -12,7 +12,7 @@ from taskdata.corpus.config import CorpusConfig
 from taskdata.corpus.layout import Part, listed
 from taskdata.corpus.split_names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
 from taskdata.corpus.subsets import Selection, Subsets
-from taskdata.errors import ConfigError, DataError, MissingSplitError, hide_secrets, printable
+from taskdata.errors import ConfigError, DataError, MissingSplitError, printable
 
 
 @dataclass
@@ -120,7 +120,7 @@ class Understood:
             left_out.append(f"{files} {example}")
         text += f" Held out: {'; '.join(held)}." if held and self.is_train else ""
         text += f" Left out: {'; '.join([*dropped, *left_out]) or 'nothing'}."
-        return printable(hide_secrets(text))
+        return printable(text)
 
     def _classes(self, labels: np.ndarray | None) -> str:
         names, remark = self.classes.names, self.classes.remark

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import ConfigError, SampleError, hide_secrets
+from taskdata.errors import ConfigError, SampleError
 from taskdata.loading.collators import NUMERIC_KINDS
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
+from taskdata.urls import public
 
 Batch = dict[str, Any]
 _MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
@@ -131,7 +132,7 @@ class Feed:
                     np.array([index]), lambda one: work(np.array([one])), self.dataset.address
                 )
             except SampleError as error:
-                address = hide_secrets(self.dataset.address(index))
+                address = public(self.dataset.address(index))
                 cause = str(error).removeprefix(address).lstrip(": ").rstrip(".")
                 broken.append(Broken(index, address, cause))
         return tuple(broken)

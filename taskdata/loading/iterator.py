@@ -12,13 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 from taskdata.config.schema import check_values
-from taskdata.errors import DataError, SampleError, blame, hide_secrets
+from taskdata.errors import DataError, SampleError, blame
 from taskdata.loading.accumulation import AccumulationCheck
 from taskdata.loading.feed import Batch, Feed, Made, as_tensors
 from taskdata.loading.lookahead import Lookahead, Prefetch
 from taskdata.loading.skipping import Skipped
 from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
+from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 
@@ -163,7 +164,7 @@ class GroupedEpochBatchIterator:
     def addresses(self, batch: Batch) -> list[str]:
         """Where each sample of a batch came from."""
         address = self._feeds[batch["subtask"]].dataset.address
-        return [hide_secrets(address(index)) for index in batch["id"].tolist()]
+        return [public(address(index)) for index in batch["id"].tolist()]
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and a later loop starts new ones."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from taskdata.errors import ConfigError, OutageError, SampleError, summarise
-from taskdata.storage.store import is_outage
+from taskdata.storage.retries import is_outage
 
 NO_SAMPLE = -1
 #: Errors that already say what is at fault.

@@ -181,6 +181,8 @@ class FileDataset(IndexedDataset):
         The same classes under other numbers are other data: a model has learned the old ones.
         """
         yield self._fingerprint_with(b"")
+        if signed := self.files.index.facts.get("signed_fingerprint"):  # It took in signatures.
+            yield keys.digest(signed, b"")
         folders = [self.sample_name(n).partition("/")[0] for n in range(len(self.files))]
         texts = self._given_texts()
         names, labels = np.unique(np.array(texts or folders, object), return_inverse=True)

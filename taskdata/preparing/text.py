@@ -38,7 +38,7 @@ def prepare_text(
 ) -> dict[str, Any]:
     if cfg.label_column:
         raise ConfigError(
-            f"label_column is set, but binarised text holds no labels. Train on {cfg.data} as it "
+            "label_column is set, but binarised text holds no labels. Train on the data as it "
             "is, or remove label_column."
         )
     with drafting(out, file_sets.TEXT, force) as draft:

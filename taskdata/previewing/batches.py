@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from taskdata import keys
-from taskdata.errors import hide_secrets
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Batch
 from taskdata.modalities import Modality
@@ -17,6 +16,7 @@ from taskdata.previewing.forecast import Forecast
 from taskdata.previewing.masks import MaskFinder
 from taskdata.previewing.views import Viewer, shapes_of
 from taskdata.tasks.base import Task
+from taskdata.urls import public
 
 #: How many samples of a batch fill a few lines of the page, by the kind of their view.
 _USUAL_SAMPLES = {"picture": 8, "series": 4, "fields": 4, "sound": 4, "text": 3, "clip": 2}
@@ -61,9 +61,7 @@ def describe_batch(
             {
                 "id": index,
                 "address": addresses[row],
-                "name": hide_secrets(
-                    dataset.sample_name(index) or os.path.basename(addresses[row])
-                ),
+                "name": public(dataset.sample_name(index) or os.path.basename(addresses[row])),
                 "masked": None if mask is None else int(mask.sum()),
                 "view": viewer.view(row),
             }

@@ -6,9 +6,10 @@ from typing import Any
 
 import jinja2
 
-from taskdata.errors import hide_secrets, printable
+from taskdata.errors import printable
 from taskdata.previewing import drawing, mix_chart
 from taskdata.previewing.lengths import round_step
+from taskdata.urls import foreign
 
 _COLOURS = 8  # As in page.css.
 
@@ -35,8 +36,7 @@ def _fit_to_show(value: Any) -> Any:
     """Every value passes through here, so that no template can forget to."""
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
-    text = hide_secrets(value)
-    return text if text.isprintable() else printable(text)
+    return printable(foreign(value))
 
 
 def _number(value: float) -> str:

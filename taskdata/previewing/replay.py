@@ -15,13 +15,14 @@ from taskdata.config.load import config_from
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, merge
 from taskdata.config.typed import checked_object
-from taskdata.errors import DataError, StateError, hide_secrets
+from taskdata.errors import DataError, StateError
 from taskdata.loading.inspection import datasets_of, find_last_update, plan_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.previewing.forecast import open_plan, progress_bar
 from taskdata.tasks.setup import setup_task
 from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.starts import Start, config_path, read_starts
+from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,7 @@ def _planned(
             echo=own.echo + 1,
             filler=own.filler,
             ids=own.ids.tolist(),
-            addresses=[hide_secrets(address(index)) for index in own.ids.tolist()],
+            addresses=[public(address(index)) for index in own.ids.tolist()],
         )
         for rank in range(schedule.world_size)
         for step, own in enumerate(schedule.deliveries([update], rank), 1)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from taskdata.errors import hide_secrets
 from taskdata.loading.feed import Batch
 from taskdata.modalities import Modality
 from taskdata.modalities.audio.dataset import AudioConfig
@@ -19,6 +18,7 @@ from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.previewing import drawing
 from taskdata.previewing.masks import Masks
 from taskdata.previewing.tokens import pieces_of
+from taskdata.urls import foreign
 
 View = dict[str, Any]
 
@@ -206,5 +206,5 @@ def _over(grid: np.ndarray) -> View:
 def _in_short(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         value = value.item() if value.ndim == 0 else value.detach()
-    text = hide_secrets(str(value))  # Before it is cut, which could make a URL unrecognisable.
+    text = foreign(str(value))  # Before it is cut, which could make a URL unrecognisable.
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"

@@ -37,7 +37,7 @@ class ArchiveList(ShardedList):
         label_field = columns[1] if columns else None
         read_members = zip_members if extension_of(shard.name) == ".zip" else tar_members
         found, labels, others = [], [], []
-        with store.open_sized(shard.name, shard.size) as file:
+        with store.open_entry(shard) as file:
             for member in read_members(file, shard.name, shard.size):
                 name, opener = member.name, partial(_open_member, file, member)
                 if any(map(is_litter, name.split("/"))):
@@ -63,16 +63,30 @@ class ArchiveList(ShardedList):
         return f"{self.shard_of(number).name}/{wrapper}{self.name(number)}"
 
     def span(self, number: int) -> Span:
-        stored = int(self.index["stored"][number])
-        return Span(self.shard_of(number).name, int(self.index["offset"][number]), stored, stored)
+        shard, stored = self.shard_of(number), int(self.index["stored"][number])
+        return Span(
+            shard.name, int(self.index["offset"][number]), stored, stored, self._pin(number)
+        )
 
     def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
         store = self.store
-        if store.caches.are_on:
-            stored = store.caches.read([self._part(number) for number in numbers], store.fetch)
-        else:
-            stored = list(store.fetch([self.span(number) for number in numbers]))
-        return [self._unpacked(number, data) for number, data in zip(numbers, stored, strict=True)]
+        if not store.caches.are_on:
+            stored = store.fetch([self.span(number) for number in numbers])
+            return [self._unpacked(n, data) for n, data in zip(numbers, stored, strict=True)]
+        unpacked: dict[int, bytes | Exception] = {}
+
+        def is_sound(place: int, stored: bytes) -> bool:
+            unpacked[place] = data = self._unpacked(numbers[place], stored)
+            # One that was broken when it was indexed must not keep its neighbours out.
+            if isinstance(data, Exception):
+                return bool(self.index["is_broken"][numbers[place]])
+            return self._is_as_indexed(numbers[place], data)
+
+        stored = store.caches.read([self._part(n) for n in numbers], store.fetch, is_sound)
+        return [
+            self._unpacked(numbers[place], data) if isinstance(data, Exception) else unpacked[place]
+            for place, data in enumerate(stored)
+        ]
 
     def _unpacked(self, number: int, stored: bytes | Exception) -> bytes | Exception:
         if isinstance(stored, Exception):
@@ -91,7 +105,7 @@ class ArchiveList(ShardedList):
             start, end = 0, shard.size
         elif store.caches.disk and self.run_length > 1:
             start, end = self._pieces_of_run(number)[number % self.run_length].tolist()
-        whole = Span(shard.name, start, end - start, end - start)
+        whole = Span(shard.name, start, end - start, end - start, span.pin)
         piece = Piece(store.cache_key(whole, store.version(shard)), whole, whole != span)
         return piece, span.start - start, span.length
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from taskdata import keys
 from taskdata.storage.threads import in_threads
 
 _READING_THREADS = 16
@@ -21,6 +22,24 @@ class Entry(NamedTuple):
     version: str = ""
 
 
+class Pin(NamedTuple):
+    """A file as it was indexed. Offsets mean nothing in any other version of it."""
+
+    size: int
+    #: The `version_number` of its size and version, or 0 if it had no version.
+    version: int
+
+    @staticmethod
+    def of(entry: Entry) -> Pin:
+        return Pin(
+            entry.size, version_number(f"{entry.size} {entry.version}") if entry.version else 0
+        )
+
+
+def version_number(version: str) -> int:
+    return int(keys.digest(version), 16)
+
+
 class Span(NamedTuple):
     """`length` bytes of a file from `start`, or all the rest. `expected` is how many, if known."""
 
@@ -28,6 +47,27 @@ class Span(NamedTuple):
     start: int = 0
     length: int | None = None
     expected: int | None = None
+    pin: Pin | None = None
+
+    def fits(self, size: int | None, version: str) -> bool:
+        """Whether a file that says this of itself may be the pinned one."""
+        if self.pin is None:
+            return True
+        now = Pin.of(Entry("", False, self.pin.size if size is None else size, version))
+        is_same_version = now.version == self.pin.version or not (now.version and self.pin.version)
+        return is_same_version and now.size == self.pin.size
+
+    def length_in(self, size: int) -> int:
+        rest = max(size - self.start, 0)
+        return rest if self.length is None else min(rest, self.length)
+
+
+class UnsureAnswerError(ConnectionError):
+    """A backend cannot vouch for an answer. Its `data` stands if the file's size bears it out."""
+
+    def __init__(self, cause: str, data: bytes | None = None) -> None:
+        super().__init__(cause)
+        self.data = data
 
 
 class Storage(ABC):
@@ -40,6 +80,8 @@ class Storage(ABC):
     is_remote = True
     #: It can send a part of a file for less than the whole.
     has_ranges = True
+    #: It compares each answer with the span's pin and the file's size, which saves a `stat`.
+    _checks_answers = False
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg

@@ -27,6 +27,8 @@ class Piece(NamedTuple):
 
 #: `length` bytes of a piece from `start`, or all that follow.
 Part = tuple[Piece, int, int | None]
+#: Whether the bytes of the part with this number are as they were indexed.
+Check = Callable[[int, bytes], bool]
 Fetch = Callable[[Sequence[Span]], Sequence[bytes | Exception]]
 
 
@@ -36,16 +38,29 @@ class Caches:
         self.memcached = cfg.memcached and Memcached(cfg.memcached.servers)
         self.are_on = bool(self.disk or self.memcached)
 
-    def read(self, parts: Sequence[Part], fetch: Fetch) -> list[bytes | Exception]:
+    def read(
+        self, parts: Sequence[Part], fetch: Fetch, is_sound: Check = lambda number, data: True
+    ) -> list[bytes | Exception]:
+        """What fails `is_sound` is neither kept, nor taken from a cache."""
         found: dict[int, bytes | Exception] = {}
         wanted: dict[Piece, list[int]] = defaultdict(list)
 
         def is_on_disk(number: int) -> bool:
             piece, start, length = parts[number]
             data = self.disk.get(piece.key, start, length) if self.disk else None
-            if data is not None:
-                found[number] = data
-            return data is not None
+            if data is None or not is_sound(number, data):
+                return False
+            found[number] = data
+            return True
+
+        def share_out(piece: Piece, data: bytes | Exception) -> bool:
+            is_whole = isinstance(data, bytes) and piece.span.expected in (None, len(data))
+            for number in wanted[piece]:
+                _, start, length = parts[number]
+                end = None if length is None else start + length
+                found[number] = own = data if isinstance(data, Exception) else data[start:end]
+                is_whole &= isinstance(own, bytes) and is_sound(number, own)
+            return is_whole
 
         for number, (piece, _, _) in enumerate(parts):
             if piece in wanted or not is_on_disk(number):
@@ -58,26 +73,27 @@ class Caches:
             with claims or nullcontext():
                 if claims:  # Whoever had them before us may have fetched them.
                     pieces = [p for p in pieces if not all(map(is_on_disk, wanted[p]))]
-                for piece, data in self._bring(pieces, fetch).items():
-                    for number in wanted[piece]:
-                        _, start, length = parts[number]
-                        end = None if length is None else start + length
-                        found[number] = data if isinstance(data, Exception) else data[start:end]
+                self._bring(pieces, fetch, share_out)
         return [found[number] for number in range(len(parts))]
 
-    def _bring(self, pieces: Sequence[Piece], fetch: Fetch) -> dict[Piece, bytes | Exception]:
-        kept = self.memcached.get([piece.key for piece in pieces]) if self.memcached else {}
-        brought: dict[Piece, bytes | Exception] = {p: kept[p.key] for p in pieces if p.key in kept}
-        if missing := [piece for piece in pieces if piece not in brought]:
-            brought.update(zip(missing, fetch([piece.span for piece in missing]), strict=True))
-        whole = {
+    def _bring(
+        self,
+        pieces: Sequence[Piece],
+        fetch: Fetch,
+        share_out: Callable[[Piece, bytes | Exception], bool],
+    ) -> None:
+        """`share_out` takes each piece, and says whether it was fit to keep."""
+        held = self.memcached.get([piece.key for piece in pieces]) if self.memcached else {}
+        kept = {p.key: held[p.key] for p in pieces if p.key in held and share_out(p, held[p.key])}
+        missing = [piece for piece in pieces if piece.key not in kept]
+        answers = fetch([piece.span for piece in missing]) if missing else []
+        fetched = {
             piece.key: data
-            for piece, data in brought.items()
-            if isinstance(data, bytes) and piece.span.expected in (None, len(data))
+            for piece, data in zip(missing, answers, strict=True)
+            if share_out(piece, data) and isinstance(data, bytes)
         }
         if self.memcached:
-            self.memcached.put({key: data for key, data in whole.items() if key not in kept})
+            self.memcached.put(fetched)
         if self.disk:
-            for key, data in whole.items():
+            for key, data in {**kept, **fetched}.items():
                 self.disk.put(key, data)
-        return brought

@@ -6,6 +6,7 @@ key and the length, so a torn, damaged or misplaced entry is a miss, and nothing
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import logging
 import os
@@ -14,6 +15,7 @@ import uuid
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 from taskdata.errors import summarise
 from taskdata.storage.threads import pause
@@ -27,6 +29,7 @@ _DISK_BLOCK = 4096
 _LENGTH = struct.Struct("<Q")
 _KEPT_AFTER_EVICTION = 0.9
 _LOCK_POLL_SECONDS = 0.003
+_FOLDER_MODE, _FILE_MODE = 0o700, 0o600
 _warned: set[str] = set()
 
 
@@ -37,10 +40,16 @@ class DiskCache:
             os.path.abspath(os.path.expanduser(folder)), f"taskdata-v{FORMAT_VERSION}"
         )
         self.max_bytes = max_bytes
+        self._usual_folder, self._is_claimed = self.folder, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DiskCache, (os.path.dirname(self.folder), self.max_bytes)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
-        path = self._path(key)
         try:
+            if not self._is_claimed:
+                self._claim_folder()
+            path = self._path(key)
             with open(path, "rb", buffering=0) as file:
                 data = _read_checked(file.fileno(), key, start, length)
                 if data is not None:
@@ -60,16 +69,18 @@ class DiskCache:
         starts = range(0, len(data) + 1, _PAGE)
         sums = [zlib.crc32(view[start : start + _PAGE], seed + start // _PAGE) for start in starts]
         head = _LENGTH.pack(len(data)) + struct.pack(f"<{len(sums)}I", *sums)
-        size, path = len(head) + len(data), self._path(key)
+        size, draft = len(head) + len(data), ""
         if _on_disk(size) > self.max_bytes:
             self._warn(f"max_size is too small for a piece of {size:,} bytes")
             return
-        draft = f"{path}.{uuid.uuid4().hex[:8]}"
         try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            self._claim_folder()  # Again, since it may have been deleted.
+            path = self._path(key)
+            draft = f"{path}.{uuid.uuid4().hex[:8]}"
+            os.makedirs(os.path.dirname(path), _FOLDER_MODE, exist_ok=True)
             with ExitStack() as stack:
                 with self._room_for(size):
-                    file = stack.enter_context(open(draft, "wb"))
+                    file = stack.enter_context(open(draft, "wb", opener=_open_privately))
                     file.truncate(size)  # From here on, a count of the folder takes it in.
                 file.write(head)
                 file.write(data)
@@ -86,19 +97,33 @@ class DiskCache:
         """Others who claim one of these keys wait, so that a node fetches each piece once."""
         with ExitStack() as stack:
             try:
-                os.makedirs(f"{self.folder}/locks", exist_ok=True)
+                self._claim_folder()
+                os.makedirs(f"{self.folder}/locks", _FOLDER_MODE, exist_ok=True)
                 for stripe in sorted({key[:2] for key in keys}):  # In one order: no deadlock.
-                    lock = stack.enter_context(open(f"{self.folder}/locks/{stripe}", "ab"))
+                    path = f"{self.folder}/locks/{stripe}"
+                    lock = stack.enter_context(open(path, "ab", opener=_open_privately))
                     while not _try_lock(lock.fileno()):
                         pause(_LOCK_POLL_SECONDS)
             except OSError as error:
                 self._warn(summarise(error))
             yield
 
+    def _claim_folder(self) -> None:
+        """It holds copies of private data, and is believed. So each user has their own."""
+        for folder in (self._usual_folder, f"{self._usual_folder}-{os.geteuid()}"):
+            if not os.path.lexists(folder):
+                os.makedirs(folder, _FOLDER_MODE, exist_ok=True)
+            if os.lstat(folder).st_uid == os.geteuid():
+                if os.stat(folder).st_mode & 0o077:
+                    os.chmod(folder, _FOLDER_MODE)
+                self.folder, self._is_claimed = folder, True
+                return
+        raise PermissionError(errno.EACCES, "it belongs to another user")
+
     @contextmanager
     def _room_for(self, size: int) -> Iterator[None]:
         """The ledger is raised before a write, so a kill can only leave it too high."""
-        ledger = os.open(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        ledger = _open_privately(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(ledger, fcntl.LOCK_EX)
             text = os.pread(ledger, 64, 0)
@@ -142,6 +167,10 @@ class DiskCache:
         if self.folder not in _warned:
             _warned.add(self.folder)
             logger.warning("The disk cache %s: %s. This costs only speed", self.folder, cause)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags, _FILE_MODE)
 
 
 def _read_checked(file: int, key: str, start: int, length: int | None) -> bytes | None:

@@ -14,7 +14,7 @@ from taskdata import keys
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
 from taskdata.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
 from taskdata.storage.addresses import extension_of
-from taskdata.storage.store import is_outage
+from taskdata.storage.retries import is_outage
 
 HEAD_BYTES = 16_384
 _Item = TypeVar("_Item")

@@ -10,15 +10,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata import keys
-from taskdata.errors import SampleError, hide_secrets
+from taskdata.errors import ReplacedError, SampleError
 from taskdata.storage.addresses import below, is_absolute
-from taskdata.storage.base import Span
+from taskdata.storage.base import Pin, Span, version_number
 from taskdata.storage.caches import Piece
 from taskdata.storage.file_index import head_checksum
 from taskdata.storage.index_cache import Index
 from taskdata.storage.store import Store
 from taskdata.storage.threads import claim_core
+from taskdata.urls import public
 
 Source = str | BinaryIO
 
@@ -74,7 +74,7 @@ class FileList:
             holder.index.require_unchanged()
 
     def address(self, number: int) -> str:
-        return hide_secrets(self.span(number).address)
+        return public(self.span(number).address)
 
     def span(self, number: int) -> Span:
         return Span(below(self.root, self.name(number)), 0, None, self.size(number))
@@ -115,11 +115,32 @@ class FileList:
 
     def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
         store, spans = self.store, [self.span(number) for number in numbers]
-        if not store.caches.are_on:
-            return store.fetch(spans)
+        if store.is_remote:
+            spans = [own._replace(pin=self._pin(n)) for n, own in zip(numbers, spans, strict=True)]
+        found = self._through_caches(numbers, spans) if store.caches.are_on else store.fetch(spans)
+        for span, data in zip(spans, found, strict=True):
+            if isinstance(data, ReplacedError) and span.length is not None:
+                raise data  # An archive takes all its samples with it, so none may be skipped.
+        pairs = zip(numbers, found, strict=True)
+        return [self.changed(n) if isinstance(own, ReplacedError) else own for n, own in pairs]
+
+    def _pin(self, number: int) -> Pin | None:
+        """For a remote file. It is not worth a request of its own, so the answer must tell."""
+        index, tells = self.index, self.store.backend._checks_answers
+        if not tells or not index.facts.get("has_versions") or index["is_broken"][number]:
+            return None
+        return Pin(index["bytes"].item(number), index["versions"].item(number))
+
+    def _through_caches(
+        self, numbers: Sequence[int], spans: Sequence[Span]
+    ) -> Sequence[bytes | Exception]:
+        store = self.store
         versions = zip(spans, self._current_versions(numbers), strict=True)
         pieces = [Piece(store.cache_key(span, version), span) for span, version in versions]
-        return store.caches.read([(piece, 0, None) for piece in pieces], store.fetch)
+        parts = [(piece, 0, None) for piece in pieces]
+        return store.caches.read(
+            parts, store.fetch, lambda n, d: self._is_as_indexed(numbers[n], d)
+        )
 
     def _is_as_indexed(self, number: int, data: bytes) -> bool:
         if "checksums" not in self.index or self.index["is_broken"][number]:
@@ -146,7 +167,3 @@ def names_in(index: Index) -> Iterator[str]:
         (index[k].tolist() for k in ("name_starts", "name_ends")),
     )
     return (os.fsdecode(text[start:end]) for start, end in zip(*spans, strict=True))
-
-
-def version_number(version: str) -> int:
-    return int(keys.digest(version), 16)

@@ -12,7 +12,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.errors import DataError, summarise
 from taskdata.storage.addresses import below, child
-from taskdata.storage.base import Entry
+from taskdata.storage.base import Entry, version_number
 from taskdata.storage.file_index import (
     HEAD_BYTES,
     FileKind,
@@ -21,7 +21,6 @@ from taskdata.storage.file_index import (
     inspection_columns,
     with_progress,
 )
-from taskdata.storage.file_list import version_number
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
 

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from taskdata.registry import register_storage
 from taskdata.storage.base import Entry, Storage
-from taskdata.storage.store import is_outage
+from taskdata.storage.retries import is_outage
 
 
 @register_storage("file")

@@ -26,9 +26,9 @@ def local_copy(store: Store, stem: str, suffixes: Sequence[str]) -> tuple[str, I
         for suffix, entry in entries.items():
             if entry is None:
                 raise DataError(f"{stem}{suffix} does not exist. Put it beside the other files.")
-            shown = {"desc": f"fetching {entry.name}", "delay": 2, "disable": None, "leave": False}
+            shown = {"desc": f"fetching {suffix}", "delay": 2, "disable": None, "leave": False}
             with (
-                store.open_sized(stem + suffix, entry.size) as source,
+                store.open_entry(entry._replace(name=stem + suffix)) as source,
                 open(draft / f"copy{suffix}", "wb") as file,
                 tqdm.wrapattr(file, "write", entry.size, **shown) as target,  # type: ignore[call-overload]
             ):

@@ -6,6 +6,7 @@ Parquet is compressed a page at a time, so a row is read with its whole row grou
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import logging
 import threading
@@ -19,11 +20,12 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.errors import DataError, TaskdataError, import_extra, suggest, summarise
+from taskdata.errors import DataError, OutageError, TaskdataError, import_extra, suggest, summarise
 from taskdata.git_lfs import refuse_pointer_file
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import Piece
 from taskdata.storage.file_index import FileKind, inspect, inspection_columns
+from taskdata.storage.retries import is_outage
 from taskdata.storage.shards import Scan, ShardedList
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
@@ -36,14 +38,15 @@ _LISTS_HELD_IN_FULL = 4
 _all_held: weakref.WeakKeyDictionary[_HeldGroups, None] = weakref.WeakKeyDictionary()
 _all_held_lock = threading.Lock()
 _GROUPS_AT_ONCE = 8
+_BATCH_BYTES, _BATCH_ROWS = 1 << 26, 256
 
 
 @contextmanager
 def open_table(store: Store, shard: Entry) -> Iterator[Any]:
     parquet = import_extra("pyarrow.parquet", "parquet", shard.name)
-    from pyarrow import ArrowException
+    from pyarrow import ArrowException, ArrowNotImplementedError
 
-    with store.open_sized(shard.name, shard.size, least=0) as file:
+    with store.open_entry(shard, least=0) as file:
         refuse_pointer_file(file, shard.size, shard.name)
         try:
             table = parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
@@ -52,18 +55,45 @@ def open_table(store: Store, shard: Entry) -> Iterator[Any]:
             if isinstance(error, (FileNotFoundError, TaskdataError)):
                 raise
             cause = summarise(error).splitlines()[0].rstrip(".")
+            if is_outage(error):
+                raise OutageError(f"{shard.name}: {cause}. It may be sound: run again.") from None
+            if isinstance(error, ArrowNotImplementedError):
+                raise DataError(
+                    f"{shard.name}: this pyarrow cannot read it ({cause}). Upgrade pyarrow, or "
+                    "write the file again with its defaults."
+                ) from None
             raise DataError(
                 f"{shard.name} is no whole Parquet file: {cause}. Copy it again."
             ) from None
 
 
-def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> Any:
-    if (size := table.metadata.row_group(group).total_byte_size) > MAX_ROW_GROUP_BYTES:
-        raise DataError(
-            f"{address} has a row group of {size:,} bytes, and the limit is 4 GiB. "
-            "Write it again with a smaller row_group_size."
-        )
-    return table.read_row_group(group, list(columns), use_threads=False)
+def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> Iterator[Any]:
+    """In batches of rows, since an Arrow array of files holds at most 2 GiB."""
+    from pyarrow import ArrowCapacityError, ArrowNotImplementedError
+
+    def require_within_limit(size: int) -> None:
+        if size > MAX_ROW_GROUP_BYTES:
+            raise DataError(
+                f"{address} has a row group of {size:,} bytes, and the limit is 4 GiB. "
+                "Write it again with a smaller row_group_size."
+            )
+
+    facts = table.metadata.row_group(group)
+    require_within_limit(facts.total_byte_size)
+    usual = _BATCH_BYTES * facts.num_rows // max(facts.total_byte_size, 1)
+    rows_given = size = 0
+    # A few rows may have most of the bytes, and a value that repeats is stored only once.
+    for count in (min(max(usual, 1), _BATCH_ROWS), 1):
+        try:
+            batches = table.iter_batches(count, [group], list(columns), use_threads=False)
+            for rows in itertools.islice(batches, rows_given, None):
+                require_within_limit(size := size + rows.nbytes)
+                rows_given += len(rows)
+                yield rows
+            return
+        except (ArrowCapacityError, ArrowNotImplementedError):
+            if count == 1:
+                raise
 
 
 def pick_column(
@@ -102,10 +132,9 @@ class ParquetList(ShardedList):
                     f'{shard.name} has no label_column "{label}". {suggest(label, schema.names)}'
                 )
             for group in range(table.num_row_groups):
-                rows = read_group(table, group, [column, *filter(None, [label])], shard.name)
-                labels += rows[label].to_pylist() if label else [None] * len(rows)
                 offset = 0
-                for data, path in _files_in(rows[column]):
+                for data, path, own in _rows_of(table, group, column, label, shard.name):
+                    labels.append(own)
                     address, opener = f"{shard.name}[{len(names)}]", partial(io.BytesIO, data)
                     inspected.append(inspect(kind, address, len(data), opener))
                     places.append((len(names), group, offset, zlib.crc32(data), bool(path)))
@@ -156,14 +185,19 @@ class ParquetList(ShardedList):
         def fetch(spans: Sequence[Span]) -> list[bytes | Exception]:
             try:
                 with open_table(store, shard) as table:
-                    rows = read_group(table, group, [column], shard.name)
+                    files = io.BytesIO()
+                    for data, _, _ in _rows_of(table, group, column, None, shard.name):
+                        files.write(data)
             except OSError as error:
                 raise self.lost_shard(number, error) from None
-            return [b"".join(data for data, _ in _files_in(rows[column]))]
+            return [files.getvalue()]
+
+        def is_sound(_: int, data: bytes) -> bool:
+            return self._is_as_indexed(number, data)
 
         try:
             if store.caches.disk:
-                return store.caches.read([(piece, start, size)], fetch)[0]
+                return store.caches.read([(piece, start, size)], fetch, is_sound)[0]
             whole = self._held.get(
                 piece.key, lambda: store.caches.read([(piece, 0, None)], fetch)[0]
             )
@@ -257,6 +291,16 @@ def _holds_files(kind: Any) -> bool:
     if types.is_struct(kind):
         return kind.get_field_index("bytes") >= 0
     return types.is_binary(kind) or types.is_large_binary(kind)
+
+
+def _rows_of(
+    table: Any, group: int, column: str, label: str | None, address: str
+) -> Iterator[tuple[bytes, str | None, Any]]:
+    """Each row's file, path and label."""
+    for rows in read_group(table, group, [column, *filter(None, [label])], address):
+        labels = rows[label].to_pylist() if label else [None] * len(rows)
+        for (data, path), own in zip(_files_in(rows[column]), labels, strict=True):
+            yield data, path, own
 
 
 def _files_in(column: Any) -> Iterator[tuple[bytes, str | None]]:

@@ -19,8 +19,10 @@ from taskdata.encodings import MAX_MANIFEST_LINE_CHARACTERS, read_lines
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.storage import segments
 from taskdata.storage.addresses import extension_of, is_absolute
+from taskdata.storage.signed_rows import SignedRows, parted
 from taskdata.storage.store import Store
 from taskdata.tables import BYTE_ORDER_MARK, Line, read_rows, unquoted, without_repeats
+from taskdata.urls import foreign
 
 logger = logging.getLogger(__name__)
 
@@ -81,14 +83,7 @@ class PathList(NamedTuple):
 
     def read(self, is_file: Callable[[str], bool] | None = None) -> Listed:
         """`is_file` tells a title from a first row whose path has no extension."""
-        try:
-            with self.store.open(self.address) as file:
-                content = unpacked(file, self.address)
-                texts = read_lines(content, self.address, MAX_MANIFEST_LINE_CHARACTERS)
-                lines = enumerate((text.removeprefix(BYTE_ORDER_MARK) for text in texts), 1)
-                rows = list(self._rows((own for own in lines if own[1].strip(" \t,;")), is_file))
-        except OSError as error:
-            raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
+        rows = list(self._read_rows(is_file))
         if not rows:
             raise DataError(
                 f'{self.address} lists no files. Write "path label" on each line, or for images '
@@ -103,7 +98,8 @@ class PathList(NamedTuple):
             if not row.path or (split in labelled and not label):
                 lacking = "a label, though other rows have one" if row.path else "a path"
                 raise DataError(f"{self.address}:{row.line}: this row lacks {lacking}. Mend it.")
-        paths, numbers, stretches = [_tidy(r.path) for r in rows], [r.line for r in rows], None
+        paths = [parted(_tidy(row.path)) for row in rows]
+        numbers, stretches = [row.line for row in rows], None
         if any(row.stretch for row in rows):
             stretches = np.array([row.stretch or (math.nan, math.nan) for row in rows])
             segments.refuse_shared_files(self.address, paths, numbers, stretches)
@@ -117,6 +113,23 @@ class PathList(NamedTuple):
             segments.refuse_parts_of_files(
                 self.address, listed.paths, listed.lines, listed.stretches, headers
             )
+
+    def signed_rows(self) -> SignedRows:
+        """What gives back the secrets that `read` parts from the paths."""
+        return SignedRows(self.address, self.identity(), self._written_paths)
+
+    def _written_paths(self) -> Iterator[str]:
+        return (_tidy(row.path) for row in self._read_rows(None))
+
+    def _read_rows(self, is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
+        try:
+            with self.store.open(self.address) as file:
+                content = unpacked(file, self.address)
+                texts = read_lines(content, self.address, MAX_MANIFEST_LINE_CHARACTERS)
+                lines = enumerate((text.removeprefix(BYTE_ORDER_MARK) for text in texts), 1)
+                yield from self._rows((own for own in lines if own[1].strip(" \t,;")), is_file)
+        except OSError as error:
+            raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
 
     def _rows(self, lines: Iterator[Line], is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
         opening = list(itertools.islice(lines, _HEADER_WITHIN))
@@ -142,7 +155,7 @@ class PathList(NamedTuple):
         is_table = delimiter in header and delimiter in sample
         if titles := above[:-1] if is_table or self._is_header(header) else above:
             number, line = titles[-1]
-            logger.info("%s:%d: passed over the title %r", self.address, number, line[:80])
+            logger.info("%s:%d: passed over the title %r", self.address, number, foreign(line)[:80])
         if is_table:
             return self._table_rows(above[-1], rows, delimiter)
         if self.columns[1] or (self.columns[0] and not self._is_header(header)):
@@ -190,7 +203,8 @@ class PathList(NamedTuple):
             if self._has_time() and _TWO_NUMBERS.match(label):
                 advice = segments.NOT_READ_YET
             raise DataError(
-                f'{self.address}:{number}: expected "path label", found {line[:80]!r}. {advice}'
+                f'{self.address}:{number}: expected "path label", found {foreign(line)[:80]!r}. '
+                f"{advice}"
             )
         return _Row(number, unquoted(path), unquoted(label))
 

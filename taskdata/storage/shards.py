@@ -11,7 +11,7 @@ import numpy as np
 
 from taskdata.errors import DataError, OutageError, summarise
 from taskdata.storage.addresses import common_folders
-from taskdata.storage.base import Entry
+from taskdata.storage.base import Entry, Pin
 from taskdata.storage.file_index import (
     FileKind,
     described,
@@ -94,7 +94,12 @@ class ShardedList(FileList, ABC):
     def local_path(self, number: int) -> None:
         return None
 
+    def _pin(self, number: int) -> Pin | None:
+        return Pin.of(self.shard_of(number)) if self.store.is_remote else None
+
     def lost_shard(self, number: int, error: BaseException) -> OutageError:
+        if isinstance(error, OutageError):
+            return error
         return OutageError(
             f"{self.shard_of(number).name}: {summarise(error)}. It was there when the run began. "
             "Put it back, and run again."

@@ -2,36 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import itertools
 import os
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, BinaryIO, TypeVar
+from urllib.parse import unquote
 
 from taskdata import keys
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import secret_values
 from taskdata.config.typed import component_config, conformed, typed_node
-from taskdata.errors import HIDDEN, ConfigError, OutageError, blame, summarise
+from taskdata.errors import (
+    ConfigError,
+    DataError,
+    OutageError,
+    RefusedError,
+    ReplacedError,
+    TaskdataError,
+    blame,
+    summarise,
+)
 from taskdata.registry import STORAGE
-from taskdata.storage.addresses import absolute, scheme_of, without_secret
-from taskdata.storage.base import Entry, Span, Storage
+from taskdata.storage.addresses import absolute, extension_of, is_absolute, scheme_of
+from taskdata.storage.base import Entry, Pin, Span, Storage, UnsureAnswerError
 from taskdata.storage.caches import Caches, Piece
 from taskdata.storage.ranged_file import ranged_file
+from taskdata.storage.retries import NO_SUCH_FILE, RetriesSpentError, may_pass, pause_after
+from taskdata.storage.signed_rows import SignedRows, is_parted
 from taskdata.storage.threads import in_threads, pause
+from taskdata.urls import HIDDEN, public, with_login_quoted, without_secret
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
 _LEAST_READ, _MOST_READ = 1 << 18, 1 << 23
 _VERSIONS_KEPT = 65_536
-_NO_SUCH_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
-# What a mounted file system says when its server or disk is in trouble, or this process is.
-_OUTAGES = frozenset(
-    getattr(errno, name)
-    for name in ("EAGAIN", "EHOSTDOWN", "EIO", "EMFILE", "ENFILE", "ENOMEM", "ENOTCONN", "ESTALE")
-)
+# In every cache key. Entries from before were kept unchecked, and may be cut off.
+_CHECKED = "checked"
 _Result = TypeVar("_Result")
 
 
@@ -40,29 +50,34 @@ def open_storage(address: str, settings: Any = None) -> Store:
     if isinstance(settings, dict):
         settings = typed_node(StorageConfig, settings, "storage")
     address, settings = (
-        absolute(os.fspath(address)),
+        _entering(os.fspath(address)),
         conformed(settings or StorageConfig(), "storage"),
     )
-    scheme = scheme_of(address)
+    scheme, plain = scheme_of(address), without_secret(address)[0]
     options = settings.options.get(
         scheme, settings.options.get("http", {}) if scheme == "https" else {}
     )
     if HIDDEN in address or HIDDEN in str(options):
         raise ConfigError(
-            f"{address}: a saved config holds no secrets. Give what is {HIDDEN} again."
+            f"{public(address)}: a saved config holds no secrets. Give what is {HIDDEN} again."
         )
     for other in settings.options:
         with blame(f"storage.options.{other}"):
             _is_known_to_fsspec_alone(other)
-    with blame(address):
+    with blame(plain):
         return Store(_backend(scheme, options, settings), address, settings)
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether an error is the fault of a store or of this machine, and not of one file."""
-    if isinstance(error, (OutageError, ConnectionError, TimeoutError, MemoryError)):
-        return True
-    return isinstance(error, OSError) and error.errno in _OUTAGES
+def _entering(address: str) -> str:
+    """Absolute, and spelt so that its secrets come off cleanly."""
+    if (quoted := with_login_quoted(address)) is None:
+        raise ConfigError(
+            f'{public(address)}: its login could end at more than one "@". Write each other "@" as '
+            '%40, and "/" in a password as %2F.'
+        )
+    if scheme_of(address) == "file" and not is_absolute(address) and public(address) != address:
+        raise ConfigError(f'"{public(address)}" is no URL. Remove what is before its scheme.')
+    return absolute(quoted)
 
 
 def _is_known_to_fsspec_alone(scheme: str) -> bool:
@@ -79,11 +94,15 @@ def _is_known_to_fsspec_alone(scheme: str) -> bool:
 def _backend(scheme: str, options: dict[str, Any], settings: StorageConfig) -> Storage:
     if scheme == "file" and not options:
         return build_component(STORAGE, scheme)
+    from taskdata.storage.ftp import FtpStorage
     from taskdata.storage.remote import RemoteSettings, RemoteStorage
 
-    cls = RemoteStorage if _is_known_to_fsspec_alone(scheme) else STORAGE.buildable(scheme)
+    usual = FtpStorage if scheme == "ftp" else RemoteStorage
+    cls = usual if _is_known_to_fsspec_alone(scheme) else STORAGE.buildable(scheme)
     if issubclass(cls, RemoteStorage):
-        return cls(RemoteSettings(options, settings.timeout, settings.concurrency))
+        return cls(
+            RemoteSettings(options, settings.timeout, settings.concurrency, settings.retries)
+        )
     return cls(component_config(STORAGE, options, f"storage.options.{scheme}", scheme))
 
 
@@ -98,12 +117,21 @@ class Store(Storage):
         self.is_remote = backend.is_remote
         self.root, self._secret = without_secret(address)
         self.caches = Caches(settings)
+        self._rows: SignedRows | None = None
         self._versions: dict[str, str] = {}
+        self._closed_folders: set[str] = set()
         self._this_run = uuid.uuid4().hex
 
     def at(self, address: str) -> Store:
         """The store of another address, with these settings, and these secrets if they fit it."""
-        return open_storage(self._secret.added_to(absolute(address)), self.cfg)
+        store = open_storage(self._signed(_entering(address)), self.cfg)
+        return store.with_rows(self._rows) if self._rows else store
+
+    def with_rows(self, rows: SignedRows) -> Store:
+        """This store, able to read the rows of a manifest that were parted from their secrets."""
+        store = copy.copy(self)
+        store._rows = rows
+        return store
 
     def stat(self, address: str) -> Entry | None:
         return self._patiently(address, self.backend.stat)
@@ -114,6 +142,26 @@ class Store(Storage):
             return self.stat(address)
         except OSError:
             return None
+
+    def look_for(self, address: str) -> Entry | None:
+        """`look_up` for a name that may well not be there.
+
+        A bucket that we may not list refuses such a name, so as not to say what it holds.
+        """
+        try:
+            return self.look_up(address)
+        except RefusedError:
+            if self._is_closed(address.rstrip("/").rpartition("/")[0]):
+                return None
+            raise
+
+    def _is_closed(self, folder: str) -> bool:
+        if folder not in self._closed_folders:
+            try:
+                self.look_up(folder)
+            except RefusedError:
+                self._closed_folders.add(folder)
+        return folder in self._closed_folders
 
     def list(self, address: str) -> Iterable[Entry]:
         if not self.is_remote:
@@ -139,18 +187,27 @@ class Store(Storage):
         entry = self.stat(address)
         if entry is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", address)
-        return self.open_sized(address, entry.size)
+        return self.open_entry(entry._replace(name=address))
 
     def open_sized(self, address: str, size: int, least: int = _LEAST_READ) -> BinaryIO:
         """`open`, for a file whose size is known. A remote one is read `least` bytes at first."""
         if not self.is_remote:
             return self.backend.open(address)
+        return self._open_remote(Span(address, expected=size), size, least)
 
+    def open_entry(self, entry: Entry, least: int = _LEAST_READ) -> BinaryIO:
+        """`open_sized`, for an entry named by its address. All reads are of that version."""
+        if not self.is_remote:
+            return self.backend.open(entry.name)
+        span = Span(entry.name, expected=entry.size, pin=Pin.of(entry))
+        return self._open_remote(span, entry.size, least)
+
+    def _open_remote(self, span: Span, size: int, least: int) -> BinaryIO:
         def read(start: int, length: int) -> bytes:
             if self.backend.has_ranges:
-                return self.fetch_one(Span(address, start, length, length))
+                return self.fetch_one(span._replace(start=start, length=length, expected=length))
             if not whole:
-                whole.append(self.fetch_one(Span(address, expected=size)))
+                whole.append(self.fetch_one(span))
             return whole[0][start : start + length]
 
         whole: list[bytes] = []
@@ -169,7 +226,7 @@ class Store(Storage):
 
     def cache_key(self, span: Span, version: object, *more: object) -> str:
         parts = self.identity(span.address), version, span.start, span.length, *more
-        return keys.digest(*map(str, parts), letters=40)
+        return keys.digest(_CHECKED, *map(str, parts), letters=40)
 
     def each(self, function: Callable[[Any], _Result], items: Iterable[Any]) -> Iterable[_Result]:
         """`map`, for a function that asks this store."""
@@ -182,26 +239,47 @@ class Store(Storage):
         return data
 
     def fetch(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
-        """From the source, all at once. A missing file's error takes its place in the result."""
+        """From the source, all at once. A missing or replaced file's error takes its place."""
         results: dict[int, bytes | Exception] = {}
         for tries in range(1, self.cfg.retries + 2):
             waiting = [number for number in range(len(spans)) if number not in results]
-            full = [
-                spans[n]._replace(address=self._secret.added_to(spans[n].address)) for n in waiting
-            ]
-            failure = None
-            for number, result in zip(waiting, self.backend.read_many(full), strict=True):
-                span = spans[number]
-                if isinstance(result, bytes) and self._was_cut_short(span, len(result)):
-                    result = ConnectionError("the answer was cut short")
-                if isinstance(result, Exception) and self._is_passing(span.address, result):
-                    failure = span.address, result
+            failure, answers = None, self._answers([spans[number] for number in waiting])
+            for number, result in zip(waiting, answers, strict=True):
+                if isinstance(result, Exception) and self._may_pass(spans[number].address, result):
+                    failure = spans[number].address, result
                 else:
                     results[number] = result
             if failure is None:
                 break
             self._pause_or_give_up(*failure, tries)
         return [results[number] for number in range(len(spans))]
+
+    def _answers(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
+        """One try. An answer that is in doubt is compared with what the file now says of itself."""
+        signed = spans
+        if self._secret.origin or self._rows:
+            signed = [span._replace(address=self._signed(span.address)) for span in spans]
+        pairs = [*zip(spans, self.backend.read_many(signed), strict=True)]
+        doubts = [self._is_in_doubt(*pair) for pair in pairs]
+        asked = [*{span.address: None for span in itertools.compress(spans, doubts)}]
+        entries = dict(zip(asked, self.each(self.look_up, asked), strict=True)) if asked else {}
+        return [
+            _judged(span, answer, entries[span.address]) if doubt else self._cleaned(span, answer)
+            for (span, answer), doubt in zip(pairs, doubts, strict=True)
+        ]
+
+    def _is_in_doubt(self, span: Span, answer: bytes | Exception) -> bool:
+        if isinstance(answer, Exception) or not self.is_remote:
+            return isinstance(answer, UnsureAnswerError)
+        if span.expected not in (None, len(answer)):
+            return True
+        is_kept_unchecked = span.expected is None and self.caches.are_on
+        return not self.backend._checks_answers and (span.pin is not None or is_kept_unchecked)
+
+    def _cleaned(self, span: Span, answer: bytes | Exception) -> bytes | Exception:
+        if isinstance(answer, Exception):
+            return self._without_secrets(span.address, answer)
+        return answer
 
     def _list_lazily(self, address: str) -> Iterator[Entry]:
         """A caller may want only the first few of a million. After a failure it goes on."""
@@ -214,50 +292,87 @@ class Store(Storage):
                         yield entry
                 return
             except OSError as error:
-                if not self._is_passing(address, error):
+                if not self._may_pass(address, error):
                     raise
                 self._pause_or_give_up(address, error, tries)
 
-    def _was_cut_short(self, span: Span, got: int) -> bool:
-        if not self.is_remote or span.expected is None or got >= span.expected:
-            return False
-        entry = self.stat(span.address)
-        return entry is not None and span.start + got < entry.size
-
     def _patiently(self, address: str, request: Callable[[str], _Result]) -> _Result:
-        attempt, tries = partial(request, self._secret.added_to(address)), 0
+        attempt, tries = partial(request, self._signed(address)), 0
         while True:
             try:
                 return attempt()
+            except RetriesSpentError as error:
+                failure, tries = self._without_secrets(address, error.args[0]), self.cfg.retries
             except Exception as error:
-                if not self._is_passing(address, error):
-                    raise
-                failure = error
+                failure = self._without_secrets(address, error)
+            if not self._may_pass(address, failure):
+                raise failure
             self._pause_or_give_up(address, failure, tries := tries + 1)
 
-    def _is_passing(self, address: str, error: Exception) -> bool:
+    def _may_pass(self, address: str, error: Exception) -> bool:
         """Whether to try again. A refusal is no fault of the file either: keys expire."""
         if self.is_remote and isinstance(error, PermissionError):
-            raise OutageError(
-                f"{address}: access is refused ({self._cause(error)}). Check the address, and the "
+            raise RefusedError(
+                f"{address}: access is refused ({_cause(error)}). Check the address, and the "
                 f"keys in storage.options.{scheme_of(address)} or the environment."
             ) from None
-        if not isinstance(error, OSError) or isinstance(error, _NO_SUCH_FILE):
-            return False
-        return self.is_remote or is_outage(error)
+        return may_pass(error, self.is_remote)
 
     def _pause_or_give_up(self, address: str, error: Exception, tries: int) -> None:
         if tries > self.cfg.retries:
             raise OutageError(
-                f"{address}: the store is down or out of reach ({self._cause(error)}), after "
+                f"{address}: the store is down or out of reach ({_cause(error)}), after "
                 f"{tries} tries. Run again when it is back, or raise storage.retries."
             ) from None
-        # Ranks that failed together should not all come back together.
-        jitter = 0.5 + os.urandom(1)[0] / 255
-        pause(min(_FIRST_PAUSE * 2 ** min(tries - 1, 20), _LONGEST_PAUSE) * jitter)
+        pause(pause_after(tries))
 
-    def _cause(self, error: Exception) -> str:
-        cause = summarise(error).rstrip(".")
-        for secret in filter(None, [*secret_values(self.cfg.options), *self._secret[1:]]):
-            cause = cause.replace(secret, HIDDEN)
-        return cause
+    def _signed(self, address: str) -> str:
+        """Only the backend ever sees the result."""
+        if self._rows and is_parted(address):
+            address = _entering(self._rows.restored(address))
+        return self._secret.added_to(address)
+
+    def _without_secrets(self, address: str, error: Exception) -> Exception:
+        """A backend's error, made anew: it, or the one that it came from, may quote its request."""
+        if not self.is_remote and self.root[0] == "/":
+            return error
+        _, login, query = without_secret(self._signed(address))[1]
+        password = login.partition(":")[2]
+        given = {*secret_values(self.cfg.options), login, password, query}
+        secrets = [spelt for own in given if len(own) > 3 for spelt in _spellings(own)]
+        if not secrets:
+            return error
+        longest_first = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
+        cause = re.sub(longest_first, HIDDEN, summarise(error))
+        if isinstance(error, TaskdataError):
+            return type(error)(cause)
+        if not isinstance(error, OSError):
+            return DataError(f"{address}: {cause}")
+        kinds = (*NO_SUCH_FILE, PermissionError, TimeoutError, ConnectionError, OSError)
+        return next(kind for kind in kinds if isinstance(error, kind))(error.errno or 0, cause)
+
+
+def _spellings(secret: str) -> set[str]:
+    return {secret, secret.strip() or secret, unquote(secret)}
+
+
+def _judged(span: Span, answer: bytes | Exception, entry: Entry | None) -> bytes | Exception:
+    data = answer.data if isinstance(answer, UnsureAnswerError) else answer
+    if entry is None:
+        return FileNotFoundError(errno.ENOENT, "No such file")
+    if entry.is_folder:
+        is_file = span.pin or extension_of(span.address.rpartition("/")[2])
+        return ConnectionError("it sent a page, not the file") if is_file or data is None else data
+    if not span.fits(entry.size, entry.version):
+        return _replaced(span.address)
+    if isinstance(data, bytes) and len(data) == span.length_in(entry.size):
+        return data
+    return answer if isinstance(answer, Exception) else ConnectionError("the answer was cut short")
+
+
+def _replaced(address: str) -> ReplacedError:
+    return ReplacedError(f"{address} has changed since it was indexed. Run again to index it anew.")
+
+
+def _cause(error: Exception) -> str:
+    return summarise(error).rstrip(".")

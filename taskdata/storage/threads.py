@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -76,10 +78,13 @@ def pause(seconds: float) -> None:
         raise CalledOff
 
 
-def result_of(future: Future[_Result]) -> _Result:
+def result_of(future: Future[_Result], seconds: float = math.inf) -> _Result:
+    deadline = time.monotonic() + seconds
     try:
         while not wait([future], _POLL_SECONDS).done:
             pause(0)
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {seconds:.3g} s")
         return future.result()
     finally:
         future.cancel()

@@ -13,19 +13,21 @@ import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from html.parser import HTMLParser
+from http.client import responses
 from typing import Any
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from taskdata.errors import import_extra
 from taskdata.registry import register_storage
-from taskdata.storage.addresses import child, extension_of, without_secret
-from taskdata.storage.base import Entry, Span
+from taskdata.storage.addresses import child, extension_of
+from taskdata.storage.base import Entry, Pin, Span, UnsureAnswerError
+from taskdata.storage.link_pages import LinkPage
 from taskdata.storage.remote import RemoteStorage
+from taskdata.storage.web_requests import Requests
+from taskdata.urls import without_secret
 
 logger = logging.getLogger(__name__)
 
-_URL_MARKS = "%/:?&=@!$'()*+,;~[]"
 _RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 _CHUNK_BYTES = 1 << 20
 
@@ -34,6 +36,7 @@ _CHUNK_BYTES = 1 << 20
 class WebStorage(RemoteStorage):
     """A folder is a page of links, as web servers make of one."""
 
+    _checks_answers = True
     _has_warned = False
 
     def stat(self, address: str) -> Entry | None:
@@ -42,16 +45,17 @@ class WebStorage(RemoteStorage):
     def list(self, address: str) -> Iterable[Entry]:
         folder, secret = without_secret(address)
         folder = child(folder, "")
-        page = self.read(secret.added_to(folder)).decode(errors="replace")
-        names = sorted(_names_linked(page, folder))
+        (linked,) = self._all_retried(address, [partial(self._linked, secret.added_to(folder))])
+        names = sorted(linked)
         files = [secret.added_to(child(folder, name)) for name in names if name[-1] != "/"]
-        entries = [Entry(name[:-1], True) for name in names if name[-1] == "/"]
-        requests = [(partial(self._stat, file), None) for file in files]
-        for file, entry in zip(files, self._gather(address, requests), strict=True):
-            if isinstance(entry, Exception):
-                raise entry
-            entries.append(entry or Entry(_name_of(file), False))
-        return entries
+        found = self._all_retried(address, [partial(self._stat, file) for file in files])
+        return [
+            *(Entry(name[:-1], True) for name in names if name[-1] == "/"),
+            *(own or Entry(_name_of(file), False) for file, own in zip(files, found, strict=True)),
+        ]
+
+    def _is_async(self, address: str) -> bool:
+        return True
 
     def _connect(self, address: str) -> Any:
         aiohttp = import_extra("aiohttp", "http", "http://")
@@ -67,69 +71,100 @@ class WebStorage(RemoteStorage):
             }
             return aiohttp.ClientSession(**{**own, **arguments})
 
-        return HTTPFileSystem(get_client=get_client, skip_instance_cache=True, **self._options())
+        files = HTTPFileSystem(get_client=get_client, skip_instance_cache=True, **self._options())
+        files.requests = Requests(files.kwargs)
+        return files
 
     @asynccontextmanager
-    async def _request(self, method: str, address: str, span: str = "") -> AsyncIterator[Any]:
-        from yarl import URL
-
+    async def _request(self, address: str, span: str = "") -> AsyncIterator[Any]:
         files = self._connected(address).files
-        headers = {**files.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        if span:
-            headers["Range"] = f"bytes={span}"
-        # A signature covers the URL as it is spelled, so the client must not tidy it.
-        url = URL(quote(address, _URL_MARKS), encoded=True)
-        session = await files.set_session()
-        async with session.request(method, url, **{**files.kwargs, "headers": headers}) as answer:
+        async with files.requests.get(await files.set_session(), address, span) as answer:
+            _refuse_failure(answer.status)
             yield answer
 
+    async def _linked(self, folder: str) -> set[str]:
+        """A page may break off unannounced. One that cannot show its end is asked for twice."""
+
+        async def page() -> tuple[LinkPage, bool]:
+            async with self._request(folder) as answer:
+                text = (await answer.read()).decode(errors="replace")
+                return LinkPage(text, without_secret(folder)[0]), _is_framed(answer)
+
+        first, is_framed = await page()
+        if first.has_its_end or (is_framed and not first.looks_cut_off):
+            return first.names
+        if (first.looks_cut_off and not is_framed) or first.names != (await page())[0].names:
+            raise ConnectionError("its page of links was cut short")
+        return first.names
+
     async def _stat(self, address: str, may_wait: bool = True) -> Entry | None:
-        # Not HEAD: a signed link is good for GET alone.
-        async with self._request("GET", address, "0-0") as answer:
-            if answer.status in (404, 410):
-                return None
-            _refuse_failure(answer)
-            name, headers = _name_of(address), answer.headers
-            if answer.status == 206:
-                await answer.read()  # Or the connection could not be used again.
-                size = headers.get("Content-Range", "").rpartition("/")[2]
-            else:
-                size = "0" if answer.status == 416 else headers.get("Content-Length", "")
-            if answer.content_type == "text/html" and extension_of(name) not in (".htm", ".html"):
-                return Entry(name, True)
-            if answer.status == 200 and size not in ("0", "1"):
-                self.has_ranges = False
-            if not size.isdigit():
-                size = sum([len(chunk) async for chunk in answer.content.iter_any()])
-        version = headers.get("ETag") or headers.get("Last-Modified", "")
-        if version and version == headers.get("Date"):
+        name = _name_of(address)
+        try:
+            # Not HEAD: a signed link is good for GET alone.
+            async with self._request(address, "0-0") as answer:
+                if answer.status == 206:
+                    await answer.read()  # Or the connection could not be used again.
+        except FileNotFoundError:
+            return None
+        if answer.content_type == "text/html" and extension_of(name) not in (".htm", ".html"):
+            return Entry(name, answer.status != 416)
+        size, version = _whole_size(answer), _version(answer)
+        if answer.status == 200 and size not in (0, 1):
+            self.has_ranges = False
+        if size is None and answer.status != 416:
+            size = await self._counted_size(address)
+        if version and version == answer.headers.get("Date"):
             if not may_wait:
-                return Entry(name, False, int(size))
+                return Entry(name, False, size or 0)
             # Dates count seconds, so this one says nothing until its second is over.
             await asyncio.sleep(1)
             return await self._stat(address, may_wait=False)
-        return Entry(name, False, int(size), version)
+        return Entry(name, False, size or 0, version)
+
+    async def _counted_size(self, address: str) -> int:
+        """Where only the connection's end marks the file's, two counts must agree."""
+        counts = []
+        for _ in range(2):
+            async with self._request(address) as answer:
+                if (size := _whole_size(answer)) is not None:
+                    return size
+                counts.append(sum([len(chunk) async for chunk in answer.content.iter_any()]))
+                if _is_framed(answer):
+                    return counts[-1]
+        if counts[0] != counts[1]:
+            raise ConnectionError("the answer was cut short")
+        return counts[0]
 
     async def _get(self, files: Any, span: Span) -> bytes:
-        address, start, length, _ = span
+        start, length = span.start, span.length
         if length == 0:
             return b""
         wanted = f"{start}-{'' if length is None else start + length - 1}"
-        async with self._request("GET", address, "" if wanted == "0-" else wanted) as answer:
-            _refuse_failure(answer)
+        # The answer to a range states the file's size, which is worth having where it is unknown.
+        is_known_whole = wanted == "0-" and span.expected is not None
+        async with self._request(span.address, "" if is_known_whole else wanted) as answer:
             if answer.status == 416:
                 return b""
+            size, version = _whole_size(answer), _version(answer)
+            if not span.fits(size, version):
+                raise UnsureAnswerError("it answered with another version of the file")
             if answer.status != 206:
-                return await self._cut_from_whole(answer, span)
+                data = await self._cut_from_whole(answer, span)
+                if span.expected is None and len(data) != length:
+                    raise UnsureAnswerError("the answer was cut short", data)
+                return data
             data, sent = await answer.read(), _RANGE.match(answer.headers.get("Content-Range", ""))
         if sent is None or int(sent[1]) != start or int(sent[2]) + 1 - start != len(data):
             raise ConnectionError(
                 "the server sent another range than it announced or was asked for"
             )
         end = start + len(data)
-        if end < min(int(sent[3]) if sent[3] != "*" else 0, start + (length or 2**63)):
-            rest = Span(address, end, length and length - len(data))  # A server may send less.
-            return data + await self._get(files, rest)
+        if data and end < min(size or 0, start + (length or 2**63)):  # A server may send less.
+            pin = Pin.of(Entry("", False, size or 0, version))
+            rest = Span(span.address, end, length and length - len(data), None, span.pin or pin)
+            return data + await self._get(files, rest._replace(expected=pin.size - end))
+        if size is None and span.expected is None and len(data) != length:
+            raise UnsureAnswerError("the answer was cut short", data)
         return data[:length]
 
     async def _cut_from_whole(self, answer: Any, span: Span) -> bytes:
@@ -150,34 +185,35 @@ class WebStorage(RemoteStorage):
         return b"".join(parts)
 
 
-def _refuse_failure(answer: Any) -> None:
-    status, cause = answer.status, f"HTTP {answer.status} {answer.reason}"
+def _refuse_failure(status: int) -> None:
+    if status < 300 or status == 416:
+        return
+    cause = f"HTTP {status} {responses.get(status, '')}".strip()  # A server's own may echo the URL.
     if status in (404, 410):
         raise FileNotFoundError(errno.ENOENT, cause)
     if status >= 500 or status in (408, 425, 429):
         raise ConnectionError(cause)
-    if status >= 300 and status != 416:
-        raise PermissionError(errno.EACCES, cause)
+    raise PermissionError(errno.EACCES, cause)
+
+
+def _is_framed(answer: Any) -> bool:
+    """Whether the client can tell the end of the body from a connection that broke."""
+    headers = answer.headers
+    return "Content-Length" in headers or "chunked" in headers.get("Transfer-Encoding", "").lower()
+
+
+def _whole_size(answer: Any) -> int | None:
+    if answer.status in (206, 416):
+        size = answer.headers.get("Content-Range", "").rpartition("/")[2]
+    else:
+        size = answer.headers.get("Content-Length", "")
+    return int(size) if size.isdecimal() else None
+
+
+def _version(answer: Any) -> str:
+    headers = answer.headers
+    return headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified", "")
 
 
 def _name_of(address: str) -> str:
     return unquote(urlsplit(address).path.rstrip("/").rpartition("/")[2])
-
-
-def _names_linked(page: str, folder: str) -> set[str]:
-    """Of the files and folders directly in `folder`. A folder's ends with a slash."""
-    names = set()
-
-    class Links(HTMLParser):
-        def handle_starttag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
-            try:
-                link = urlsplit(urljoin(folder, dict(attributes).get("href") or ""))
-            except ValueError:
-                return
-            own = urlsplit(folder)
-            name = unquote(link.path).removeprefix(unquote(own.path))
-            if tag == "a" and link.netloc == own.netloc and name and "/" not in name[:-1] + name[0]:
-                names.add(name)
-
-    Links().feed(page.replace("<![", "<!"))  # The parser fails on such a section of unknown kind.
-    return names

@@ -9,12 +9,13 @@ from typing import Any
 
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
-from taskdata.errors import ConfigError, DataError, OutageError, blame, hide_secrets
+from taskdata.errors import ConfigError, DataError, OutageError, blame
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.plain import PlainDataset
 from taskdata.registry import COLLATORS
 from taskdata.tasks.config import TaskConfig
 from taskdata.tasks.exclusions import Entry, Matches, match_entries, read_list
+from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def match_list(part: Part, dataset: Dataset, split: str) -> Matches:
             len(matches.excluded),
             len(dataset),
             split,
-            hide_secrets(str(part.cfg.exclude)),
+            public(str(part.cfg.exclude)),
         ),
     )
     return matches
@@ -86,7 +87,7 @@ def excluded_from(part: Part, dataset: Dataset, split: str) -> dict[int, Entry]:
     for line, cause in stale.items():
         others = f" Nor do {len(stale) - 1:,} more lines match." if len(stale) > 1 else ""
         raise DataError(
-            f"{part.key}.exclude: {part.cfg.exclude}:{line}: {cause}{others} Mend or remove the "
-            'line. If the data has changed, "taskdata check" writes the list anew.'
+            f"{part.key}.exclude: {public(str(part.cfg.exclude))}:{line}: {cause}{others} Mend or "
+            'remove the line. If the data has changed, "taskdata check" writes the list anew.'
         )
     return excluded

@@ -15,6 +15,7 @@ from taskdata.storage.base import Entry, Storage
 from taskdata.storage.store import open_storage
 from taskdata.tasks.loader import build_loader
 from taskdata.testing.verdicts import failing_as, require
+from taskdata.urls import with_login_quoted
 
 _THREADS = 4
 
@@ -30,7 +31,10 @@ def check_storage(address: str, folder: str | os.PathLike[str], settings: Any = 
     require(paths, f"{root} holds no files. Give a local copy of what is at {address}.")
     with failing_as("The backend cannot be made"):
         storage = open_storage(address, settings).backend
-    subject = f"The backend {type(storage).__name__}"
+    subject, address = (
+        f"The backend {type(storage).__name__}",
+        with_login_quoted(address) or address,
+    )
     files = {child(address, path.relative_to(root).as_posix()): path.read_bytes() for path in paths}
     with failing_as(f"{subject} fails"):
         _check_folder(storage, address.removesuffix("/"), files, subject)

@@ -9,12 +9,13 @@ from typing import Any
 import importlib_metadata
 
 from taskdata.config.saved import as_saved
-from taskdata.errors import blame, hide_secrets
+from taskdata.errors import blame
 from taskdata.exporting.folder import write_export
 from taskdata.exporting.inputs import files_of_mode, read_input_files, subtasks_in
 from taskdata.exporting.selection import select
 from taskdata.training.providers import providers_of
 from taskdata.training.restore import checkpoint_model, load_model
+from taskdata.urls import public_setting
 
 logger = logging.getLogger(__name__)
 
@@ -52,4 +53,4 @@ def _without_secrets(value: Any) -> Any:
         return {key: _without_secrets(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_without_secrets(entry) for entry in value]
-    return hide_secrets(value) if isinstance(value, str) else value
+    return public_setting(value) if isinstance(value, str) else value

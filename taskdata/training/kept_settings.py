@@ -15,13 +15,14 @@ from omegaconf import DictConfig, OmegaConf
 from taskdata.config.load import unchecked_config
 from taskdata.config.sources import Tree, merge, read_file, text_of
 from taskdata.config.typed import checked_object
-from taskdata.errors import HIDDEN, ConfigError
+from taskdata.errors import ConfigError
 from taskdata.exporting.folder import find_export, read_record
 from taskdata.exporting.inputs import without_counting
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.models.data2vec_config import SHARED_KEYS
 from taskdata.training.checkpoints import is_readable, peek_newest, read_state
 from taskdata.training.run_folder import CONFIG_FILE
+from taskdata.urls import HIDDEN
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,13 @@ from omegaconf import DictConfig, OmegaConf
 from taskdata.config.load import config_from, read_sources
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, leaves, merge, text_of
-from taskdata.errors import HIDDEN, ConfigError, StateError
+from taskdata.errors import ConfigError, StateError
 from taskdata.exporting.inputs import with_kept_dictionary
 from taskdata.models.base import Model
 from taskdata.tasks.base import Task
 from taskdata.training.checkpoints import MANIFEST
 from taskdata.training.run_folder import CONFIG_FILE
+from taskdata.urls import HIDDEN
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from taskdata import TaskdataError, open_storage
 from taskdata.corpus.patterns import matches
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind
+from taskdata.storage.link_pages import LinkPage
 from taskdata.storage.parquet import ParquetList
-from taskdata.storage.web import _names_linked
 from tests.support.damage import damaged
 
 
@@ -43,5 +43,5 @@ def test_any_pattern_gives_shards_or_our_error(tmp_path, pattern):
 
 @given(damaged(b'<a href="a%20b/">x</a><a href="http://[::1]/x"><![if x]><a href=//[>', b"<![a]>"))
 def test_any_page_gives_names_in_its_folder(data):
-    names = _names_linked(data.decode(errors="replace"), "http://127.0.0.1/data/")
+    names = LinkPage(data.decode(errors="replace"), "http://127.0.0.1/data/").names
     assert all(name and "/" not in name[:-1] for name in names)

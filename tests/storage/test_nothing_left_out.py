@@ -11,6 +11,7 @@ import pytest
 from taskdata.errors import DataError, OutageError
 from taskdata.storage.store import open_storage
 from tests.support import buckets
+from tests.support.buckets import s3_keys
 from tests.support.loading import make_task
 from tests.support.packing import files_below, write_tar
 
@@ -106,10 +107,6 @@ def test_what_systems_add_holds_no_samples(tmp_path, pictures):
 
 def test_thumbnails_are_no_class(test_data):
     assert labels(images(test_data / "cases/class_names/thumbnails")) == [0, 1, 2]
-
-
-def s3_keys(endpoint):
-    return f"storage.options.s3={{endpoint_url: '{endpoint}', key: a, secret: b}}"
 
 
 KEYS = {

@@ -1,5 +1,6 @@
 """An HTTP server on loopback that serves a folder, notes what it sends, and misbehaves on cue."""
 
+import base64
 import html
 import re
 import socket
@@ -10,11 +11,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+_HTML = {"Content-Type": "text/html"}
+
 
 class Request(NamedTuple):
     path: str
     query: str
     range: str | None
+    #: As it was spelt on the wire.
+    target: str
+    login: str
 
 
 class WebServer(ThreadingHTTPServer):
@@ -25,9 +31,12 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
-        #: From a request to None, a status, "stall", "reset", "truncate" or "truncate quietly".
+        #: From a request to None, a status, a URL to redirect to, "stall", "reset", "truncate" or
+        #: "truncate quietly".
         self.fault = lambda request: None
         self.has_ranges = self.has_etags = self.has_listings = True
+        #: What stands around a folder's links.
+        self.page = "{}"
         self.requests, self.sent = [], []
         self.closing = threading.Event()
 
@@ -59,7 +68,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
-        request = Request(unquote(url.path), url.query, self.headers["Range"])
+        kind, _, login = self.headers.get("Authorization", "").partition(" ")
+        login = base64.b64decode(login).decode() if kind == "Basic" else login
+        request = Request(unquote(url.path), url.query, self.headers["Range"], self.path, login)
         server.requests.append(request)
         path, fault = server.folder / request.path.lstrip("/"), server.fault(request)
         if fault == "stall":
@@ -70,11 +81,13 @@ class Handler(BaseHTTPRequestHandler):
             self.connection.close()
         elif isinstance(fault, int):
             self.answer(fault, b"no")
+        elif fault and "://" in fault:
+            self.answer(302, b"", {"Location": fault})
         elif path.is_dir() and server.has_listings:
             names = (entry.name + "/" * entry.is_dir() for entry in path.iterdir())
             links = [f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in names]
             page = '<a href="../">up</a><a href="?C=N">sort</a>' + "".join(links)
-            self.answer(200, page.encode(), {"Content-Type": "text/html"})
+            self.answer(200, self.server.page.format(page).encode(), _HTML, fault)
         elif path.is_file():
             self.send_file(path, request.range if server.has_ranges else None, fault)
         else:

@@ -95,7 +95,7 @@ class AudioDataset(CroppingDataset):
         self.uses_global_generators = bool(cfg.transform)
         super().__init__(cfg, split)
         if cfg.root and not (self.manifest_of(0) or self.manifest_of(len(self.files) - 1)):
-            raise ConfigError(f"root is for a .tsv file, and {cfg.data} has none. Remove root.")
+            raise ConfigError("root is for a .tsv file, and data has none. Remove root.")
         lengths = self.whole_lengths(slice(None))
         # One whose header could not be read has the rate 0.
         is_broken = ~limits.can_resample(lengths, self.headers[:, 1], cfg.sample_rate)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,11 +10,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import hide_secrets
 from taskdata.modalities.audio.decoding import EXTENSIONS, probe
-from taskdata.modalities.audio.manifest_file import Manifest, read_manifest
+from taskdata.modalities.audio.manifest_file import SLICE, Manifest, read_manifest
+from taskdata.modalities.audio.signed_manifests import signed_rows, without_secrets
 from taskdata.storage.addresses import absolute, below, child, is_absolute
-from taskdata.storage.base import Span, Storage
+from taskdata.storage.base import Pin, Span, Storage
 from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, with_progress
 from taskdata.storage.file_list import FileList
 from taskdata.storage.folders import broken_signature
@@ -23,11 +22,11 @@ from taskdata.storage.index_cache import Index, cached_index
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
+from taskdata.urls import HIDDEN, public, without_secret
 
 # A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
 # they agree, all are planned at that rate. Loading goes by each file's own.
 MOST_OPENED, RATES_SAMPLED = 4096, 256
-_SLICE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
 _LOCAL_THREADS = 4
 
 
@@ -37,30 +36,48 @@ class ManifestList(FileList):
     def __init__(self, store: Store, manifest: str, index: Index) -> None:
         super().__init__(store, store.root, index)
         self.manifest = manifest
+        self._archives: dict[str, Pin | None] = {}
 
     def span(self, number: int) -> Span:
         return _span(self.name(number), self.root, self.index.facts["root"])
 
     def address(self, number: int) -> str:
-        address, start, length, _ = self.span(number)
-        return hide_secrets(address) + ("" if length is None else f":{start}:{length}")
+        address, start, length, *_ = self.span(number)
+        return public(address) + ("" if length is None else f":{start}:{length}")
 
     def local_path(self, number: int) -> str | None:
         span = self.span(number)
         return self.store.local_path(span.address) if span.length is None else None
+
+    def pin_archives(self) -> None:
+        """Those that these rows miss are pinned when they are first read."""
+        if self.store.is_remote:
+            rows = np.linspace(0, len(self) - 1, RATES_SAMPLED).astype(int).tolist()
+            spans = {row: self.span(row) for row in rows}
+            firsts = {span.address: row for row, span in spans.items() if span.length is not None}
+            list(self.store.each(self._pin, firsts.values()))
+
+    def _pin(self, number: int) -> Pin | None:
+        if (span := self.span(number)).length is None:
+            return None
+        if span.address not in self._archives:
+            entry = self.store.look_up(span.address)
+            self._archives[span.address] = entry and Pin.of(entry)
+        return self._archives[span.address]
 
 
 def index_manifest(store: Store, address: str, root: str | None, default_rate: int) -> ManifestList:
     """The files that a manifest lists. The index's `headers` has their frames and sample rates."""
 
     def files_store(stated_root: str, first_name: str) -> Store:
-        own = store.at(root or _resolve_root(store, address, stated_root, first_name))
+        own = signing.at(root or _resolve_root(store, address, stated_root, first_name))
         # Rows that are whole URLs say themselves which store has them.
         is_elsewhere = "://" in first_name and not first_name.startswith((own.root, stated_root))
-        return own.at(first_name.partition("?")[0].rpartition("/")[0]) if is_elsewhere else own
+        return own.at(_folder_of(first_name)) if is_elsewhere else own
 
     def build(draft: Path) -> dict[str, Any]:
-        manifest = read_manifest(store, address)
+        written = read_manifest(store, address)
+        manifest = without_secrets(written)
         own = files_store(manifest.root, manifest.name(0))
         rates, missing, broken = _sample_rates(manifest, own)
         names = map(manifest.name, sorted(set(broken)))
@@ -77,6 +94,9 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
             "name_ends": manifest.name_ends,
             "headers": np.column_stack([manifest.frames, np.where(rates, rates, default_rate)]),
             "fingerprint": _fingerprint(manifest),
+            "signed_fingerprint": None
+            if manifest.names is written.names
+            else _fingerprint(written),
         }
 
     def listed(index: Index) -> ManifestList:
@@ -88,18 +108,26 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
         return index.facts.get("broken") == broken_signature(files.store, files.broken_addresses())
 
     version, own_root = store.version(store.stat(address)), root and store.at(root).root
+    signing = store.with_rows(signed_rows(store, address, version))
     identity = [store.identity(address), version, own_root, default_rate]
-    return listed(cached_index("manifest", identity, build, is_current))
+    files = listed(cached_index("manifest", identity, build, is_current))
+    files.pin_archives()
+    return files
 
 
 def _span(name: str, root: str, stated_root: str) -> Span:
     if name.startswith("~/"):
         name = os.path.expanduser(name)
-    if is_absolute(name):  # A path that repeats the stated root moves with it.
+    # A path that repeats the stated root moves with it, unless it is signed for that place.
+    if is_absolute(name) and f"?{HIDDEN}" not in name:
         name = name.removeprefix(stated_root.rstrip("/") + "/") if stated_root.strip("/") else name
-    if name[-1].isdigit() and (piece := _SLICE.fullmatch(name)):
+    if name[-1].isdigit() and (piece := SLICE.fullmatch(name)):
         return Span(below(root, piece[1]), int(piece[2]), int(piece[3]), int(piece[3]))
     return Span(below(root, name))
+
+
+def _folder_of(url: str) -> str:
+    return without_secret(url)[0].rpartition("/")[0]
 
 
 def _resolve_root(storage: Storage, address: str, root: str, first_name: str) -> str:
@@ -123,7 +151,7 @@ def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[in
     count, kind = len(manifest.frames), FileKind("audio", EXTENSIONS, probe)
 
     def rate_of(row: int) -> int:
-        address, start, length, _ = _span(manifest.name(row), store.root, manifest.root)
+        address, start, length, *_ = _span(manifest.name(row), store.root, manifest.root)
         if (entry := store.look_up(address)) is None:
             missing.append(row)
             return 0

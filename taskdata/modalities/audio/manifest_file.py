@@ -17,9 +17,12 @@ from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Storage
 from taskdata.storage.segments import NOT_READ_YET, refuse_kaldi_list
 from taskdata.tables import BYTE_ORDER_MARK, unquoted
+from taskdata.urls import foreign
 
 logger = logging.getLogger(__name__)
 
+#: A row for a part of a file: its path, offset and length.
+SLICE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
 _MAX_DIGITS = 12
 # A spreadsheet may write 16000.0 or 1.6E+04. "16.000" could be either of two numbers.
 _FRAMES = r"[0-9]{1,12}(?:\.00?)?|[1-9](?:\.[0-9]+)?[eE]\+?0?[0-9]"
@@ -182,4 +185,5 @@ def _unquote(cell: str) -> str:
 
 
 def _excerpt(line: str) -> str:
+    line = foreign(line)
     return repr(line if len(line) <= 80 else line[:77] + "...")

@@ -15,7 +15,7 @@ from taskdata.errors import DataError, summarise
 from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.storage.index_cache import Index
 from taskdata.storage.mapping import map_file
-from taskdata.storage.store import is_outage
+from taskdata.storage.retries import is_outage
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.

@@ -232,6 +232,6 @@ def _stems(location: Location, indexes: Sequence[Packed]) -> list[str]:
     )
     for stem in listed:
         numbered = (f"{stem}{number}" for number in itertools.count(1))
-        more = itertools.takewhile(lambda own: location.store.is_file(f"{own}.idx"), numbered)
+        more = itertools.takewhile(lambda own: location.store.look_for(f"{own}.idx"), numbered)
         stems.update(dict.fromkeys([stem, *([] if stem[-1].isdigit() else more)]))
     return list(stems)

@@ -16,6 +16,7 @@ from taskdata.modalities.text.raw import count_dictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
 from taskdata.storage.addresses import child, is_absolute
 from taskdata.storage.store import Store, open_storage
+from taskdata.urls import public
 
 _LONGEST_DICTIONARY_LINE = 1 << 20
 
@@ -23,7 +24,7 @@ _LONGEST_DICTIONARY_LINE = 1 << 20
 def given_dictionary(corpus: TextCorpus) -> Dictionary | None:
     """The one that the config names, or else the `dict.txt` in the data's folders."""
     cfg = corpus.cfg
-    chosen, origin = None, cfg.dictionary or cfg.tokenizer
+    chosen, origin = None, public(cfg.dictionary or cfg.tokenizer or "")
     if cfg.dictionary:
         chosen = read_dictionary(*dictionary_file(cfg, cfg.dictionary))
     elif cfg.tokenizer:
@@ -74,7 +75,7 @@ def own_dictionaries(corpus: TextCorpus) -> Iterator[tuple[Store, str, bool]]:
         for folder in sorted({"", *folders}):
             address = location.address(folder + DICTIONARY_FILE)
             is_listed = folder + DICTIONARY_FILE in others and location.matched is None
-            if is_listed or (folder in binarised and stat(location.store, address)):
+            if is_listed or (folder in binarised and location.store.look_for(address)):
                 yield location.store, address, folder in binarised
 
 

@@ -96,7 +96,7 @@ class ParquetText:
             column = pick_column(shard.name, schema.names, fitting, chosen, usual, key)
             names = class_names_in(schema, column)
             for group in range(table.num_row_groups):
-                for chunk in read_group(table, group, [column], shard.name).to_batches(1024):
+                for chunk in read_group(table, group, [column], shard.name):
                     cells = (own if own is None else str(own) for own in chunk[0].to_pylist())
                     yield from renamed(cells, names, usual_names) if names else cells
 

@@ -85,7 +85,7 @@ class TextFiles:
     def lines(self) -> Iterator[str]:
         for entry in self._files:
             try:
-                with self._store.open_sized(entry.name, entry.size) as file:
+                with self._store.open_entry(entry) as file:
                     yield from self._reader.of_file(file, entry.name)
             except OSError as error:
                 raise DataError(f"{entry.name}: {summarise(error)}. Make it readable.") from error

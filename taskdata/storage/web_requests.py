@@ -1,0 +1,82 @@
+"""One GET, as a URL spells it, with its login, its proxy and its redirects.
+
+aiohttp would tidy a redirect, which breaks its signature, and looks for proxies only at the price
+of two threads for each request.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+import string
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import quote, unquote_to_bytes, urljoin
+
+from taskdata.urls import WEB, with_login_quoted, without_secret
+
+_URL_MARKS = "%/:?&=@!$'()*+,;~[]"
+_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+_PRIVATE_HEADER = re.compile("auth|cookie|key|secret|token", re.IGNORECASE)
+
+
+class Requests:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """`options` are aiohttp's, for each request."""
+        self._options = options
+        self._proxies: dict[tuple[str, str], str | None] = {}
+
+    @asynccontextmanager
+    async def get(self, session: Any, address: str, span: str = "") -> AsyncIterator[Any]:
+        from yarl import URL
+
+        options = {**self._options, "allow_redirects": False}
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        if span:
+            headers["Range"] = f"bytes={span}"
+        plain, (_, login, query) = without_secret(address)
+        if login:
+            headers["Authorization"] = f"Basic {_encoded(login)}"
+        url = URL(quote(f"{plain}?{query}" if query else plain, _URL_MARKS), encoded=True)
+        for _ in range(_MOST_REDIRECTS + 1):
+            own = {"proxy": self._proxy_for(url), **options, "headers": headers}
+            async with session.get(url, **own) as answer:
+                if answer.status not in _REDIRECTS or "Location" not in answer.headers:
+                    yield answer
+                    return
+                spelt = answer.headers["Location"].partition("#")[0]
+                spelt = quote(spelt, string.punctuation, errors="surrogateescape")
+            before, url = url, URL(urljoin(str(url), spelt), encoded=True)
+            if url.scheme not in WEB:
+                raise ConnectionError("it redirects to no web address")
+            options.pop("params", None)
+            if not _is_same_server(before, url):
+                options.pop("auth", None)
+                options.pop("cookies", None)
+                headers = {k: v for k, v in headers.items() if not _PRIVATE_HEADER.search(k)}
+        raise ConnectionError(f"it redirects more than {_MOST_REDIRECTS} times")
+
+    def _proxy_for(self, url: Any) -> str | None:
+        """By `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`."""
+        key = url.scheme, url.raw_authority
+        if key not in self._proxies:
+            proxies = urllib.request.getproxies()
+            proxy = proxies.get(url.scheme) or proxies.get("all")
+            if proxy and "://" not in proxy:
+                proxy = f"http://{proxy}"
+            is_usable = proxy and proxy.partition(":")[0].lower() in WEB
+            is_direct = not is_usable or urllib.request.proxy_bypass(url.raw_authority)
+            self._proxies[key] = None if is_direct else with_login_quoted(str(proxy)) or proxy
+        return self._proxies[key]
+
+
+def _encoded(login: str) -> str:
+    return base64.b64encode(unquote_to_bytes(login if ":" in login else f"{login}:")).decode()
+
+
+def _is_same_server(before: Any, after: Any) -> bool:
+    is_upgrade = (before.port, after.port, after.scheme) == (80, 443, "https")
+    is_same = (before.scheme, before.port) == (after.scheme, after.port)
+    return before.raw_host == after.raw_host and (is_same or is_upgrade)
