@@ -18,6 +18,7 @@ _NEXT_IN_LIST = re.compile(rf"(?<=[:|])(?={SCHEME})")
 _URL = re.compile(rf"({SCHEME})(?:([^/?]*)@)?([^/?]*)(.*)", re.DOTALL)
 _HOST = re.compile(r"(\[[\w:.%]*\]|[\w.-]*)(:\d{1,5})?(?=:?(?:[/?|]|$)|:[~.])")
 _LONGEST_LOGIN = 4096
+_WITHOUT_PORTS = ("s3://", "s3a://", "gs://", "gcs://", "oss://")
 _HUB_TOKEN = re.compile(r"(?<![\w/-])hf_[a-zA-Z0-9]{34}(?![\w/-])")
 # Clients quote a header that they refuse, as for a token with a stray line break.
 _HEADER = re.compile(r"(header value )b?(?:'(?:\\.|[^\\'])*'|\"(?:\\.|[^\\\"])*\")")
@@ -71,7 +72,7 @@ def with_login_quoted(address: str) -> str | None:
     """People paste passwords as they are, with "@", "/" or "?". None if it has two readings."""
     if "@" not in address or not (scheme := _START.match(address)):
         return address
-    ends = _login_ends(rest := address[scheme.end() :])
+    ends = _login_ends(rest := address[scheme.end() :], scheme[0])
     if len(ends) > 1:
         return None
     if ends[0] < 0 or rest[: ends[0]] == HIDDEN:
@@ -83,7 +84,7 @@ def with_login_quoted(address: str) -> str | None:
 def host_start(address: str) -> int:
     """Where a URL goes on after its scheme and login."""
     scheme = _START.match(address)
-    return scheme.end() + _login_ends(address[scheme.end() :])[-1] + 1 if scheme else 0
+    return scheme.end() + _login_ends(address[scheme.end() :], scheme[0])[-1] + 1 if scheme else 0
 
 
 def public(value: str) -> str:
@@ -118,7 +119,8 @@ def foreign(text: str) -> str:
 
 def _hide_login(found: re.Match[str]) -> str:
     rest = found.string[found.start() + 3 :][:_LONGEST_LOGIN]
-    end = _login_ends(re.sub(r"""[\s'",)]""", "|", rest))[-1]
+    before = found.string[max(found.start() - 8, 0) : found.start() + 3]
+    end = _login_ends(re.sub(r"""[\s'",)]""", "|", rest), before)[-1]
     return found[0] if end < 0 else f"://{HIDDEN}{found[0][3 + end :]}"
 
 
@@ -140,7 +142,7 @@ def _is_private(login: str) -> bool:
     return ":" in login or login.startswith(("hf_", HIDDEN))
 
 
-def _login_ends(rest: str) -> list[int]:
+def _login_ends(rest: str, scheme: str) -> list[int]:
     """Each place of an "@" that may end the login in what follows a scheme, or -1 for no login."""
     rest = _NEXT_IN_LIST.split(rest[:_LONGEST_LOGIN], maxsplit=1)[0]
     authority = re.split(r"[/?]", rest, maxsplit=1)[0]
@@ -149,6 +151,8 @@ def _login_ends(rest: str) -> list[int]:
         return [usual]  # It has no password that could go on.
     later = [n for n in range(len(authority), len(rest)) if rest[n] == "@"]
     hosts = {n: host for n in (usual, *later) if (host := _HOST.match(rest, n + 1)) and host[1]}
+    if later and scheme.lower().endswith(_WITHOUT_PORTS):
+        hosts.pop(-1, None)  # A bucket's name has no colon, so that is a key and its secret.
     if usual not in hosts:
         hosts = hosts or dict.fromkeys(later[-1:])  # type: ignore[assignment]
     if len(hosts) < 2:

@@ -15,9 +15,10 @@ from taskdata import ConfigError, TaskdataError, load_config, open_storage
 from taskdata.cli.main import main
 from taskdata.config.secrets import public_yaml
 from taskdata.corpus.colon_lists import split_at_colons
+from taskdata.errors import OutageError
 from taskdata.tasks.exclusions import Entry, list_text
 from taskdata.urls import foreign, public
-from tests.support import commands, files
+from tests.support import commands, files, ftp
 from tests.support.loading import frozen, iterator, make_task
 
 MARK = "hush"
@@ -246,6 +247,23 @@ def test_rows_that_only_their_queries_tell_apart_are_each_read(corpus, web, batc
     (web.folder / "train.tsv").write_text("/\n" + "".join(rows))
     web.fault = lambda request: f"{web.url}/{request.query[3:]}" if request.query else None
     assert batches_of("audio", web.folder / "train.tsv") == expected("audio")
+
+
+@pytest.mark.parametrize("password", ["hush/hush+hush", "12/hush", "/hush", "hush@hush"])
+def test_no_stores_failure_shows_a_login(web, tmp_path, monkeypatch, without_the_net, password):
+    web.fault, shown = lambda request: 403, []
+    monkeypatch.setenv("https_proxy", signed(web.url, password))
+    with ftp.serving(tmp_path) as server:
+        for url in (server.url.replace("me:open@", ""), "s3://bucket", "https://127.0.0.1:1"):
+            settings = {"retries": 0, "options": {"s3": {"endpoint_url": web.url}}}
+            store = open_storage(signed(f"{url}/a", password), settings)
+            assert store.root == f"{url}/a"
+            with pytest.raises(OutageError) as failure:
+                store.read(store.root)
+            shown.append(str(failure.getrepr(style="native")))
+    assert f"PASS {password}" in server.commands
+    assert "ClientHttpProxyError" in shown[-1]
+    assert_nowhere(*shown)
 
 
 LONG = signed("http://127.0.0.1:1/a.wav", "hush/hush" * 20, "sig=hush'hush")
