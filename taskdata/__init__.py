@@ -12,6 +12,7 @@ from taskdata.corpus.config import FileConfig
 from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.feed import current_pass
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
@@ -73,6 +74,7 @@ __all__ = [
     "TaskConfig",
     "TaskdataError",
     "build_loader",
+    "current_pass",
     "draw_masks",
     "evaluate_results",
     "load_config",

@@ -15,10 +15,9 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
+from taskdata.loading.arrays import is_numeric_array, with_own_arrays
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_collator
-
-NUMERIC_KINDS = "biufc"
 
 
 class Collator(ABC):
@@ -69,7 +68,7 @@ class DefaultCollator(Collator):
             elif torch and torch.is_tensor(first):
                 batch.update(self._stack(key, values, torch))
             else:
-                batch[key] = values
+                batch[key] = with_own_arrays(values)
         return batch
 
     def _stack(self, key: str, arrays: Sequence[Any], library: Any) -> dict[str, Any]:
@@ -114,6 +113,8 @@ class FunctionCollator(Collator):
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         batch = self.cfg.function(list(samples))
+        if batch is None or (isinstance(batch, Mapping) and not batch):
+            raise DataError("the collate function gave an empty batch. Drop no sample there.")
         return {"source": batch} if _is_by_sample(batch, samples) else dict(as_keys(batch))
 
     def join(self, samples: Sequence[Any]) -> dict[str, Any]:
@@ -158,7 +159,20 @@ def _copied(value: Any) -> Any:
         return {key: _copied(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return list(map(_copied, value))
+    if isinstance(value, tuple):
+        return with_own_arrays(value)
     return value.clone() if hasattr(value, "clone") else copy.copy(value)
+
+
+def require_keys(batch: Any, maker: object, method: str = "") -> dict[str, Any]:
+    """No sample is at fault for this, so none may be blamed or skipped."""
+    if not isinstance(batch, (dict, Mapping)):
+        kind = "None" if batch is None else f"a {type(batch).__name__}"
+        raise ConfigError(
+            f"{type(maker).__name__}{method} returned {kind}. "
+            'Return one dict for the whole batch, as {"source": array}.'
+        )
+    return dict(batch)
 
 
 def require_same_keys(samples: Sequence[Mapping[str, Any]]) -> None:
@@ -174,7 +188,3 @@ def mask_key(key: str) -> str:
 def padding_mask(lengths: np.ndarray, width: int | None = None) -> np.ndarray:
     """True past the end of each row."""
     return np.arange(lengths.max() if width is None else width) >= lengths[:, None]
-
-
-def is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS

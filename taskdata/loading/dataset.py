@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,9 @@ import numpy as np
 from taskdata import keys
 from taskdata.errors import ConfigError
 from taskdata.planning.batching import Limits
+
+#: Any other pickle of a dataset, such as `mp.spawn` hands each rank, must be whole.
+is_packing_for_worker = ContextVar("is_packing_for_worker", default=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Dataset(ABC):
     is_instant = False
     #: Its `load` mostly waits for a network, so that many batches should load at once.
     is_remote = False
+    #: Its batches may hold their samples in another order, which their `id` then gives.
+    _may_reorder = False
 
     @abstractmethod
     def __len__(self) -> int:
@@ -125,5 +131,8 @@ class Dataset(ABC):
 class IndexedDataset(Dataset):
     """Loads from a memory-mapped index, so a worker process needs no array of its own."""
 
+    _unused_in_workers: tuple[str, ...] = ("ids",)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "ids": None, "sizes": None}
+        unused = self._unused_in_workers if is_packing_for_worker.get() else ()
+        return {**vars(self), **dict.fromkeys(unused)}

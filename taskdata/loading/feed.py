@@ -4,30 +4,43 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError, SampleError
-from taskdata.loading.collators import NUMERIC_KINDS
+from taskdata.loading.collators import require_keys
 from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.token_counts import count_tokens
 from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
 from taskdata.urls import public
 
 Batch = dict[str, Any]
 _MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
-_RESERVED = frozenset({"subtask", "filler", "ends_update", "nsentences"})
+_RESERVED = frozenset({"subtask", "filler", "ends_update"})
+_CHECKED = _RESERVED | {"id", "nsentences", "net_input"}
+_pass_number = ContextVar("pass_number", default=0)
+
+
+def current_pass() -> int:
+    """The pass, from 0, of the batch that is being made. Validation is always in pass 0.
+
+    Call it in `__getitem__`, a collator or a transform, in any kind of worker. Batches are made
+    ahead, and an epoch may span passes, so no attribute of a dataset could hold this number.
+    """
+    return _pass_number.get()
 
 
 class Order(NamedTuple):
     ids: np.ndarray
     sample_key: int
     echo: int = 0
+    pass_number: int = 0
 
 
 class Broken(NamedTuple):
@@ -68,12 +81,23 @@ class Feed:
         return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
 
     def make_batch(self, order: Order, held: Held | None = None) -> Made:
-        ids, key, echo = order
+        ids, key, echo, pass_number = order
         shape = self.batch_shape(ids, key, self.training) if self.batch_shape else None
-        if not self.echoes:
-            return self._surviving(
-                ids, lambda own: self._read(Draw(own, key, self.training, shape))
-            )
+        outer = _pass_number.set(pass_number if self.training else 0)
+        try:
+            if self.echoes:
+                return self._echo(ids, key, echo, shape, held or Held())
+
+            def read(own: np.ndarray) -> Batch:
+                return self._completed(self.dataset.read(Draw(own, key, self.training, shape)), own)
+
+            return self._surviving(ids, read)
+        finally:
+            _pass_number.reset(outer)
+
+    def _echo(
+        self, ids: np.ndarray, key: int, echo: int, shape: tuple[int, int] | None, held: Held
+    ) -> Made:
         draw = partial(Draw, training=self.training, shape=shape)
 
         def key_of(number: int) -> int:
@@ -88,7 +112,6 @@ class Feed:
             own_key = key_of(echo)
             return self._completed(self.dataset.transform(value, draw(own, own_key)), own)
 
-        held = held or Held()
         with held.lock:
             loaded = held.loaded = held.loaded or self._surviving(ids, load)
         if not len(loaded.ids):
@@ -137,59 +160,46 @@ class Feed:
                 broken.append(Broken(index, address, cause))
         return tuple(broken)
 
-    def _read(self, draw: Draw) -> Batch:
-        return self._completed(self.dataset.read(draw), draw.ids)
-
     def _completed(self, batch: Batch, ids: np.ndarray) -> Batch:
-        dataset, batch = self.dataset, dict(batch)
-        self._check_keys(batch, ids)
+        dataset = self.dataset
+        batch = batch.copy() if type(batch) is dict else require_keys(batch, dataset, ".transform")
+        if not _CHECKED.isdisjoint(batch):
+            self._check_keys(batch, ids)
+            if "id" in batch:
+                ids = np.asarray(batch["id"]).astype(np.int64)
+        if "ntokens" not in batch:
+            if (sizes := dataset.sizes) is None:
+                batch["ntokens"] = count_tokens(batch, len(ids))
+            else:
+                batch["ntokens"] = int(np.add.reduce(sizes[ids], None))
+        elif not isinstance(batch["ntokens"], int):
+            batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
         if "net_input" not in batch:
             batch["net_input"] = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
         batch["net_input"]["mode"] = self.mode
-        if "ntokens" not in batch:
-            batch["ntokens"] = len(ids) if dataset.sizes is None else dataset.sizes[ids]
-        if not isinstance(batch["ntokens"], int):
-            batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
         batch["id"], batch["nsentences"] = ids.copy() if self.echoes else ids, len(ids)
         return batch
 
     def _check_keys(self, batch: Batch, ids: np.ndarray) -> None:
-        taken = [] if _RESERVED.isdisjoint(batch) else sorted(_RESERVED.intersection(batch))
-        # A sample may state its own index as its id, as fairseq's do.
-        if "id" in batch and not np.array_equal(batch["id"], ids):
+        taken = sorted(_RESERVED.intersection(batch))
+        # fairseq's collaters give both, and some of them sort the samples by length.
+        if "nsentences" in batch and not np.array_equal(batch["nsentences"], len(ids)):
+            taken.append("nsentences")
+        if "id" in batch and not self._are_same_ids(batch["id"], ids):
             taken.append("id")
         if taken:
             raise ConfigError(
                 f'{self.dataset.address(int(ids[0]))}: the key "{taken[0]}" is the iterator\'s '
-                "own. Rename the dataset's."
+                "own. Rename the dataset's, and drop no sample from a batch."
+            )
+        if not isinstance(inputs := batch.get("net_input", {}), (dict, MutableMapping)):
+            raise ConfigError(
+                f"{self.dataset.address(int(ids[0]))}: net_input is a {type(inputs).__name__}. "
+                "Make it a dict of the model's arguments."
             )
 
-
-def as_tensors(batch: Batch) -> Batch:
-    """Turns the arrays of a batch into tensors, in place and where possible without copying."""
-    from_numpy = _torch().from_numpy
-    for key, value in batch.items():
-        if isinstance(value, np.ndarray):
-            if value.dtype.kind in NUMERIC_KINDS:
-                batch[key] = from_numpy(value if value.flags.carray else value.copy())
-        elif isinstance(value, dict):
-            as_tensors(value)
-    return batch
-
-
-@cache
-def _torch() -> Any:
-    import torch
-
-    return torch
-
-
-def as_arrays(batch: Batch) -> Batch:
-    """The reverse, for crossing between processes, which arrays do without being pickled."""
-    for key, value in batch.items():
-        if isinstance(value, dict):
-            as_arrays(value)
-        elif type(value).__name__ == "Tensor":
-            with suppress(RuntimeError, TypeError):  # NumPy lacks bfloat16, for one.
-                batch[key] = value.numpy()
-    return batch
+    def _are_same_ids(self, given: Any, ids: np.ndarray) -> bool:
+        if np.array_equal(given, ids):
+            return True
+        is_row = self.dataset._may_reorder and np.shape(given) == ids.shape
+        return is_row and np.array_equal(np.sort(np.asarray(given)), np.sort(ids))

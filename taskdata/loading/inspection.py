@@ -103,6 +103,7 @@ class EvaluationPlan(NamedTuple):
 
 
 def evaluation_plan(batches: GroupedEpochBatchIterator) -> EvaluationPlan:
+    batches._follow_ranks()
     schedule, counts = batches._schedule, {}
     for name, stream in schedule.streams.items():
         if not isinstance(stream.passes, EvaluationPasses):

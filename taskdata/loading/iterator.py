@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import logging
 import operator
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from taskdata.config.schema import check_values
-from taskdata.errors import DataError, SampleError, blame
+from taskdata.errors import DataError, SampleError, StateError, blame
 from taskdata.loading.accumulation import AccumulationCheck
-from taskdata.loading.feed import Batch, Feed, Made, as_tensors
+from taskdata.loading.arrays import as_tensors
+from taskdata.loading.feed import Batch, Feed, Made
+from taskdata.loading.flattened_state import is_partial, whole_state
 from taskdata.loading.lookahead import Lookahead, Prefetch
+from taskdata.loading.shards import (
+    Shard,
+    read_too_early,
+    refuse_dataloader_workers,
+    require_known_share,
+    shard_of_group,
+    shard_of_launch,
+)
 from taskdata.loading.skipping import Skipped
 from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
@@ -24,6 +36,14 @@ from taskdata.urls import public
 logger = logging.getLogger(__name__)
 
 _BURST = 64
+
+
+class _Start(NamedTuple):
+    """Where the caller put the iterator: at a state, else after `update`, else at an epoch."""
+
+    epoch: int = 1
+    update: int | None = None
+    state: Mapping[str, Any] | None = None
 
 
 class GroupedEpochBatchIterator:
@@ -39,7 +59,7 @@ class GroupedEpochBatchIterator:
         fingerprints: Mapping[str, str],
         is_former: Mapping[str, Callable[[str], bool]],
         schedule: Schedule,
-        rank: int,
+        shard: Shard,
         epoch: int,
         prefetch: Prefetch,
         skipped: Skipped,
@@ -50,14 +70,17 @@ class GroupedEpochBatchIterator:
         self._fingerprints, self._is_former = fingerprints, is_former
         # The second also knows where the mix last changed, once a state has said so.
         self._configured = self._schedule = schedule
-        self._rank = rank
+        self._shard = shard
+        # Kept as it was given: the place that it stands for depends on the number of ranks.
+        self._start = _Start(epoch)
+        self._has_delivered = self._has_told_length = False
+        self._made_in = os.getpid()
         self._prefetch = prefetch
         self._skipped = skipped
         self._for_evaluation = for_evaluation
         self._evaluation: GroupedEpochBatchIterator | None = None
         self._position = schedule.start_of(epoch)
         self._epoch = epoch
-        self._restored: Position | None = None
         self._updates_delivered = 0
         self._lookahead: Lookahead | None = None
         self._deliveries: Iterator[Delivery] | None = None
@@ -89,7 +112,9 @@ class GroupedEpochBatchIterator:
 
     def __len__(self) -> int:
         """The number of this rank's batches in the whole epoch that the next loop runs."""
-        return self._schedule.epoch_updates(self._position) * self.update_freq
+        self._follow_ranks()
+        self._has_told_length = True
+        return self._length()
 
     def __iter__(self) -> EpochLoop:
         return self.next_epoch_itr()
@@ -103,7 +128,7 @@ class GroupedEpochBatchIterator:
         """A loop over the rest of this epoch, or over the next if this one is finished.
 
         `shuffle=False` reads the data as validation does, and leaves the position alone. The other
-        two arguments are moot: no batch belongs to a GPU, and keys tell datasets their pass.
+        two arguments are moot: no batch belongs to a GPU, and datasets ask `current_pass`.
         """
         if not shuffle and self._for_evaluation is not None:
             if self._evaluation is not None:
@@ -111,9 +136,11 @@ class GroupedEpochBatchIterator:
             self._evaluation = self._for_evaluation()
             self._evaluation._skipped = self._skipped
             return self._evaluation.next_epoch_itr()
-        if self._for_evaluation is None and self._position != self._restored:
+        if self._for_evaluation is None and self._has_delivered:
             # A loop that was broken off, as by a sanity check, must not shorten the next.
+            self._start, self._has_delivered = _Start(self._position.epoch), False
             self._move_to(self._schedule.start_of(self._position.epoch))
+        self._follow_ranks()
         self._epoch = self._position.epoch
         return EpochLoop(self)
 
@@ -124,12 +151,11 @@ class GroupedEpochBatchIterator:
     def seek(self, update: int) -> None:
         """Go to where a run of this layout is after `update` updates. No sample is read."""
         check_values(update := operator.index(update), "seek", {"at_least": 0})
-        schedule = self._configured
-        self._restore(schedule, schedule.skip(schedule.start_of(1), update))
-        self._go_on_with({})
+        self._go_to(_Start(update=update))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
+        self._follow_ranks()
         feeds = self._feeds.items()
         lasting = {name: feed.dataset._lasting_settings() for name, feed in feeds if feed.training}
         return save_position(self._position, self._schedule, self._fingerprints, lasting)
@@ -144,14 +170,9 @@ class GroupedEpochBatchIterator:
         saved under shares knows it. One that was saved under ratios only gives an estimate.
         """
         check_values(update, "update", {"at_least": 0})
-        made = None if update is None else int(update)
-        schedule, position, changes, lasting = restore_position(
-            state, self._configured, self._is_same_data, made
-        )
-        self._restore(schedule, position)
-        self._go_on_with(lasting)
-        if changes and self._rank == 0:
-            logger.warning("The mix has changed: %s", "; ".join(changes))
+        if is_partial(state):
+            state = whole_state(state, self._fits)
+        self._go_to(_Start(update=None if update is None else int(update), state=state or {}))
 
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
@@ -181,10 +202,68 @@ class GroupedEpochBatchIterator:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as `mp.spawn` hands each rank, starts workers of its own."""
+        running = dict.fromkeys(["_lookahead", "_deliveries", "_evaluation", "_close_workers"])
+        return {**vars(self), **running}
+
+    @property
+    def _rank(self) -> int:
+        return self._shard.rank
+
+    def _length(self) -> int:
+        return self._schedule.epoch_updates(self._position) * self.update_freq
+
+    def _latest_shard(self) -> Shard:
+        return (shard_of_group() or shard_of_launch()) if self._shard.is_guess else self._shard
+
+    def _follow_ranks(self, is_mid_loop: bool = False) -> None:
+        """Deals the batches anew, if the ranks have become known since the iterator was made."""
+        was, now = self._shard, self._latest_shard()
+        if (was.world_size, was.rank) == (now.world_size, now.rank):
+            self._shard = now
+            return
+        # Validation begins again with each loop, so that what it read earlier does no harm.
+        if self._has_delivered and (is_mid_loop or self._for_evaluation is not None):
+            raise read_too_early(was, now)
+        length = self._length()
+        self._go_to(self._start)
+        if self._has_told_length and self._length() != length and now.rank == 0:
+            logger.warning(
+                "len(batches) was %d before the ranks were known, and is %d on %d of them",
+                *(length, self._length(), now.world_size),
+            )
+
+    def _go_to(self, start: _Start) -> None:
+        shard, schedule = self._latest_shard(), self._configured
+        if shard.world_size != schedule.world_size:
+            schedule = replace(schedule, world_size=shard.world_size)
+        configured = schedule
+        changes: list[str] = []
+        lasting: dict[str, dict[str, Any]] = {}
+        if start.state is not None:
+            schedule, position, changes, lasting = restore_position(
+                start.state, schedule, self._is_same_data, start.update
+            )
+        else:
+            position = schedule.skip(schedule.start_of(start.epoch), start.update or 0)
+        self._shard, self._configured, self._start = shard, configured, copy.deepcopy(start)
+        self._restore(schedule, position)
+        self._go_on_with(lasting)
+        if changes and self._rank == 0:
+            logger.warning("The mix has changed: %s", "; ".join(changes))
+
+    def _fits(self, state: Mapping[str, Any]) -> bool:
+        try:
+            restore_position(state, self._configured, self._is_same_data)
+        except StateError:
+            return False
+        return True
+
     def _restore(self, schedule: Schedule, position: Position) -> None:
         self._move_to(position)
         self._schedule = schedule
-        self._restored, self._epoch = position, position.epoch
+        self._epoch, self._has_delivered = position.epoch, False
 
     def _go_on_with(self, lasting: Mapping[str, Mapping[str, Any]]) -> None:
         feeds = dict(self._configured_feeds)
@@ -231,7 +310,7 @@ class GroupedEpochBatchIterator:
             raise
         if delivery.after.epoch != self._position.epoch:
             self._deliveries = None
-        self._position = delivery.after
+        self._position, self._has_delivered = delivery.after, True
         self._updates_delivered += delivery.ends_update
         batch = as_tensors(made.value)
         batch["subtask"], batch["filler"] = delivery.subtask, filler
@@ -265,23 +344,56 @@ class EpochLoop:
 
     def __init__(self, batches: GroupedEpochBatchIterator) -> None:
         self._batches = batches
-        self._length = len(batches)
-        self._epoch = batches.epoch
+        self._has_begun = False
+        # Only while the shard is a guess: a process group may start between any two batches.
+        self._has_group: Callable[[], bool] | None = None
+        self._aim()
 
     def __len__(self) -> int:
+        self._catch_up()
         return self._length
 
     def __iter__(self) -> EpochLoop:
         return self
 
     def __next__(self) -> Batch:
-        batch = self._batches._next_batch() if self.has_next() else None
+        batches = self._batches
+        if not self._has_begun:
+            self._begin()
+        elif self._has_group and self._has_group():
+            batches._follow_ranks(is_mid_loop=True)
+            self._has_group = None
+        batch = batches._next_batch() if batches._position.epoch == self._epoch else None
         if batch is None:
             raise StopIteration
         return batch
 
     def has_next(self) -> bool:
+        self._catch_up()
         return self._batches._position.epoch == self._epoch
+
+    def _aim(self) -> None:
+        batches = self._batches
+        self._start, self._epoch, self._length = batches._start, batches.epoch, batches._length()
+
+    def _catch_up(self) -> None:
+        """A trainer may take its loop first, and only then start its ranks or load a state."""
+        batches = self._batches
+        if not self._has_begun:
+            batches._follow_ranks()
+            if self._start is not batches._start:
+                self._aim()
+
+    def _begin(self) -> None:
+        import torch.distributed as distributed
+
+        self._catch_up()
+        shard = self._batches._shard
+        refuse_dataloader_workers(shard, self._batches._made_in)
+        require_known_share(shard)
+        if shard.is_guess and distributed.is_available():
+            self._has_group = distributed.is_initialized
+        self._has_begun = True
 
 
 def _in_bursts(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:

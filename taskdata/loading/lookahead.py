@@ -77,7 +77,7 @@ class Lookahead:
         return entry.delivery, job
 
     def start(self, delivery: Delivery, held: Held | None = None) -> Job:
-        order = Order(delivery.ids, delivery.sample_key, delivery.echo)
+        order = Order(delivery.ids, delivery.sample_key, delivery.echo, delivery.cursor.pass_number)
         return self.workers.start(delivery.subtask, order, held)
 
     def _enter(self, delivery: Delivery | None) -> _Entry | None:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from taskdata.errors import ConfigError, DataError
-from taskdata.loading.collators import Collator
+from taskdata.loading.collators import Collator, DefaultCollator, FunctionCollator, require_keys
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.generators import generators_borrowed, seed_generators
+from taskdata.loading.token_counts import count_tokens
 from taskdata.loading.tracing import each_sample
 
 
@@ -19,15 +20,12 @@ class PlainDataset(Dataset):
 
     uses_global_generators = True
 
-    def __init__(self, samples: Any, collator: Collator) -> None:
-        if not hasattr(samples, "__len__") or not hasattr(samples, "__getitem__"):
-            raise DataError(
-                f"{type(samples).__name__} is not a dataset. Give it __len__ and __getitem__."
-            )
+    def __init__(self, samples: Any, collator: Collator, sizes: Any) -> None:
         self.samples = samples
         self.collator = collator
         self.default_limits = collator.default_limits or self.default_limits
-        if (sizes := getattr(samples, "sizes", None)) is not None:
+        self._may_reorder = isinstance(collator, FunctionCollator)
+        if sizes is not None:
             self.sizes = np.asarray(sizes)
             if self.sizes.shape != (len(samples),):
                 raise DataError(
@@ -58,7 +56,13 @@ class PlainDataset(Dataset):
         with generators_borrowed():
             if loaded is not None:
                 seed_generators(int(draw.keys[0]))  # For the collator.
-            return self.collator.join(loaded or self._items(draw))
+            items = loaded or self._items(draw)
+            batch = require_keys(self.collator.join(items), self.collator)
+        if self.sizes is None and "ntokens" not in batch:
+            # Ours give a mask wherever they pad. A user's own may not.
+            unpadded = () if type(self.collator) is DefaultCollator else items
+            batch["ntokens"] = count_tokens(batch, len(items), unpadded)
+        return batch
 
     def _items(self, draw: Draw) -> list[Any]:
         sample_keys = iter(draw.keys.tolist())

@@ -23,8 +23,10 @@ import numpy as np
 
 from taskdata.errors import ConfigError, SampleError, summarise
 from taskdata.loading import tracing
+from taskdata.loading.arrays import as_arrays
 from taskdata.loading.backends import RegisteredBackends
-from taskdata.loading.feed import Feed, Held, Made, Order, as_arrays
+from taskdata.loading.dataset import is_packing_for_worker
+from taskdata.loading.feed import Feed, Held, Made, Order
 from taskdata.loading.messages import Message, encode, receive, send
 
 # A scheduler signals every process of a job, and a parent needs its workers to finish its update.
@@ -49,10 +51,13 @@ class CannotCross(ConfigError):
 
 
 def pack_feed(subtask: str, feed: Feed) -> bytes:
+    outer = is_packing_for_worker.set(True)
     try:
         return cloudpickle.dumps((RegisteredBackends(), feed))
     except Exception as error:
         raise CannotCross(subtask, summarise(error)) from error
+    finally:
+        is_packing_for_worker.reset(outer)
 
 
 class WorkerProcess:
@@ -141,7 +146,7 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
                 _, feeds[subtask] = pickle.loads(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
             made = feeds[subtask].make_batch(order, held := Held(loaded))
-            as_arrays(made.value or {})
+            made = made._replace(value=as_arrays(made.value))
             return encode(("batch", (made, None if loaded else held.loaded), ""))
         except tracing.OUR_OWN as error:
             kind = next(kind for kind in tracing.OUR_OWN if isinstance(error, kind))

@@ -11,11 +11,11 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
+from taskdata.loading.arrays import is_numeric_array
 from taskdata.loading.collators import (
     Collator,
     DefaultCollator,
     DefaultCollatorConfig,
-    is_numeric_array,
     mask_key,
     require_same_keys,
 )

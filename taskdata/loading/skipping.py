@@ -25,14 +25,15 @@ class Skipped:
 
     max_errors: int
     records: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
-    on_new: Callable[[dict[str, Any]], None] = lambda record: None
+    on_new: Callable[[dict[str, Any]], None] | None = None
 
     def add(self, subtask: str, broken: Iterable[Broken]) -> None:
         for index, address, cause in broken:
             if (subtask, address) not in self.records:
                 record = {"subtask": subtask, "id": index, "address": address, "cause": cause}
                 self.records[subtask, address] = record
-                self.on_new(record)
+                if self.on_new:
+                    self.on_new(record)
                 if len(self.records) <= _LOGGED:
                     last = ". No more are logged" if len(self.records) == _LOGGED else ""
                     logger.warning("%s: skipped %s: %s%s", subtask, address, cause, last)

@@ -4,12 +4,29 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from taskdata.errors import ConfigError, summarise
 from taskdata.loading.dataset import Draw
 from taskdata.loading.generators import generators_borrowed, seed_generators
 from taskdata.loading.tracing import each_sample
+
+
+def as_one_array(value: Any, axes: int, wanted: str) -> np.ndarray:
+    """What a transform gave, as floats. A list will do only if it spells out one such array."""
+    with suppress(TypeError, ValueError):
+        array = np.asarray(value, np.float32)
+        if array.ndim == axes or hasattr(value, "shape"):
+            return array
+    kind = "None" if value is None else f"a {type(value).__name__}"
+    count = f" of {len(value)}" if isinstance(value, (list, tuple)) else ""
+    raise ConfigError(
+        f"transform returned {kind}{count}. Return one {wanted}. For several views of a sample, "
+        "write a dataset whose __getitem__ returns a dict of them."
+    )
 
 
 class OwnTransform:

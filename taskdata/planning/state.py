@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -22,7 +23,10 @@ from taskdata.planning.schedule import (
 from taskdata.planning.shares import ShareSchedule
 from taskdata.planning.steering import Amount, describe_changes, mix_of, steer, with_origins
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+#: All that a state has. torch.distributed.checkpoint loads only the keys that a new iterator has,
+#: and refuses a checkpoint that lacks one. So they never vary, and version 1 has them too.
+FIXED_KEYS = frozenset({"version", "epoch", "updates_in_epoch", "round"})
 #: From a sub-task and a saved fingerprint.
 IsSameData = Callable[[str, str], bool]
 
@@ -56,10 +60,7 @@ def save_position(
             **({"lasting": dict(lasting[name])} if lasting.get(name) else {}),
         }
     opened = position.open_update
-    return {
-        "version": FORMAT_VERSION,
-        "epoch": position.epoch,
-        "updates_in_epoch": position.updates,
+    within_round = {
         "round": position.round,
         **({"updates": position.tally.updates} if has_shares else {}),
         "open_update": opened
@@ -67,6 +68,18 @@ def save_position(
         "subtasks": subtasks,
         **({"dropped": dict(schedule.dropped)} if schedule.dropped else {}),
     }
+    return {
+        "version": FORMAT_VERSION,
+        "epoch": position.epoch,
+        "updates_in_epoch": position.updates,
+        "round": json.dumps(within_round),
+    }
+
+
+def unpacked(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In the form of version 1, which has the entries of the text `round` as keys of its own."""
+    require_version("The iterator state", state["version"], FORMAT_VERSION)
+    return state if state["version"] == 1 else {**state, **json.loads(state["round"]), "version": 1}
 
 
 def restore_position(
@@ -77,11 +90,10 @@ def restore_position(
 ) -> Restored:
     """`updates` is how many the run has made, if the caller knows."""
     try:
-        require_version("The iterator state", state["version"], FORMAT_VERSION)
-        return _restore(state, schedule, is_same_data, updates)
+        return _restore(unpacked(state), schedule, is_same_data, updates)
     except StateError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise StateError(
             f"The iterator state is damaged: {cause}. Pass what state_dict() returned."

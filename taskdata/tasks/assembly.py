@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import operator
-import os
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +18,7 @@ from taskdata.loading.dataset import Dataset
 from taskdata.loading.feed import Feed
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.lookahead import Prefetch
+from taskdata.loading.shards import find_shard
 from taskdata.loading.skipping import Skipped
 from taskdata.planning.batching import Limits
 from taskdata.planning.passes import EvaluationPasses, Passes
@@ -50,6 +48,7 @@ class Request:
     seed: int
     num_shards: int | None
     shard_id: int | None
+    mesh: Any
     num_workers: int
     buffer_size: int
     epoch: int
@@ -72,11 +71,11 @@ def first_given(*values: Any) -> Any:
 
 def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBatchIterator:
     _check_arguments(parts, request)
-    world_size, rank = _shards(request.num_shards, request.shard_id)
+    shard = find_shard(request.num_shards, request.shard_id, request.mesh)
     feeds, streams, fingerprints, former = {}, {}, {}, {}
     for part in parts:
         dataset = as_dataset(part)
-        if not request.plans_only and rank == 0:
+        if not request.plans_only and shard.rank == 0:
             logger.info("%s %s: %s", part.name, _list_split(request), dataset.describe())
         limits = _limits(part, dataset, request)
         excluded = np.array(sorted(excluded_from(part, dataset, _list_split(request))), np.int64)
@@ -89,20 +88,17 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset.fingerprint(), samples)
         former[part.name] = partial(_is_former_fingerprint, dataset, samples)
-    schedule = _schedule(streams, world_size, request)
+    schedule = _schedule(streams, shard.world_size, request)
     if schedule.skip_remainder:
         for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
             schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
-
-    def for_evaluation() -> GroupedEpochBatchIterator:
-        return assemble_iterator(parts, replace(request, evaluation=True))
-
+    for_evaluation = partial(assemble_iterator, parts, replace(request, evaluation=True))
     return GroupedEpochBatchIterator(
         feeds,
         fingerprints,
         former,
         schedule,
-        rank,
+        shard,
         request.epoch,
         Prefetch(request.num_workers, request.defaults.worker_type, request.buffer_size),
         Skipped(request.defaults.max_errors),
@@ -134,25 +130,6 @@ def _check_arguments(parts: Sequence[Part], request: Request) -> None:
         names = [part.name for part in parts]
         for name in request.max_positions.keys() - names:
             raise ConfigError(f'max_positions: no sub-task is "{name}". {suggest(name, names)}')
-
-
-def _shards(num_shards: int | None, shard_id: int | None) -> tuple[int, int]:
-    if num_shards is None and shard_id is None:
-        distributed = sys.modules.get("torch.distributed")
-        if distributed and distributed.is_available() and distributed.is_initialized():
-            return distributed.get_world_size(), distributed.get_rank()
-        # Under torchrun, before the process group starts: it will take the same two.
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            return int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
-    if shard_id is None and num_shards not in (None, 1):
-        raise ConfigError(f"num_shards is {num_shards}, so pass this rank's shard_id too.")
-    num_shards, shard_id = 1 if num_shards is None else num_shards, shard_id or 0
-    if not 0 <= shard_id < num_shards:
-        raise ConfigError(
-            f"shard_id is {shard_id} and num_shards is {num_shards}. "
-            "Pass the world size, and a rank from 0 to one below it."
-        )
-    return operator.index(num_shards), operator.index(shard_id)
 
 
 def _list_split(request: Request) -> str:

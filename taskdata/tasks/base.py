@@ -16,6 +16,7 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import TASKS, short_name
 from taskdata.tasks.assembly import Request, assemble_iterator, first_given
 from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
+from taskdata.tasks.fairseq_hooks import refuse_task_hooks
 from taskdata.tasks.mix import MixConfig
 from taskdata.tasks.parts import Part
 
@@ -33,6 +34,7 @@ class Task:
     modality: str | None = None
 
     def __init__(self, cfg: Any) -> None:
+        refuse_task_hooks(type(self))
         cfg = conformed(cfg, "task")
         if not isinstance(cfg, BatchingConfig):
             raise PluginError(
@@ -120,13 +122,17 @@ class Task:
         update_epoch_batch_itr: bool = False,
         *,
         evaluation: bool | None = None,
+        mesh: Any = None,
     ) -> GroupedEpochBatchIterator:
         """One rank's batches of `dataset`. An argument left out comes from the config.
 
         `max_tokens`, `max_sentences` and `required_batch_size_multiple` stand for `task.*`, so a
         sub-task's own limits still win. A sample over `max_tokens` or `max_positions` (a number, or
         one by sub-task) is an error, or with `ignore_invalid_inputs` is left out and counted.
-        `num_shards` and `shard_id` default to the world size and rank of `torch.distributed`.
+
+        `num_shards` and `shard_id` default to the world size and rank of `torch.distributed`, whose
+        group may start any time before the first batch. `mesh` takes them from the data-parallel
+        dimensions of a `DeviceMesh`, so that tensor- and context-parallel peers get the same batch.
 
         With `evaluation`, each sample comes once, with the same crops and masks every time. It is
         the default for any split but `dataset.train_subset`.
@@ -149,6 +155,7 @@ class Task:
             seed=first_given(seed, context.seed),
             num_shards=num_shards,
             shard_id=shard_id,
+            mesh=mesh,
             num_workers=first_given(num_workers, defaults.num_workers),
             buffer_size=first_given(data_buffer_size, defaults.data_buffer_size),
             epoch=operator.index(epoch) or 1,  # fairseq's multimodal task passes 0 for the first.
@@ -192,6 +199,7 @@ def build_task(cfg: Any, context: Context, default_name: str | None = None) -> T
     if name is None:
         raise ConfigError(f"{context.key}._name is missing: say which task this is.")
     task = TASKS.buildable(name).setup_task(cfg)
+    refuse_task_hooks(type(task))  # Its __init__ may not have called ours.
     task.context = context
     return task
 

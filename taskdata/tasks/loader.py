@@ -46,6 +46,7 @@ def build_loader(
     num_shards: int | None = None,
     shard_id: int | None = None,
     epoch: int = 1,
+    mesh: Any = None,
     **settings: Any,
 ) -> GroupedEpochBatchIterator:
     """One rank's batches of a map-style dataset, with every guarantee that a task's have.
@@ -53,7 +54,8 @@ def build_loader(
     `sampler` and `collator` are a name, `{"_name": name, ...}` with their keys, or a class.
     `collator` may also be a function, as a `DataLoader`'s `collate_fn` is. `settings` are the keys
     that every task has and those of the `dataset` group, such as `max_tokens` and `num_workers`.
-    With `evaluation`, each sample comes once, the same every time.
+    With `evaluation`, each sample comes once, the same every time. `num_shards`, `shard_id`,
+    `epoch` and `mesh` are as for `Task.get_batch_iterator`.
     """
     if isinstance(dataset, (str, os.PathLike)):
         raise ConfigError(
@@ -76,7 +78,12 @@ def build_loader(
         skip_remainder_batch=skip_remainder_batch,
     )
     return task.get_batch_iterator(
-        dataset, num_shards=num_shards, shard_id=shard_id, epoch=epoch, evaluation=evaluation
+        dataset,
+        num_shards=num_shards,
+        shard_id=shard_id,
+        epoch=epoch,
+        evaluation=evaluation,
+        mesh=mesh,
     )
 
 

@@ -10,11 +10,13 @@ from typing import Any
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
 from taskdata.errors import ConfigError, DataError, OutageError, blame
+from taskdata.loading.collators import Collator, FunctionCollator, FunctionCollatorConfig
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.plain import PlainDataset
 from taskdata.registry import COLLATORS
 from taskdata.tasks.config import TaskConfig
 from taskdata.tasks.exclusions import Entry, Matches, match_entries, read_list
+from taskdata.tasks.fairseq_hooks import own_hook, refuse_dataset_hooks, sizes_of
 from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
@@ -37,13 +39,23 @@ class Part:
 
 
 def as_dataset(part: Part) -> Dataset:
-    if not isinstance(part.dataset, Dataset):
-        return PlainDataset(
-            part.dataset, build_component(COLLATORS, part.cfg.collator or "default")
-        )
-    if part.cfg.collator is not None:
+    dataset = part.dataset
+    if not isinstance(dataset, Dataset):
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+            raise DataError(
+                f"{type(dataset).__name__} is not a dataset. Give it __len__ and __getitem__."
+            )
+        dataset = PlainDataset(dataset, _collator(part), sizes_of(dataset))
+    elif part.cfg.collator is not None:
         raise ConfigError(f"{part.key}.collator: this task makes whole batches itself. Remove it.")
-    return part.dataset
+    refuse_dataset_hooks(part.dataset, dataset.sizes)
+    return dataset
+
+
+def _collator(part: Part) -> Collator:
+    if part.cfg.collator is None and (collater := own_hook(part.dataset, "collater")):
+        return FunctionCollator(FunctionCollatorConfig(function=collater))
+    return build_component(COLLATORS, part.cfg.collator or "default")
 
 
 def listed_for(part: Part) -> dict[int, Entry]:

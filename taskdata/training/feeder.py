@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from taskdata.errors import DataError, OutageError
+from taskdata.loading.arrays import as_arrays
 from taskdata.loading.feed import Batch
 from taskdata.loading.inspection import step_over
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -99,8 +100,8 @@ class Feeder:
         batch = next(self._stream)
         waited = time.perf_counter() - started
         net_input = {
-            key: value.numpy()
-            if key in self._host_inputs and isinstance(value, torch.Tensor)
+            key: as_arrays(value)
+            if key in self._host_inputs
             else tree_map_only(torch.Tensor, self._copy, value)
             for key, value in batch["net_input"].items()
         }

@@ -25,6 +25,7 @@ from taskdata.loading.inspection import (
     watch_skipping,
 )
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.planning.state import unpacked
 from taskdata.registry import EVALUATORS, MODELS
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, load_validation, setup_task
@@ -138,7 +139,9 @@ def _build_trainer(
     stepper = Stepper(parallel, optimizer, feeder, ranks, stop, batches.addresses, seed, clip_norm)
     validator = None
     if valid_batches is not None:
-        progress.validate_on(keys.digest(json.dumps(valid_batches.state_dict(), sort_keys=True)))
+        # Unpacked, since runs have the digest of that form on record.
+        valid_state = unpacked(valid_batches.state_dict())
+        progress.validate_on(keys.digest(json.dumps(valid_state, sort_keys=True)))
         scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
         validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)

@@ -21,6 +21,11 @@ METRICS_FILE = "metrics.jsonl"
 #: How each of its lines starts.
 LINE_START = rb'\{"split": "(?:[^"\\]|\\.)*", "update": \d+, "epoch": \d+, "subtask": '
 Line = dict[str, Any]
+#: What a training line has besides the model's stats.
+LOOP_FIGURES = frozenset(
+    {"loss", "updates", "lr", "grad_norm", "samples", "tokens", "samples_per_second"}
+    | {"tokens_per_second", "padding_share", "data_wait", "seconds"}
+)
 
 
 def add_update(unlogged: dict[str, dict[str, Any]], outcome: Outcome) -> None:

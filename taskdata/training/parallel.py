@@ -61,12 +61,18 @@ class ParallelModel:
     def loss(self, net_input: Mapping[str, Any], key: int) -> Loss:
         """A forward pass, all of whose chance follows from `key`."""
         module: nn.Module = self._ddp if self._ddp and self.model.training else self.model
+        if net_input.keys() <= {"mode"}:
+            raise PluginError(
+                'The batch has no net_input, and no "source" to make one from. Have the dataset '
+                'give "source", or a dict of the model\'s arguments as "net_input".'
+            )
         try:
             self._signature.bind(**net_input)
         except TypeError as error:
             raise PluginError(
-                f"The model cannot take a net_input with {', '.join(net_input)}: {error}. Name the "
-                "dataset's keys as the model's arguments, such as \"source\"."
+                f"The model cannot take a net_input with {', '.join(net_input)}: {error}. Have the "
+                'dataset give a dict of the model\'s arguments as "net_input". Without one, the '
+                'model gets only "source", its masks and "mode".'
             ) from None
         with self.computing(key):
             loss = module(**net_input)

@@ -7,6 +7,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,22 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from taskdata.config.groups import CommonConfig, DatasetConfig
 from taskdata.errors import ConfigError, import_extra, summarise
-from taskdata.training.metrics import Line, MetricsFile
+from taskdata.training.metrics import LOOP_FIGURES, Line, MetricsFile
 from taskdata.training.step import Outcome
 
 logger = logging.getLogger(__name__)
 
 _NOT_FIGURES = frozenset({"split", "update", "epoch", "subtask"})
+_FORMATS = {
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.3f}",
+    "top1": "top1 {:.3f}",
+    "explained": "explained {:.2f}",
+    "target_var": "target_var {:.2f}",
+    "lr": "lr {:.2e}",
+    "samples_per_second": "{:,.1f} samples/s",
+    "data_wait": "data_wait {:.2f} s",
+}
 
 
 class Reporter(ExitStack):
@@ -66,7 +78,8 @@ class Reporter(ExitStack):
         if "skipped" in line:
             return  # The trainer warns of these itself.
         if self._bar is not None and line["split"] == "train":
-            self._losses[line["subtask"]] = f"{line['loss']:.3f}"
+            stats = ", ".join(map(partial(_figure, line), _own_figures(line)))
+            self._losses[line["subtask"]] = f"{line['loss']:.3f}" + (stats and f" ({stats})")
             self._bar.set_postfix(dict(sorted(self._losses.items())), refresh=False)
         else:
             logger.info("%s", _as_text(line))
@@ -78,19 +91,22 @@ def summary_writer_class() -> Any:
 
 
 def _as_text(line: Line) -> str:
-    formats = {
-        "loss": "loss {:.4f}",
-        "accuracy": "accuracy {:.3f}",
-        "top1": "top1 {:.3f}",
-        "explained": "explained {:.2f}",
-        "target_var": "target_var {:.2f}",
-        "lr": "lr {:.2e}",
-        "samples_per_second": "{:,.1f} samples/s",
-        "data_wait": "data_wait {:.2f} s",
-    }
-    figures = [text.format(line[name]) for name, text in formats.items() if name in line]
+    own = _own_figures(line)
+    names = ["loss", *own, "lr", "samples_per_second", "data_wait"]
+    figures = [_figure(line, name) for name in names if isinstance(line.get(name), Real)]
     where = [line["split"], f"update {line['update']}", f"epoch {line['epoch']}", line["subtask"]]
     return " | ".join([*where, *figures])
+
+
+def _own_figures(line: Line) -> list[str]:
+    """The names of the model's stats, or of the evaluator's figures."""
+    usual = _NOT_FIGURES | (LOOP_FIGURES if line["split"] == "train" else {"loss"})
+    return [name for name, value in line.items() if name not in usual and isinstance(value, Real)]
+
+
+def _figure(line: Line, name: str) -> str:
+    value = line[name]
+    return _FORMATS[name].format(value) if name in _FORMATS else f"{name} {float(value):.4g}"
 
 
 class BottleneckWatch:

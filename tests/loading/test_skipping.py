@@ -8,7 +8,7 @@ import torch
 from taskdata import TaskdataError
 from taskdata.errors import OutageError
 from tests.support import commands, files
-from tests.support.loading import frozen, iterator, make_task, task_of
+from tests.support.loading import entries, frozen, iterator, make_task, task_of
 from tests.support.packing import files_below, write_tar
 from tests.support.web import WebServer
 from tests.support.worlds import World
@@ -71,7 +71,7 @@ def test_each_sample_counts_once_towards_max_errors():
         TaskdataError, match=r"3 samples are broken, over dataset\.max_errors.*Flawed\[9\]"
     ):
         list(batches)
-    assert batches.state_dict()["subtasks"]["numbers"]["batch"] == 4
+    assert entries(batches)["subtasks"]["numbers"]["batch"] == 4
 
 
 def test_data_with_nothing_readable_is_an_error():

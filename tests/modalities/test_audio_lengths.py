@@ -11,7 +11,7 @@ import torch
 from taskdata.modalities.audio import manifest
 from taskdata.registry import MODELS
 from tests.support import files
-from tests.support.loading import frozen, iterator, make_task, one_epoch, sources_by_id
+from tests.support.loading import entries, frozen, iterator, make_task, one_epoch, sources_by_id
 
 
 def clips(folder, lengths):
@@ -86,6 +86,7 @@ def test_a_run_keeps_the_padding_that_it_began_with(tmp_path, began_with):
     with iterator(make_task("audio_pretraining", *data, key)) as run:
         state = run.state_dict()
         if began_with == "no record":  # As 0.1.0 saved it.
+            state = entries(run)
             del state["subtasks"]["audio_pretraining"]["lasting"]
         for _ in range(2):
             with iterator(task) as resumed:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError
-from tests.support.loading import Numbers, frozen, iterator, numbers_task, task_of
+from tests.support.loading import Numbers, entries, frozen, iterator, numbers_task, task_of
 from tests.support.worlds import LAYOUT, SUBTASK, World, contents, quick_task, real, seen
 
 ECHOING = st.dictionaries(
@@ -71,7 +71,7 @@ def test_the_state_holds_the_open_groups_start_width_and_progress():
     world = World(numbers_task({"a": {"count": 40, "batch_size": 2, "echo": 3}}), 2, [2])
     for _ in zip(range(10), world.steps(1), strict=False):
         pass
-    own = world.state()["subtasks"]["a"]
+    own = entries(world.ranks[0])["subtasks"]["a"]
     assert (own["pass"], own["batch"]) == (0, 4)
     assert own["echo_group"] == {"size": 4, "width": 4, "progress": 8}
 

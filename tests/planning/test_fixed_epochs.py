@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from taskdata import TaskdataError, build_loader
 from taskdata.planning.samplers import SequentialSampler
-from tests.support.loading import Numbers, frozen, iterator, numbers_task, task_of
+from tests.support.loading import Numbers, entries, frozen, iterator, numbers_task, task_of
 from tests.support.worlds import LAYOUT, RATIO, SUBTASK, World, contents, mixes, quick_task, real
 
 LENGTH = st.sampled_from([1, 3, 10])
@@ -75,7 +75,7 @@ def test_seeking_far_reads_only_what_comes_next():
     batches.seek(5_000_123)
     assert (loaded, batches.epoch) == ([], 5001)
     assert [next(iter(batches))["id"].tolist()] == loaded
-    assert iterator(task, epoch=5001).state_dict()["round"] == batches.state_dict()["round"] == 81
+    assert entries(iterator(task, epoch=5001))["round"] == entries(batches)["round"] == 81
 
 
 def test_seeking_builds_no_sequential_pass_on_its_way(monkeypatch):

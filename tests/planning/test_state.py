@@ -6,7 +6,15 @@ import pytest
 
 from taskdata import TaskdataError
 from tests.support import files
-from tests.support.loading import Numbers, frozen, iterator, make_task, numbers_task, task_of
+from tests.support.loading import (
+    Numbers,
+    entries,
+    frozen,
+    iterator,
+    make_task,
+    numbers_task,
+    task_of,
+)
 
 MIX = {"a": {"count": 30, "batch_size": 2}, "b": {"sizes": [3, 4, 5] * 9, "max_tokens": 12}}
 
@@ -75,7 +83,11 @@ def test_a_state_is_refused_for_other_data_by_name(change, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(version=2), "Upgrade taskdata"),
+        (lambda state: state.update(version=3), "Upgrade taskdata"),
+        (lambda state: state.update(version=2), "damaged"),
+        (lambda state: state.update(version=2, round="{"), "damaged"),
+        (lambda state: state.update(version=2, round="[]"), "damaged"),
+        (lambda state: state.update(version=2, round="[" * 100_000), "damaged"),
         (lambda state: state.clear(), "damaged"),
         (lambda state: state.update(epoch="1"), "damaged"),
         (lambda state: state.update(epoch=3), "damaged"),
@@ -85,8 +97,7 @@ def test_a_state_is_refused_for_other_data_by_name(change, message):
 )
 def test_a_damaged_state_is_refused_and_moves_nothing(damage, message):
     batches = iterator(numbers_task(MIX))
-    state = state_after(batches, 3)
-    before = batches.state_dict()
+    before, state = state_after(batches, 3), entries(batches)
     damage(state)
     with pytest.raises(TaskdataError, match=message):
         batches.load_state_dict(state)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from taskdata import ConfigError, TaskdataError
 from taskdata.tasks.mix import MixChangeConfig, MixConfig
-from tests.support.loading import frozen, iterator, numbers_task
+from tests.support.loading import entries, frozen, iterator, numbers_task
 from tests.support.worlds import (
     LAYOUT,
     RATIO,
@@ -161,16 +161,16 @@ def test_any_chain_of_mixes_layouts_and_stops_skips_and_repeats_nothing(subtasks
         delivered, state = delivered + contents(real(taken)), world.state()
     # The last launch finishes every echo, and ends on a round.
     world = World(steered(subtasks, ones, *epoch), 1, [1], state)
-    last = world.state()["round"] + 1
+    last = entries(world.ranks[0])["round"] + 1
     for step in world.steps(10**9):
         delivered += contents(real([step]))
-        if world.state()["round"] > last:
+        if entries(world.ranks[0])["round"] > last:
             break
     for name in subtasks:
         own = [entry for entry in delivered if entry[0] == name]
-        assert world.state()["subtasks"][name]["batch"] == 0
+        assert entries(world.ranks[0])["subtasks"][name]["batch"] == 0
         alone = World(steered(subtasks, {name: 1}), 1, [1])
-        passes = world.state()["subtasks"][name]["pass"]
+        passes = entries(world.ranks[0])["subtasks"][name]["pass"]
         assert sorted(own) == sorted(contents(real(alone.steps(passes))))
 
 
@@ -202,9 +202,9 @@ def test_weights_changed_on_a_resume_hold_from_its_first_update(
     world = World(steered(subtasks, dict.fromkeys(subtasks, 1)), *layout)
     world = World(steered(subtasks, before), *layout, world.state())
     steps_of(world, steps)
-    was = {n: own.get("share") for n, own in world.state()["subtasks"].items()}
+    was = {n: own.get("share") for n, own in entries(world.ranks[0])["subtasks"].items()}
     world = World(steered(subtasks, MixConfig(weights)), *layout, world.state())
-    if was != {n: own["share"] for n, own in world.state()["subtasks"].items()}:
+    if was != {n: own["share"] for n, own in entries(world.ranks[0])["subtasks"].items()}:
         assert_within_one_update(order_of(world.ranks[0], 30), weights)
 
 
@@ -262,7 +262,7 @@ def test_skip_remainder_does_not_take_what_a_change_leaves_over_for_a_whole_subt
     pair = {"a": PAIR["b"], "b": PAIR["a"]}
     world = World(steered(pair, {"a": 1, "b": 1}, skip), 4, [1])
     steps_of(world, 11)
-    assert world.state()["subtasks"]["a"]["batch"] == 8  # Of 10.
+    assert entries(world.ranks[0])["subtasks"]["a"]["batch"] == 8  # Of 10.
     world = World(steered(pair, {"a": 1, "b": 2}, skip), 4, [1], world.state())
     assert {update[0]["subtask"] for update in world.epoch()} == {"b"}
 
@@ -324,7 +324,7 @@ def test_a_wrong_mix_is_refused(overrides, message):
 )
 def test_a_damaged_record_of_a_change_is_refused(damage):
     _, batches = resumed(steered(PAIR, {"a": 1}), 7, steered(PAIR, {"a": 2}))
-    state = batches.state_dict()
+    state = entries(batches)
     damage(state["subtasks"]["a"])
     with pytest.raises(TaskdataError, match="damaged"):
         batches.load_state_dict(state)

@@ -7,6 +7,7 @@ import pytest
 
 from taskdata.loading.inspection import plan_of
 from taskdata.planning.interleaving import done_later, next_due
+from tests.support.loading import entries
 from tests.support.worlds import World, quick_task
 
 
@@ -62,4 +63,4 @@ def test_a_seek_far_into_a_run_takes_no_step_for_each_update():
     for overrides in [(), ("task.mix.temperature=1",)]:
         batches = World(quick_task(pair, *overrides), 1, [1]).ranks[0]
         batches.seek(10**13)
-        assert [own["pass"] for own in batches.state_dict()["subtasks"].values()] == [10**12] * 2
+        assert [own["pass"] for own in entries(batches)["subtasks"].values()] == [10**12] * 2

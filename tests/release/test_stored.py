@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
 import taskdata
 from taskdata.cli.main import main
 from tests.release import store
+from tests.support.loading import iterator
 
 
 @pytest.fixture(params=sorted(folder.name for folder in store.STORED.iterdir()))
@@ -25,6 +28,18 @@ def test_an_iterator_state_goes_on_with_the_same_batches(expected):
     ids, sums = store.batches_after_state()
     assert ids == expected["batches"][0]
     assert sums == pytest.approx(expected["batches"][1], rel=2e-3)  # CPUs resize differently.
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_an_iterator_state_that_dcp_saved_opens_whole(expected):
+    state = json.loads(Path("state.json").read_text())
+    dcp.save({"data": state}, checkpoint_id="saved")
+    task = taskdata.setup_task(taskdata.load_config("run.yaml"))
+    task.load_dataset("train")
+    plain, batches = iterator(task), iterator(task)
+    plain.load_state_dict(state)
+    dcp.load({"data": batches}, checkpoint_id="saved")
+    assert batches.state_dict() == plain.state_dict() != iterator(task).state_dict()
 
 
 def test_a_run_resumes_with_the_same_losses(expected, capsys):

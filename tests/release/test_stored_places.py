@@ -4,14 +4,14 @@ import pytest
 
 from taskdata import TaskdataError
 from tests.corpus.reading import task_on
-from tests.support.loading import iterator
+from tests.support.loading import entries, iterator
 
 
 def load(test_data, monkeypatch, given, fingerprint):
     """Gives the fingerprint that the data has now."""
     monkeypatch.chdir(test_data)
     batches = iterator(task_on(*given.split()), num_workers=0)
-    state = batches.state_dict()
+    state = entries(batches)
     (place,) = state["subtasks"].values()
     now, place["fingerprint"] = place["fingerprint"], fingerprint
     batches.load_state_dict(state)

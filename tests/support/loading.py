@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import taskdata
+from taskdata.planning.state import unpacked
 
 
 class Numbers(taskdata.Dataset):
@@ -67,6 +68,11 @@ def task_of(dataset, *overrides):
 
 def iterator(task, split="train", **arguments):
     return task.get_batch_iterator(task.dataset(split), **arguments)
+
+
+def entries(batches):
+    """Its state with all entries as keys, which is also the form that 0.1.0 gave."""
+    return unpacked(batches.state_dict())
 
 
 def one_epoch(name, *overrides, split="train", **arguments):

@@ -91,7 +91,7 @@ def test_fairseqs_keywords_come_in_fairseqs_order():
         "self dataset max_tokens max_sentences max_positions ignore_invalid_inputs "
         "required_batch_size_multiple seed num_shards shard_id num_workers epoch data_buffer_size "
         "disable_iterator_cache skip_remainder_batch grouped_shuffling update_epoch_batch_itr "
-        "evaluation"
+        "evaluation mesh"
     )
 
 

@@ -23,7 +23,7 @@ from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder
 from taskdata.modalities.audio.manifest import ManifestList, index_manifest
 from taskdata.modalities.cropping import CroppingDataset
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.own_transform import OwnTransform
+from taskdata.modalities.own_transform import OwnTransform, as_one_array
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
 
@@ -86,6 +86,7 @@ class AudioDataset(CroppingDataset):
     class_folders = True
     probe = staticmethod(decoding.probe)
     _probe_tells_kind = True
+    _unused_in_workers = ("ids", "sizes")
     #: The files that cannot be resampled, by their headers. Reading one says why.
     _past_limits = np.empty(0, np.int64)
 
@@ -204,7 +205,7 @@ class AudioDataset(CroppingDataset):
         if self.cfg.enable_padding is not None or pads is None:
             return self
         dataset = copy.copy(self)
-        vars(dataset).update(vars(self), cfg=replace(self.cfg, enable_padding=bool(pads)))
+        dataset.cfg = replace(self.cfg, enable_padding=bool(pads))
         return dataset
 
     def _manifest_reader(self) -> ManifestReader:
@@ -251,7 +252,7 @@ def _starts(spare: np.ndarray, draw: Draw) -> list[int]:
 
 
 def as_waveform(value: Any) -> np.ndarray:
-    waveform = np.asarray(value, np.float32)
+    waveform = as_one_array(value, 1, "waveform")
     if waveform.ndim != 1 or not len(waveform):
         raise ConfigError(f"transform gave the shape {waveform.shape}. Return one row of samples.")
     return waveform

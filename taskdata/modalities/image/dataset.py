@@ -18,7 +18,7 @@ from taskdata.modalities.image import decoding
 from taskdata.modalities.image.crops import centre_boxes, least_side, random_boxes
 from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels, as_stored, squared
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.own_transform import OwnTransform
+from taskdata.modalities.own_transform import OwnTransform, as_one_array
 from taskdata.planning.image_sizes import MAX_SIDE
 from taskdata.registry import register_dataset
 
@@ -178,7 +178,7 @@ def from_transform(value: Any, cfg: ImageConfig) -> np.ndarray:
     """What the user's transform gave. An image is normalised, and a tensor is not."""
     if isinstance(value, Image.Image):
         value = normalised(np.asarray(value.convert("RGB")).transpose(2, 0, 1), cfg)
-    row, shape = np.asarray(value, np.float32), (3, cfg.input_size, cfg.input_size)
+    row, shape = as_one_array(value, 3, "image or tensor"), (3, cfg.input_size, cfg.input_size)
     if row.shape != shape:
         raise ConfigError(
             f"transform gave the shape {row.shape}, and input_size asks for {shape}. "

@@ -71,6 +71,7 @@ class TextDataset(IndexedDataset):
 
     mode = Modality.TEXT
     is_instant = True
+    _unused_in_workers = ("ids", "sizes", "dictionary")
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -116,9 +117,6 @@ class TextDataset(IndexedDataset):
                 "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
             )
         self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "dictionary": None}  # No worker needs its words.
 
     def __len__(self) -> int:
         return self._first_ids[-1] if self.ids is None else len(self.ids)
