@@ -1,4 +1,4 @@
-"""The config, model and loss that the three example loops share."""
+"""The config, model and loss that the example loops share."""
 
 import sys
 
@@ -25,6 +25,10 @@ def summed_loss(model, batch, rank):
     loss = nn.functional.cross_entropy(logits, batch["target"], reduction="sum")
     if batch["filler"]:
         return 0 * loss, 0
-    sys.stdout.write(f"rank {rank} trains on {batch['id'].tolist()}\n")
-    sys.stdout.flush()
+    show(batch["id"], rank)
     return loss, batch["nsentences"]
+
+
+def show(ids, rank):
+    sys.stdout.write(f"rank {rank} trains on {ids.tolist()}\n")
+    sys.stdout.flush()

@@ -59,7 +59,7 @@ class Classifier(lightning.LightningModule):
 cfg = load_config()
 task = taskdata.setup_task(cfg)
 task.load_dataset("train")
-batches = task.get_batch_iterator(task.dataset("train"))  # Shards come from torchrun.
+batches = task.get_batch_iterator(task.dataset("train"))  # It follows Lightning's ranks.
 
 checkpoint = Path(cfg.checkpoint.save_dir, "lightning.ckpt")
 saver = ModelCheckpoint(

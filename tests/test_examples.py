@@ -23,6 +23,9 @@ WEIGHTS = {
     "own_loop": lambda folder: torch.load(folder / "own_loop.pt")["model"],
     "lightning_loop": lambda folder: torch.load(folder / "lightning.ckpt")["state_dict"],
     "accelerate_loop": lambda folder: load_file(folder / "accelerate/model.safetensors"),
+    "transformers_loop": lambda folder: load_file(
+        folder / "transformers/checkpoint-12/model.safetensors"
+    ),
 }
 
 

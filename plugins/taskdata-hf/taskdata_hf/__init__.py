@@ -1,1 +1,1 @@
-"""Hugging Face datasets and the ViTMAE model, for taskdata."""
+"""Hugging Face datasets, the ViTMAE model and a Trainer, for taskdata."""

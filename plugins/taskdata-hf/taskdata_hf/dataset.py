@@ -59,7 +59,10 @@ class HfDataset:
         if self._transform:
             sample = self._transform(sample)
             if not isinstance(sample, dict):
-                raise taskdata.ConfigError(f"{self.cfg.transform} must return the sample's dict.")
+                raise taskdata.ConfigError(
+                    f"{self.cfg.transform} returned a {type(sample).__name__}, and must return "
+                    "the sample's dict."
+                )
         for key, value in sample.items():
             if isinstance(value, Image.Image):
                 sample[key] = values.from_image(value, self.cfg.input_size)

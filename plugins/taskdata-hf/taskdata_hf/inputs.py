@@ -1,0 +1,47 @@
+"""From one of taskdata's batches to the arguments of one of transformers' models."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+IGNORED_LABEL = -100
+LABEL_KEYS = ("labels", "shift_labels")
+_OUR_KEYS = {"id", "subtask", "filler", "ends_update", "nsentences", "ntokens", "mode"}
+
+
+def inputs_for(
+    model: torch.nn.Module,
+    batch: Mapping[str, Any],
+    label_names: Collection[str],
+    removes_unused: bool,
+) -> dict[str, Any]:
+    parameters = inspect.signature(model.forward).parameters
+    given = {**{key: batch[key] for key in batch if key != "net_input"}, **batch["net_input"]}
+    main = getattr(model, "main_input_name", "source")
+    if "source" in given and "source" not in parameters and main not in given:
+        given[main] = given.pop("source")
+    # Other rows of targets, such as BERT's, mark what is not to be predicted in their own way.
+    are_labels = getattr(given.get("target"), "ndim", 0) == 1 or "target_padding_mask" in given
+    if are_labels and "target" not in parameters and "labels" not in given:
+        given["labels"] = given.pop("target")
+        given["labels_padding_mask"] = given.pop("target_padding_mask", None)
+    for key in LABEL_KEYS:
+        if (padding := given.pop(f"{key}_padding_mask", None)) is not None:
+            rows = padding.reshape(*padding.shape, *[1] * (given[key].ndim - padding.ndim))
+            given[key] = given[key].masked_fill(rows, IGNORED_LABEL)
+    padding = given.get(f"{main}_padding_mask", given.get("padding_mask"))
+    if padding is not None and "attention_mask" in parameters:
+        given.setdefault("attention_mask", (~padding).long())
+    takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters.values())
+
+    def is_wanted(key: str) -> bool:
+        if key in parameters or key in LABEL_KEYS or key in label_names:
+            return True
+        is_ours = key in _OUR_KEYS or key.endswith("padding_mask")
+        return not is_ours and (takes_any or not removes_unused)
+
+    return {key: value for key, value in given.items() if is_wanted(key)}
