@@ -201,7 +201,9 @@ def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
         raise ConfigError(
             f'{_place(value)}{path}: expected {_WANTED[hint]}, found "{excerpt(text)}".'
         ) from None
-    return text if value.quoted or (isinstance(hint, type) and hint is not Any) else _guess(text)
+    scalars = [member for member in typing.get_args(hint) if not typing.get_origin(member)]
+    is_text = scalars == [str] or (isinstance(hint, type) and hint is not Any)
+    return text if value.quoted or is_text else _guess(text)
 
 
 def _whole_number(text: str) -> int:

@@ -375,7 +375,7 @@ def test_a_bad_manifest_is_named_with_its_line(corpus, tmp_path, batches_of, tex
         ("a,0\nb.png,1", {"a": "0", "b.png": "1"}, ""),
         ("a.png (1).png 0\n'tis.png 1", {"a.png (1).png": "0", "'tis.png": "1"}, ""),
         ('"a,b.png","x, y"\n~/c.png,z', {"a,b.png": "x, y", "/home/me/c.png": "z"}, ""),
-        ("My file list\na.png 0", {"a.png": "0"}, ""),
+        ("My file list\na.png 0", {"a.png": "0"}, "title 'My file list'"),
         ("image,breed\na.png,pug", {"a.png": None}, "set label_column: breed"),
         (f"path,label,note\na.png,0,{'x' * 200_000}", {"a.png": "0"}, ""),
         (f"a.png{' ' * 500_000}x{' ' * 500_000}y", {"a.png": f"x{' ' * 500_000}y"}, ""),
@@ -386,6 +386,7 @@ def test_no_row_or_label_of_a_manifest_is_lost_unsaid(
     tmp_path, monkeypatch, caplog, text, rows, warning
 ):
     monkeypatch.setenv("HOME", "/home/me")
+    caplog.set_level("INFO", "taskdata")
     (tmp_path / "list").write_text(text)
     listed = PathList(open_storage("/"), f"{tmp_path}/list", {".png"}, (None, None)).read()
     assert dict(itertools.zip_longest(listed.paths, listed.labels or [])) == rows
