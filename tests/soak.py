@@ -1,9 +1,13 @@
 """Kills a run at random moments, and checks that it ends as an undisturbed run does.
 
+The run reads from a store that keeps failing, and its caches are damaged before each launch.
+
 python -m tests.soak --kills 50 --ranks 2
 """
 
 import argparse
+import itertools
+import math
 import os
 import random
 import sys
@@ -13,8 +17,38 @@ from collections import Counter
 from pathlib import Path
 
 from tests.support import commands, files
+from tests.support.damage import FILE_DAMAGES, damage_file
+from tests.support.web import WebServer
 
 UPDATES_PER_KILL = 5
+STORE_FAULTS = (429, 500, 503, "reset", "truncate", "truncate quietly")
+
+
+def failing_store(chance, faults):
+    """For one launch: a share of the requests fail, and all do for a while. Counts in `faults`."""
+    share, outage_at = chance.choice([0.01, 0.02, 0.05]), chance.randint(1, 150)
+    outage_seconds, outage_end = chance.uniform(0, 0.5), 0.0
+    own, numbers = random.Random(chance.random()), itertools.count(1)
+
+    def fault(request):
+        nonlocal outage_end
+        if next(numbers) == outage_at:
+            outage_end = time.monotonic() + outage_seconds
+        if time.monotonic() > outage_end and own.random() > share:
+            return None
+        faults[drawn := own.choice(STORE_FAULTS)] += 1
+        return drawn
+
+    return fault
+
+
+def damage_cache(folder, chance):
+    """Returns the number of files that it damaged."""
+    found = sorted(path for path in folder.rglob("*") if path.is_file())
+    victims = chance.sample(found, math.ceil(len(found) * chance.choice([0.1, 0.3, 1])))
+    for victim in victims:
+        damage_file(victim, chance.choice(FILE_DAMAGES))
+    return len(victims)
 
 
 def kill_once(job, run_dir, chance, start_seconds):
@@ -42,39 +76,50 @@ def kill_once(job, run_dir, chance, start_seconds):
     if code >= 0:
         assert code == 0, output
         return None
-    assert "damaged" not in output, output
+    assert not [line for line in output.splitlines() if "damaged" in line and "cache" not in line]
     if "train | update" not in output:
         return "while starting"
     return "during a save" if is_saving() else "between saves"
 
 
-def soak(root, kills, ranks, backend, seed, fresh):
-    corpus, chance = files.write_corpus(root / "corpus"), random.Random(seed)
+def soak(root, store, kills, ranks, backend, seed, fresh):
+    corpus, chance = files.write_corpus(store.folder), random.Random(seed)
     updates = 40 + UPDATES_PER_KILL * kills
 
-    def start(name):
+    def start(name, data, *storage):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
         saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
-        arguments = [*commands.small_run(corpus, root / name), keys, saving, backend]
+        arguments = [*commands.small_run(data, root / name), keys, saving, backend, *storage]
         return commands.start_training(arguments, ranks, fresh=fresh)
 
-    whole, started = start("whole"), time.monotonic()
+    def start_disturbed():
+        for cache in ("cache", "disk_cache"):
+            damaged[cache] += damage_cache(root / cache, chance)
+        store.fault = failing_store(chance, faults)
+        # Too small for the corpus, so that the store is read to the end.
+        disk_cache = f"storage.disk_cache={{dir: {root}/disk_cache, max_size: 150KB}}"
+        return start("killed", store.url, disk_cache)
+
+    whole, started = start("whole", corpus), time.monotonic()
     whole.wait_for("train | update")
     start_seconds = time.monotonic() - started
     whole.finish().succeeded()
-    moments = Counter()
+    moments, faults, damaged = Counter(), Counter(), Counter()
     for number in range(1, kills + 1):
-        moment = kill_once(start("killed"), root / "killed", chance, start_seconds)
+        moment = kill_once(start_disturbed(), root / "killed", chance, start_seconds)
         assert moment, "the run finished before all kills were made"
         moments[moment] += 1
         print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
     assert commands.newest_update(root / "killed") > 0, "no kill came after a checkpoint"
-    start("killed").finish().succeeded()
+    start_disturbed().finish().succeeded()
+    assert faults, "the store never failed"
+    assert all(damaged.values()), f"a cache was never damaged: {damaged}"
 
     logged = [line["update"] for line in commands.read_metrics(root / "killed")]
     assert logged == list(range(1, updates + 1)), logged
     assert commands.figures(root / "killed") == commands.figures(root / "whole")
     assert commands.differing_tensors(root / "killed", root / "whole") == []
+    print(f"{faults.total()} failed requests {dict(faults)}, damaged files {dict(damaged)}")
     print(f"{kills} kills {dict(moments)}: weights, optimizer and metrics are identical")
 
 
@@ -87,7 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--fork", action="store_true", help="start faster, without torchrun")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, WebServer(Path(folder, "corpus")) as store:
         os.environ.update(
             TASKDATA_CACHE=f"{folder}/cache",
             GLOO_SOCKET_IFNAME=commands.LOOPBACK_INTERFACE,
@@ -95,8 +140,7 @@ if __name__ == "__main__":
         )
         backend = f"distributed_training.ddp_backend={options.backend}"
         try:
-            soak(
-                Path(folder), options.kills, options.ranks, backend, options.seed, not options.fork
-            )
+            arguments = options.kills, options.ranks, backend, options.seed, not options.fork
+            soak(Path(folder), store, *arguments)
         finally:
             commands.end_leftovers()
