@@ -1,6 +1,6 @@
 """Prints the tables of docs/limits.md on many sources and on large ones. Needs Linux.
 
-python -m benchmarks.scale [WORD ...]
+python -m benchmarks.scale [PART_OF_A_ROWS_NAME ...]
 
 Each case runs in a process of its own, which with each of its workers may have 1,024 descriptors
 and 1.5 GB of data. Only counts are taken, so a busy machine gives the same figures.
@@ -168,7 +168,7 @@ def row(name, results, *figures):
 
 def main(words):
     def chosen(cases):
-        return [name for name in cases if all(word.lower() in name.lower() for word in words)]
+        return [name for name in cases if any(word in name for word in words or [""])]
 
     passed = []
     with tempfile.TemporaryDirectory() as folder, serving(folder, 0) as url:

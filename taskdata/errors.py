@@ -81,7 +81,7 @@ def abridged(message: str) -> str:
     message = _LONG_WORD.sub(lambda word: ends_of(word[0], 100), message)
     lines = message.split("\n")
     message = "\n".join(ends_of(own, 350) if len(own) > _LONGEST_LINE else own for own in lines)
-    return ends_of(message, 350) if len(message) > _LONGEST_MESSAGE else message
+    return ends_of(message, 1900) if len(message) > _LONGEST_MESSAGE else message
 
 
 def printable(text: str) -> str:

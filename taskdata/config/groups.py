@@ -106,7 +106,9 @@ class StorageConfig:
     retries: int = setting(
         8, "Further tries of a request, after pauses that double from 0.1 s.", at_least=0
     )
-    concurrency: int = setting(64, "Most requests that a dataset has open at once.", at_least=1)
+    concurrency: int = setting(
+        64, "Most requests that a process has open to one server.", at_least=1
+    )
     disk_cache: DiskCacheConfig | None = setting(None, "Keep samples on this node's disk.")
     memcached: MemcachedConfig | None = setting(None, "Keep samples in memcached.")
 

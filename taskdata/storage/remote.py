@@ -7,11 +7,12 @@ import datetime
 import errno
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from taskdata.errors import ConfigError, TaskdataError, import_extra, summarise
@@ -42,11 +43,18 @@ class RemoteSettings:
     retries: int = 8
 
 
-class _Connection(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Connection:
+    """Backends with the same `terms` share one, or each sub-task would keep sockets of its own."""
+
     process: int
+    terms: tuple[object, ...] = field(repr=False)
     #: The one asynchronous file system, or `BlockingClients`.
     files: Any
     places: asyncio.Semaphore
+
+
+_connections: weakref.WeakSet[_Connection] = weakref.WeakSet()
 
 
 class RemoteStorage(Storage):
@@ -135,14 +143,26 @@ class RemoteStorage(Storage):
             return connection
         with _connecting:
             if self._connection is connection:
-                try:
-                    is_async, count = self._is_async(address), self.cfg.concurrency
-                    files = self._connect(address) if is_async else BlockingClients(count)
-                except Exception as error:
-                    raise _translated(error, address) from None
-                self._connection = _Connection(os.getpid(), files, asyncio.Semaphore(count))
+                self._connection = self._shared_connection(address)
         assert self._connection is not None
         return self._connection
+
+    def _shared_connection(self, address: str) -> _Connection:
+        plain, secret = without_secret(address)
+        # Clients take keys and proxies from the environment.
+        terms = os.getpid(), self._server(plain), secret.login, self.cfg, dict(os.environ)
+        if found := next((own for own in _connections if own.terms == terms), None):
+            return found
+        try:
+            is_async, count = self._is_async(address), self.cfg.concurrency
+            files = self._connect(address) if is_async else BlockingClients(count)
+        except Exception as error:
+            raise _translated(error, address) from None
+        _connections.add(new := _Connection(os.getpid(), terms, files, asyncio.Semaphore(count)))
+        return new
+
+    def _server(self, address: str) -> object:
+        return type(self), address.split("/")[:3]
 
     def _path(self, files: Any, address: str) -> str:
         return files._strip_protocol(without_secret(address)[0])
@@ -210,12 +230,12 @@ class RemoteStorage(Storage):
 
     def _all_retried(self, address: str, requests: Sequence[Request]) -> Sequence[Any]:
         """The first request that fails for good ends the others."""
-        _, files, places = self._connected(address)
+        connection = self._connected(address)
         waiting, results = enumerate(requests), [None] * len(requests)
 
         async def work() -> None:
             for number, request in waiting:
-                async with places:  # Held in a pause too, which spares a server that is busy.
+                async with connection.places:  # Held in a pause too, to spare a busy server.
                     results[number] = await self._retried(address, request)
 
         async def work_on_all() -> Sequence[Any]:
@@ -227,7 +247,7 @@ class RemoteStorage(Storage):
                     worker.cancel()
             return results
 
-        return result_of(asyncio.run_coroutine_threadsafe(work_on_all(), files.loop))
+        return result_of(asyncio.run_coroutine_threadsafe(work_on_all(), connection.files.loop))
 
     def _one(self, address: str, request: Request, size: int | None) -> Any:
         (result,) = self._gather(address, [(request, size)])
@@ -238,16 +258,16 @@ class RemoteStorage(Storage):
     def _gather(
         self, address: str, requests: Iterable[tuple[Request, int | None]]
     ) -> Sequence[Any]:
-        _, files, places = self._connected(address)
+        connection = self._connected(address)
 
         async def attempt(request: Request, size: int | None) -> Any:
-            async with places:
+            async with connection.places:
                 return await self._attempt(address, request, size)
 
         async def attempt_all() -> Sequence[Any]:
             return await asyncio.gather(*(attempt(*request) for request in requests))
 
-        return result_of(asyncio.run_coroutine_threadsafe(attempt_all(), files.loop))
+        return result_of(asyncio.run_coroutine_threadsafe(attempt_all(), connection.files.loop))
 
 
 @register_storage("s3")
@@ -309,6 +329,9 @@ class S3Storage(RemoteStorage):
                     with suppress(FileNotFoundError):
                         return await request(key)
             raise
+
+    def _server(self, address: str) -> object:
+        return type(self)  # One client serves all buckets.
 
     def _is_async(self, address: str) -> bool:
         return True

@@ -8,10 +8,10 @@ import tracemalloc
 import psutil
 import pytest
 
-from taskdata import TaskdataError
+from taskdata import TaskdataError, open_storage
 from taskdata.cli.main import main
 from taskdata.storage import index_cache, mapping, node_memory, parquet
-from tests.support import files, servers
+from tests.support import buckets, files, ftp, servers
 from tests.support.loading import frozen, iterator, make_task
 from tests.support.packing import write_parquet
 
@@ -71,6 +71,29 @@ def test_binarised_shards_hold_no_descriptor(tmp_path):
         return make_task("masked_lm", f"task.data={out}")
 
     assert growth(task_of) <= 0
+
+
+@pytest.mark.parametrize("scheme", ["http", "ftp"])
+def test_subtasks_share_their_connections_to_a_server(web, scheme):
+    with ftp.serving(write_places(web.folder)) as other:
+        place = f"{web.url if scheme == 'http' else other.url}/audio/{{}}"
+        assert growth(lambda count: subtasks("audio", place, count, "storage.concurrency=1")) < 4
+
+
+def test_a_client_is_shared_by_buckets_but_never_by_other_keys(monkeypatch):
+    def client(endpoint, bucket, key="a"):
+        options = {"s3": {"endpoint_url": endpoint, "key": key, "secret": "b"}}
+        store = open_storage(f"s3://{bucket}/a", {"options": options})
+        assert store.read(store.root) == b"abc"
+        return store.backend._connection
+
+    with buckets.serving({"a": b"abc"}) as endpoint:
+        first = client(endpoint, "one")
+        assert client(endpoint, "two") is first
+        assert client(endpoint, "one", key="other") is not first
+        assert client(endpoint, "me:word@one") is not first
+        monkeypatch.setenv("AWS_SESSION_TOKEN", "renewed")
+        assert client(endpoint, "one") is not first
 
 
 def test_subtasks_share_their_connections_to_memcached(tmp_path):
