@@ -113,8 +113,8 @@ class FunctionCollator(Collator):
 
     def __call__(self, samples: Sequence[Any]) -> dict[str, Any]:
         batch = self.cfg.function(list(samples))
-        if batch is None or (isinstance(batch, Mapping) and not batch):
-            raise DataError("the collate function gave an empty batch. Drop no sample there.")
+        if batch is None:
+            raise DataError("the collate function returned None. Drop no sample there.")
         return {"source": batch} if _is_by_sample(batch, samples) else dict(as_keys(batch))
 
     def join(self, samples: Sequence[Any]) -> dict[str, Any]:
