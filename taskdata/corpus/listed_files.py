@@ -17,15 +17,15 @@ from taskdata.storage.file_index import FileKind, described, pack_labels
 from taskdata.storage.file_list import FileList
 from taskdata.storage.folders import (
     MAX_FILES_COMPARED,
+    MAX_REMOTE_FILES_COMPARED,
     broken_signature,
     inspect_files,
+    is_sample_current,
     signature,
 )
 from taskdata.storage.index_cache import Index, cached_index
 from taskdata.storage.shards import ShardedList
 from taskdata.storage.store import Store
-
-MAX_REMOTE_FILES_COMPARED = 2000
 
 
 def index_listed(store: Store, root: str, rows: Rows, kind: FileKind) -> FileList:
@@ -47,7 +47,7 @@ def index_listed(store: Store, root: str, rows: Rows, kind: FileKind) -> FileLis
     def is_current(index: Index) -> bool:
         files = FileList(store, root, index)
         if len(files) > (MAX_REMOTE_FILES_COMPARED if store.is_remote else MAX_FILES_COMPARED):
-            return index.facts.get("broken") == broken_signature(store, files.broken_addresses())
+            return is_sample_current(files)
         compared.append(index)
         return index.facts["signature"] == signature(entries(files.names()))
 

@@ -24,7 +24,7 @@ from taskdata.storage import folders
 from taskdata.storage.base import Entry
 from taskdata.storage.file_index import FileKind, described
 from taskdata.storage.file_list import FileList, names_in
-from taskdata.storage.folders import broken_signature, inspect_files, signature
+from taskdata.storage.folders import broken_signature, inspect_files, is_sample_current, signature
 from taskdata.storage.index_cache import Index, cached_index
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
@@ -57,8 +57,7 @@ def survey(
         if not _is_unchanged(location, index):
             return index.facts["signatures"] == _signatures(listed())
         if len(index["bytes"]) > folders.MAX_FILES_COMPARED:
-            broken = FileList(store, root, index).broken_addresses()
-            return index.facts["broken"] == broken_signature(store, broken)
+            return is_sample_current(FileList(store, root, index))
         entries = (store.look_up(location.address(name)) for name in names_in(index))
         files = [
             (entry or Entry(name, False))._replace(name=name)

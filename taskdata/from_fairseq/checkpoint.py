@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,15 +21,28 @@ from taskdata.from_fairseq.pickles import as_plain, read_torch_file
 from taskdata.from_fairseq.section import Source
 from taskdata.modalities import Modality
 from taskdata.modalities.image.dataset import patch_grid
+from taskdata.modalities.text.dictionary_choice import read_dictionary
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.models.data2vec import Data2VecMultiModel
 from taskdata.models.data2vec_config import SHARED_KEYS
 from taskdata.models.encoders.image import GridPositions
 from taskdata.registry import MODELS
+from taskdata.storage.store import open_storage
 
 logger = logging.getLogger(__name__)
 
 _LAYER_COUNTS = ("depth", "decoder_layers", "projection_layers")
 _HALF_PRECISION_ERROR = 0.01
+
+
+class FoundDictionary(NamedTuple):
+    folder: Path
+    symbols: list[str]
+
+    @property
+    def is_of_numbers(self) -> bool:
+        """RoBERTa's `dict.txt` has no words, but the ids that a tokenizer gave."""
+        return 2 * sum(map(str.isdigit, self.symbols)) > len(self.symbols)
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,22 @@ class FairseqCheckpoint:
     teacher: dict[str, torch.Tensor]
     update: int
     remarks: list[str]
+    #: The folders of the text that it was trained on, on the machine that it was trained on.
+    text_folders: list[str]
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self.config["modalities"].get("text", {}).get("vocab_size")
+
+    def find_dictionary(self) -> FoundDictionary | None:
+        """The file lacks it. Released models have it beside them, and runs in their data."""
+        folders = [self.path.parent, *map(Path, self.text_folders)] if self.vocab_size else []
+        for path in filter(os.path.isfile, (folder / DICTIONARY_FILE for folder in folders)):
+            with suppress(OSError, TaskdataError):
+                store = open_storage(str(path))
+                if len(dictionary := read_dictionary(store, store.root)) == self.vocab_size:
+                    return FoundDictionary(path.parent, dictionary.symbols)
+        return None
 
     def model(self) -> Data2VecMultiModel:
         tensors = self.tensors()
@@ -98,13 +127,16 @@ def read_checkpoint(path: str | os.PathLike[str]) -> FairseqCheckpoint:
         if not isinstance(saved, Mapping) or not isinstance(saved.get("model"), Mapping):
             raise StateError('it is not a checkpoint of fairseq\'s, which has "cfg" and "model".')
         student, ema = weights.renamed(saved["model"]), saved["model"].get("_ema")
-        source = Source(_saved_config(saved), is_saved=True)
+        folders = _text_folders(cfg := _saved_config(saved))
+        source = Source(cfg, is_saved=True)
         config = _model_config(source, student)
         teacher = weights.renamed(ema) if isinstance(ema, Mapping) else {}
         remarks = source.report()
         if not teacher:
             remarks.append("it holds no teacher, so that starts as a copy of the student.")
-        return FairseqCheckpoint(path, config, student, teacher, _last_update(saved), remarks)
+        return FairseqCheckpoint(
+            path, config, student, teacher, _last_update(saved), remarks, folders
+        )
 
 
 def _saved_config(saved: Mapping[str, Any]) -> Tree:
@@ -116,6 +148,13 @@ def _saved_config(saved: Mapping[str, Any]) -> Tree:
         raise StateError('it holds no config. A checkpoint of fairseq\'s has "cfg" or "args".')
     name = model.get("_name") or model.get("arch")
     return {**cfg, "model": {**model, "_name": name, "arch": None}}
+
+
+def _text_folders(cfg: Tree) -> list[str]:
+    """Only absolute paths: a relative one started from another working folder."""
+    given = dict(leaves(cfg))
+    data = given.get("task.text.data") or given.get("task.data") or given.get("model.data")
+    return [own for own in str(data).split(":") if own.startswith("/") and own[:2] != "//"]
 
 
 def _model_config(source: Source, student: Mapping[str, torch.Tensor]) -> Tree:

@@ -115,6 +115,10 @@ class Dataset(ABC):
     def read(self, draw: Draw) -> dict[str, Any]:
         return self.transform(self.load(draw.ids), draw)
 
+    def _digests(self) -> Mapping[str, str]:
+        """What else it knows of its data, where `storage.digests` says how that is compared."""
+        return {}
+
     def _former_fingerprints(self) -> Iterable[str]:
         """Those that an earlier release may have given these same samples."""
         return ()

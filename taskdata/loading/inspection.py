@@ -46,6 +46,11 @@ def datasets_of(batches: GroupedEpochBatchIterator) -> dict[str, Dataset]:
     return {name: feed.dataset for name, feed in batches._feeds.items()}
 
 
+def digests_of(batches: GroupedEpochBatchIterator) -> dict[str, str]:
+    """By sub-task, as texts."""
+    return batches._digests
+
+
 def step_over(batches: GroupedEpochBatchIterator, updates: int) -> None:
     """Moves on by this many updates, from the end of one. No sample is read."""
     batches._restore(batches._schedule, batches._schedule.skip(batches._position, updates))

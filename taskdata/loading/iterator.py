@@ -11,6 +11,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from taskdata.config.schema import check_values
@@ -31,6 +32,7 @@ from taskdata.loading.shards import (
 from taskdata.loading.skipping import Skipped
 from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
+from taskdata.storage import digests
 from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
@@ -158,10 +160,21 @@ class GroupedEpochBatchIterator:
         self._follow_ranks()
         feeds = self._feeds.items()
         lasting = {name: feed.dataset._lasting_settings() for name, feed in feeds if feed.training}
-        return save_position(self._position, self._schedule, self._fingerprints, lasting)
+        # Runs keep a digest of validation's state, which must be the same in any storage.
+        is_training = self._for_evaluation is not None
+        known = self._digests if is_training else {}
+        return save_position(self._position, self._schedule, self._fingerprints, lasting, known)
 
-    def _is_same_data(self, subtask: str, fingerprint: str) -> bool:
-        return fingerprint == self._fingerprints[subtask] or self._is_former[subtask](fingerprint)
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        feeds = self._configured_feeds.items()
+        return {name: digests.as_text(feed.dataset._digests()) for name, feed in feeds}
+
+    def _is_same_data(self, subtask: str, saved: Mapping[str, Any]) -> bool:
+        fingerprint = saved["fingerprint"]
+        if fingerprint != self._fingerprints[subtask] and not self._is_former[subtask](fingerprint):
+            return False
+        return "digests" not in saved or digests.agree(saved["digests"], self._digests[subtask])
 
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.

@@ -17,6 +17,7 @@ from taskdata.errors import SampleError
 from taskdata.loading.dataset import IndexedDataset
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
+from taskdata.storage.digests import Digests
 from taskdata.storage.file_index import FileKind, unreadable
 from taskdata.storage.index_cache import Index, mapped
 
@@ -145,7 +146,11 @@ class FileDataset(IndexedDataset):
             if is_broken[index]:
                 self.probe(source)  # To say why.
                 raise self.files.changed(index)
-            return self.decode(index, source)
+            try:
+                return self.decode(index, source)
+            finally:  # Only now can it be known that the file was the same all along.
+                if isinstance(source, str):
+                    self.files.require_unchanged(index, source)
 
         return self.each_file(ids, decode)
 
@@ -174,6 +179,9 @@ class FileDataset(IndexedDataset):
 
     def _left_out(self) -> list[str]:
         return []
+
+    def _digests(self) -> Digests:
+        return self.files.digests()
 
     def _former_fingerprints(self) -> Iterator[str]:
         """Release 0.1.0 took wrappers and sentences for classes, and lost all to one loose file.

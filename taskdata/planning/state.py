@@ -27,8 +27,8 @@ FORMAT_VERSION = 2
 #: All that a state has. torch.distributed.checkpoint loads only the keys that a new iterator has,
 #: and refuses a checkpoint that lacks one. So they never vary, and version 1 has them too.
 FIXED_KEYS = frozenset({"version", "epoch", "updates_in_epoch", "round"})
-#: From a sub-task and a saved fingerprint.
-IsSameData = Callable[[str, str], bool]
+#: From a sub-task and its part of a state.
+IsSameData = Callable[[str, Mapping[str, Any]], bool]
 
 
 class Restored(NamedTuple):
@@ -46,6 +46,7 @@ def save_position(
     schedule: Schedule,
     fingerprints: Mapping[str, str],
     lasting: Mapping[str, Mapping[str, Any]],
+    digests: Mapping[str, str],
 ) -> dict[str, Any]:
     has_shares, subtasks = isinstance(schedule, ShareSchedule), {}
     for name, amount in mix_of(schedule, position.tally.updates).items():
@@ -56,6 +57,7 @@ def save_position(
             **({"turns": position.tally.turns[name]} if has_shares else {}),
             **({"origin": _saved_origin(stream.origin)} if stream.origin else {}),
             "fingerprint": fingerprints[name],
+            **({"digests": digests[name]} if digests.get(name) else {}),
             "settings": dict(stream.settings),
             **({"lasting": dict(lasting[name])} if lasting.get(name) else {}),
         }
@@ -133,7 +135,7 @@ def _restore(
         position = schedule.settled(position)
     elif changes or (isinstance(schedule, ShareSchedule) and not position.open_update):
         position = schedule.settled(position)
-    kept = "fingerprint", "settings", "lasting"
+    kept = "fingerprint", "digests", "settings", "lasting"
     dropped = {
         name: {**_saved_place(places[name]), **{key: own[key] for key in kept if key in own}}
         for name, own in saved.items()
@@ -166,7 +168,7 @@ def _refuse_other_data(
         changes += [f'"{name}" is gone or off' for name in saved if name not in streams]
         changes += [f'"{name}" is new' for name in streams if name not in saved]
     for name in (name for name in streams if name in saved):
-        if not is_same_data(name, saved[name]["fingerprint"]):
+        if not is_same_data(name, saved[name]):
             changes.append(f'the data of "{name}" has changed')
         for key in {**streams[name].settings, **saved[name]["settings"]}:
             was, now = saved[name]["settings"].get(key), streams[name].settings.get(key)

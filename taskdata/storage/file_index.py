@@ -14,6 +14,7 @@ from taskdata import keys
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
 from taskdata.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
 from taskdata.storage.addresses import extension_of
+from taskdata.storage.digests import digest_of
 from taskdata.storage.retries import is_outage
 
 HEAD_BYTES = 16_384
@@ -113,7 +114,16 @@ def described(
         **pack_labels(labels),
         # No names: the same files are the same data, in a folder or under an archive's keys.
         "fingerprint": keys.digest(columns["bytes"], columns["checksums"]),
+        "digests": _whole_file_digests(columns),
     }
+
+
+def _whole_file_digests(columns: dict[str, np.ndarray]) -> dict[str, str]:
+    """A zip states each file's CRC-32, and reading Parquet gives it. A tar's are negative."""
+    checksums = columns.get("crc", columns.get("content"))
+    if checksums is None or not (is_known := checksums >= 0).any():
+        return {}
+    return digest_of("whole", is_known, checksums)
 
 
 def pack_labels(labels: Iterable[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import zlib
@@ -12,15 +13,19 @@ import numpy as np
 
 from taskdata.errors import ReplacedError, SampleError
 from taskdata.storage.addresses import below, is_absolute
-from taskdata.storage.base import Pin, Span, version_number
+from taskdata.storage.base import Entry, Pin, Span, version_number
 from taskdata.storage.caches import Piece
-from taskdata.storage.file_index import head_checksum
+from taskdata.storage.digests import Digests
+from taskdata.storage.file_index import HEAD_BYTES, head_checksum
 from taskdata.storage.index_cache import Index
+from taskdata.storage.local import times_of
 from taskdata.storage.store import Store
 from taskdata.storage.threads import claim_core
 from taskdata.urls import public
 
 Source = str | BinaryIO
+#: Of a corpus with too many files to compare all with the index at each start, this many are.
+FILES_SAMPLED = 256
 
 
 class FileList:
@@ -101,10 +106,46 @@ class FileList:
         """Each file's bytes, or why it has none. All requests go out at once."""
         contents = self._read(numbers)
         claim_core()
+        look_up = functools.cache(self.store.look_up)  # Many may be in one shard.
         return [
-            data if isinstance(data, Exception) or self._is_as_indexed(n, data) else self.changed(n)
-            for n, data in zip(numbers, contents, strict=True)
+            data
+            if isinstance(data, Exception)
+            or (self._is_as_indexed(number, data) and self._is_rest_same(number, data, look_up))
+            else self.changed(number)
+            for number, data in zip(numbers, contents, strict=True)
         ]
+
+    def require_unchanged(self, number: int, path: str) -> None:
+        """For a file that a decoder has just read from its `local_path`."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            return  # It has gone since it was read, or the decoder has said why not.
+        if self._is_untouched(number, status):
+            return
+        if self.store.is_remote:  # Its version would cost a request.
+            if (known := self._indexed_head(number)) and status.st_size != known[0]:
+                raise self.changed(number)
+            return
+        entry = self.store.look_up(self._file_of(number))
+        if entry is not None and not self._has_indexed_version(number, entry):
+            (data,) = self.read([number])  # Its bytes may yet show that it is the same.
+            if isinstance(data, Exception):
+                raise data
+
+    def have_indexed_versions(self, numbers: Sequence[int]) -> bool:
+        """Asks the store. Files that could not be read when they were indexed do not count."""
+        numbers = [number for number in numbers if self._indexed_head(number)]
+        addresses = list(map(self._file_of, numbers))
+        distinct = dict.fromkeys(addresses)
+        entries = dict(zip(distinct, self.store.each(self.store.look_up, distinct), strict=True))
+        return all(
+            (entry := entries[address]) and self._has_indexed_version(number, entry)
+            for number, address in zip(numbers, addresses, strict=True)
+        )
+
+    def digests(self) -> Digests:
+        return self.index.facts.get("digests", {})
 
     def changed(self, number: int) -> SampleError:
         """The error for a file that is no longer as the index has it."""
@@ -143,10 +184,54 @@ class FileList:
         )
 
     def _is_as_indexed(self, number: int, data: bytes) -> bool:
-        if "checksums" not in self.index or self.index["is_broken"][number]:
+        known = self._indexed_head(number)
+        return not known or known == (len(data), head_checksum(data))
+
+    def _is_rest_same(
+        self, number: int, data: bytes, look_up: Callable[[str], Entry | None]
+    ) -> bool:
+        """Past the head, a local file's version has to tell. A remote read is pinned to its own."""
+        if self.store.is_remote or self.index["is_broken"][number]:
             return True
-        checksum = self.index["checksums"][number]
-        return len(data) == self.size(number) and head_checksum(data) == checksum
+        if len(data) <= HEAD_BYTES and self._indexed_head(number):
+            return True
+        entry = look_up(self._file_of(number))
+        if entry is None or self._has_indexed_version(number, entry):
+            return True
+        # A chmod, or a backup's hard link, gives a file a new version and must not end a job.
+        modified = self._indexed_times(number)[0]
+        if modified and modified == times_of(self.store, entry)[0]:
+            return True
+        return self._is_whole_as_indexed(number, data)
+
+    def _is_untouched(self, number: int, status: os.stat_result) -> bool:
+        """A short cut to `_has_indexed_version`, since it is asked for every sample."""
+        is_as_indexed = self._indexed_times(number) == [status.st_mtime_ns, status.st_ctime_ns]
+        return is_as_indexed and status.st_size == self.index["bytes"].item(number)
+
+    def _indexed_times(self, number: int) -> Sequence[int]:
+        """Those of `_file_of`, as `times_of` gave them."""
+        return self.index["times"][number].tolist()
+
+    def _indexed_head(self, number: int) -> tuple[int, int] | None:
+        """A file's size and the checksum of its first bytes, if the index has them."""
+        if self.index["is_broken"][number]:
+            return None
+        return int(self.index["bytes"][number]), int(self.index["checksums"][number])
+
+    def _file_of(self, number: int) -> str:
+        """The address of the file that holds a sample."""
+        return self.span(number).address
+
+    def _has_indexed_version(self, number: int, entry: Entry) -> bool:
+        """`entry` is that of `_file_of`, as it is now."""
+        if not entry.version:
+            return entry.size == self.size(number)
+        return version_number(self.store.version(entry)) == self.index["versions"].item(number)
+
+    def _is_whole_as_indexed(self, number: int, data: bytes) -> bool:
+        """False unless the index has a checksum of all of the file."""
+        return False
 
     def _current_versions(self, numbers: Sequence[int]) -> list[int]:
         """Where this run has not compared the files with the index, each is asked for once."""
@@ -167,3 +252,8 @@ def names_in(index: Index) -> Iterator[str]:
         (index[k].tolist() for k in ("name_starts", "name_ends")),
     )
     return (os.fsdecode(text[start:end]) for start, end in zip(*spans, strict=True))
+
+
+def sampled_rows(count: int) -> list[int]:
+    """Evenly spread, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, FILES_SAMPLED)).astype(int).tolist()

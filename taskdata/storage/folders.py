@@ -21,11 +21,13 @@ from taskdata.storage.file_index import (
     inspection_columns,
     with_progress,
 )
+from taskdata.storage.file_list import FileList, sampled_rows
+from taskdata.storage.local import times_of
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
 
-# Up to this many files, each start compares every file with the index. Above, only the folders.
-MAX_FILES_COMPARED = 50_000
+# Up to this many files, each start compares every file with the index. Above, only a sample.
+MAX_FILES_COMPARED, MAX_REMOTE_FILES_COMPARED = 50_000, 2000
 _BROKEN_FILES_COMPARED = 1000
 _LOCAL_THREADS = 4
 # What systems and file servers add: thumbnails, deleted files and snapshots.
@@ -51,6 +53,13 @@ def broken_signature(store: Store, addresses: Iterable[str]) -> str:
     """Where not all files are compared with the index, the broken ones are: users mend those."""
     entries = store.each(store.look_up, itertools.islice(addresses, _BROKEN_FILES_COMPARED))
     return signature([entry or Entry("", False) for entry in entries])
+
+
+def is_sample_current(files: FileList, numbers: Sequence[int] | None = None) -> bool:
+    """Compares the broken files with the index, and `numbers` or else a sample of the others."""
+    broken = broken_signature(files.store, files.broken_addresses())
+    numbers = sampled_rows(len(files)) if numbers is None else numbers
+    return files.index.facts["broken"] == broken and files.have_indexed_versions(numbers)
 
 
 def is_litter(name: str) -> bool:
@@ -103,7 +112,9 @@ def inspect_files(
     threads = store.cfg.concurrency if store.is_remote else _LOCAL_THREADS
     inspected = in_threads(inspect_one, files, threads)
     versions = [version_number(store.version(file)) for file in files]
+    times = itertools.chain.from_iterable(times_of(store, file) for file in files)
     return {
         **inspection_columns(with_progress(inspected, len(files), f"indexing {kind.name}", "file")),
         "versions": np.array(versions, np.uint64),
+        "times": np.fromiter(times, np.uint64).reshape(-1, 2),
     }

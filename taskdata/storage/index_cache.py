@@ -27,7 +27,7 @@ from taskdata.storage.checksums import PAGE_BYTES, Pages, checksum, page_sums, s
 from taskdata.storage.locks import locked
 from taskdata.storage.mapping import is_mapped, map_file
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 #: A file up to this size is checked whole at each start, which takes about a millisecond.
 SMALL_BYTES = 1 << 22
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -36,7 +36,7 @@ _CONTENTS, _SUMS, _STAMPS, _DISCARDED = "index.json", "checksums", "stamps.json"
 # read. The columns only lead to a sample's bytes, which are then compared with the index.
 _TOKEN_SUFFIXES = (".bin", ".idx")
 _READ_BY_ROW = frozenset(
-    {"names", "name_starts", "name_ends", "bytes", "checksums", "versions"}
+    {"names", "name_starts", "name_ends", "bytes", "checksums", "versions", "times"}
     | {"offset", "stored", "method", "crc", "place", "group", "row"}
 )
 _OUT_OF_RESOURCES = {

@@ -12,6 +12,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import SampleError
+from taskdata.storage.digests import joined
 from taskdata.storage.file_index import of_one_width
 from taskdata.storage.file_list import FileList
 from taskdata.storage.index_cache import cached_index
@@ -56,6 +57,10 @@ class JoinedList(FileList):
         holder, own = self._locate(number)
         return holder.local_path(own)
 
+    def require_unchanged(self, number: int, path: str) -> None:
+        holder, own = self._locate(number)
+        holder.require_unchanged(own, path)
+
     def changed(self, number: int) -> SampleError:
         holder, own = self._locate(number)
         return holder.changed(own)
@@ -86,5 +91,6 @@ class JoinedList(FileList):
             **columns,
             "headers": np.concatenate(of_one_width([index["headers"] for index in indexes])),
             "fingerprint": keys.digest(*contents or (own.facts["fingerprint"] for own in indexes)),
+            "digests": joined([own.digests() for own in self.lists]),
             "missing": [first + n for first, own in starts for n in own.facts.get("missing", [])],
         }

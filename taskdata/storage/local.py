@@ -11,6 +11,7 @@ from typing import BinaryIO
 from taskdata.registry import register_storage
 from taskdata.storage.base import Entry, Storage
 from taskdata.storage.retries import is_outage
+from taskdata.storage.store import Store
 
 
 @register_storage("file")
@@ -53,6 +54,14 @@ class LocalStorage(Storage):
 
     def identity(self, address: str) -> str:
         return os.path.realpath(self.local_path(address))
+
+
+def times_of(store: Store, entry: Entry) -> tuple[int, int]:
+    """When a file was last written, and when it or its attributes changed. Zeros if not known."""
+    if type(store.backend) is not LocalStorage or not entry.version:
+        return 0, 0
+    modified, _, changed = entry.version.rpartition("-")
+    return int(modified.rstrip("-")) % 2**64, int(changed) % 2**64
 
 
 def _entry(name: str, status: os.stat_result) -> Entry:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from taskdata.storage.file_index import (
 )
 from taskdata.storage.file_list import FileList, names_in
 from taskdata.storage.index_cache import Index, cached_index
+from taskdata.storage.local import times_of
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
 
@@ -96,6 +98,20 @@ class ShardedList(FileList, ABC):
 
     def _pin(self, number: int) -> Pin | None:
         return Pin.of(self.shard_of(number)) if self.store.is_remote else None
+
+    def _file_of(self, number: int) -> str:
+        return self.shard_of(number).name
+
+    def _has_indexed_version(self, number: int, entry: Entry) -> bool:
+        shard = self.shard_of(number)
+        return (entry.size, entry.version) == (shard.size, shard.version)
+
+    def _indexed_times(self, number: int) -> Sequence[int]:
+        return times_of(self.store, self.shard_of(number))
+
+    def _is_whole_as_indexed(self, number: int, data: bytes) -> bool:
+        checksums = self.index["crc" if "crc" in self.index else "content"]
+        return zlib.crc32(data) == checksums.item(number)
 
     def lost_shard(self, number: int, error: BaseException) -> OutageError:
         if isinstance(error, OutageError):

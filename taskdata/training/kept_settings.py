@@ -52,7 +52,7 @@ def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
 def with_learned_dictionary(node: DictConfig, run_dir: Path) -> DictConfig:
     """Not to be saved: it may name a checkpoint, which will be pruned."""
     source = node.checkpoint.finetune_from_model
-    folder = peek_newest(run_dir) or (source and (find_export(source) or _checkpoint_in(source)))
+    folder = peek_newest(run_dir) or (source and _folder_with_dictionary(source))
     if not folder or (kept := without_counting(node, folder)) == node:
         return node
     logger.info("Text keeps the dictionary of %s, so none is counted", folder)
@@ -65,6 +65,13 @@ def _as_far_as_known(given: Tree) -> DictConfig:
         return unchecked_config(given)
     except ConfigError:
         return unchecked_config({**given, "model": None})
+
+
+def _folder_with_dictionary(path: str) -> Path | None:
+    if is_fairseqs(path) and not find_export(path):
+        found = read_checkpoint(path).find_dictionary()
+        return found.folder if found and not found.is_of_numbers else None
+    return find_export(path) or _checkpoint_in(path)
 
 
 def _checkpoint_in(path: str) -> Path | None:

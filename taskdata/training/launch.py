@@ -20,6 +20,7 @@ from taskdata.evaluation.evaluators import Evaluator
 from taskdata.exporting.inputs import input_files
 from taskdata.loading.inspection import (
     describe_epoch,
+    digests_of,
     find_last_update,
     try_loading,
     watch_skipping,
@@ -142,6 +143,7 @@ def _build_trainer(
         # Unpacked, since runs have the digest of that form on record.
         valid_state = unpacked(valid_batches.state_dict())
         progress.validate_on(keys.digest(json.dumps(valid_state, sort_keys=True)))
+        progress.compare_digests(digests_of(valid_batches))
         scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
         validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)

@@ -17,11 +17,13 @@ from taskdata.config.sources import leaves
 from taskdata.errors import StateError
 from taskdata.exporting.folder import find_export, read_record, read_weights
 from taskdata.exporting.inputs import with_kept_inputs
-from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
-from taskdata.loading.inspection import count_from
+from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseqs, read_checkpoint
+from taskdata.loading.inspection import count_from, datasets_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import Model
 from taskdata.models.encoders.text import with_positions
+from taskdata.storage import digests
 from taskdata.training import checkpoints
 from taskdata.training.kept_encoders import added_modes
 from taskdata.training.optimizer import Optimizer
@@ -29,6 +31,7 @@ from taskdata.training.providers import providers_of
 from taskdata.training.ranks import Ranks
 from taskdata.training.restore import find_checkpoint, model_tensors, prefixed
 from taskdata.training.tensor_files import copy_tensors, load_tensors, saved_shapes
+from taskdata.training.token_weights import for_other_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +55,8 @@ class Progress:
     best_loss: float | None = None
     #: A fingerprint of the validation batches that `best_loss` was measured on.
     best_measured_on: str | None = None
+    #: What else is known of that data, by sub-task.
+    best_digests: dict[str, str] = field(default_factory=dict)
     skipped_in_a_row: dict[str, int] = field(default_factory=dict)
     #: The first and last of each range that `optimization.skip_updates` has left out, in order.
     stepped_over: list[list[int]] = field(default_factory=list)
@@ -68,14 +73,23 @@ class Progress:
             )
 
     def validate_on(self, fingerprint: str) -> None:
-        if self.best_measured_on != fingerprint and self.best_loss is not None:
+        if self.best_measured_on != fingerprint:
+            self._forget_best()
+        self.best_measured_on = fingerprint
+
+    def compare_digests(self, now: Mapping[str, str]) -> None:
+        if not all(digests.agree(self.best_digests.get(name, ""), now[name]) for name in now):
+            self._forget_best()
+        self.best_digests = dict(now)
+
+    def _forget_best(self) -> None:
+        if self.best_loss is not None:
             logger.warning(
                 "The validation data has changed, so its losses cannot be compared with earlier "
                 "ones. The checkpoint of update %s no longer counts as the best",
                 self.best_update,
             )
             self.best_update = self.best_loss = None
-        self.best_measured_on = fingerprint
 
 
 @dataclass
@@ -197,25 +211,39 @@ class RunState:
         for change in changes.values():
             logger.warning("Changed since the checkpoint: %s", change)
 
+    def _dictionary(self) -> Dictionary | None:
+        """Text sub-tasks share one."""
+        found = (getattr(own, "dictionary", None) for own in datasets_of(self.batches).values())
+        return next((own for own in found if isinstance(own, Dictionary)), None)
+
     def _start_from(self, path: str) -> None:
         tensors, cfg = model_tensors(self.model), as_saved(self.model.cfg)
+        origin: Path | FairseqCheckpoint
         fill: Callable[[Mapping[str, torch.Tensor]], None]
         if source := find_export(path):
-            changes = _changes(read_record(source)["model"], cfg)
+            origin, saved_cfg = source, read_record(source)["model"]
             whole = prefixed("model", read_weights(source))
             saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
             fill = partial(copy_tensors, whole=whole)
         elif is_fairseqs(path):
-            theirs = read_checkpoint(path)
-            source, changes = theirs.path, _changes(theirs.config, cfg)
-            _refuse_another_transformer(source, changes)
+            origin = theirs = read_checkpoint(path)
+            source, saved_cfg = theirs.path, theirs.config
+            _refuse_another_transformer(source, _changes(saved_cfg, cfg))
             whole = prefixed("model", theirs.tensors())
             saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
             fill = partial(copy_tensors, whole=whole)
         else:
-            source = find_checkpoint(path, self.ranks)
-            changes = _changes(checkpoints.read_state(source)["model"], cfg)
+            origin = source = find_checkpoint(path, self.ranks)
+            saved_cfg = checkpoints.read_state(source)["model"]
             saved, fill = saved_shapes(source), partial(load_tensors, folder=source)
+        changes = _changes(saved_cfg, cfg)
+        names = for_other_tokens(self.model, self._dictionary(), origin, saved_cfg)
+        if others := sorted({f"model.{name}" for name in names} & saved.keys()):
+            logger.warning(
+                "%s was trained with another dictionary, so these start untrained: %s",
+                *(source, ", ".join(others)),
+            )
+            saved = {name: shape for name, shape in saved.items() if name not in others}
         fitting = {name: t for name, t in tensors.items() if saved.get(name) == tuple(t.shape)}
         differences = "; ".join(changes.values()) or "no key differs"
         if not fitting:

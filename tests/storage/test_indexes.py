@@ -5,7 +5,7 @@ import pytest
 
 from taskdata import TaskdataError
 from taskdata.corpus import listed_files
-from taskdata.storage import folders
+from taskdata.storage import file_list, folders
 from tests.support import files
 from tests.support.loading import iterator, make_task
 
@@ -52,6 +52,7 @@ def test_a_large_corpus_is_compared_by_folder_and_a_rewritten_file_is_caught_on_
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(file_list, "FILES_SAMPLED", 1)  # A start does not look at b.wav.
     files.write_audio(tmp_path / "deep/a.wav", 100)
     assert sizes(tmp_path) == [100]
     time.sleep(0.02)  # Past the file system's clock tick.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,13 +13,19 @@ import numpy as np
 from taskdata import keys
 from taskdata.modalities.audio.decoding import EXTENSIONS, probe
 from taskdata.modalities.audio.manifest_file import SLICE, Manifest, read_manifest
+from taskdata.modalities.audio.manifest_heads import Head, describe_heads, head_at
 from taskdata.modalities.audio.signed_manifests import signed_rows, without_secrets
 from taskdata.storage.addresses import absolute, below, child, is_absolute
-from taskdata.storage.base import Pin, Span, Storage
+from taskdata.storage.base import Entry, Pin, Span, Storage
 from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, with_progress
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import broken_signature
+from taskdata.storage.file_list import FILES_SAMPLED, FileList, sampled_rows
+from taskdata.storage.folders import (
+    MAX_REMOTE_FILES_COMPARED,
+    broken_signature,
+    is_sample_current,
+)
 from taskdata.storage.index_cache import Index, cached_index
+from taskdata.storage.local import times_of
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.store import Store
 from taskdata.storage.threads import in_threads
@@ -26,7 +33,7 @@ from taskdata.urls import HIDDEN, public, without_secret
 
 # A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
 # they agree, all are planned at that rate. Loading goes by each file's own.
-MOST_OPENED, RATES_SAMPLED = 4096, 256
+MOST_OPENED = 4096
 _LOCAL_THREADS = 4
 
 
@@ -52,18 +59,37 @@ class ManifestList(FileList):
     def pin_archives(self) -> None:
         """Those that these rows miss are pinned when they are first read."""
         if self.store.is_remote:
-            rows = np.linspace(0, len(self) - 1, RATES_SAMPLED).astype(int).tolist()
-            spans = {row: self.span(row) for row in rows}
+            spans = {row: self.span(row) for row in sampled_rows(len(self))}
             firsts = {span.address: row for row, span in spans.items() if span.length is not None}
             list(self.store.each(self._pin, firsts.values()))
 
     def _pin(self, number: int) -> Pin | None:
         if (span := self.span(number)).length is None:
-            return None
+            head = head_at(self.index, number) if self.store.backend._checks_answers else None
+            return head and Pin(head.size, head.version)
         if span.address not in self._archives:
             entry = self.store.look_up(span.address)
             self._archives[span.address] = entry and Pin.of(entry)
         return self._archives[span.address]
+
+    def _indexed_head(self, number: int) -> tuple[int, int] | None:
+        head = head_at(self.index, number)
+        return head and (head.size, head.checksum)
+
+    def _indexed_times(self, number: int) -> Sequence[int]:
+        head = head_at(self.index, number)
+        return (head.modified, head.changed) if head else (0, 0)
+
+    def _has_indexed_version(self, number: int, entry: Entry) -> bool:
+        if head := head_at(self.index, number):
+            return head.version == Pin.of(entry).version
+        return times_of(self.store, entry)[1] <= self.index.facts["indexed_at"]
+
+    def _is_untouched(self, number: int, status: os.stat_result) -> bool:
+        if head := head_at(self.index, number):
+            now = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            return now == (head.size, head.modified, head.changed)
+        return status.st_ctime_ns <= self.index.facts["indexed_at"]
 
 
 def index_manifest(store: Store, address: str, root: str | None, default_rate: int) -> ManifestList:
@@ -79,14 +105,15 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
         written = read_manifest(store, address)
         manifest = without_secrets(written)
         own = files_store(manifest.root, manifest.name(0))
-        rates, missing, broken = _sample_rates(manifest, own)
+        began = time.time_ns()
+        rates, missing, broken, heads = _sample_rates(manifest, own)
         names = map(manifest.name, sorted(set(broken)))
         addresses = (_span(name, own.root, manifest.root).address for name in names)
         is_broken = np.zeros(len(rates), bool)
         is_broken[broken] = True
         return {
             "root": manifest.root,
-            "missing": missing[:RATES_SAMPLED],
+            "missing": missing[:FILES_SAMPLED],
             "is_broken": is_broken,
             "broken": broken_signature(own, addresses),
             "names": manifest.names,
@@ -97,6 +124,7 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
             "signed_fingerprint": None
             if manifest.names is written.names
             else _fingerprint(written),
+            **describe_heads(heads, began),
         }
 
     def listed(index: Index) -> ManifestList:
@@ -104,8 +132,12 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
         return ManifestList(files_store(index.facts["root"], first_name), address, index)
 
     def is_current(index: Index) -> bool:
-        files = listed(index)
-        return index.facts.get("broken") == broken_signature(files.store, files.broken_addresses())
+        files, rows = listed(index), index["head_rows"].tolist()
+        is_few = not files.store.is_remote or len(rows) <= MAX_REMOTE_FILES_COMPARED
+        is_current = is_sample_current(files, rows if is_few else None)
+        # One that has come since may be the start of a whole other set of files.
+        missing = [files.span(row).address for row in index.facts["missing"]]
+        return is_current and not any(files.store.each(files.store.look_up, missing))
 
     version, own_root = store.version(store.stat(address)), root and store.at(root).root
     signing = store.with_rows(signed_rows(store, address, version))
@@ -144,11 +176,15 @@ def _resolve_root(storage: Storage, address: str, root: str, first_name: str) ->
     return beside if storage.is_folder(beside) and (is_beside or not is_here) else absolute(root)
 
 
-def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[int], list[int]]:
-    """Each file's rate, or 0, and the rows found missing and broken. Planning can do without."""
+def _sample_rates(
+    manifest: Manifest, store: Store
+) -> tuple[np.ndarray, list[int], list[int], dict[int, Head | None]]:
+    """Each file's rate, or 0, the rows found missing and broken, and the heads of a sample."""
     missing: list[int] = []
     broken: list[int] = []
     count, kind = len(manifest.frames), FileKind("audio", EXTENSIONS, probe)
+    sample = range(count) if count <= MOST_OPENED else sampled_rows(count)
+    heads: dict[int, Head | None] = dict.fromkeys(sample)
 
     def rate_of(row: int) -> int:
         address, start, length, *_ = _span(manifest.name(row), store.root, manifest.root)
@@ -164,8 +200,11 @@ def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[in
             return ranged_file(read, size, HEAD_BYTES, size)
 
         path = store.local_path(address) if length is None else None
-        if (header := inspect(kind, address, size, opener, path).header) is None:
+        _, checksum, header = inspect(kind, address, size, opener, path)
+        if header is None:
             broken.append(row)
+        elif row in heads:
+            heads[row] = Head(size, checksum, Pin.of(entry).version, *times_of(store, entry))
         return header[1] if header else 0
 
     def rates_of(rows: Sequence[int]) -> np.ndarray:
@@ -176,13 +215,12 @@ def _sample_rates(manifest: Manifest, store: Store) -> tuple[np.ndarray, list[in
             with_progress(rates, len(rows), "reading sample rates", "file"), np.int64
         )
 
-    sampled = np.linspace(0, count - 1, RATES_SAMPLED).astype(int).tolist()
-    found = rates_of(range(count) if count <= MOST_OPENED else sampled)
+    found = rates_of(sample)
     if len(rates := set(found.tolist()) - {0}) <= 1:
         found = np.full(count, max(rates, default=0))
     elif len(found) < count:
         found = rates_of(range(count))
-    return found, sorted(set(missing)), broken
+    return found, sorted(set(missing)), broken, heads
 
 
 def _fingerprint(manifest: Manifest) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.errors import DataError, summarise
 from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
+from taskdata.storage.checksums import stamp_of
 from taskdata.storage.index_cache import Index
 from taskdata.storage.mapping import map_file
 from taskdata.storage.retries import is_outage
@@ -36,6 +37,9 @@ class TokenFile:
         self.index = index
         self._known_fingerprint = known_fingerprint
         self._bin = f"{os.path.basename(prefix)}.bin"
+        # Taken first, so that a write during the mapping shows.
+        self._stamp = _stamp(f"{prefix}.bin")
+        self._identity = os.path.realpath(prefix), self._stamp, _stamp(f"{prefix}.idx")
         idx, tokens = self._map(".idx"), self._map(".bin")
         self.dtype, self.line_lengths = _read_idx(f"{prefix}.idx", idx, index)
         size = int(self.line_lengths.sum(dtype=np.int64)) * self.dtype.itemsize
@@ -48,7 +52,8 @@ class TokenFile:
         self.tokens = tokens.view(self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TokenFile, (self.prefix, self.index, self._known_fingerprint)
+        arguments = self.prefix, self.index, self._known_fingerprint
+        return TokenFile, arguments, {"_stamp": self._stamp}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -69,9 +74,22 @@ class TokenFile:
         return tokens[: len(tokens) // length * length].reshape(-1, length).take(numbers, axis=0)
 
     def identity(self) -> tuple[object, ...]:
-        """Changes when the lines do."""
-        status = os.stat(f"{self.prefix}.idx")
-        return os.path.realpath(self.prefix), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        """Changes when the lines or their tokens do."""
+        return self._identity
+
+    def require_unchanged(self) -> None:
+        """Call it before a batch: a map shows whatever has been written to its file since."""
+        if self.index:
+            self.index.require_unchanged()
+        elif (now := _stamp(f"{self.prefix}.bin")) not in (self._stamp, []):
+            # A chmod moves only the last of the stamp, and must not end a job.
+            is_written = now[:-1] != self._stamp[:-1]
+            if is_written or TokenFile(self.prefix).fingerprint() != self.fingerprint():
+                raise DataError(
+                    f"{self.prefix}.bin has changed since the run began. Run again to read it as "
+                    "it is now."
+                )
+            self._stamp = now
 
     def fingerprint(self) -> str:
         """Of evenly spaced pieces, so that it takes no longer for a large file."""
@@ -80,7 +98,8 @@ class TokenFile:
         step = max(len(self) // _FINGERPRINT_PIECES, _PIECE_TOKENS)
         starts = range(0, len(self), step)
         pieces = (self.read(start, start + _PIECE_TOKENS).astype("<i8") for start in starts)
-        return keys.digest(str(len(self)), *pieces)
+        self._known_fingerprint = keys.digest(str(len(self)), *pieces)
+        return self._known_fingerprint
 
     def _map(self, suffix: str) -> np.ndarray:
         if self.index:
@@ -90,6 +109,13 @@ class TokenFile:
         except OSError as error:
             advice = "The file may be sound: run again." if is_outage(error) else _REDO
             raise DataError(f"{self.prefix}{suffix}: {summarise(error)}. {advice}") from error
+
+
+def _stamp(path: str) -> list[int]:
+    try:
+        return stamp_of(path)
+    except OSError:
+        return []  # A map outlives the name of its file, and mapping says why there is none.
 
 
 def token_type(vocabulary_size: int) -> np.dtype:

@@ -52,8 +52,7 @@ class Blocks:
     def require_unchanged(self) -> None:
         if self._index:
             self._index.require_unchanged()
-        if self.file.index:
-            self.file.index.require_unchanged()
+        self.file.require_unchanged()
 
 
 def _whole_lines(line_lengths: np.ndarray, size: int, mode: BreakMode) -> np.ndarray:

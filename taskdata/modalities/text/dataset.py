@@ -26,10 +26,12 @@ from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import counted_dictionary, given_dictionary
 from taskdata.modalities.text.hold_out import held_out_lines, one_side
 from taskdata.modalities.text.labels import read_labels
+from taskdata.modalities.text.token_digests import token_digests
 from taskdata.modalities.text.tokens import Tokens, open_tokens
 from taskdata.modalities.text.words import Words, find_words
 from taskdata.planning.batching import Limits
 from taskdata.registry import register_dataset
+from taskdata.storage.digests import Digests
 
 _DEFAULT_MAX_TOKENS = 4096
 
@@ -71,7 +73,7 @@ class TextDataset(IndexedDataset):
 
     mode = Modality.TEXT
     is_instant = True
-    _unused_in_workers = ("ids", "sizes", "dictionary")
+    _unused_in_workers = ("ids", "sizes", "dictionary", "_binarised")
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -85,6 +87,7 @@ class TextDataset(IndexedDataset):
         self._words = find_words(dictionary) if cfg.mask_whole_words else None
         self._bert = _bert_masking(cfg, dictionary, self._words)
         files, mode = open_tokens(found, dictionary), cfg.reader().mode
+        self._binarised = [own.file for own in files if own.source is None]
         is_train = split == cfg.train_split
         fraction = cfg.valid_fraction if cfg.subsets_for(split).is_train else 0
         if not any(len(own.file) for own in files):
@@ -137,6 +140,9 @@ class TextDataset(IndexedDataset):
         return keys.digest(
             self._vocabulary, *files, *([] if self._labels is None else [self._labels])
         )
+
+    def _digests(self) -> Digests:
+        return token_digests(self._binarised)
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
         """-100 for a sample that is in no class, or None if that holds for the whole split."""

@@ -21,6 +21,8 @@ class Dictionary:
 
     #: Whether `encode` cuts words into pieces.
     splits_words = False
+    #: Whether its ids follow from the text at hand, and from no file that the user chose.
+    _is_counted = False
 
     def __init__(self, words: Iterable[str]) -> None:
         self.symbols = [*SPECIALS, *words]

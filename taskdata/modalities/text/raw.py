@@ -40,7 +40,9 @@ def count_dictionary(sources: Sequence[TextSource], max_words: int | None) -> Di
         return {}
 
     identity = [*(part for source in sources for part in source.identity), max_words]
-    return read_counted(cached_index("dictionary", identity, build).folder)
+    dictionary = read_counted(cached_index("dictionary", identity, build).folder)
+    dictionary._is_counted = True
+    return dictionary
 
 
 def read_counted(folder: Path) -> Dictionary:

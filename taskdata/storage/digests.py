@@ -1,0 +1,41 @@
+"""What is known of data beyond its fingerprint, for a resume to compare.
+
+A fingerprint is the same wherever and however the data is stored. These are not: a zip knows the
+checksum of each whole file, and a folder does not. So a digest's name says what it covers, and two
+sets of them are compared on the names that both have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from taskdata import keys
+
+#: By "KIND.SCOPE", where the scope stands for the samples that are covered.
+Digests = Mapping[str, str]
+
+
+def digest_of(kind: str, scope: str | np.ndarray, *values: str | np.ndarray) -> dict[str, str]:
+    return {f"{kind}.{keys.digest(scope, letters=6)}": keys.digest(*values, letters=10)}
+
+
+def joined(parts: Sequence[Digests]) -> dict[str, str]:
+    """One of each kind, however many parts there are."""
+    kinds: dict[str, dict[str, str]] = {}
+    for place, digests in enumerate(parts):
+        for name, value in digests.items():
+            kinds.setdefault(name.partition(".")[0], {})[f"{place} {name}"] = value
+    found = (digest_of(kind, " ".join(own), *own.values()) for kind, own in kinds.items())
+    return {name: value for own in found for name, value in own.items()}
+
+
+def as_text(digests: Digests) -> str:
+    return " ".join(f"{name}={value}" for name, value in digests.items())
+
+
+def agree(first: str, second: str) -> bool:
+    """Whether nothing in these two texts shows that the data differs."""
+    one, other = (dict(word.split("=") for word in text.split()) for text in (first, second))
+    return all(one[name] == other[name] for name in one.keys() & other.keys())
