@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from taskdata.config.load import config_from
+from taskdata.config.nodes import node_of
 from taskdata.config.secrets import FROM_ENVIRONMENT
 from taskdata.config.sources import Tree, leaves, read_file, text_of
 from taskdata.config.typed import component_config
@@ -29,7 +30,7 @@ def read_saved_config(path: Path) -> Tree:
 
 def as_saved(cfg: Any) -> Any:
     """A component's config as it comes back from JSON."""
-    container = OmegaConf.to_container(OmegaConf.structured(cfg), enum_to_str=True)
+    container = OmegaConf.to_container(node_of(cfg), enum_to_str=True)
     return json.loads(json.dumps(container, default=str))
 
 

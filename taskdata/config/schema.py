@@ -83,9 +83,15 @@ def _declared_keys(cls: Any) -> dict[str, Key]:
     return keys
 
 
+def union_members(hint: Any) -> tuple[Any, ...]:
+    """Empty for a type that is no union."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else ()
+
+
 def without_none(hint: Any) -> tuple[Any, bool]:
     """The type less its `| None`, and whether it had one."""
-    if typing.get_origin(hint) not in (typing.Union, types.UnionType):
+    if not union_members(hint):
         return hint, hint is Any
     kept = [member for member in typing.get_args(hint) if member is not type(None)]
     return functools.reduce(operator.or_, kept), len(kept) < len(typing.get_args(hint))

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import os
 import re
-import types
 import typing
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from taskdata.config.nodes import item_hints, member_for, node_of, object_of, set_key
 from taskdata.config.schema import (
     Key,
     check_values,
@@ -32,10 +32,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
-_CONTAINERS: dict[type, tuple[type, ...]] = {list: (list, tuple), dict: (dict,)}
 _NOT_FINITE = re.compile(r"\.(?=inf$|nan$)", re.IGNORECASE)  # YAML writes .inf and .nan.
-# OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
-_NO_COPIES = "no_deepcopy_set_nodes"
 
 
 def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictConfig:
@@ -46,7 +43,7 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
         with blame(path):
             given = expand(given)
     with _our_errors(path):
-        node = OmegaConf.structured(schema, flags={_NO_COPIES: True})
+        node = node_of(schema)
     for name, value in given.items():
         key_path = join(path, name)
         if name not in keys:
@@ -59,8 +56,7 @@ def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictCon
             raise ConfigError(f"{key_path} needs a value. Give one, or leave the key out.")
         converted = _convert_key(key, value, key_path, _default_instance(schema, name))
         with _our_errors(_place(value) + key_path):
-            OmegaConf.update(node, name, converted, merge=False)
-    node._set_flag(_NO_COPIES, None)
+            set_key(node, name, converted)
     return node
 
 
@@ -89,7 +85,7 @@ def component_config(registry: Registry, given: Any, path: str, name: str | None
 def checked_object(node: DictConfig, path: str = "") -> Any:
     """The node as plain dataclasses of its own, with interpolations resolved and values checked."""
     with _our_errors(path):
-        built = OmegaConf.to_object(node)
+        built = object_of(node, path)
     check_values(built, path)
     return built
 
@@ -132,7 +128,7 @@ def _convert_key(key: Key, value: Any, path: str, default: Any) -> Any:
 
 
 def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
-    hint = _member_for(without_none(hint)[0], value)
+    hint = member_for(without_none(hint)[0], value)
     origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
     if value is None or (isinstance(value, Scalar) and "${" in value.text):
         return value and value.text
@@ -146,10 +142,7 @@ def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
         }
     if origin in (list, tuple) or (hint is Any and isinstance(value, list)):
         items = value if isinstance(value, (list, tuple)) else [value]
-        if origin is not tuple or not members or members[-1] is Ellipsis:
-            members = (members[0] if members else Any,) * len(items)
-        if len(members) != len(items):
-            raise ConfigError(f"{_place(value)}{path}: expected a list of {len(members)} values.")
+        members = item_hints(hint, len(items), _place(value) + path)
         return [_convert(member, item, path) for member, item in zip(members, items, strict=True)]
     if isinstance(value, (dict, list)):
         raise ConfigError(
@@ -159,15 +152,6 @@ def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
     if isinstance(value, Scalar):
         return _convert_scalar(hint, value, path)
     return copy.deepcopy(value) if OmegaConf.is_config(value) else value  # It is the caller's.
-
-
-def _member_for(hint: Any, value: Any) -> Any:
-    """Of a union such as `int | list[int]`, the container that `value` is, if it is one."""
-    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-    for member in typing.get_args(hint) if is_union else ():
-        if (typing.get_origin(member) or member) in _CONTAINERS.get(type(value), ()):
-            return member
-    return hint
 
 
 def _convert_name(hint: Any, name: Any, path: str) -> Any:

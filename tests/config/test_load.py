@@ -172,6 +172,40 @@ def test_a_config_changed_after_loading_is_checked_again():
         taskdata.setup_task(cfg)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("task.audio.data", {"a": 1}, "task.audio.data"),
+        ("task.audio.data", ["a", ["b"]], "task.audio.data"),
+        ("dataset.worker_type", "threads", 'Did you mean "thread"'),
+        ("optimizer.adam_betas", [0.9], "adam_betas: expected a list of 2 values"),
+    ],
+)
+def test_a_value_of_another_type_that_is_set_after_loading_is_refused(key, value, message):
+    cfg = load_config(None, [TASK, "task.audio.data=x"])
+    OmegaConf.update(cfg, key, value, merge=False)
+    with pytest.raises(TaskdataError, match=message):
+        taskdata.setup_task(cfg)
+
+
+def test_omegaconfs_own_tools_work_on_a_loaded_config():
+    cfg = load_config(None, [TASK, "task.audio.data=x", "task.text.data=x"])
+    cfg.task.audio.data = Path("speech")
+    changes = {"dataset": {"worker_type": "thread"}, "task": {"text": {"data": ["a", "b"]}}}
+    task = taskdata.setup_task(pickle.loads(pickle.dumps(OmegaConf.merge(cfg, changes))))
+    assert (task.cfg.audio.data, task.cfg.text.data) == ("speech", ["a", "b"])
+    assert task.context.dataset.worker_type == "thread"
+
+
+def test_a_hydra_config_gives_a_loader_its_keys(tmp_path):
+    hydra = pytest.importorskip("hydra", reason="Hydra 1.3 needs OmegaConf 2.3: see `make floors`")
+    (tmp_path / "app.yaml").write_text("size: 2\nloader: {batch_size: '${size}', num_workers: 0}")
+    with hydra.initialize_config_dir(str(tmp_path), version_base=None):
+        cfg = hydra.compose("app", ["size=3"])
+    loader = taskdata.build_loader([{"source": float(n)} for n in range(6)], **cfg.loader)
+    assert [batch["nsentences"] for batch in loader] == [3, 3]
+
+
 @dataclass
 class StrideKeys:
     stride: int = 2
@@ -205,6 +239,16 @@ Colour = enum.Enum("Colour", "red blue")
         (dict[int, float], "{1: 2}", {1: 2.0}),
         (int | list[int], "[2, 3]", [2, 3]),
         (int | list[int], "2", 2),
+        (str | list[str] | None, "007", "007"),
+        (str | list[str] | None, "[007, no]", ["007", "no"]),
+        (float | list[float], "2", 2.0),
+        (Path | list[Path], "[a]", [Path("a")]),
+        (Colour | list[Colour], "red", Colour.red),
+        (dict[str, int | list[int]], "{a: 1, b: [2]}", {"a": 1, "b": [2]}),
+        (tuple[float, float], "[1, 2]", (1.0, 2.0)),
+        (tuple[int, str] | None, "[1, 2]", (1, "2")),
+        (list[tuple[int, ...]], "[[1], [2, 3]]", [(1,), (2, 3)]),
+        (list[Literal["a", "b"]], "[b]", ["b"]),
         (Literal["auto", True], "true", True),
         (Colour, "blue", Colour.blue),
     ],
@@ -215,7 +259,7 @@ def test_a_plugins_key_comes_back_from_a_run_and_a_checkpoint(from_yaml, hint, t
     taskdata.register_task("typed", dataclass=keys)(type("Typed", (taskdata.Task,), {}))
     cfg = load_config(None, ["task._name=typed", f"task.own={text}"])
     built = taskdata.setup_task(from_yaml(public_yaml(cfg))).cfg
-    assert built.own == value
+    assert repr(built.own) == repr(value)
     assert saved_component(TASKS, as_saved(built), "task") == built
 
 
