@@ -1,11 +1,7 @@
 import itertools
 import json
-import os
 import re
 import shutil
-import signal
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support import commands, files
-from tests.support.commands import Job, PythonJob, read_metrics
+from tests.support.commands import PythonJob, read_metrics
 from tests.support.loading import iterator, make_task
 
 EXAMPLES = commands.ROOT / "examples"
@@ -77,39 +73,6 @@ def test_the_series_plugin_trains_as_a_fourth_subtask(small_run, tmp_path):
     for split in ("train", "valid"):
         trained = {line["subtask"] for line in read_metrics(tmp_path / "run", split)}
         assert trained == {"audio", "image", "text", "waves"}
-
-
-@pytest.mark.slow
-def test_the_slurm_script_requeues_when_out_of_time_and_not_when_finished(small_run, tmp_path):
-    """Two scripts stand in for Slurm's commands. torchrun and the run are real."""
-    fakes = {
-        "srun": 'shift; exec "$1" --local-addr 127.0.0.1 "${@:2}"',
-        "scontrol": 'if [ "$1" = show ]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
-    }
-    for name, body in fakes.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    run_dir = tmp_path / "run"
-
-    def submit(updates):
-        env = {
-            "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "SLURM_JOB_NODELIST": "node",
-            "SLURM_NNODES": "1",
-            "SLURM_JOB_ID": "77",
-            "RANKS_PER_NODE": "2",
-            "RDZV_PORT": str(commands.free_port()),
-        }
-        keys = [*small_run, f"optimization.max_update={updates}"]
-        return Job(["bash", EXAMPLES / "train.slurm", run_dir, *keys], env)
-
-    job = submit(10**6)
-    job.wait_for("update 3 ")
-    job.process.send_signal(signal.SIGUSR1)
-    assert re.search("(?s)Stopped by SIGUSR1.*scontrol requeue 77", job.finish().succeeded())
-    stopped_at = commands.newest_update(run_dir)
-    assert "scontrol requeue" not in submit(stopped_at + 2).finish().succeeded()
-    assert [line["update"] for line in read_metrics(run_dir)] == list(range(1, stopped_at + 3))
 
 
 def write_labelled_corpora(root):

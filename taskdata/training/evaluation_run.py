@@ -32,10 +32,10 @@ from taskdata.storage.locks import claim
 from taskdata.tasks.base import Task
 from taskdata.tasks.multimodal import MultimodalPretrainingTask
 from taskdata.tasks.setup import setup_task
-from taskdata.training.failures import shared_failures
+from taskdata.training.failures import joined_ranks
 from taskdata.training.launch import open_fit_split, open_split
 from taskdata.training.parallel import ParallelModel, seed_with_device
-from taskdata.training.ranks import Ranks, join_ranks
+from taskdata.training.ranks import Ranks
 from taskdata.training.restore import checkpoint_model, find_checkpoint
 from taskdata.training.saved_run import (
     evaluation_config,
@@ -64,16 +64,13 @@ class Request:
 def evaluate_run(request: Request, debug: bool) -> None:
     node = evaluation_config(read_run(request.run_dir), request.overrides, request.split)
     cfg: RunConfig = checked_object(node)
-    waits = cfg.distributed_training
-    ranks = join_ranks(cfg.common.cpu, False, waits.distributed_timeout)
-    with shared_failures(ranks, waits.heartbeat_timeout, debug):
-        with ExitStack() as stack:
-            scorer, about = _prepare(request, node, ranks, stack)
-            ranks.on_first(lambda: stack.enter_context(_claimed(request.out)))
-            ranks.on_first(lambda: _require_room(request.out, scorer))
-            scorer.score(request.out, about)
-        ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
-    ranks.leave()
+    joined = joined_ranks(cfg.distributed_training, cfg.common.cpu, False, debug)
+    with joined as ranks, ExitStack() as stack:
+        scorer, about = _prepare(request, node, ranks, stack)
+        ranks.wait_for_all()
+        ranks.on_first(lambda: stack.enter_context(_claimed(request.out)))
+        ranks.on_first(lambda: _require_room(request.out, scorer))
+        scorer.score(request.out, about)
 
 
 def rescore(out: Path, overrides: Sequence[str]) -> None:

@@ -31,14 +31,14 @@ from taskdata.registry import EVALUATORS, MODELS
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, load_validation, setup_task
 from taskdata.training import run_folder
-from taskdata.training.failures import shared_failures
+from taskdata.training.failures import joined_ranks
 from taskdata.training.feeder import Feeder
 from taskdata.training.kept_encoders import with_kept_encoders
 from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.metrics import read_metrics
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
-from taskdata.training.ranks import Ranks, join_ranks
+from taskdata.training.ranks import Ranks
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
 from taskdata.training.resume import RunState
 from taskdata.training.run_files import record_launch, refuse_users_files
@@ -56,14 +56,8 @@ def train(node: DictConfig, debug: bool = False) -> bool:
     cfg: RunConfig = checked_object(node)
     _check_run(cfg)
     stop = StopRequest(cfg.optimization.stop_time_hours)
-    ranks = join_ranks(
-        cfg.common.cpu, _is_sharded(cfg), cfg.distributed_training.distributed_timeout
-    )
-    with shared_failures(ranks, cfg.distributed_training.heartbeat_timeout, debug):
-        finished = _run(node, cfg, ranks, stop)
-        ranks.gather(None)  # Until here, a failure of any rank must still reach the others.
-    ranks.leave()
-    return finished
+    with joined_ranks(cfg.distributed_training, cfg.common.cpu, _is_sharded(cfg), debug) as ranks:
+        return _run(node, cfg, ranks, stop)
 
 
 def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
@@ -103,6 +97,7 @@ def _build_trainer(
         fit_batches = open_fit_split(task, evaluator, ranks, stack)
     iterators = [own for own in (batches, valid_batches, fit_batches) if own is not None]
     watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
+    ranks.wait_for_all()
     cls = MODELS.buildable(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
     model = cls(with_kept_encoders(cls.config_for(cfg.model, task), cfg.model, run_dir, ranks))

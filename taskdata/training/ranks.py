@@ -50,6 +50,18 @@ class Ranks:
         """Run `action` on rank 0. All ranks wait for it, and get its result."""
         return cast(_Value, self.gather(action() if self.is_first else None)[0])
 
+    def wait_for_all(self) -> None:
+        """Call this after work that may take some ranks any time, such as indexing or a probe.
+
+        Unlike a collective, it has no time-out. Heartbeats tell if a rank is lost meanwhile.
+        """
+        if self.store is None:
+            return
+        arrivals, pause = self.store.add("arrivals", 1), 0.001
+        everyone = arrivals + -arrivals % self.world_size  # The count goes on from call to call.
+        while self.store.add("arrivals", 0) < everyone:
+            time.sleep(pause := min(pause * 1.5, 0.5))
+
     def leave(self) -> None:
         """Call this once the model is out of reach."""
         if dist.is_initialized():
@@ -90,6 +102,7 @@ def _claim_device(force_cpu: bool) -> torch.device:
             "Lower --nproc-per-node, or set common.cpu=true."
         )
     torch.cuda.set_device(number)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for each length, in any model.
     return torch.device("cuda", number)
 
 

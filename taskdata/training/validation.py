@@ -72,15 +72,15 @@ class Scorer:
         if self.fit_batches is not None:
             fit_about = {**about, "split": self.evaluator.fit_split}
             self._dump(folder / files.FIT, self.fit_batches, fit_about, is_fit=True)
-        self.ranks.gather(None)
-
-        def merge_and_evaluate() -> Figures:
+        self.ranks.wait_for_all()
+        figures: Figures = {}
+        if self.ranks.is_first:
             merge_results(folder)
             if self.fit_batches is not None:
                 merge_results(folder / files.FIT)
-            return evaluate_results(folder, self.evaluator)
-
-        return self.ranks.on_first(merge_and_evaluate)
+            figures = evaluate_results(folder, self.evaluator)
+        self.ranks.wait_for_all()
+        return self.ranks.gather(figures)[0]
 
     @torch.no_grad()
     def _dump(
@@ -91,6 +91,7 @@ class Scorer:
         is_fit: bool,
     ) -> None:
         ranks, model, datasets = self.ranks, self.parallel.model, datasets_of(batches)
+        ranks.wait_for_all()
         ranks.on_first(lambda: files.clear_ranks(folder))
         # A probe is fitted on features alone, which cost a fraction of the loss.
         wants_loss = not is_fit or not set(self.evaluator.needs) <= {"label", "features"}

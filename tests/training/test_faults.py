@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 
 import pytest
 
@@ -34,10 +35,10 @@ def two_ranks(corpus, tmp_path_factory):
     return run_dir
 
 
-def start_agent(ranks, options, arguments, env=None, port=None):
+def start_agent(ranks, options, arguments, env=None, port=None, fresh=False):
     """One node's real torchrun, whose ranks are new interpreters."""
     _, *launcher = torchrun(ranks, *options, port=port)
-    return PythonJob([*launcher, "-m", "taskdata.train", *arguments], env=env)
+    return PythonJob([*launcher, "-m", "taskdata.train", *arguments], env=env, fresh=fresh)
 
 
 def assert_saved_on_stopping(run_dir):
@@ -204,6 +205,58 @@ def test_a_rank_that_falls_silent_is_named(small_run):
     ranks[1].process.suspend()  # Its sockets stay open, as those of a lost node seem to.
     code, output = ranks[0].finish()
     assert (code, "error: rank 1 has shown no sign of life" in output) == (1, True)
+
+
+@slow
+def test_when_the_stores_node_is_lost_the_other_nodes_ranks_and_torchrun_end(tmp_path):
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
+    options = [*rendezvous, "--local-addr", "127.0.0.1", "--nnodes", 2, "--max-restarts", 3]
+    keys = points(tmp_path, ENDLESS, "task.delay=0.02", "distributed_training.heartbeat_timeout=5")
+    host = start_agent(1, [*options, "--rdzv-conf=is_host=1"], keys)
+    # Not forked, since a rank knows its torchrun by the command line.
+    other = start_agent(1, [*options, "--rdzv-conf=is_host=0"], keys, fresh=True)
+    other.wait_until(lambda: "update 3 " in host.output + other.output)
+    ranks = other.process.children()
+    for process in [host.process, *host.process.children(recursive=True)]:
+        process.suspend()
+    code, output = other.finish()
+    assert code != 0
+    assert "error: The node that hosts the rendezvous store has shown no sign of life" in output
+    assert all(commands.has_ended(rank, within=60) for rank in ranks)
+
+
+def test_a_store_that_falls_silent_while_the_ranks_meet_ends_them(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        port = str(silent.getsockname()[1])
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "RANK": "1"}
+        waits = "distributed_training={distributed_timeout: 1, heartbeat_timeout: 2}"
+        code, output = run_training(points(tmp_path, waits), env=env)
+    assert (code, "error: The node that hosts the rendezvous store" in output) == (1, True)
+
+
+@slow
+def test_one_ranks_long_indexing_or_probe_does_not_time_the_others_out(tmp_path):
+    (tmp_path / "unhurried.py").write_text(
+        "import os, time, taskdata\n"
+        "from taskdata.modalities.text.task import MaskedLMConfig, MaskedLMTask\n"
+        "@taskdata.register_task('unhurried', dataclass=MaskedLMConfig)\n"
+        "class Indexing(MaskedLMTask):\n"
+        "    def load_dataset(self, split):\n"
+        "        time.sleep(7 * (os.environ['RANK'] == '1' and split == 'train'))\n"
+        "        super().load_dataset(split)\n"
+        "@taskdata.register_evaluator('unhurried')\n"
+        "class Probe(taskdata.Evaluator):\n"
+        "    def evaluate(self, results):\n"
+        "        time.sleep(7)\n"
+        "        return {'score': 7}\n"
+    )
+    files.write_text(tmp_path / "text/train.txt", 20)
+    files.write_text(tmp_path / "text/valid.txt", 5)
+    keys = [f"--user-dir={tmp_path}/unhurried.py", "--task=unhurried", "evaluator=unhurried"]
+    keys += [f"task.data={tmp_path}/text", f"checkpoint.save_dir={tmp_path}/run"]
+    keys += ["optimization.max_update=1", "distributed_training.distributed_timeout=5"]
+    run_training([*keys, "model={embed_dim: 8, depth: 1}"], ranks=2).succeeded()
+    assert [line["score"] for line in read_metrics(tmp_path / "run", "valid")] == [7]
 
 
 def test_a_rank_that_never_comes_is_an_error_without_a_traceback(small_run):
