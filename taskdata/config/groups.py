@@ -20,7 +20,7 @@ class CommonConfig:
     log_interval: int = setting(10, "Log each sub-task every this many updates.", at_least=1)
     cpu: bool = setting(False, "Train on the CPU even where there is a GPU.")
     bf16: bool = setting(False, "Compute in bfloat16. Weights and the teacher stay float32.")
-    torch_compile: bool = setting(False, "Run the transformer's blocks through torch.compile.")
+    torch_compile: bool = setting(False, "Compile the transformer's blocks, but for attention.")
     no_progress_bar: bool = setting(False, "Print plain lines on a terminal too.")
     tensorboard_logdir: str | None = setting(
         None, "Also log to TensorBoard in this folder. Needs the tensorboard extra."

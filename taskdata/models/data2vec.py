@@ -29,7 +29,7 @@ from taskdata.models.positions import (
     padding_of,
 )
 from taskdata.models.teacher import Teacher
-from taskdata.models.transformer import Block, Blocks
+from taskdata.models.transformer import Block, Blocks, call_module
 from taskdata.registry import ENCODERS, register_model
 from taskdata.tasks.base import Task
 
@@ -102,7 +102,8 @@ class Data2VecMultiModel(Model):
         cfg, device = encoder.cfg, source.device
         # Before any dropout, which takes from the same generator on a CPU but not on a GPU.
         mask_keys = _mask_keys(len(source)) if precomputed_mask is None else None
-        source, features, lengths = _run_frontend(encoder, source, padding_mask)
+        recompute = self.cfg.checkpoint_activations
+        source, features, lengths = _run_frontend(encoder, source, padding_mask, recompute)
         width = features.shape[1]
         padding = padding_of(lengths, width, device)
         targets = self.teacher(mode, cfg, source, features, padding)
@@ -118,7 +119,7 @@ class Data2VecMultiModel(Model):
         cloned_padding = None if padding is None else padding.repeat_interleave(clones, 0)
         cloned = features.repeat_interleave(clones, 0)
         x, bias = encoder.context(cloned, cloned_padding, visible, self.num_updates)
-        x, _ = self.blocks(x, bias, self.num_updates)
+        x = self.blocks(x, bias, self.num_updates)[0]
 
         extra, wanted = cfg.num_extra_tokens, on_device(rows * width + places, device)
         predicted = encoder.decoder(x[:, extra:], visible, cloned_padding, wanted).float()
@@ -147,7 +148,8 @@ class Data2VecMultiModel(Model):
     ) -> dict[str, Any]:
         """The student's output `x` for the unmasked input, less CLS, and its `padding_mask`."""
         _, encoder = self._encoder(mode)
-        _, features, lengths = _run_frontend(encoder, source, padding_mask)
+        recompute = self.cfg.checkpoint_activations
+        _, features, lengths = _run_frontend(encoder, source, padding_mask, recompute)
         padding = padding_of(lengths, features.shape[1], source.device)
         x, _ = self.blocks(*encoder.context(features, padding), self.num_updates)
         return {"x": x[:, encoder.cfg.num_extra_tokens :], "padding_mask": padding}
@@ -198,17 +200,22 @@ class Data2VecMultiModel(Model):
 
 
 def _run_frontend(
-    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
+    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None, recompute: bool = False
 ) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
     """The source with its padding zeroed, its features, and how many of those each row has."""
     source = source.float() if source.dtype == torch.float64 else source  # NumPy's default.
+    # A second run would move a batch norm's statistics again.
+    recompute = recompute and not any(
+        getattr(module, "track_running_stats", False) for module in encoder.frontend.modules()
+    )
     if padding_mask is None:
-        features = encoder.frontend(source)
+        features = call_module(encoder.frontend, source, recompute=recompute)
         return source, features, np.full(len(source), features.shape[1])
     lengths = lengths_of(source, padding_mask)
     if (padding := padding_of(lengths, source.shape[1], source.device)) is not None:
         source = source.masked_fill(padding.view(*padding.shape, *[1] * (source.ndim - 2)), 0)
-    return source, encoder.frontend(source), encoder.count_positions(lengths)
+    features = call_module(encoder.frontend, source, recompute=recompute)
+    return source, features, encoder.count_positions(lengths)
 
 
 def masks_drawn_for(

@@ -20,7 +20,7 @@ from taskdata.models.base import Loss, Model, parts_by_sample, required, take_fr
 from taskdata.models.encoders.text import EmbeddingConfig, TokenFrontend
 from taskdata.models.positions import ArrayLike, lengths_of, on_device, on_host, padding_of
 from taskdata.models.presets import TRANSFORMER_PRESETS, preset_for
-from taskdata.models.transformer import Blocks, TransformerConfig, linear, padding_bias
+from taskdata.models.transformer import Blocks, TransformerConfig, linear, padding_bias, shared_bias
 from taskdata.registry import register_model
 from taskdata.tasks.base import Task
 
@@ -105,7 +105,8 @@ class MaskedLMModel(Model):
         if mode is not None and mode.lower() != Modality.TEXT:
             raise ConfigError(f'The model masked_lm has no mode "{mode}". It takes text alone.')
         padding = padding_of(lengths_of(source, padding_mask), source.shape[1], source.device)
-        x, _ = self.blocks(self.frontend(source), padding_bias(padding), self.num_updates)
+        bias = shared_bias(padding_bias(padding))
+        x, _ = self.blocks(self.frontend(source), bias, self.num_updates)
         return {"x": x, "padding_mask": padding}
 
     def compile_units(self) -> Iterable[nn.Module]:

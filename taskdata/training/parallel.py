@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,6 +16,7 @@ from taskdata.errors import PluginError
 from taskdata.loading.generators import seed_generators
 from taskdata.models.base import Loss, Model
 from taskdata.training.ranks import Ranks
+from taskdata.training.sharding import shard
 
 
 class ParallelModel:
@@ -31,14 +31,14 @@ class ParallelModel:
         self._buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
         self._world_size = ranks.world_size
         if sharded:
-            _shard(model, ranks)
+            shard(model, ranks, bf16)
             return
         model.to(ranks.device)
         if ranks.world_size > 1:
             # Each update leaves the other modalities' encoders unused.
-            self._ddp = DistributedDataParallel(
-                model, find_unused_parameters=True, forward_sync_buffers=False
-            )
+            self._ddp = DistributedDataParallel(model, find_unused_parameters=True)
+            # `share_buffers` does it once an update. The argument's name differs between versions.
+            self._ddp.broadcast_buffers = False
 
     @property
     def has_running_statistics(self) -> bool:
@@ -88,16 +88,3 @@ def seed_with_device(key: int, device: torch.device) -> None:
     seed_generators(key)
     if device.type == "cuda":
         torch.cuda.manual_seed(key)
-
-
-def _shard(model: Model, ranks: Ranks) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-
-    # A linear layer's output is a view. That matters only to code that changes it in place.
-    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-    mesh = init_device_mesh(ranks.device.type, (ranks.world_size,))
-    for unit in [*model.shard_units(), model]:
-        # Resharding the root too means that between passes every weight is its shard.
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-    register_fsdp_forward_method(model, "sample_features")

@@ -81,9 +81,10 @@ class Stepper:
             with self.parallel.syncing(batch["ends_update"]):
                 # Keyed by slot, not rank, so that dropout is the same for any split of the update.
                 loss = self.parallel.loss(staged.net_input, keys.derive(self.seed, update, slot))
+                # Before backward, at whose end DDP waits for the device to learn what was unused.
+                waited_ahead = 0.0 if lost else self.feeder.stage_next()
                 # Fillers run backward too: the other ranks wait for this one's gradients.
                 (loss.total * (0.0 if batch["filler"] else 1.0)).backward()
-            waited_ahead = 0.0 if lost else self.feeder.stage_next()
             waited += staged.seconds_waited
             row = loss_row(loss)
             if not batch["filler"]:

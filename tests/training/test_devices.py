@@ -207,6 +207,28 @@ def test_an_update_waits_for_the_device_only_once(corpus):
     assert optimizer.tensors()["blocks.0.qkv.weight.step"] == 2
 
 
+def test_the_next_batch_is_staged_before_backward_at_whose_end_ddp_waits(corpus):
+    task = make_task("masked_lm", f"task.data={corpus}/text", "task.tokens_per_sample=8")
+    cls, ranks, events = MODELS.buildable("masked_lm"), Ranks(0, 1, torch.device("cpu")), []
+
+    class Noting(Feeder):
+        def _fetch(self):
+            events.append("staged")
+            return super()._fetch()
+
+    model = cls(cls.config_for(task.context.model, task))
+    model.register_forward_hook(lambda *_: events.append("forward"))
+    model.output_bias.register_hook(lambda _: events.append("backward"))
+    parallel = ParallelModel(model, ranks, sharded=False, bf16=False)
+    with iterator(task, max_sentences=4) as batches:
+        feeder = Noting(batches, iter(batches), ranks.device, model.host_inputs)
+        parts = parallel, Optimizer(model, OptimizerConfig(), ranks.device), feeder, ranks
+        stepper = Stepper(*parts, StopRequest(0), batches.addresses, seed=1, clip_norm=0)
+        for update in (1, 2):
+            stepper.run(update, [0.1])
+    assert events == ["staged", *["forward", "staged", "backward"] * 2]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=cuda)])

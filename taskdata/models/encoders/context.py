@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from taskdata.models.positions import Visible, zero_at
-from taskdata.models.transformer import Blocks, TransformerConfig, padding_bias
+from taskdata.models.transformer import Blocks, TransformerConfig, padding_bias, shared_bias
 
 if TYPE_CHECKING:
     from taskdata.models.encoders.base import EncoderConfig
@@ -63,6 +63,7 @@ class Context(nn.Module):
             slopes = -self.get_buffer("slopes") * self.alibi_scale.clamp_min(0)
             alibi = slopes[:, None, None] * F.pad(distances, (extra, 0, extra, 0))[:, None]
             bias = alibi if bias is None else alibi + bias
+        bias = shared_bias(bias)
         x = F.dropout(self.norm(x), self.cfg.prenet_dropout, self.training)
         return self.prenet(x, bias, update)[0], bias
 
