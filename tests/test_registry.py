@@ -38,7 +38,7 @@ def install(tmp_path, monkeypatch):
         (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {distribution}:Thing\n")
         (tmp_path / f"{distribution}.py").write_text(source)
         importlib.invalidate_caches()
-        importlib_metadata.MetadataPathFinder.invalidate_caches()
+        importlib_metadata.MetadataPathFinder().invalidate_caches()
         modules.append(distribution)
 
     yield install

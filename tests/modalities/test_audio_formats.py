@@ -30,6 +30,7 @@ from tests.support.sounds import (
 KINDS = [*BY_LIBSNDFILE, *BY_FFMPEG]
 WAV, FLAC, MP3 = map(encoded, ["WAV PCM_16", "FLAC PCM_16", "MP3 MPEG_LAYER_III"])
 FLAC_WITHOUT_MD5 = replaced(FLAC, 26, bytes(16))
+BARE_MP3 = encoded("mp3 libmp3lame", write_xing="0")
 ID3 = b"ID3\4\0\0\0\0\1\0" + bytes(128)
 
 
@@ -69,13 +70,18 @@ def test_every_format_gives_the_sound_from_a_path_or_a_file(tmp_path, kind):
         with_flac_length(FLAC, 0),
         with_flac_length(FLAC_WITHOUT_MD5, 0),
         ID3 + FLAC,
-        encoded("mp3 libmp3lame", write_xing="0"),
+        BARE_MP3,
     ],
     ids=[*KINDS, "no length", "no length or checksum", "tagged FLAC", "bare MP3"],
 )
 def test_a_cut_off_file_is_never_a_short_sample(data):
     whole = waveform_of(data)
+    between_frames = set()
+    if data in (encoded("adts aac"), BARE_MP3):  # They state no length, so such a cut is whole.
+        with av.open(io.BytesIO(data)) as source:
+            between_frames = {packet.pos for packet in source.demux()}
     for size in [0, 3, 30, 50, *range(101, len(data), len(data) // 11), len(data) - 2]:
+        size += size in between_frames - {0}
         with suppress(DataError):  # Only a cut in what follows the sound may pass.
             assert decode(io.BytesIO(data[:size]))[0].tobytes() == whole.tobytes(), size
             assert size > 0.9 * len(data)

@@ -69,6 +69,8 @@ def test_the_odd_pictures_are_as_expected(test_data, case, wrong_pixels):
 def test_all_eight_orientations_come_upright(tmp_path, kind, mode, compression):
     if kind not in Image.registered_extensions().values():
         pytest.skip(f"this Pillow lacks {kind}")
+    if compression == "zstd" and int(Image.__version__.partition(".")[0]) < 11:
+        pytest.skip("this Pillow's libtiff lacks zstd")
     picture = PICTURE.convert("L").convert(mode) if mode == "I;16" else PICTURE.convert(mode)
     options = {"compression": compression} if compression else {}
     stored = Image.fromarray(decode(io.BytesIO(saved(picture, kind, **options))))

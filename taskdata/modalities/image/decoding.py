@@ -84,6 +84,7 @@ def _decode(source: str | BinaryIO, upright: bool) -> np.ndarray:
     with _opened(source) as file:
         stored_mode = file.tile[0][3] if file.format == "PNG" and file.tile else None
         _mend_byte_order(file)
+        _require_whole_dds(file)
         image: Image.Image = file
         image.load()  # It turns a TIFF upright.
         turn = _TURNS.get(_orientation(image)) if upright and file.format != "TIFF" else None
@@ -125,6 +126,15 @@ def _mend_byte_order(file: Any) -> None:
         *where, (mode, *options) = tile = file.tile[0]
         make = getattr(tile, "_make", tuple)  # Later Pillows name a tile's fields.
         file.tile = [make([*where, (_NATIVE_MODES.get(mode, mode), *options)])]
+
+
+def _require_whole_dds(file: Any) -> None:
+    """Older Pillows make the missing pixels black."""
+    if file.tile and file.tile[0][0] == "dds_rgb":
+        start, bits = file.fp.tell(), file.tile[0][3][0]
+        if file.fp.seek(0, io.SEEK_END) < start + file.width * file.height * (bits // 8):
+            raise DataError("cannot decode it as an image (it is cut off)")
+        file.fp.seek(start)
 
 
 def _from_deep_grey(stored: np.ndarray, tags: Any, clear: int | None) -> np.ndarray:
