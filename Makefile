@@ -3,8 +3,11 @@ BIN := .venv/bin
 # .ci/run passes an empty selection, which takes in the slow tests.
 TESTS ?= not slow
 PLUGINS := $(wildcard plugins/taskdata-*)
+OLD := .floors/bin
+FLOOR_TESTS ?= tests/floors.py tests/config/test_load.py tests/training/test_sharding.py
+floor = $(shell sed -nE 's/^ *$(1)>=([0-9.]+).*/\1/p' setup.cfg)
 
-.PHONY: servers install demo test lint docs soak bench
+.PHONY: servers install demo test floors gpu lint docs soak bench
 
 install: .venv/installed
 
@@ -23,11 +26,31 @@ servers: .servers/bin/weed
 .servers/bin/weed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/.servers --channel conda-forge seaweedfs
 
+# The oldest Python and libraries that setup.cfg allows. PyPI's torch of that age is several GB.
+.floors/libraries: setup.cfg
+	rm -rf .floors
+	micromamba create --yes --quiet --prefix $(CURDIR)/.floors --channel conda-forge pip \
+		python=$(call floor,python_requires = ) 'pytorch=$(call floor,torch).0=cpu_generic*'
+	sed -nE '/^dev =/q; s/^ +([A-Za-z0-9.-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg > .floors/floors.txt
+	$(OLD)/python -m pip install --quiet --no-compile --requirement .floors/floors.txt \
+		'hydra-core==1.3.*' hypothesis pytest
+	touch $@
+
 demo: install
 	$(BIN)/taskdata-train --task multimodal_pretraining
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '$(TESTS)'
+
+floors: .floors/libraries
+	$(OLD)/python -m pip install --quiet --no-index --no-build-isolation --editable .
+	$(OLD)/python -m compileall -q taskdata
+	$(OLD)/pytest $(FLOOR_TESTS)
+
+# This installs nothing, since it must work with no network and with the machine's own torch.
+gpu:
+	$(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON)) \
+		-m benchmarks.gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""`make gpu`: the CUDA paths tried and timed on generated data, or rehearsed on a CPU."""

@@ -1,0 +1,17 @@
+"""The main job on the oldest libraries that setup.cfg allows. Only `make floors` runs this."""
+
+import pytest
+
+from tests.support.commands import SHARDED, read_metrics, run_training
+from tests.test_end_to_end import assert_every_loss_fell, main_job
+
+
+def test_the_main_job_learns_under_ddp_and_has_the_same_losses_under_fsdp(test_data, tmp_path):
+    def losses(name, updates, *keys):
+        """The job's first updates, on its own schedule. All 60 would double the time."""
+        keys = *keys, f"optimization.max_update={updates}", "lr_scheduler.max_update=60"
+        run_training([*main_job(test_data, tmp_path / name), *keys], ranks=2).succeeded()
+        return [line["loss"] for line in read_metrics(tmp_path / name) if line["update"] <= 20]
+
+    assert losses("fsdp", 20, SHARDED) == pytest.approx(losses("ddp", 40), rel=1e-4)
+    assert_every_loss_fell(tmp_path / "ddp")
