@@ -65,6 +65,7 @@ def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
         assert manifest.frames[-1] == lines + 8
         return events.total()
 
+    calls_for(10)  # A process's first read also looks for storage plugins.
     assert calls_for(200_000) - calls_for(10) < 2000
 
 
@@ -79,7 +80,7 @@ def test_opening_a_large_indexed_corpus_touches_no_file(corpus, monkeypatch, mod
     for name in ("stat", "list", "local_path"):
         monkeypatch.setattr(LocalStorage, name, spy(getattr(LocalStorage, name)))
     assert len(iterator(make_task(*keys))) > 0
-    assert f"{corpus}/{mode}/train/" in touched
+    assert f"{corpus}/{mode}/train" in touched
     assert [address for address in touched if address.endswith((".wav", ".png"))] == []
 
 
