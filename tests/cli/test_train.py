@@ -146,7 +146,7 @@ def test_a_terminal_gets_a_progress_bar(small_run):
         (["model.supported_modalities=[image]"], "the model takes it from the task"),
         (["--print-confg"], 'Did you mean "--print-config"'),
         (["--user-dir={tmp}/nowhere"], "--user-dir .*nowhere does not exist"),
-        (["dataset.valid_subset=dev"], 'No sub-task has the split "dev"'),
+        (["dataset.valid_subset=noisy"], 'No sub-task has the split "noisy"'),
         (["model._name=masked_lm"], "unknown key"),
         (["task.text.skip_masking=false"], "data2vec_multi draws its own.*skip_masking=true"),
         (["checkpoint.save_dir={tmp}/empty.txt"], "Set checkpoint.save_dir to a writable folder"),

@@ -16,7 +16,7 @@ from taskdata import open_storage
 from taskdata.loading.processes import pack_feed
 from taskdata.modalities.audio.manifest_file import read_manifest
 from taskdata.planning import samplers
-from taskdata.storage import folders
+from taskdata.storage import file_list, folders
 from taskdata.storage.local import LocalStorage
 from tests.support import commands, files
 from tests.support.loading import Numbers, frozen, iterator, make_task, numbers_task, task_of
@@ -70,18 +70,19 @@ def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["audio", "image"])
-def test_opening_a_large_indexed_corpus_touches_no_file(corpus, monkeypatch, mode):
+def test_opening_a_large_indexed_corpus_touches_only_a_sample_of_its_files(corpus, monkeypatch, mode):
     def spy(real):
         return lambda self, address, *rest: touched.append(address) or real(self, address, *rest)
 
     monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 10)
+    monkeypatch.setattr(file_list, "FILES_SAMPLED", 3)
     keys, touched = ["multimodal_pretraining", f"task.{mode}.data={corpus / mode}"], []
     make_task(*keys)
     for name in ("stat", "list", "local_path"):
         monkeypatch.setattr(LocalStorage, name, spy(getattr(LocalStorage, name)))
     assert len(iterator(make_task(*keys))) > 0
     assert f"{corpus}/{mode}/train" in touched
-    assert [address for address in touched if address.endswith((".wav", ".png"))] == []
+    assert len({address for address in touched if address.endswith((".wav", ".png"))}) == 3
 
 
 def test_an_epoch_reads_each_jpeg_once(tmp_path, monkeypatch):
