@@ -112,6 +112,15 @@ def conformed(cfg: Any, path: str) -> Any:
     return dataclasses.replace(cfg, **changes) if changes else cfg
 
 
+def truth_of(value: Any) -> bool | None:
+    """Whether a given flag or number is on, for an `expand`. None if that is not yet known."""
+    text = text_of(value).strip().lower()
+    try:
+        return bool(float(text))
+    except ValueError:
+        return _BOOLEANS.get(text)
+
+
 def _convert_key(key: Key, value: Any, path: str, default: Any) -> Any:
     if value is None:
         return None

@@ -33,7 +33,8 @@ class Data2VecMultiConfig(TransformerConfig):
     average_top_k_layers: int | None = setting(
         None, "The teacher's top layers that make the targets. By default all.", at_least=1
     )
-    ema_decay: float = setting(0.9998, "The teacher's decay at first.", at_least=0, at_most=1)
+    # A quicker teacher lets the features of text collapse into a few directions.
+    ema_decay: float = setting(0.99995, "The teacher's decay at first.", at_least=0, at_most=1)
     ema_end_decay: float = setting(0.99999, "Its decay in the end.", at_least=0, at_most=1)
     ema_anneal_end_step: int = setting(100_000, "The update at which it gets there.", at_least=0)
     ema_encoder_only: bool = setting(
@@ -70,4 +71,6 @@ class Data2VecMultiConfig(TransformerConfig):
                     "Lower it."
                 )
             if encoder.cls_loss and not encoder.num_extra_tokens:
-                raise ConfigError(f"cls_loss for {mode} needs a CLS token. Set num_extra_tokens=1.")
+                raise ConfigError(
+                    f"cls_loss for {mode} needs a CLS token. Set num_extra_tokens=1, or cls_loss=0."
+                )

@@ -25,10 +25,22 @@ def _decoder(dim: int, groups: int, kernel: int, layers: int, **others: float) -
     return {"decoder": {**{f"decoder_{name}": size for name, size in sizes.items()}, **others}}
 
 
+PAPER_TEXT_OBJECTIVE: Tree = {
+    "mask_prob": 0.48,
+    "instance_norm_target_layer": True,
+    "layer_norm_target_layer": False,
+    "layer_norm_targets": False,
+    "cls_loss": 0.0,
+    "num_extra_tokens": 0,
+    "ema_local_encoder": False,
+}
 _BASE: Tree = {
     "clone_batch": 8,
+    "ema_decay": 0.9998,
     "modalities": {
         "audio": {
+            "mask_length": 5,
+            "ema_local_encoder": False,
             "feature_encoder_spec": "[(512, 10, 5)] + [(512, 3, 2)] * 4 + [(512, 2, 2)] * 2",
             "conv_pos_depth": 5,
             "conv_pos_width": 95,
@@ -40,6 +52,7 @@ _BASE: Tree = {
         },
         "image": {"clone_batch": 16, "average_top_k_layers": 10, **_decoder(768, 16, 3, 6)},
         "text": {
+            **PAPER_TEXT_OBJECTIVE,
             "dropout": 0.1,
             "loss_scale": 1.0,
             **_decoder(768, 1, 9, 5, input_dropout=0.1, projection_layers=2),

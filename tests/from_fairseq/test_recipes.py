@@ -147,6 +147,15 @@ def test_omitted_keys_get_fairseqs_defaults(recipe):
     assert (image.num_extra_tokens, image.cls_loss, image.layer_norm_targets) == (0, 0, False)
 
 
+def test_text_gets_fairseqs_targets_and_teacher_not_tinys(recipe):
+    model = translated(recipe(EVERYTHING))[0].model
+    text = model.modalities["text"]
+    assert (model.ema_decay, model.ema_end_decay, text.mask_prob) == (0.999, 0.9999, 0.7)
+    assert (text.num_extra_tokens, text.cls_loss, text.ema_local_encoder) == (0, 0, False)
+    norms = [key for key in vars(text) if "_norm_target" in key]
+    assert [getattr(text, key) for key in norms] == [False] * 4
+
+
 def test_masks_are_spans_unless_the_task_draws_them(recipe):
     for overrides, method in (([], "spans"), (["+task.precompute_mask_config={}"], "blocks")):
         cfg, _ = translated(recipe(SPEECH), *overrides)

@@ -29,7 +29,9 @@ def loss_of(model, **inputs):
 
 @pytest.mark.parametrize("mode", ["audio", "text"])
 def test_a_padded_batch_scores_as_its_samples_do_alone(corpus, mode):
-    model, inputs = build(corpus, f"task.{mode}.precompute_mask_config={{}}")
+    # The CLS loss is left out, since it is weighted by the whole batch's count.
+    no_cls_loss = "model.modalities.text={cls_loss: 0, num_extra_tokens: 1}"
+    model, inputs = build(corpus, f"task.{mode}.precompute_mask_config={{}}", no_cls_loss)
     source, padding, mask = (
         inputs[mode][k] for k in ("source", "padding_mask", "precomputed_mask")
     )
@@ -49,12 +51,13 @@ def test_a_padded_batch_scores_as_its_samples_do_alone(corpus, mode):
     )
 
 
-def test_more_padding_changes_neither_the_models_own_masks_nor_the_loss(corpus):
-    model, inputs = build(corpus)
-    source, padding = inputs["audio"]["source"], inputs["audio"]["padding_mask"]
+@pytest.mark.parametrize(("mode", "more"), [("audio", 3000), ("text", 5)])
+def test_more_padding_changes_neither_the_models_own_masks_nor_the_loss(corpus, mode, more):
+    model, inputs = build(corpus, "model.modalities.text.max_source_positions=40")
+    source, padding = inputs[mode]["source"], inputs[mode]["padding_mask"]
     pad = torch.nn.functional.pad
-    wider = {"source": pad(source, (0, 3000)), "padding_mask": pad(padding, (0, 3000), value=True)}
-    plain, padded = loss_of(model.eval(), **inputs["audio"]), loss_of(model, **wider, mode="audio")
+    wider = {"source": pad(source, (0, more)), "padding_mask": pad(padding, (0, more), value=True)}
+    plain, padded = loss_of(model.eval(), **inputs[mode]), loss_of(model, **wider, mode=mode)
     assert padded.count == plain.count
     assert padded.total.item() == pytest.approx(plain.total.item(), rel=1e-5)
 
@@ -91,7 +94,7 @@ def test_the_teacher_follows_only_what_the_update_used(corpus):
             weight += 1
     model.finish_update()
     for name, weight in model.teacher.state_dict().items():
-        moved = 0.25 if name.startswith(("blocks", "contexts.audio")) else 0
+        moved = 0.25 if name.startswith(("blocks", "contexts.audio", "frontends.audio")) else 0
         torch.testing.assert_close(weight, before[name] + moved)
 
 

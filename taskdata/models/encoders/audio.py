@@ -26,7 +26,9 @@ from taskdata.registry import register_encoder
 
 @dataclass
 class AudioEncoderConfig(EncoderConfig):
+    mask_length: int = 3  # A word lasts about 20 frames.
     mask_prob_adjust: float = 0.05
+    ema_local_encoder: bool = True
     use_alibi_encoder: bool = True
     decoder: DecoderConfig = field(default_factory=lambda: DecoderConfig(decoder_kernel=7))
     feature_encoder_spec: str = setting(

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
 from taskdata.config.schema import setting
+from taskdata.config.sources import Tree, merge
+from taskdata.config.typed import truth_of
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import PAD
 from taskdata.models.base import required
 from taskdata.models.decoder import DecoderConfig
 from taskdata.models.encoders.base import Encoder, EncoderConfig
+from taskdata.models.presets import PAPER_TEXT_OBJECTIVE
 from taskdata.models.transformer import rate
 from taskdata.registry import register_encoder
 
@@ -29,9 +34,28 @@ class EmbeddingConfig:
 
 @dataclass
 class TextEncoderConfig(EmbeddingConfig, EncoderConfig):
-    mask_prob: float = 0.48
+    mask_prob: float = 0.3
     mask_length: int = 1
+    # Normalising over a short text's positions would remove what it is about.
+    instance_norm_target_layer: bool = False
+    layer_norm_target_layer: bool = True
+    layer_norm_targets: bool = True
+    # Only the CLS loss asks for that. Without it, a text's features get worse than untrained ones.
+    cls_loss: float = 1.0
+    num_extra_tokens: int = 1
+    ema_local_encoder: bool = True
     decoder: DecoderConfig = field(default_factory=lambda: DecoderConfig(decoder_residual=False))
+
+    @staticmethod
+    def expand(given: Mapping[str, Any]) -> Tree:
+        """The defaults serve the CLS loss. Keys that rule it out get the paper's instead."""
+        needed = "cls_loss", "num_extra_tokens"
+        # These make the mean over positions zero, which is what the CLS token predicts.
+        barred = "instance_norm_target_layer", "instance_norm_targets"
+        can_learn = all(truth_of(given.get(key, True)) is True for key in needed) and all(
+            truth_of(given.get(key, False)) is False for key in barred
+        )
+        return merge({} if can_learn else PAPER_TEXT_OBJECTIVE, given)
 
 
 @register_encoder("text", dataclass=TextEncoderConfig)
