@@ -129,7 +129,7 @@ def cases():
     yield "audio", "sparse.wav", replaced(encoded("RF64 PCM_16"), 20, bytes(24)), "2,147,483,648"
     yield "text", "a.txt", b"a " * (MAX_LINE_CHARACTERS // 2 + 1), "a.txt:1: a line may have"
     yield "text", "a.jsonl", b"[" * (MAX_RECORD_CHARACTERS + 1), "a.jsonl:1: a line may have"
-    yield "text", "b.jsonl", b"[" * 1_000_000, "nested too deeply"
+    yield "text", "b.jsonl", b'{"text": ' + b"[" * 1_000_000, "nested too deeply"
     yield "text", "a.csv", b'text\n"' + (b"a" * 999 + b"\n") * 34_000, "a.csv:2: a row may have"
     yield "text", "a.txt.gz", gzip.compress(b"\n" * (1 << 22)) * 4000, "over 200 times its size"
     yield "text", "count/train.idx", index(2**60), "too short for the"
