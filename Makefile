@@ -4,7 +4,8 @@ BIN := .venv/bin
 TESTS ?= not slow
 PLUGINS := $(wildcard plugins/taskdata-*)
 OLD := .floors/bin
-FLOOR_TESTS ?= tests/floors.py tests/config/test_load.py tests/training/test_sharding.py
+FLOOR_TESTS ?= tests/floors.py tests/config/test_load.py tests/training/test_sharding.py \
+	tests/storage/test_failing_stores.py::test_a_page_of_a_bucket_is_retried_alone
 floor = $(shell sed -nE 's/^ *$(1)>=([0-9.]+).*/\1/p' setup.cfg)
 
 .PHONY: servers install demo test floors gpu lint docs soak bench

@@ -140,6 +140,6 @@ async def _page(files: Any, **arguments: Any) -> _Info:
 
 
 def _split(files: Any, prefix: str) -> tuple[str, str]:
-    """s3fs takes a prefix that is only a bucket and slashes for one with no key."""
-    bucket, key, _ = files.split_path(prefix)
-    return bucket, key or prefix.partition("/")[2]
+    """s3fs drops the slashes that end a prefix: after a bucket, and in old versions anywhere."""
+    bucket, key, _ = files.split_path(trimmed := prefix.rstrip("/"))
+    return bucket, key + prefix[len(trimmed) :] if key else prefix.partition("/")[2]
