@@ -7,7 +7,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -61,6 +60,8 @@ class Reporter(ExitStack):
         if sys.stderr.isatty() and not cfg.no_progress_bar and update < last_update:
             bar = tqdm(initial=update, total=last_update, unit="update", dynamic_ncols=True)
             self._bar = self.enter_context(bar)
+            # On a line of their own, or they would push the losses off the screen.
+            self._stats = self.enter_context(tqdm(bar_format="{desc}", leave=False))
             self.enter_context(logging_redirect_tqdm([logging.getLogger("taskdata")]))
 
     def advance(self, epoch: int, updates: int = 1) -> None:
@@ -78,9 +79,10 @@ class Reporter(ExitStack):
         if "skipped" in line:
             return  # The trainer warns of these itself.
         if self._bar is not None and line["split"] == "train":
-            stats = ", ".join(map(partial(_figure, line), _own_figures(line)))
-            self._losses[line["subtask"]] = f"{line['loss']:.3f}" + (stats and f" ({stats})")
+            self._losses[line["subtask"]] = f"{line['loss']:.3f}"
             self._bar.set_postfix(dict(sorted(self._losses.items())), refresh=False)
+            if stats := [_figure(line, name) for name in _own_figures(line)]:
+                self._stats.set_description_str(" | ".join([line["subtask"], *stats]))
         else:
             logger.info("%s", _as_text(line))
 

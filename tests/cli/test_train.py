@@ -116,6 +116,7 @@ def test_a_terminal_gets_a_progress_bar(small_run):
     os.close(ours)
     assert process.returncode == 0
     assert re.search(r"12/12 .*audio=.*image=.*text=", screen.decode())
+    assert re.search(r"\rtext \| .*explained -?\d", screen.decode())
     assert b"train | update" not in screen
 
 

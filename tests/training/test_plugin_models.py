@@ -59,7 +59,11 @@ def test_stats_reach_the_console(run):
 
 def test_stats_reach_the_progress_bar(run, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert re.search(r"2/2 .*\(perplexity 12.5, codes/used 0.25\)", run(nested).succeeded())
+    output = run(nested).succeeded()
+    assert "2/2 " in output
+    assert re.search(
+        r"^\w+ \| perplexity 12.5 \| codes/used 0.25", output.replace("\r", "\n"), re.M
+    )
 
 
 @pytest.mark.parametrize(
