@@ -70,10 +70,11 @@ def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["audio", "image"])
-def test_opening_a_large_indexed_corpus_touches_only_a_sample_of_its_files(corpus, monkeypatch, mode):
+def test_opening_a_large_corpus_touches_only_a_sample_of_it(corpus, tmp_path, monkeypatch, mode):
     def spy(real):
         return lambda self, address, *rest: touched.append(address) or real(self, address, *rest)
 
+    monkeypatch.setenv("TASKDATA_CACHE", str(tmp_path))  # Other tests index it as a small one.
     monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 10)
     monkeypatch.setattr(file_list, "FILES_SAMPLED", 3)
     keys, touched = ["multimodal_pretraining", f"task.{mode}.data={corpus / mode}"], []

@@ -243,8 +243,8 @@ def test_a_json_array_is_named_as_one(cases, name):
 @pytest.mark.parametrize(
     ("task", "part", "name"),
     [
-        (AUDIO, "audio", "0.wav"),
-        (IMAGE, "images", "0.jpg"),
+        (AUDIO, "audio", "[01].wav"),  # Both are pointers, and threads read them at once.
+        (IMAGE, "images", "[01].jpg"),
         (IMAGE, "parquet", "train-00000-of-00001.parquet"),
         (IMAGE, "tar", "train-0000.tar"),
         (TEXT, "text", "train.txt"),

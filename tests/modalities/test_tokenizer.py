@@ -137,9 +137,8 @@ def test_berts_masks_take_whole_words(published, questions, name):
 @pytest.mark.parametrize("name", [ROBERTA, BERT])
 def test_data2vecs_masks_take_whole_words(published, questions, name):
     keys = f"{{data: {questions[0]}, tokenizer: {published[name]}, sample_break_mode: eos}}"
-    task = make_task(
-        "multimodal_pretraining", f"task.text={keys}", "task.text.mask_whole_words=true"
-    )
+    masks = "task.text.mask_whole_words=true", "model.modalities.text.mask_prob=0.48"
+    task = make_task("multimodal_pretraining", f"task.text={keys}", *masks)
     masked_count = total = 0
     for batch in iterator(task):
         inputs = {key: np.asarray(value) for key, value in batch["net_input"].items()}
