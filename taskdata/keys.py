@@ -16,6 +16,8 @@ _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
 _FEISTEL_STEPS, _MOST_RANKED = 8, 48
 _LOW_64 = 2**64 - 1
+# As arrays, since NumPy takes longer to convert a scalar than to mix a batch's keys.
+_MIX_OPERANDS = [np.array(number, np.uint64) for number in (30, _FIRST, 27, _SECOND, 31)]
 
 
 def derive(*parts: int | str) -> int:
@@ -82,11 +84,12 @@ def _number_for(name: str) -> int:
 
 def _mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser, in place."""
-    values ^= values >> np.uint64(30)
-    values *= np.uint64(_FIRST)
-    values ^= values >> np.uint64(27)
-    values *= np.uint64(_SECOND)
-    values ^= values >> np.uint64(31)
+    first_shift, first, second_shift, second, last_shift = _MIX_OPERANDS
+    values ^= values >> first_shift
+    values *= first
+    values ^= values >> second_shift
+    values *= second
+    values ^= values >> last_shift
     return values
 
 
@@ -106,7 +109,7 @@ def _by_feistel(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.
         changed, other, size = (row, column, heights) if number % 2 else (column, row, widths)
         other = other + np.uint64(number << 32)
         changed += (_mix(other * np.uint64(_GAMMA) + keys) >> np.uint64(32)) * size >> np.uint64(32)
-        changed -= size * (changed >= size)
+        np.minimum(changed, changed - size, out=changed)  # Below size, that wraps around.
     places = row * widths + column
     if (outside := places >= counts).any():
         places[outside] = _by_feistel(places[outside], counts[outside], keys[outside])

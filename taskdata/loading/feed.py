@@ -23,7 +23,7 @@ from taskdata.urls import public
 Batch = dict[str, Any]
 _MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
 _RESERVED = frozenset({"subtask", "filler", "ends_update"})
-_CHECKED = _RESERVED | {"id", "nsentences", "net_input"}
+_CHECKED = _RESERVED | {"id", "nsentences"}
 _pass_number = ContextVar("pass_number", default=0)
 
 
@@ -176,6 +176,11 @@ class Feed:
             batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
         if "net_input" not in batch:
             batch["net_input"] = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
+        elif not isinstance(inputs := batch["net_input"], (dict, MutableMapping)):
+            raise ConfigError(
+                f"{dataset.address(int(ids[0]))}: net_input is a {type(inputs).__name__}. "
+                "Make it a dict of the model's arguments."
+            )
         batch["net_input"]["mode"] = self.mode
         batch["id"], batch["nsentences"] = ids.copy() if self.echoes else ids, len(ids)
         return batch
@@ -191,11 +196,6 @@ class Feed:
             raise ConfigError(
                 f'{self.dataset.address(int(ids[0]))}: the key "{taken[0]}" is the iterator\'s '
                 "own. Rename the dataset's, and drop no sample from a batch."
-            )
-        if not isinstance(inputs := batch.get("net_input", {}), (dict, MutableMapping)):
-            raise ConfigError(
-                f"{self.dataset.address(int(ids[0]))}: net_input is a {type(inputs).__name__}. "
-                "Make it a dict of the model's arguments."
             )
 
     def _are_same_ids(self, given: Any, ids: np.ndarray) -> bool:

@@ -265,7 +265,8 @@ class Schedule:
             for step_start in range(begun, width, self.world_size):
                 slot, delivered = step_start + rank, step_start + self.world_size
                 echo, number = divmod(first + slot % real, size)
-                cursor, ends_update = passes.advance(start, number), delivered == width
+                cursor = passes.advance(start, number) if number else start
+                ends_update = delivered == width
                 yield Delivery(
                     name,
                     passes.ids(cursor),

@@ -36,9 +36,10 @@ class TokenFile:
         #: The index that has the pair, if it is in the cache. It checks what is read.
         self.index = index
         self._known_fingerprint = known_fingerprint
-        self._bin = f"{os.path.basename(prefix)}.bin"
+        self._path = f"{prefix}.bin"
+        self._bin = os.path.basename(self._path)
         # Taken first, so that a write during the mapping shows.
-        self._stamp = _stamp(f"{prefix}.bin")
+        self._stamp = _stamp(self._path)
         self._identity = os.path.realpath(prefix), self._stamp, _stamp(f"{prefix}.idx")
         idx, tokens = self._map(".idx"), self._map(".bin")
         self.dtype, self.line_lengths = _read_idx(f"{prefix}.idx", idx, index)
@@ -50,6 +51,7 @@ class TokenFile:
             )
         #: Unchecked. Take their values from `read` or `rows`.
         self.tokens = tokens.view(self.dtype)
+        self._table = self.tokens.reshape(-1, 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.prefix, self.index, self._known_fingerprint
@@ -65,13 +67,15 @@ class TokenFile:
         return self.tokens[start:end]
 
     def rows(self, numbers: np.ndarray, length: int) -> np.ndarray:
-        """Some of the rows that the tokens make when they are cut at every `length`."""
+        """Some of the whole rows that the tokens make when they are cut at every `length`."""
+        if (table := self._table).shape[1] != length:
+            table = self._table = self.tokens[: len(self) // length * length].reshape(-1, length)
+        rows = table.take(numbers, 0)
         if self.index:
             width = length * self.dtype.itemsize
             spans = ((row * width, (row + 1) * width) for row in numbers.tolist())
             self.index.require_intact(self._bin, spans)
-        tokens = self.tokens
-        return tokens[: len(tokens) // length * length].reshape(-1, length).take(numbers, axis=0)
+        return rows
 
     def identity(self) -> tuple[object, ...]:
         """Changes when the lines or their tokens do."""
@@ -81,7 +85,7 @@ class TokenFile:
         """Call it before a batch: a map shows whatever has been written to its file since."""
         if self.index:
             self.index.require_unchanged()
-        elif (now := _stamp(f"{self.prefix}.bin")) not in (self._stamp, []):
+        elif (now := _stamp(self._path)) != self._stamp and now:
             # A chmod moves only the last of the stamp, and must not end a job.
             is_written = now[:-1] != self._stamp[:-1]
             if is_written or TokenFile(self.prefix).fingerprint() != self.fingerprint():

@@ -45,9 +45,10 @@ class Blocks:
 
     def gather(self, numbers: np.ndarray) -> np.ndarray | None:
         """The blocks as rows, in one step. None unless all of them are even and whole."""
-        if self._index or max(numbers.tolist()) >= len(self.file) // self._size:
+        try:
+            return None if self._index else self.file.rows(numbers, self._size)
+        except IndexError:  # The last block is a short one.
             return None
-        return self.file.rows(numbers, self._size)
 
     def require_unchanged(self) -> None:
         if self._index:

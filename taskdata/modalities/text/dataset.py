@@ -168,7 +168,7 @@ class TextDataset(IndexedDataset):
             blocks = self._parts[0].gather(ids)
         if blocks is None:
             blocks, lengths = self._gather_unevenly(ids)
-        highest = int(np.maximum.reduce(blocks, axis=None))
+        highest = blocks.item(blocks.argmax())  # max() takes longer to begin than this to end.
         if highest >= self._vocabulary_size or (blocks.dtype.kind == "i" and blocks.min() < 0):
             row, place = np.argwhere(
                 (blocks < 0) | (blocks.astype(np.int64) >= self._vocabulary_size)
@@ -185,22 +185,21 @@ class TextDataset(IndexedDataset):
         tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
         tokens[:, 0], tokens[:, 1:] = self._bos, blocks
         if block_lengths is None:
-            whole_lengths = lengths = np.empty(len(tokens), np.int64)
+            lengths, count = np.empty(len(tokens), np.int64), tokens.size
             lengths.fill(tokens.shape[1])
             padding: np.ndarray = np.zeros(tokens.shape, bool)
         else:
-            whole_lengths = block_lengths + 1
-            lengths = self._shortened(whole_lengths)
-            padding = padding_mask(lengths)
-        if padding.shape != tokens.shape:
-            crops = self.cfg.shorten_method == "random_crop" and draw.training
-            starts = draw.uniform(1, "crop") * (whole_lengths - lengths + 1)[:, None] * crops
-            places = starts.astype(np.int64) + np.arange(padding.shape[1])
-            places[:, 0] = 0
-            tokens = np.take_along_axis(tokens, places, axis=1)
+            lengths = self._shortened(block_lengths + 1)
+            padding, count = padding_mask(lengths), sum(lengths.tolist())
+            if padding.shape != tokens.shape:
+                crops = self.cfg.shorten_method == "random_crop" and draw.training
+                starts = draw.uniform(1, "crop") * (block_lengths - lengths + 2)[:, None] * crops
+                places = starts.astype(np.int64) + np.arange(padding.shape[1])
+                places[:, 0] = 0
+                tokens = np.take_along_axis(tokens, places, axis=1)
 
         net_input = {"source": tokens, "padding_mask": padding}
-        batch = {"net_input": net_input, "ntokens": sum(lengths.tolist())}
+        batch = {"net_input": net_input, "ntokens": count}
         if self._labels is not None:
             batch["target"] = self._labels[draw.ids]
         if self._bert is not None:
