@@ -12,6 +12,7 @@ import string
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes, urljoin
 
@@ -30,16 +31,13 @@ class Requests:
 
     @asynccontextmanager
     async def get(self, session: Any, address: str, span: str = "") -> AsyncIterator[Any]:
-        from yarl import URL
-
         options = {**self._options, "allow_redirects": False}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        plain, (_, login, query) = without_secret(address)
+        url, login = _parsed(address)
         if login:
             headers["Authorization"] = f"Basic {_encoded(login)}"
-        url = URL(quote(f"{plain}?{query}" if query else plain, _URL_MARKS), encoded=True)
         for _ in range(_MOST_REDIRECTS + 1):
             own = {"proxy": self._proxy_for(url), **options, "headers": headers}
             async with session.get(url, **own) as answer:
@@ -48,7 +46,7 @@ class Requests:
                     return
                 spelt = answer.headers["Location"].partition("#")[0]
                 spelt = quote(spelt, string.punctuation, errors="surrogateescape")
-            before, url = url, URL(urljoin(str(url), spelt), encoded=True)
+            before, url = url, type(url)(urljoin(str(url), spelt), encoded=True)
             if url.scheme not in WEB:
                 raise ConnectionError("it redirects to no web address")
             options.pop("params", None)
@@ -70,6 +68,14 @@ class Requests:
             is_direct = not is_usable or urllib.request.proxy_bypass(url.raw_authority)
             self._proxies[key] = None if is_direct else with_login_quoted(str(proxy)) or proxy
         return self._proxies[key]
+
+
+@lru_cache(maxsize=1024)  # A shard is asked for once for each of its samples.
+def _parsed(address: str) -> tuple[Any, str]:
+    from yarl import URL
+
+    plain, (_, login, query) = without_secret(address)
+    return URL(quote(f"{plain}?{query}" if query else plain, _URL_MARKS), encoded=True), login
 
 
 def _encoded(login: str) -> str:

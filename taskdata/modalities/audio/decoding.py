@@ -60,9 +60,11 @@ def _read(
     with_pyav: Callable[[BinaryIO, str], _Result],
 ) -> _Result:
     with _as_file(source) as file, ExitStack() as stack:
+        if result := with_dr_flac(file):  # FLAC with no tag in front needs no inspection.
+            return result
         layout = containers.inspect(file)
         view = stack.enter_context(guarded(file, layout.part, layout.patch))
-        if result := with_dr_flac(file if layout.part is None else view):
+        if layout.part is not None and (result := with_dr_flac(view)):
             return result
         if layout.needs_pyav:
             return with_pyav(view, layout.needs_pyav)

@@ -6,6 +6,7 @@ import errno
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -31,6 +32,7 @@ _TURNS = {
 }
 MAX_PIXELS = 178_956_970  # Pillow refuses more, unless a program changes that for all its users.
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels, the most that an image may have"
+_JPEG = b"\xff\xd8\xff"
 _PNG_SIGNATURE_BYTES = 8
 _PNG_NOTES = (b"iCCP", b"iTXt", b"zTXt")
 _Result = TypeVar("_Result")
@@ -157,18 +159,21 @@ def _is_camera_raw(tags: Any) -> bool:
     return is_preview or _Tag.DNGVersion in tags
 
 
-def _open(file: BinaryIO) -> ImageFile.ImageFile:
+@cache
+def _known_formats() -> list[str]:
     Image.init()
+    return [name for name in formats.PILLOW_FORMATS if name in Image.OPEN]
+
+
+def _open(file: BinaryIO) -> ImageFile.ImageFile:
     file.seek(0)
-    name = formats.name_of(file.read(formats.MAGIC_BYTES))
-    if name == formats.CAMERA_RAW:
-        raise formats.not_read(name)
+    if formats.CAMERA_RAW_MAGIC.match(head := file.read(formats.MAGIC_BYTES)):
+        raise formats.not_read(formats.CAMERA_RAW)
     try:
-        image = Image.open(
-            file, formats=[own for own in formats.PILLOW_FORMATS if own in Image.OPEN]
-        )
+        # Loading all of Pillow's plugins takes as long as indexing a hundred photos.
+        image = Image.open(file, formats=["JPEG"] if head[:3] == _JPEG else _known_formats())
     except UnidentifiedImageError:
-        raise formats.not_read(name) from None
+        raise formats.not_read(formats.name_of(head)) from None
     if _is_camera_raw(_tiff_tags(image)):
         raise formats.not_read(formats.CAMERA_RAW)
     return image

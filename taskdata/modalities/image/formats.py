@@ -25,6 +25,9 @@ _NOT_READ = """
 EXTENSIONS = frozenset((_READ + _NOT_READ).split())
 
 CAMERA_RAW = "a camera's raw file"
+CAMERA_RAW_MAGIC = re.compile(
+    rb"II\*\0....CR|....ftypcrx |II....HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILM", re.DOTALL
+)
 MAGIC_BYTES = 132
 _NAMES = {
     rb"....ftyp(?:he[iv][cxms]|m[is]f1)": "HEIF (HEIC)",
@@ -38,7 +41,6 @@ _NAMES = {
     rb"PF\n": "PFM in colour",
     rb".{128}DICM": "DICOM",
     rb"SIMPLE  =": "FITS",
-    rb"II\*\0....CR|....ftypcrx |II....HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILM": CAMERA_RAW,
     rb"II[*+]\0|MM\0[*+]": "a damaged or unusual TIFF (as with several bands of floats), or raw",
 }
 
