@@ -210,4 +210,4 @@ class FileDataset(IndexedDataset):
             self.ids = np.flatnonzero(selected).astype(np.uint32)
 
     def _in_split(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.ids is None else ids[np.isin(ids, self.ids)]
+        return ids if self.ids is None or not len(ids) else ids[np.isin(ids, self.ids)]

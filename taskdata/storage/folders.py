@@ -29,7 +29,8 @@ from taskdata.storage.threads import in_threads
 # Up to this many files, each start compares every file with the index. Above, only a sample.
 MAX_FILES_COMPARED, MAX_REMOTE_FILES_COMPARED = 50_000, 2000
 _BROKEN_FILES_COMPARED = 1000
-_LOCAL_THREADS = 4
+# A local header takes little longer to read than to hand to a thread, so each gets a run of them.
+_LOCAL_THREADS, _LOCAL_RUN = 4, 16
 # What systems and file servers add: thumbnails, deleted files and snapshots.
 _LITTER = frozenset(
     {"__macosx", "__pycache__", "lost+found", "$recycle.bin", "system volume information"}
@@ -109,8 +110,12 @@ def inspect_files(
         opener = functools.partial(store.open_sized, address, file.size, HEAD_BYTES)
         return inspect(kind, address, file.size, opener, store.local_path(address))
 
-    threads = store.cfg.concurrency if store.is_remote else _LOCAL_THREADS
-    inspected = in_threads(inspect_one, files, threads)
+    def inspect_run(start: int) -> list[Inspected]:
+        return [inspect_one(file) for file in files[start : start + run]]
+
+    threads, run = (store.cfg.concurrency, 1) if store.is_remote else (_LOCAL_THREADS, _LOCAL_RUN)
+    runs = in_threads(inspect_run, range(0, len(files), run), threads)
+    inspected = itertools.chain.from_iterable(runs)
     versions = [version_number(store.version(file)) for file in files]
     times = itertools.chain.from_iterable(times_of(store, file) for file in files)
     return {

@@ -25,7 +25,7 @@ from taskdata.errors import DataError, OutageError, summarise
 from taskdata.storage.cache_folder import cache_folder, close_files, draft_in, make_private
 from taskdata.storage.checksums import PAGE_BYTES, Pages, checksum, page_sums, stamp_of
 from taskdata.storage.locks import locked
-from taskdata.storage.mapping import is_mapped, map_file
+from taskdata.storage.mapping import is_mapped, let_go, map_file
 
 FORMAT_VERSION = 4
 #: A file up to this size is checked whole at each start, which takes about a millisecond.
@@ -200,6 +200,8 @@ def _find(home: Path, is_current: Callable[[Index], bool]) -> Index | None:
                 raise
             continue
         if is_current(index):
+            for data in index._files.values():  # Rows from all over it map nearly all of it.
+                let_go(data)
             with suppress(OSError):
                 os.utime(folder)
             return index

@@ -20,6 +20,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
 _libc.mmap.restype = ctypes.c_void_p
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -52,3 +53,9 @@ def map_file(path: str | os.PathLike[str], start: int = 0, size: int | None = No
 def is_mapped(data: np.ndarray) -> bool:
     """Whether what `map_file` gave changes when its file does."""
     return isinstance(data.base, _Map)
+
+
+def let_go(data: np.ndarray) -> None:
+    """Its pages stop counting as this process's memory, until they are read again."""
+    if is_mapped(data):
+        _libc.madvise(data.ctypes.data, len(data), mmap.MADV_DONTNEED)

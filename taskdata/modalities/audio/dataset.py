@@ -181,6 +181,8 @@ class AudioDataset(CroppingDataset):
     def whole_lengths(self, ids: np.ndarray | slice) -> np.ndarray:
         """By the index, at `sample_rate`."""
         frames, rates = self.headers[ids].T
+        if (rates == self.cfg.sample_rate).all():
+            return frames.copy()
         return decoding.resampled_length(frames, np.maximum(rates, 1), self.cfg.sample_rate)
 
     def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray, training: bool) -> np.ndarray:
