@@ -8,6 +8,9 @@ FLOOR_TESTS ?= tests/floors.py tests/config/test_load.py tests/training/test_sha
 	tests/storage/test_failing_stores.py::test_a_page_of_a_bucket_is_retried_alone
 floor = $(shell sed -nE 's/^ *$(1)>=([0-9.]+).*/\1/p' setup.cfg)
 
+# Libraries that are installed uncompiled would be compiled again by each process.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: servers install demo test floors gpu lint docs soak bench
 
 install: .venv/installed
@@ -40,13 +43,16 @@ servers: .servers/bin/weed
 demo: install
 	$(BIN)/taskdata-train --task multimodal_pretraining
 
+# One more than two cores have room for, since many tests wait for a server or a time-out.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '$(TESTS)'
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m '$(TESTS)'
 
+# Installed from a copy: a build here would rewrite the entry points under a running `make test`.
 floors: .floors/libraries
-	$(OLD)/python -m pip install --quiet --no-index --no-build-isolation --editable .
-	$(OLD)/python -m compileall -q taskdata
-	$(OLD)/pytest $(FLOOR_TESTS)
+	rm -rf .floors/source && mkdir .floors/source
+	cp -R taskdata setup.cfg pyproject.toml README.md .floors/source
+	$(OLD)/python -m pip install --quiet --no-index --no-build-isolation .floors/source
+	$(OLD)/pytest --quiet -p no:cacheprovider $(FLOOR_TESTS)
 
 # This installs nothing, since it must work with no network and with the machine's own torch.
 gpu:

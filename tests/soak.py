@@ -83,7 +83,9 @@ def kill_once(job, run_dir, chance, start_seconds):
 
 
 def soak(root, store, kills, ranks, backend, seed, fresh):
+    # The number of draws that damage takes depends on what a killed run had cached.
     corpus, chance = files.write_corpus(store.folder), random.Random(seed)
+    kill_chance = random.Random(f"kills {seed}")
     updates = 40 + UPDATES_PER_KILL * kills
 
     def start(name, data, *storage):
@@ -106,7 +108,10 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
     whole.finish().succeeded()
     moments, faults, damaged = Counter(), Counter(), Counter()
     for number in range(1, kills + 1):
-        moment = kill_once(start_disturbed(), root / "killed", chance, start_seconds)
+        job = start_disturbed()
+        if number == (kills + 1) // 2:  # On a busy machine, a few kills may all come too early.
+            job.wait_until(lambda: commands.newest_update(root / "killed") > 0)
+        moment = kill_once(job, root / "killed", kill_chance, start_seconds)
         assert moment, "the run finished before all kills were made"
         moments[moment] += 1
         print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
