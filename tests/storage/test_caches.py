@@ -163,6 +163,7 @@ for turn in range(10**9):
 """
 
 
+@pytest.mark.slow
 def test_the_disk_cache_stays_right_and_bounded_under_kills_and_a_full_disk(tmp_path):
     (tmp_path / "ab").mkdir()
     (tmp_path / "ab/mine").write_text("The user's own file.")
@@ -258,6 +259,7 @@ def shards(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_with_a_fifth_in_cache_a_node_fetches_the_data_about_once_a_pass(shards, web, tmp_path):
     web.folder, size = shards, sum(path.stat().st_size for path in shards.iterdir())
     cache = f"storage.disk_cache={{dir: {tmp_path}/cache, max_size: {size // 5}}}"
