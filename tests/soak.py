@@ -92,7 +92,8 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
         saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
         arguments = [*commands.small_run(data, root / name), keys, saving, backend, *storage]
-        return commands.start_training(arguments, ranks, fresh=fresh)
+        # The small run's hasty teacher collapses within the updates that 50 kills need.
+        return commands.start_training([*arguments, "model.ema_decay=0.995"], ranks, fresh=fresh)
 
     def start_disturbed():
         for cache in ("cache", "disk_cache"):
