@@ -90,6 +90,10 @@ class Index:
                 self._check_whole(name)
                 self._watched[name] = path, stamp
 
+    def let_go(self) -> None:
+        for data in self._files.values():
+            let_go(data)
+
     def discard(self) -> None:
         """Have the next run build this index again."""
         for folder in [self.folder, *map(Path, self.facts.get("made_from", []))]:
@@ -200,8 +204,7 @@ def _find(home: Path, is_current: Callable[[Index], bool]) -> Index | None:
                 raise
             continue
         if is_current(index):
-            for data in index._files.values():  # Rows from all over it map nearly all of it.
-                let_go(data)
+            index.let_go()  # Comparing rows from all over it has mapped nearly all of it.
             with suppress(OSError):
                 os.utime(folder)
             return index

@@ -31,6 +31,8 @@ class Requests:
 
     @asynccontextmanager
     async def get(self, session: Any, address: str, span: str = "") -> AsyncIterator[Any]:
+        from yarl import URL
+
         options = {**self._options, "allow_redirects": False}
         headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
         if span:
@@ -46,7 +48,7 @@ class Requests:
                     return
                 spelt = answer.headers["Location"].partition("#")[0]
                 spelt = quote(spelt, string.punctuation, errors="surrogateescape")
-            before, url = url, type(url)(urljoin(str(url), spelt), encoded=True)
+            before, url = url, URL(urljoin(str(url), spelt), encoded=True)
             if url.scheme not in WEB:
                 raise ConnectionError("it redirects to no web address")
             options.pop("params", None)

@@ -28,13 +28,12 @@ _NAMES = {
     rb"DSD |FRM8": "DSD",
     rb"\.ra\xfd|\.RMF": "RealAudio",
 }
-_MAGIC = re.compile(b"|".join(b"(%s)" % magic for magic in _NAMES))
+_MAGICS = [(re.compile(magic), name) for magic, name in _NAMES.items()]
 NO_HEADER = "it has no known header. Bare samples, as in .pcm, have to be converted to WAV or FLAC"
 
 
 def refuse_if_not_read(head: bytes) -> None:
-    if (found := _MAGIC.match(head)) and found.lastindex:
-        name = list(_NAMES.values())[found.lastindex - 1]
+    for name in (name for magic, name in _MAGICS if magic.match(head)):
         raise DataError(
             f"cannot decode it as audio: it is {name}, which has to be converted to WAV or FLAC"
         )

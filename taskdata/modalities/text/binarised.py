@@ -67,15 +67,14 @@ class TokenFile:
         return self.tokens[start:end]
 
     def rows(self, numbers: np.ndarray, length: int) -> np.ndarray:
-        """Some of the whole rows that the tokens make when they are cut at every `length`."""
+        """Rows of the tokens, cut at every `length`. A short last one is an `IndexError`."""
         if (table := self._table).shape[1] != length:
             table = self._table = self.tokens[: len(self) // length * length].reshape(-1, length)
-        rows = table.take(numbers, 0)
         if self.index:
             width = length * self.dtype.itemsize
             spans = ((row * width, (row + 1) * width) for row in numbers.tolist())
             self.index.require_intact(self._bin, spans)
-        return rows
+        return table.take(numbers, 0)
 
     def identity(self) -> tuple[object, ...]:
         """Changes when the lines or their tokens do."""
