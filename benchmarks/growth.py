@@ -27,12 +27,12 @@ from PIL import Image
 
 import taskdata
 from taskdata.config.sources import read_file
-from taskdata.encodings import read_lines
+from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
 from taskdata.modalities.text.binarised import write_idx
 from taskdata.modalities.text.dictionary_file import parse_dictionary
-from taskdata.storage.path_lists import PathList
+from taskdata.system.text import read_lines
 
 WORDS = 5000
 

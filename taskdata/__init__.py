@@ -12,13 +12,13 @@ from taskdata.corpus.config import FileConfig
 from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataError
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw
-from taskdata.loading.feed import current_pass
+from taskdata.loading.fetcher import current_pass
+from taskdata.loading.file_dataset import FileDataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
-from taskdata.modalities.file_dataset import FileDataset
 from taskdata.modalities.masking import MaskSettings, draw_masks
-from taskdata.planning.samplers import Sampler
+from taskdata.planning.samplers.base import Sampler
 from taskdata.registry import (
     register_collator,
     register_dataset,
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from taskdata.evaluation.scoring import evaluate_results
     from taskdata.models.base import Loss, Model
     from taskdata.models.encoders.base import Encoder, EncoderConfig
-    from taskdata.training.restore import load_model, load_preprocessor
+    from taskdata.runs.restore import load_model, load_preprocessor
 
 __version__ = "0.1.0"
 
@@ -104,8 +104,8 @@ _LAZY = {
     "Model": "taskdata.models.base",
     "ResultDump": "taskdata.evaluation.dump",
     "evaluate_results": "taskdata.evaluation.scoring",
-    "load_model": "taskdata.training.restore",
-    "load_preprocessor": "taskdata.training.restore",
+    "load_model": "taskdata.runs.restore",
+    "load_preprocessor": "taskdata.runs.restore",
     "merge_results": "taskdata.evaluation.merge",
 }
 

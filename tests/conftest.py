@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -8,7 +9,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import commands, files
+from taskdata.cli.main import main
+from tests.support import commands, files, servers
+from tests.support.loading import frozen, one_epoch
+from tests.support.web import WebServer
 
 settings.register_profile(
     "seeded",
@@ -20,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 _HAS_GPU, _VISIBLE_GPUS = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES")
+TASKS = {
+    "audio": ("audio_pretraining", "task.max_tokens=20000"),
+    "image": ("mae_image_pretraining", "task={input_size: 32, batch_size: 4}"),
+    "text": ("masked_lm", "task={tokens_per_sample: 24, batch_size: 3}"),
+}
 _USUAL_HANDLERS = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -109,3 +118,49 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not _HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `taskdata` in this process. It gives what was printed, or the error if `code` is 2."""
+
+    def run(*arguments, code=0):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        printed, run.logged = capsys.readouterr()
+        assert returned == code, printed + run.logged
+        return run.logged if code == 2 else printed
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def batches_of():
+    """One epoch of a modality's data, in a form that == compares bit for bit."""
+
+    def read(mode, data, *overrides, split="train"):
+        return frozen(one_epoch(*TASKS[mode], f"task.data={data}", *overrides, split=split))
+
+    return read
+
+
+@pytest.fixture(scope="session")
+def expected(corpus, batches_of):
+    """The same, of the plain local folder."""
+    return functools.cache(
+        lambda mode, *keys, split="train": batches_of(mode, corpus / mode, *keys, split=split)
+    )
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves `web.folder`, which starts empty."""
+    (tmp_path / "www").mkdir()
+    with WebServer(tmp_path / "www") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with servers.seaweedfs(tmp_path_factory.mktemp("s3")) as options_and_client:
+        yield options_and_client

@@ -16,18 +16,18 @@ import soundfile
 from PIL import Image
 
 from taskdata import TaskdataError, load_config
-from taskdata.compression import MAX_EXPANSION
 from taskdata.config import sources
 from taskdata.config.expansion import MAX_INTERPOLATIONS
+from taskdata.corpus.delimited import MAX_RECORD_CHARACTERS
+from taskdata.corpus.formats import archive_members as members
+from taskdata.corpus.formats.parquet import MAX_ROW_GROUP_BYTES
 from taskdata.corpus.patterns import MAX_SHARDS
-from taskdata.encodings import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from taskdata.modalities.audio import limits as audio
 from taskdata.modalities.image.dataset import MAX_BATCH_VALUES
 from taskdata.modalities.image.decoding import MAX_PIXELS
-from taskdata.planning.image_sizes import MAX_SIDE
-from taskdata.storage import members
-from taskdata.storage.parquet import MAX_ROW_GROUP_BYTES
-from taskdata.tables import MAX_RECORD_CHARACTERS
+from taskdata.planning.samplers.image_size import MAX_SIDE
+from taskdata.system.compression import MAX_EXPANSION
+from taskdata.system.text import MAX_LINE_CHARACTERS, MAX_MANIFEST_LINE_CHARACTERS
 from tests.support.commands import ROOT, Job
 from tests.support.loading import one_epoch
 from tests.support.sounds import encoded, replaced, with_flac_length

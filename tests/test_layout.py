@@ -10,29 +10,18 @@ import taskdata
 PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
     {"urls"},
-    {
-        "errors",
-        "logs",
-        "encodings",
-        "compression",
-        "git_lfs",
-        "tables",
-        "registry",
-        "config",
-        "keys",
-    },
+    {"errors", "logs", "registry", "config", "keys", "system"},
     {"storage"},
     {"corpus"},
     {"planning"},
     {"loading"},
     {"tasks"},
     {"modalities"},
-    {"models"},
-    {"from_fairseq", "exporting", "evaluation"},
-    {"training"},
-    {"demo", "testing"},
-    {"preparing", "checking", "previewing"},
-    {"cli"},
+    {"models", "from_fairseq"},
+    {"runs"},
+    {"evaluation", "training"},
+    {"tools"},
+    {"cli", "testing"},
     {"train", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -60,7 +49,7 @@ def test_each_layer_imports_only_from_those_above_it():
 
 def test_planning_needs_no_library_but_numpy():
     used = {
-        name.split(".")[0] for path in PACKAGE.glob("planning/*.py") for name in imports_of(path)
+        name.split(".")[0] for path in PACKAGE.glob("planning/**/*.py") for name in imports_of(path)
     }
     assert used - sys.stdlib_module_names == {"numpy", "taskdata"}
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu.processes import Failed, run
 from benchmarks.gpu.workload import MODES
 from taskdata.cli.train import main as train
-from taskdata.training.checkpoints import list_checkpoints
+from taskdata.runs.checkpoints import list_checkpoints
 
 _WAIT_TARGET = 0.01
 _LOSS_TOLERANCE = 0.01  # A GPU's backward pass sums in no fixed order.

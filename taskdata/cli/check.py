@@ -7,11 +7,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from taskdata.checking import KINDS
 from taskdata.cli.console import out_path, setting_argument
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.errors import printable
+from taskdata.tools.check import KINDS
 
 SUMMARY = "Decode every sample, and list those that are broken, silent or there twice."
 
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from taskdata.checking.report import check
     from taskdata.tasks.setup import setup_task
+    from taskdata.tools.check.report import check
 
     workers, out = worker_count(arguments), out_path(arguments.out)
     report = check(setup_task(read_config(arguments)), workers, arguments.allow or (), out)

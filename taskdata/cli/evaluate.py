@@ -42,10 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
     out = out_path(arguments.out)
     with importing_torch():
-        from taskdata.training.evaluation_run import Request, evaluate_run, rescore
+        from taskdata.training.evaluation_run import EvaluationOptions, evaluate_run, rescore
 
     if not arguments.rescore:
-        request = Request(
+        request = EvaluationOptions(
             run_dir=Path(arguments.run_dir).expanduser(),
             split=arguments.split,
             out=out,

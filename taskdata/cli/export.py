@@ -30,10 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     out = out_path(arguments.out)
     with importing_torch():
-        from taskdata.exporting.folder import FILES, RECORD, recorded_checksums
-        from taskdata.preparing.output import FileSet, drafting
-        from taskdata.training.export import export
-        from taskdata.training.restore import find_checkpoint
+        from taskdata.runs.export import export
+        from taskdata.runs.export_folder import FILES, RECORD, recorded_checksums
+        from taskdata.runs.restore import find_checkpoint
+        from taskdata.tools.output import FileSet, drafting
 
     _refuse_a_run(out)
     checkpoint = find_checkpoint(arguments.run_dir)
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _refuse_a_run(out: Path) -> None:
     """There, an export would replace a checkpoint's files, or be opened in place of later ones."""
-    from taskdata.training.checkpoints import STATE, list_checkpoints
+    from taskdata.runs.checkpoints import STATE, list_checkpoints
 
     if (
         os.access(out, os.R_OK)

@@ -43,9 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _of_new_run(arguments: argparse.Namespace) -> _Answer:
-    from taskdata.previewing import plan_text
-    from taskdata.previewing.forecast import forecast
-    from taskdata.previewing.replay import update_of_new_run
+    from taskdata.tools.plan import text as plan_text
+    from taskdata.tools.plan.forecast import forecast
+    from taskdata.tools.plan.replay import update_of_new_run
 
     cfg, world_size = read_config(arguments), arguments.world_size or 1
     if arguments.update:
@@ -58,9 +58,9 @@ def _of_new_run(arguments: argparse.Namespace) -> _Answer:
 
 
 def _of_run(arguments: argparse.Namespace) -> _Answer:
-    from taskdata.previewing import plan_text
-    from taskdata.previewing.replay import update_of_run
-    from taskdata.training.starts import read_starts
+    from taskdata.runs.starts import read_starts
+    from taskdata.tools.plan import text as plan_text
+    from taskdata.tools.plan.replay import update_of_run
 
     run_dir, given = Path(arguments.run_dir).expanduser(), read_given(arguments)
     if given or arguments.world_size:

@@ -123,7 +123,7 @@ def _from_run(arguments: argparse.Namespace) -> tuple[str, Any]:
 
 
 def _prepare_manifests(arguments: argparse.Namespace, cfg: Any, out: Path) -> dict[str, Any]:
-    from taskdata.preparing.manifests import prepare_audio, prepare_images
+    from taskdata.tools.prepare.manifests import prepare_audio, prepare_images
 
     if (fraction := arguments.valid_fraction) is None:
         fraction = cfg.valid_fraction or None
@@ -134,7 +134,7 @@ def _prepare_manifests(arguments: argparse.Namespace, cfg: Any, out: Path) -> di
 
 
 def _prepare_text(arguments: argparse.Namespace, cfg: Any, out: Path) -> dict[str, Any]:
-    from taskdata.preparing.text import prepare_text
+    from taskdata.tools.prepare.text import prepare_text
 
     check_values(arguments.max_words, "--max-words", {"at_least": 1})
     vocabulary = {key: getattr(arguments, key) for key in _VOCABULARY}

@@ -10,8 +10,7 @@ from taskdata.cli.console import out_path
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.config.schema import check_values
 from taskdata.errors import ConfigError, printable
-from taskdata.storage.ownership import in_the_way, is_replaceable
-from taskdata.storage.whole_file import require_writable, write_whole
+from taskdata.system.files import in_the_way, is_replaceable, require_writable, write_whole
 
 SUMMARY = "Write one web page with the mix, the lengths, and real batches under their masks."
 
@@ -36,8 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
     _require_page(out)
     cfg = read_config(arguments)
 
-    from taskdata.previewing.page import render
-    from taskdata.previewing.preview import preview
+    from taskdata.tools.preview.page import render
+    from taskdata.tools.preview.preview import preview
 
     report = preview(cfg, arguments.world_size, arguments.batches, arguments.samples)
     _require_page(out)

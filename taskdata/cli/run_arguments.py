@@ -14,9 +14,9 @@ from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import add_user_dir_flag
 from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.config.sources import Tree, leaves
-from taskdata.demo import recipe
 from taskdata.errors import ConfigError, suggest
 from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
+from taskdata.tools.demo import recipe
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = F
     with importing_torch():
         # A recipe describes its run in full.
         if (goes_on or is_finetuned) and not arguments.fairseq_config:
-            from taskdata.training.kept_settings import with_kept_settings
+            from taskdata.runs.kept_settings import with_kept_settings
 
             given = with_kept_settings(given, goes_on)
         cfg = config_from(given)
@@ -97,6 +97,6 @@ def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = F
 
 def generate_if_demo(given: Tree) -> None:
     if recipe.is_demo(given):
-        from taskdata.demo.corpus import ensure_corpus
+        from taskdata.tools.demo.corpus import ensure_corpus
 
         ensure_corpus(recipe.corpus_folder())

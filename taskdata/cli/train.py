@@ -17,7 +17,7 @@ from taskdata.cli.run_arguments import (
 from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.config.secrets import public_yaml
-from taskdata.demo import recipe
+from taskdata.tools.demo import recipe
 
 
 def main(argv: Sequence[str] | None = None) -> int:

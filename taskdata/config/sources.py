@@ -14,8 +14,8 @@ from typing import Any
 
 import yaml
 
-from taskdata.encodings import read_text
 from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.system.text import read_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # Counted with aliases expanded.

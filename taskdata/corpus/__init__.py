@@ -1,1 +1,1 @@
-"""What `data` means: its files, its splits and its classes."""
+"""What `data` means: a table of samples for each split, and the formats that give it."""

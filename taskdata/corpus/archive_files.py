@@ -8,14 +8,19 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from taskdata.corpus.file_index import HEAD_BYTES
+from taskdata.corpus.folders import is_litter
+from taskdata.corpus.formats.archive_members import (
+    COMPRESSED_TAR,
+    refuse_compressed,
+    tar_members,
+    unpack,
+    zip_members,
+)
 from taskdata.corpus.locations import Location
 from taskdata.errors import DataError
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
-from taskdata.storage.compressed_tars import COMPRESSED_TAR, refuse_compressed
-from taskdata.storage.file_index import HEAD_BYTES
-from taskdata.storage.folders import is_litter
-from taskdata.storage.members import tar_members, unpack, zip_members
 from taskdata.storage.store import Store
 
 SHARD_EXTENSIONS = (".zip", ".tar", ".parquet")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.corpus.split_names import TRAIN, VALID
-from taskdata.corpus.subsets import Subsets
+from taskdata.corpus.splits.names import TRAIN, VALID
+from taskdata.corpus.splits.subsets import Subsets
 
 Data = str | list[str] | None
 

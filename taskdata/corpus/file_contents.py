@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from taskdata.compression import SUFFIXES, without_suffix
 from taskdata.corpus.archive_files import is_shard, refuse_unread, spent_archives
-from taskdata.corpus.file_lists import Lists, lists_among, rows_of
-from taskdata.corpus.layout import parts_called
+from taskdata.corpus.file_index import HEAD_BYTES, FileKind, inspect
+from taskdata.corpus.formats.parquet import has_files
+from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.sniffing import has_no_extension, passing
-from taskdata.corpus.split_names import SPLIT_OF_WORD, TRAIN, split_of
-from taskdata.corpus.subsets import EVERYTHING, Subsets, names_in
+from taskdata.corpus.splits.layout import parts_called
+from taskdata.corpus.splits.lists import Lists, lists_among, rows_of
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN, split_of
+from taskdata.corpus.splits.subsets import EVERYTHING, Subsets, names_in
 from taskdata.errors import DataError
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect
-from taskdata.storage.index_cache import cached_index
-from taskdata.storage.parquet import has_files
+from taskdata.system.compression import SUFFIXES, without_suffix
 
 _MANIFEST = ".tsv"
 

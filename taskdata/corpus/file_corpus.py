@@ -9,30 +9,30 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskdata.corpus import label_lists
 from taskdata.corpus.archive_files import is_shard
-from taskdata.corpus.classes import Classes, Labels, find_classes, number_labels
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_contents import FileContents, file_contents, no_samples, openers
+from taskdata.corpus.file_index import FileKind
+from taskdata.corpus.file_list import FileList
+from taskdata.corpus.folders import is_litter
+from taskdata.corpus.formats.archives import ArchiveList
+from taskdata.corpus.formats.parquet import ParquetList
+from taskdata.corpus.index import Index
+from taskdata.corpus.joined_files import JoinedList
+from taskdata.corpus.labels import lists as label_lists
+from taskdata.corpus.labels.classes import Classes, Labels, find_classes, number_labels
 from taskdata.corpus.listed_files import index_listed, pick_listed
 from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.loose_files import Survey, survey
 from taskdata.corpus.manifests import SPLIT_MARK, find_rows
 from taskdata.corpus.packed_files import Packed, groups_of, is_archive, look_inside
-from taskdata.corpus.split_columns import SplitRows, split_rows
-from taskdata.corpus.subsets import Setting, Subsets
+from taskdata.corpus.shards import ShardedList
+from taskdata.corpus.splits.columns import SplitRows, split_rows
+from taskdata.corpus.splits.subsets import Setting, Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.errors import ConfigError, DataError, MissingSplitError, RefusedError
 from taskdata.storage.addresses import common_folders, extension_of
-from taskdata.storage.archives import ArchiveList
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import is_litter
-from taskdata.storage.index_cache import Index
-from taskdata.storage.joined_files import JoinedList
-from taskdata.storage.parquet import ParquetList
-from taskdata.storage.shards import ShardedList
 from taskdata.storage.store import Store
 
 #: Gives the files that one of fairseq's manifests lists.

@@ -9,13 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.corpus.manifests import Rows
-from taskdata.errors import DataError
-from taskdata.storage.addresses import below, is_absolute, scheme_of
-from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind, described, pack_labels
-from taskdata.storage.file_list import FileList
-from taskdata.storage.folders import (
+from taskdata.corpus.file_index import FileKind, described, pack_labels
+from taskdata.corpus.file_list import FileList
+from taskdata.corpus.folders import (
     MAX_FILES_COMPARED,
     MAX_REMOTE_FILES_COMPARED,
     broken_signature,
@@ -23,8 +19,12 @@ from taskdata.storage.folders import (
     is_sample_current,
     signature,
 )
-from taskdata.storage.index_cache import Index, cached_index
-from taskdata.storage.shards import ShardedList
+from taskdata.corpus.index import Index, cached_index
+from taskdata.corpus.manifests import Rows
+from taskdata.corpus.shards import ShardedList
+from taskdata.errors import DataError
+from taskdata.storage.addresses import below, is_absolute, scheme_of
+from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 
 

@@ -8,20 +8,19 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from taskdata.config.groups import StorageConfig
-from taskdata.corpus.colon_lists import split_at_colons
-from taskdata.corpus.patterns import fixed_folder, is_pattern, matches
-from taskdata.corpus.split_names import (
+from taskdata.corpus.folders import Listing, list_folder
+from taskdata.corpus.patterns import fixed_folder, is_pattern, matches, split_at_colons
+from taskdata.corpus.splits.names import (
     HELD_OUT,
     TRAIN,
     named_splits,
     plain_split_of,
     split_of,
 )
-from taskdata.corpus.subsets import Setting
+from taskdata.corpus.splits.subsets import Setting
 from taskdata.errors import ConfigError, DataError, RefusedError, summarise
 from taskdata.storage.addresses import child, common_folders, name_below
 from taskdata.storage.base import Entry
-from taskdata.storage.folders import Listing, list_folder
 from taskdata.storage.store import Store, open_storage
 
 

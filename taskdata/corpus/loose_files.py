@@ -14,18 +14,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from taskdata import keys
+from taskdata.corpus import folders
 from taskdata.corpus.file_contents import FileContents, openers, require_samples
-from taskdata.corpus.file_lists import split_by_lists
+from taskdata.corpus.file_index import FileKind, described
+from taskdata.corpus.file_list import FileList, names_in
+from taskdata.corpus.folders import broken_signature, inspect_files, is_sample_current, signature
+from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.packed_files import Packed, packed_parts, split_folder, unopened
-from taskdata.corpus.subsets import Subsets, select
+from taskdata.corpus.splits.lists import split_by_lists
+from taskdata.corpus.splits.subsets import Subsets, select
 from taskdata.corpus.summary import Summary
-from taskdata.storage import folders
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind, described
-from taskdata.storage.file_list import FileList, names_in
-from taskdata.storage.folders import broken_signature, inspect_files, is_sample_current, signature
-from taskdata.storage.index_cache import Index, cached_index
 
 _METADATA = ("metadata.csv", "metadata.jsonl")
 

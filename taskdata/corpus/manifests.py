@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata.corpus.config import FileConfig
+from taskdata.corpus.file_index import FileKind
+from taskdata.corpus.formats.path_list_file import Listed, PathList
+from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location
-from taskdata.corpus.split_columns import values_of
-from taskdata.corpus.split_names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
-from taskdata.corpus.subsets import EVERYTHING, Setting, Subsets, names_in
+from taskdata.corpus.splits.columns import values_of
+from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
+from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
 from taskdata.storage.addresses import below
-from taskdata.storage.file_index import FileKind
-from taskdata.storage.index_cache import cached_index
-from taskdata.storage.path_lists import Listed, PathList
 from taskdata.storage.store import Store
 from taskdata.urls import public
 

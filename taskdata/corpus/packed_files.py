@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata.corpus.archive_files import read_member, require_seekable
-from taskdata.corpus.file_lists import Lists, lists_among, split_by_lists
-from taskdata.corpus.layout import Part
+from taskdata.corpus.file_index import pack_labels
+from taskdata.corpus.formats.archives import ArchiveList
+from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location, stat
-from taskdata.corpus.split_names import SPELLINGS, SPLIT_OF_WORD, TRAIN, VALID
-from taskdata.corpus.subsets import EVERYTHING, Selection, Setting, Subsets, select
+from taskdata.corpus.splits.layout import SplitPart
+from taskdata.corpus.splits.lists import Lists, lists_among, split_by_lists
+from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TRAIN, VALID
+from taskdata.corpus.splits.subsets import EVERYTHING, Selection, Setting, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
 from taskdata.storage.addresses import extension_of
-from taskdata.storage.archives import ArchiveList
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import pack_labels
-from taskdata.storage.index_cache import Index, cached_index
 
 
 class Packed(NamedTuple):
@@ -180,7 +180,7 @@ def _lists_inside(files: ArchiveList, samples: Sequence[str]) -> Lists:
     return {name: partial(opened, shards[name], name) for name in lists_among(shards, samples)}
 
 
-def _class_path(archive: Packed, part: Part, name: str) -> str:
+def _class_path(archive: Packed, part: SplitPart, name: str) -> str:
     """The folders around the archive go on with those in it."""
     above, below = archive.class_path.split("//", 1)
     inner_above, inner_below = part.class_path(name).split("//", 1)

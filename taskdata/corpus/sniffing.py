@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Sequence
 
-from taskdata.storage.threads import Mapper
+from taskdata.system.threads import Mapper
 
 _NO_EXTENSION = re.compile(r"[^.]*|.*\.(?:\d+|[a-z]{2,4}[-_:?&=].*|[a-z]+[-_]\d.*)", re.IGNORECASE)
 _TRIED = 64

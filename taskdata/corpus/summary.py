@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
-from taskdata.corpus.classes import NO_CLASS, Classes
 from taskdata.corpus.config import CorpusConfig
-from taskdata.corpus.layout import Part, listed
-from taskdata.corpus.split_names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
-from taskdata.corpus.subsets import Selection, Subsets
+from taskdata.corpus.labels.classes import NO_CLASS, Classes
+from taskdata.corpus.splits.layout import SplitPart, listed
+from taskdata.corpus.splits.names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
+from taskdata.corpus.splits.subsets import Selection, Subsets
 from taskdata.errors import ConfigError, DataError, MissingSplitError, printable
 
 
@@ -42,7 +42,7 @@ class Summary:
         chosen = [part for parts in selection.chosen.values() for part in parts if part.files]
         taken = selection.files()
 
-        def names(parts: Iterable[Part]) -> list[str]:
+        def names(parts: Iterable[SplitPart]) -> list[str]:
             return [
                 name for part in parts if (name := f"{prefix}/{part.by or part.path}".strip("/"))
             ]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.corpus.classes import NO_CLASS
+from taskdata.corpus.labels.classes import NO_CLASS
 from taskdata.errors import DataError
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import Results

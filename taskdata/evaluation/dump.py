@@ -18,8 +18,7 @@ from taskdata.evaluation.files import json_line, rank_file, require_ours, writin
 from taskdata.evaluation.rank_files import write_rank_file
 from taskdata.evaluation.values import feature_rows, plain_value, rows_of
 from taskdata.loading.dataset import Dataset
-from taskdata.loading.feed import Batch
-from taskdata.loading.inspection import evaluation_plan
+from taskdata.loading.fetcher import Batch
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 
 _OWN_KEYS = ("subtask", "id", "address")
@@ -39,7 +38,7 @@ class ResultDump:
         about: Mapping[str, Any] | None = None,
     ) -> None:
         self._batches, self._about = batches, plain_value(about or {})
-        self._plan = plan = evaluation_plan(batches)
+        self._plan = plan = batches.evaluation_plan()
         self._places = {name: place for place, name in enumerate(plan.datasets)}
         self._widths: dict[str, int] = {}
         self._index = array.array("q")  # Each sample's sub-task, id, offset and size.

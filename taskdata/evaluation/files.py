@@ -10,8 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from taskdata.errors import StateError, summarise
-from taskdata.storage.ownership import in_the_way, is_replaceable, left_overs
-from taskdata.storage.whole_file import DRAFT, write_durably
+from taskdata.system.files import DRAFT, in_the_way, is_replaceable, left_overs, write_atomically
 
 FORMAT_VERSION = 1
 RESULTS, CONTENTS, METRICS = "results.jsonl", "contents.json", "metrics.json"
@@ -59,7 +58,7 @@ def json_line(record: Any) -> bytes:
 
 def write_json(path: Path, record: Any) -> None:
     with writing_in(path.parent):
-        write_durably(path, json.dumps(record, indent=1) + "\n")
+        write_atomically(path, json.dumps(record, indent=1) + "\n")
 
 
 @contextmanager

@@ -17,8 +17,7 @@ from taskdata.errors import PluginError, StateError
 from taskdata.evaluation import files
 from taskdata.evaluation.rank_files import RankFile, Record
 from taskdata.evaluation.results import read_contents
-from taskdata.storage.ownership import head_of, in_the_way
-from taskdata.storage.whole_file import drafted
+from taskdata.system.files import atomic_write, head_of, in_the_way
 
 _SHARED = ("world_size", "about", "subtasks")
 
@@ -33,14 +32,14 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
         widths = (own for rank in ranks for own in rank.header["widths"].items())
         require_room(folder, {name for name, width in widths if width})
         # The lines take their name first: until there are contents, they vouch for the arrays.
-        with ExitStack() as drafts, drafted(folder / files.RESULTS) as lines:
+        with ExitStack() as drafts, atomic_write(folder / files.RESULTS) as lines:
             subtasks = {}
             groups = itertools.groupby(heapq.merge(*ranks), key=lambda record: record.subtask)
             for place, records in groups:
                 name = header["subtasks"][place]["name"]
                 width, array = _width(name, ranks), None
                 if width:
-                    array = drafts.enter_context(drafted(files.features_file(folder, name)))
+                    array = drafts.enter_context(atomic_write(files.features_file(folder, name)))
                 subtasks[name] = _copy(name, records, lines, array, width)
             for planned in header["subtasks"]:
                 _complete(subtasks, planned, ranks, folder)

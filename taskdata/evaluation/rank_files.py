@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from taskdata.errors import StateError, require_version, summarise
 from taskdata.evaluation.files import FORMAT_VERSION, json_line
-from taskdata.storage.whole_file import drafted
+from taskdata.system.files import atomic_write
 
 _CHECKSUM_BYTES = 65
 _CHUNK_BYTES = 1 << 16
@@ -31,7 +31,7 @@ class Record(NamedTuple):
 
 def write_rank_file(path: Path, header: Mapping[str, Any], records: Iterable[bytes]) -> None:
     hasher = hashlib.sha256()
-    with drafted(path) as file:
+    with atomic_write(path) as file:
         for part in itertools.chain([json_line({"version": FORMAT_VERSION, **header})], records):
             hasher.update(part)
             file.write(part)

@@ -16,7 +16,7 @@ import numpy as np
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.arrays import is_numeric_array, with_own_arrays
-from taskdata.planning.batching import Limits
+from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_collator
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError
-from taskdata.planning.batching import Limits
+from taskdata.planning.samplers.batching import Limits
 
 #: Any other pickle of a dataset, such as `mp.spawn` hands each rank, must be whole.
 is_packing_for_worker = ContextVar("is_packing_for_worker", default=False)

@@ -14,13 +14,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from taskdata.config.groups import OptimizationConfig
 from taskdata.config.schema import check_values
-from taskdata.errors import DataError, SampleError, StateError, blame
+from taskdata.corpus.digests import agree, as_text
+from taskdata.errors import ConfigError, DataError, SampleError, StateError, blame
 from taskdata.loading.accumulation import AccumulationCheck
 from taskdata.loading.arrays import as_tensors
-from taskdata.loading.feed import Batch, Feed, Made
+from taskdata.loading.dataset import Dataset
+from taskdata.loading.fetcher import Batch, Fetched, Fetcher
 from taskdata.loading.flattened_state import is_partial, whole_state
-from taskdata.loading.lookahead import Lookahead, Prefetch
 from taskdata.loading.shards import (
     Shard,
     read_too_early,
@@ -30,14 +32,27 @@ from taskdata.loading.shards import (
     shard_of_launch,
 )
 from taskdata.loading.skipping import Skipped
+from taskdata.loading.workers.prefetch import Lookahead, Prefetch
+from taskdata.planning.passes import EvaluationPasses
 from taskdata.planning.schedule import Delivery, Position, Schedule
 from taskdata.planning.state import restore_position, save_position
-from taskdata.storage import digests
+from taskdata.planning.steering import describe_epoch
 from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_UPDATE = 1000
 _BURST = 64
+
+
+class EvaluationPlan(NamedTuple):
+    """The last three are by sub-task."""
+
+    rank: int
+    world_size: int
+    datasets: dict[str, Dataset]
+    sample_counts: dict[str, int]
+    fingerprints: Mapping[str, str]
 
 
 class _Start(NamedTuple):
@@ -57,7 +72,7 @@ class GroupedEpochBatchIterator:
 
     def __init__(
         self,
-        feeds: Mapping[str, Feed],
+        fetchers: Mapping[str, Fetcher],
         fingerprints: Mapping[str, str],
         is_former: Mapping[str, Callable[[str], bool]],
         schedule: Schedule,
@@ -68,10 +83,10 @@ class GroupedEpochBatchIterator:
         for_evaluation: Callable[[], GroupedEpochBatchIterator] | None,
     ) -> None:
         # The second has the values that the run began with, once a state has said so.
-        self._configured_feeds = self._feeds = feeds
-        self._fingerprints, self._is_former = fingerprints, is_former
+        self._configured_fetchers = self._fetchers = fetchers
+        self.fingerprints, self._is_former = fingerprints, is_former
         # The second also knows where the mix last changed, once a state has said so.
-        self._configured = self._schedule = schedule
+        self._configured = self.schedule = schedule
         self._shard = shard
         # Kept as it was given: the place that it stands for depends on the number of ranks.
         self._start = _Start(epoch)
@@ -81,7 +96,7 @@ class GroupedEpochBatchIterator:
         self._skipped = skipped
         self._for_evaluation = for_evaluation
         self._evaluation: GroupedEpochBatchIterator | None = None
-        self._position = schedule.start_of(epoch)
+        self.position = schedule.start_of(epoch)
         self._epoch = epoch
         self._updates_delivered = 0
         self._lookahead: Lookahead | None = None
@@ -96,12 +111,12 @@ class GroupedEpochBatchIterator:
     @property
     def next_epoch_idx(self) -> int:
         """The epoch that the next batch belongs to."""
-        return self._position.epoch
+        return self.position.epoch
 
     @property
     def update_freq(self) -> int:
         """How many of this rank's batches make the update that the next batch belongs to."""
-        return self._schedule.steps(self._position.epoch)
+        return self.schedule.steps(self.position.epoch)
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
@@ -110,7 +125,7 @@ class GroupedEpochBatchIterator:
 
     def end_of_epoch(self) -> bool:
         """Whether the last batch of `epoch` has been delivered."""
-        return self._position.epoch > self._epoch
+        return self.position.epoch > self._epoch
 
     def __len__(self) -> int:
         """The number of this rank's batches in the whole epoch that the next loop runs."""
@@ -140,10 +155,10 @@ class GroupedEpochBatchIterator:
             return self._evaluation.next_epoch_itr()
         if self._for_evaluation is None and self._has_delivered:
             # A loop that was broken off, as by a sanity check, must not shorten the next.
-            self._start, self._has_delivered = _Start(self._position.epoch), False
-            self._move_to(self._schedule.start_of(self._position.epoch))
+            self._start, self._has_delivered = _Start(self.position.epoch), False
+            self._move_to(self.schedule.start_of(self.position.epoch))
         self._follow_ranks()
-        self._epoch = self._position.epoch
+        self._epoch = self.position.epoch
         return EpochLoop(self)
 
     def endless(self) -> Iterator[Batch]:
@@ -158,23 +173,27 @@ class GroupedEpochBatchIterator:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
         self._follow_ranks()
-        feeds = self._feeds.items()
-        lasting = {name: feed.dataset._lasting_settings() for name, feed in feeds if feed.training}
+        fetchers = self._fetchers.items()
+        lasting = {
+            name: fetcher.dataset._lasting_settings()
+            for name, fetcher in fetchers
+            if fetcher.training
+        }
         # Runs keep a digest of validation's state, which must be the same in any storage.
         is_training = self._for_evaluation is not None
-        known = self._digests if is_training else {}
-        return save_position(self._position, self._schedule, self._fingerprints, lasting, known)
+        known = self.digests if is_training else {}
+        return save_position(self.position, self.schedule, self.fingerprints, lasting, known)
 
     @cached_property
-    def _digests(self) -> dict[str, str]:
-        feeds = self._configured_feeds.items()
-        return {name: digests.as_text(feed.dataset._digests()) for name, feed in feeds}
+    def digests(self) -> dict[str, str]:
+        fetchers = self._configured_fetchers.items()
+        return {name: as_text(fetcher.dataset._digests()) for name, fetcher in fetchers}
 
     def _is_same_data(self, subtask: str, saved: Mapping[str, Any]) -> bool:
         fingerprint = saved["fingerprint"]
-        if fingerprint != self._fingerprints[subtask] and not self._is_former[subtask](fingerprint):
+        if fingerprint != self.fingerprints[subtask] and not self._is_former[subtask](fingerprint):
             return False
-        return "digests" not in saved or digests.agree(saved["digests"], self._digests[subtask])
+        return "digests" not in saved or agree(saved["digests"], self.digests[subtask])
 
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
@@ -190,14 +209,14 @@ class GroupedEpochBatchIterator:
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
         check = AccumulationCheck(
-            lambda: (self._position, self.update_freq, self._updates_delivered)
+            lambda: (self.position, self.update_freq, self._updates_delivered)
         )
         # Accelerate and Lightning wrap the optimizer, and step the inner one.
         getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)
 
     def addresses(self, batch: Batch) -> list[str]:
         """Where each sample of a batch came from."""
-        address = self._feeds[batch["subtask"]].dataset.address
+        address = self._fetchers[batch["subtask"]].dataset.address
         return [public(address(index)) for index in batch["id"].tolist()]
 
     def close(self) -> None:
@@ -220,12 +239,66 @@ class GroupedEpochBatchIterator:
         running = dict.fromkeys(["_lookahead", "_deliveries", "_evaluation", "_close_workers"])
         return {**vars(self), **running}
 
+    # From here on, what the trainer and the tools use. It is no part of the public surface.
+
     @property
-    def _rank(self) -> int:
+    def datasets(self) -> dict[str, Dataset]:
+        return {name: fetcher.dataset for name, fetcher in self._fetchers.items()}
+
+    def skip_updates(self, count: int) -> None:
+        """Moves on from the end of an update. No sample is read."""
+        self._restore(self.schedule, self.schedule.skip(self.position, count))
+
+    def count_updates_from(self, update: int) -> None:
+        """Its data starts afresh in a run that has made this many updates, which shares go by."""
+        tally = self.position.tally._replace(updates=update)
+        self._restore(self.schedule, self.position._replace(tally=tally))
+
+    def last_update(self, cfg: OptimizationConfig, update: int) -> int:
+        """Where a run ends that has come here in `update` updates."""
+        limits = [cfg.max_update] if cfg.max_update else []
+        if cfg.max_epoch:
+            limits.append(update + self.schedule.updates_through(cfg.max_epoch, self.position))
+        return min(limits, default=DEFAULT_MAX_UPDATE)
+
+    def describe_epoch(self) -> list[str]:
+        """A line for each sub-task about what comes next, and one for each change of shares."""
+        counts = {name: len(dataset) for name, dataset in self.datasets.items()}
+        return describe_epoch(self.schedule, self.position, counts)
+
+    def try_loading(self) -> None:
+        """Finds now, not when its turn comes, that a sub-task's files are not where it says."""
+        for fetcher in self._fetchers.values():
+            if not fetcher.skips_errors:
+                fetcher.load_singly(fetcher.without_excluded(fetcher.dataset.trial_ids()))
+
+    def watch_skipping(
+        self, on_new: Callable[[dict[str, Any]], None], *others: GroupedEpochBatchIterator
+    ) -> None:
+        """From now on it counts broken samples together with `others`, and tells of each."""
+        self._skipped.on_new = on_new
+        for other in others:
+            other._skipped = self._skipped
+
+    def evaluation_plan(self) -> EvaluationPlan:
+        self._follow_ranks()
+        counts = {}
+        for name, stream in self.schedule.streams.items():
+            if not isinstance(stream.passes, EvaluationPasses):
+                raise ConfigError(
+                    "These batches are for training, which may repeat samples. Get them with "
+                    "get_batch_iterator(..., evaluation=True)."
+                )
+            counts[name] = stream.passes.sample_count
+        world_size = self.schedule.world_size
+        return EvaluationPlan(self.rank, world_size, self.datasets, counts, self.fingerprints)
+
+    @property
+    def rank(self) -> int:
         return self._shard.rank
 
     def _length(self) -> int:
-        return self._schedule.epoch_updates(self._position) * self.update_freq
+        return self.schedule.epoch_updates(self.position) * self.update_freq
 
     def _latest_shard(self) -> Shard:
         return (shard_of_group() or shard_of_launch()) if self._shard.is_guess else self._shard
@@ -263,7 +336,7 @@ class GroupedEpochBatchIterator:
         self._shard, self._configured, self._start = shard, configured, copy.deepcopy(start)
         self._restore(schedule, position)
         self._go_on_with(lasting)
-        if changes and self._rank == 0:
+        if changes and self.rank == 0:
             logger.warning("The mix has changed: %s", "; ".join(changes))
 
     def _fits(self, state: Mapping[str, Any]) -> bool:
@@ -275,40 +348,42 @@ class GroupedEpochBatchIterator:
 
     def _restore(self, schedule: Schedule, position: Position) -> None:
         self._move_to(position)
-        self._schedule = schedule
+        self.schedule = schedule
         self._epoch, self._has_delivered = position.epoch, False
 
     def _go_on_with(self, lasting: Mapping[str, Mapping[str, Any]]) -> None:
-        feeds = dict(self._configured_feeds)
-        for name, feed in feeds.items():
-            if feed.training and name in lasting:
-                feeds[name] = replace(feed, dataset=feed.dataset._going_on_with(lasting[name]))
-            was, now = (own[name].dataset._lasting_settings() for own in (self._feeds, feeds))
+        fetchers = dict(self._configured_fetchers)
+        for name, fetcher in fetchers.items():
+            if fetcher.training and name in lasting:
+                fetchers[name] = replace(
+                    fetcher, dataset=fetcher.dataset._going_on_with(lasting[name])
+                )
+            was, now = (own[name].dataset._lasting_settings() for own in (self._fetchers, fetchers))
             if now != was:
                 self.close()  # The workers hold the other dataset.
-                if name in lasting and self._rank == 0:
+                if name in lasting and self.rank == 0:
                     kept = ", ".join(f"{key}={json.dumps(value)}" for key, value in now.items())
                     logger.warning("%s: the run keeps %s, as its saved state has it", name, kept)
-        self._feeds = feeds
+        self._fetchers = fetchers
 
     def _move_to(self, position: Position) -> None:
         if self._lookahead:
             self.close()
-        self._position, self._deliveries, self._round_reported = position, None, 0
+        self.position, self._deliveries, self._round_reported = position, None, 0
 
     def _next_batch(self) -> Batch | None:
         try:
             if self._lookahead is None:
-                self._lookahead = Lookahead(self._feeds, self._prefetch)
+                self._lookahead = Lookahead(self._fetchers, self._prefetch)
                 self._close_workers = weakref.finalize(self, self._lookahead.workers.close)
             if self._deliveries is None:
-                updates = self._schedule.updates(self._position)
-                self._deliveries = _in_bursts(self._schedule.deliveries(updates, self._rank))
-            if self._round_reported != self._position.round:
+                updates = self.schedule.updates(self.position)
+                self._deliveries = _in_bursts(self.schedule.deliveries(updates, self.rank))
+            if self._round_reported != self.position.round:
                 self._report_dropped()
             if (taken := self._lookahead.take(self._deliveries)) is None:
                 # Fractional ratios can leave an epoch with no batch.
-                self._move_to(self._schedule.start_of(self._position.epoch + 1))
+                self._move_to(self.schedule.start_of(self.position.epoch + 1))
                 return None
             delivery, wait = taken
             try:
@@ -321,9 +396,9 @@ class GroupedEpochBatchIterator:
         except BaseException:
             self.close()  # The position has not moved, so a later loop tries this batch again.
             raise
-        if delivery.after.epoch != self._position.epoch:
+        if delivery.after.epoch != self.position.epoch:
             self._deliveries = None
-        self._position, self._has_delivered = delivery.after, True
+        self.position, self._has_delivered = delivery.after, True
         self._updates_delivered += delivery.ends_update
         batch = as_tensors(made.value)
         batch["subtask"], batch["filler"] = delivery.subtask, filler
@@ -331,10 +406,10 @@ class GroupedEpochBatchIterator:
         return batch
 
     def _without_broken(
-        self, made: Made, delivery: Delivery, lookahead: Lookahead
-    ) -> tuple[Made, bool]:
+        self, made: Fetched, delivery: Delivery, lookahead: Lookahead
+    ) -> tuple[Fetched, bool]:
         """The batch or, if nothing is left of it, a readable one. Also whether it is a filler."""
-        others = (lookahead.start(other)() for other in self._schedule.substitutes(delivery))
+        others = (lookahead.start(other)() for other in self.schedule.substitutes(delivery))
         for tried in itertools.chain([made], others):
             self._skipped.add(delivery.subtask, tried.broken)
             if len(tried.ids):
@@ -343,12 +418,12 @@ class GroupedEpochBatchIterator:
         raise SampleError(f"{address}: {cause}. No other sample can be read either.")
 
     def _report_dropped(self) -> None:
-        self._round_reported = self._position.round
-        for name, share in self._schedule.rest_of_round(self._position).items():
-            if share.dropped and self._rank == 0:
+        self._round_reported = self.position.round
+        for name, share in self.schedule.rest_of_round(self.position).items():
+            if share.dropped and self.rank == 0:
                 logger.warning(
                     "%s: skip_remainder_batch drops %d of the %d batches left in epoch %d",
-                    *(name, share.dropped, share.batches, self._position.epoch),
+                    *(name, share.dropped, share.batches, self.position.epoch),
                 )
 
 
@@ -376,14 +451,14 @@ class EpochLoop:
         elif self._has_group and self._has_group():
             batches._follow_ranks(is_mid_loop=True)
             self._has_group = None
-        batch = batches._next_batch() if batches._position.epoch == self._epoch else None
+        batch = batches._next_batch() if batches.position.epoch == self._epoch else None
         if batch is None:
             raise StopIteration
         return batch
 
     def has_next(self) -> bool:
         self._catch_up()
-        return self._batches._position.epoch == self._epoch
+        return self._batches.position.epoch == self._epoch
 
     def _aim(self) -> None:
         batches = self._batches

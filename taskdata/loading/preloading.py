@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import DataError, SampleError, TaskdataError, summarise
-from taskdata.storage.node_memory import SharedFile, free_bytes, shared_file
-from taskdata.storage.threads import in_threads
+from taskdata.system.shared_memory import SharedFile, free_bytes, shared_file
+from taskdata.system.threads import in_threads
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _SAMPLES_WEIGHED = 32

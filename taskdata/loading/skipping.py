@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from taskdata.errors import DataError
-from taskdata.loading.feed import Broken
+from taskdata.loading.fetcher import BrokenSample
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Skipped:
     records: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     on_new: Callable[[dict[str, Any]], None] | None = None
 
-    def add(self, subtask: str, broken: Iterable[Broken]) -> None:
+    def add(self, subtask: str, broken: Iterable[BrokenSample]) -> None:
         for index, address, cause in broken:
             if (subtask, address) not in self.records:
                 record = {"subtask": subtask, "id": index, "address": address, "cause": cause}

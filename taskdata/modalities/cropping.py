@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from taskdata.loading.dataset import Draw
-from taskdata.modalities.file_dataset import FileDataset
-from taskdata.storage.threads import claim_core
+from taskdata.loading.file_dataset import FileDataset
+from taskdata.system.threads import claim_core
 
 #: Sources may take this much together, or as much as their batch, so that they are fetched at once.
 LOT_BYTES = 1 << 25

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from taskdata import keys
-from taskdata.planning.batching import Batches
-from taskdata.planning.samplers import Sampler
+from taskdata.planning.samplers.base import Sampler
+from taskdata.planning.samplers.batching import Batches
 
 # An update can straddle two passes.
 _PASSES_HELD = 2

@@ -170,6 +170,12 @@ class Schedule:
     def whole_round(self, position: Position) -> dict[str, Share]:
         return self.rest_of_round(position._replace(places=self._places_before(position.round)))
 
+    def updates_through(self, last_epoch: int, position: Position) -> int:
+        if position.epoch > last_epoch:
+            return 0
+        later = map(self.updates_in, range(position.epoch + 1, last_epoch + 1))
+        return self.epoch_updates(position) - position.updates + sum(later)
+
     def updates_in(self, epoch: int) -> int:
         """The number of updates in an epoch that has not begun."""
         return self.updates_per_epoch or self._updates_left(self.start_of(epoch))

@@ -106,3 +106,23 @@ def _origin(stream: Stream, before: Stream | None, place: Place, number: int) ->
     if stream.exact_ratio.denominator == 1:  # So that later rounds are whole passes again.
         end, least = Fraction(math.floor(end)), Fraction(math.ceil(least))
     return Origin(number, cursor, began, max(end, least))
+
+
+def describe_epoch(schedule: Schedule, position: Position, counts: Mapping[str, int]) -> list[str]:
+    """A line for each sub-task about what comes next, and one for each later change of shares."""
+    parts, made = {}, position.tally.updates
+    if isinstance(schedule, ShareSchedule):
+        for name, amount in mix_of(schedule, made).items():
+            count = schedule.streams[name].passes.count(0)
+            parts[name] = f"a pass has {count:,} batches, and it gets {amount}"
+    else:
+        whole = "a round of its passes" if schedule.updates_per_epoch else f"epoch {position.epoch}"
+        if any(s.origin and s.origin.round == position.round for s in schedule.streams.values()):
+            whole = f"since the mix changed, {whole}"
+        for name, share in schedule.whole_round(position).items():
+            parts[name] = (
+                f"{whole} has {share.batches:,} batches and {share.fillers:,} fillers in "
+                f"{share.updates:,} updates"
+            )
+    later = list(map(describe_mix, mixes_from(schedule, made)[1:]))
+    return [f"{n}: {counts[n]:,} samples; {part}" for n, part in parts.items()] + later

@@ -1,1 +1,1 @@
-"""Bytes by address, and the indexes that say which addresses a corpus has."""
+"""Bytes by address: backends, retries and caches."""

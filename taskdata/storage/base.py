@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from taskdata import keys
-from taskdata.storage.threads import in_threads
+from taskdata.system.threads import in_threads
 
 _READING_THREADS = 16
 

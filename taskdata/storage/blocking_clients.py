@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from taskdata.storage.threads import pause, result_of
+from taskdata.system.threads import pause, result_of
 
 # Each is a login, and servers allow one address only so many.
 MOST_CLIENTS = 8

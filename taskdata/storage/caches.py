@@ -16,7 +16,7 @@ from taskdata.storage.memcached import Memcached
 _SHARED_PIECES_AT_ONCE = 8
 
 
-class Piece(NamedTuple):
+class CacheBlock(NamedTuple):
     """What is fetched and cached as one. Its key changes whenever its source does."""
 
     key: str
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 
 #: `length` bytes of a piece from `start`, or all that follow.
-Part = tuple[Piece, int, int | None]
+BlockRange = tuple[CacheBlock, int, int | None]
 #: Whether the bytes of the part with this number are as they were indexed.
 Check = Callable[[int, bytes], bool]
 Fetch = Callable[[Sequence[Span]], Sequence[bytes | Exception]]
@@ -39,11 +39,11 @@ class Caches:
         self.are_on = bool(self.disk or self.memcached)
 
     def read(
-        self, parts: Sequence[Part], fetch: Fetch, is_sound: Check = lambda number, data: True
+        self, parts: Sequence[BlockRange], fetch: Fetch, is_sound: Check = lambda number, data: True
     ) -> list[bytes | Exception]:
         """What fails `is_sound` is neither kept, nor taken from a cache."""
         found: dict[int, bytes | Exception] = {}
-        wanted: dict[Piece, list[int]] = defaultdict(list)
+        wanted: dict[CacheBlock, list[int]] = defaultdict(list)
 
         def is_on_disk(number: int) -> bool:
             piece, start, length = parts[number]
@@ -53,7 +53,7 @@ class Caches:
             found[number] = data
             return True
 
-        def share_out(piece: Piece, data: bytes | Exception) -> bool:
+        def share_out(piece: CacheBlock, data: bytes | Exception) -> bool:
             is_whole = isinstance(data, bytes) and piece.span.expected in (None, len(data))
             for number in wanted[piece]:
                 _, start, length = parts[number]
@@ -78,9 +78,9 @@ class Caches:
 
     def _bring(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[CacheBlock],
         fetch: Fetch,
-        share_out: Callable[[Piece, bytes | Exception], bool],
+        share_out: Callable[[CacheBlock, bytes | Exception], bool],
     ) -> None:
         """`share_out` takes each piece, and says whether it was fit to keep."""
         held = self.memcached.get([piece.key for piece in pieces]) if self.memcached else {}

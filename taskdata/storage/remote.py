@@ -22,7 +22,7 @@ from taskdata.storage.base import Entry, Span, Storage
 from taskdata.storage.blocking_clients import BlockingClients
 from taskdata.storage.retries import RetriesSpentError, may_pass, pause_after
 from taskdata.storage.s3_keys import KeyFolders, first_key, read_object
-from taskdata.storage.threads import result_of
+from taskdata.system.threads import result_of
 from taskdata.urls import public, without_secret
 
 _BYTES_PER_TIMEOUT = 8_000_000

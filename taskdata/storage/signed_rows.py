@@ -17,7 +17,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ReplacedError
-from taskdata.storage.node_memory import SharedFile, shared_file
+from taskdata.system.shared_memory import SharedFile, shared_file
 from taskdata.urls import HIDDEN, public, public_name
 
 

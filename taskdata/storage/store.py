@@ -31,11 +31,11 @@ from taskdata.errors import (
 from taskdata.registry import STORAGE
 from taskdata.storage.addresses import absolute, extension_of, is_absolute, scheme_of
 from taskdata.storage.base import Entry, Pin, Span, Storage, UnsureAnswerError
-from taskdata.storage.caches import Caches, Piece
+from taskdata.storage.caches import CacheBlock, Caches
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.retries import NO_SUCH_FILE, RetriesSpentError, may_pass, pause_after
 from taskdata.storage.signed_rows import SignedRows, is_parted
-from taskdata.storage.threads import in_threads, pause
+from taskdata.system.threads import in_threads, pause
 from taskdata.urls import HIDDEN, public, with_login_quoted, without_secret
 
 _LEAST_READ, _MOST_READ = 1 << 18, 1 << 23
@@ -134,7 +134,7 @@ class Store(Storage):
         return store
 
     def stat(self, address: str) -> Entry | None:
-        return self._patiently(address, self.backend.stat)
+        return self._with_retries(address, self.backend.stat)
 
     def look_up(self, address: str) -> Entry | None:
         """`stat` for a listed file. If it cannot be asked about, reading it will say why."""
@@ -166,7 +166,7 @@ class Store(Storage):
     def list(self, address: str) -> Iterable[Entry]:
         if not self.is_remote:
             return self._list_lazily(address)
-        return self._patiently(address, lambda full: [*self.backend.list(full)])
+        return self._with_retries(address, lambda full: [*self.backend.list(full)])
 
     def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
         span = Span(address, start, length)
@@ -176,7 +176,7 @@ class Store(Storage):
             if len(self._versions) > _VERSIONS_KEPT:
                 self._versions.clear()
             self._versions[address] = self.version(self.stat(address))
-        piece = Piece(self.cache_key(span, self._versions.get(address, self._this_run)), span)
+        piece = CacheBlock(self.cache_key(span, self._versions.get(address, self._this_run)), span)
         (data,) = self.caches.read([(piece, 0, None)], self.fetch)
         if isinstance(data, Exception):
             raise data
@@ -296,7 +296,7 @@ class Store(Storage):
                     raise
                 self._pause_or_give_up(address, error, tries)
 
-    def _patiently(self, address: str, request: Callable[[str], _Result]) -> _Result:
+    def _with_retries(self, address: str, request: Callable[[str], _Result]) -> _Result:
         attempt, tries = partial(request, self._signed(address)), 0
         while True:
             try:

@@ -15,20 +15,20 @@ from taskdata.config.groups import DatasetConfig
 from taskdata.config.schema import build_component, check_values
 from taskdata.errors import ConfigError, DataError, SampleError, blame, suggest
 from taskdata.loading.dataset import Dataset
-from taskdata.loading.feed import Feed
+from taskdata.loading.fetcher import Fetcher
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.loading.lookahead import Prefetch
 from taskdata.loading.shards import find_shard
 from taskdata.loading.skipping import Skipped
-from taskdata.planning.batching import Limits
+from taskdata.loading.workers.prefetch import Prefetch
 from taskdata.planning.passes import EvaluationPasses, Passes
-from taskdata.planning.samplers import Sampler, Samples
+from taskdata.planning.samplers.base import Sampler, Samples
+from taskdata.planning.samplers.batching import Limits
 from taskdata.planning.schedule import Schedule, Stream
 from taskdata.planning.shares import ShareSchedule
 from taskdata.registry import SAMPLERS
 from taskdata.tasks.config import BatchingConfig
 from taskdata.tasks.mix import MixConfig
-from taskdata.tasks.parts import Part, as_dataset, excluded_from
+from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, excluded_from
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ MAX_SIZE = MAX_SAMPLES = 2**32 - 1
 
 
 @dataclass(frozen=True)
-class Request:
+class IteratorOptions:
     """The arguments of `get_batch_iterator`, with the configs that they fall back on."""
 
     asked: BatchingConfig
@@ -59,7 +59,7 @@ class Request:
     plans_only: bool
     split: str
 
-    def batching(self, part: Part, key: str) -> Any:
+    def batching(self, part: SubtaskSplit, key: str) -> Any:
         own = None if part.cfg is self.task else part.cfg
         layers = (own, self.asked, self.task, self.defaults)
         return first_given(*(getattr(layer, key, None) for layer in layers))
@@ -69,10 +69,12 @@ def first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBatchIterator:
+def assemble_iterator(
+    parts: Sequence[SubtaskSplit], request: IteratorOptions
+) -> GroupedEpochBatchIterator:
     _check_arguments(parts, request)
     shard = find_shard(request.num_shards, request.shard_id, request.mesh)
-    feeds, streams, fingerprints, former = {}, {}, {}, {}
+    fetchers, streams, fingerprints, former = {}, {}, {}, {}
     for part in parts:
         dataset = as_dataset(part)
         if not request.plans_only and shard.rank == 0:
@@ -84,7 +86,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
         samples = Samples(count, dataset.sizes, subset, part.dataset)
         chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
         sampler = build_component(SAMPLERS, chosen, samples, limits)
-        feeds[part.name] = _feed(part, dataset, excluded, sampler, request)
+        fetchers[part.name] = _fetcher(part, dataset, excluded, sampler, request)
         streams[part.name] = _stream(part, sampler, limits, request)
         fingerprints[part.name] = _fingerprint(dataset.fingerprint(), samples)
         former[part.name] = partial(_is_former_fingerprint, dataset, samples)
@@ -94,7 +96,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
             schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
     for_evaluation = partial(assemble_iterator, parts, replace(request, evaluation=True))
     return GroupedEpochBatchIterator(
-        feeds,
+        fetchers,
         fingerprints,
         former,
         schedule,
@@ -106,7 +108,7 @@ def assemble_iterator(parts: Sequence[Part], request: Request) -> GroupedEpochBa
     )
 
 
-def _schedule(streams: Mapping[str, Stream], world_size: int, request: Request) -> Schedule:
+def _schedule(streams: Mapping[str, Stream], world_size: int, request: IteratorOptions) -> Schedule:
     if request.evaluation:
         return Schedule(streams, world_size)
     grouping = (
@@ -119,7 +121,7 @@ def _schedule(streams: Mapping[str, Stream], world_size: int, request: Request) 
     return ShareSchedule(streams, world_size, *grouping, phases=request.mix.phases(streams))
 
 
-def _check_arguments(parts: Sequence[Part], request: Request) -> None:
+def _check_arguments(parts: Sequence[SubtaskSplit], request: IteratorOptions) -> None:
     check_values(request.asked, "get_batch_iterator")
     check_values(request.epoch, "epoch", {"at_least": 1})
     check_values(request.num_workers, "num_workers", {"at_least": 0})
@@ -132,35 +134,39 @@ def _check_arguments(parts: Sequence[Part], request: Request) -> None:
             raise ConfigError(f'max_positions: no sub-task is "{name}". {suggest(name, names)}')
 
 
-def _list_split(request: Request) -> str:
+def _list_split(request: IteratorOptions) -> str:
     """A dataset that was not loaded as a split is taken for the one that it is used as."""
     usual = request.defaults.valid_subset if request.evaluation else request.defaults.train_subset
     splits = request.split.split(", ")
     return usual if usual in splits or not request.split else splits[0]
 
 
-def _feed(
-    part: Part, dataset: Dataset, excluded: np.ndarray, sampler: Sampler, request: Request
-) -> Feed:
+def _fetcher(
+    part: SubtaskSplit,
+    dataset: Dataset,
+    excluded: np.ndarray,
+    sampler: Sampler,
+    request: IteratorOptions,
+) -> Fetcher:
     training, skips = not request.evaluation, request.defaults.on_error == "skip"
     echoes = part.cfg.echo if training and part.cfg.echo > 1 else 0
-    feed = Feed(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
+    fetcher = Fetcher(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
     if request.plans_only:
-        return feed
+        return fetcher
     with blame(part.key):
         if not skips:
             try:
-                feed.load_singly(feed.without_excluded(dataset.unreadable_ids())[:1])
+                fetcher.load_singly(fetcher.without_excluded(dataset.unreadable_ids())[:1])
             except SampleError as error:
                 error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
                 raise
         if part.cfg.preload:
             dataset.preload(f"{part.name} {request.split}".strip(), skips or bool(len(excluded)))
     dataset.expect_runs(sampler.run_length)
-    return feed
+    return fetcher
 
 
-def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
+def _limits(part: SubtaskSplit, dataset: Dataset, request: IteratorOptions) -> Limits:
     max_tokens = request.batching(part, "max_tokens")
     batch_size = request.batching(part, "batch_size")
     if dataset.sizes is None and max_tokens is not None:
@@ -184,7 +190,11 @@ def _limits(part: Part, dataset: Dataset, request: Request) -> Limits:
 
 
 def _usable_ids(
-    part: Part, dataset: Dataset, excluded: np.ndarray, limits: Limits, request: Request
+    part: SubtaskSplit,
+    dataset: Dataset,
+    excluded: np.ndarray,
+    limits: Limits,
+    request: IteratorOptions,
 ) -> np.ndarray | None:
     """None where all of 0 to len - 1 are."""
     if not 0 < len(dataset) <= MAX_SAMPLES:
@@ -233,14 +243,16 @@ def _usable_ids(
     return ids[fits]
 
 
-def _max_positions(part: Part, request: Request) -> int | None:
+def _max_positions(part: SubtaskSplit, request: IteratorOptions) -> int | None:
     limit = request.max_positions
     if isinstance(limit, Mapping):
         return limit.get(part.name)
     return limit[0] if isinstance(limit, Sequence) else limit
 
 
-def _stream(part: Part, sampler: Sampler, limits: Limits, request: Request) -> Stream:
+def _stream(
+    part: SubtaskSplit, sampler: Sampler, limits: Limits, request: IteratorOptions
+) -> Stream:
     key = keys.derive(request.seed, part.name)
     rebuild = first_given(request.batching(part, "rebuild_batches"), True)
     settings: dict[str, Any] = {

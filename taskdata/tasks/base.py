@@ -14,11 +14,11 @@ from taskdata.errors import ConfigError, PluginError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import TASKS, short_name
-from taskdata.tasks.assembly import Request, assemble_iterator, first_given
-from taskdata.tasks.config import BatchingConfig, Context, TaskConfig
+from taskdata.tasks.assembly import IteratorOptions, assemble_iterator, first_given
+from taskdata.tasks.config import BatchingConfig, TaskConfig, TaskContext
 from taskdata.tasks.fairseq_hooks import refuse_task_hooks
 from taskdata.tasks.mix import MixConfig
-from taskdata.tasks.parts import Part
+from taskdata.tasks.subtask_split import SubtaskSplit
 
 _Task = TypeVar("_Task", bound="Task")
 
@@ -43,7 +43,7 @@ class Task:
             )
         check_values(cfg, "task")
         self.cfg: Any = cfg
-        self.context = Context()
+        self.context = TaskContext()
         self.datasets: dict[str, Any] = {}
 
     @classmethod
@@ -88,7 +88,7 @@ class Task:
         """For each modality, the keys of the model's encoder that the loaded data decides."""
         settings: dict[str, dict[str, Any]] = {mode: {} for mode in self.supported_modalities}
         for dataset in self.datasets.values():
-            for part in self._parts(dataset):
+            for part in self.subtask_splits(dataset):
                 if isinstance(part.dataset, Dataset):
                     _join_settings(settings.setdefault(part.mode, {}), part)
         return settings
@@ -146,7 +146,7 @@ class Task:
         if evaluation is None:
             evaluation = bool(splits) and defaults.train_subset not in splits
         asked = BatchingConfig(None, max_tokens, max_sentences, required_batch_size_multiple)
-        request = Request(
+        request = IteratorOptions(
             asked=asked,
             task=self.cfg,
             defaults=defaults,
@@ -166,7 +166,7 @@ class Task:
             plans_only=context.plans_only,
             split=", ".join(splits),
         )
-        return assemble_iterator(self._parts(dataset), request)
+        return assemble_iterator(self.subtask_splits(dataset), request)
 
     def _update_freq(self) -> Sequence[int]:
         return self.context.update_freq
@@ -174,14 +174,14 @@ class Task:
     def _mix(self) -> MixConfig | None:
         return None
 
-    def _parts(self, dataset: Any) -> list[Part]:
+    def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
         own_mode = dataset.mode if isinstance(dataset, Dataset) else None
         mode = str(own_mode or self.supported_modalities[0])
         ratio = first_given(self.cfg.ratio, 1)
         context = self.context
         splits = context.dataset.train_subset, context.dataset.valid_subset
         own = self.name, context.key, dataset, mode, ratio, self.cfg, context.storage
-        return [Part(*own, splits, self._split_aside)]
+        return [SubtaskSplit(*own, splits, self._split_aside)]
 
     def _split_aside(self, split: str) -> Any:
         """Any split, without its being added to `datasets`."""
@@ -193,7 +193,7 @@ class Task:
         return aside.dataset(split)
 
 
-def build_task(cfg: Any, context: Context, default_name: str | None = None) -> Task:
+def build_task(cfg: Any, context: TaskContext, default_name: str | None = None) -> Task:
     """The task that a task's config names."""
     name = cfg._name or TASKS.name_of(type(cfg)) or default_name
     if name is None:
@@ -204,7 +204,7 @@ def build_task(cfg: Any, context: Context, default_name: str | None = None) -> T
     return task
 
 
-def _join_settings(settings: dict[str, Any], part: Part) -> None:
+def _join_settings(settings: dict[str, Any], part: SubtaskSplit) -> None:
     """All data of one modality goes through one encoder, so it must agree, maxima aside."""
     for key, value in part.dataset.encoder_settings().items():
         if key.startswith("max_"):

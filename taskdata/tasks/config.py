@@ -53,7 +53,7 @@ class TaskConfig(BatchingConfig):
 
 
 @dataclass(frozen=True)
-class Context:
+class TaskContext:
     """A task's place in its run. A task built by hand has these defaults."""
 
     key: str = "task"

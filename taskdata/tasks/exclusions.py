@@ -13,10 +13,10 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.groups import StorageConfig
-from taskdata.encodings import read_lines
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.loading.dataset import Dataset
 from taskdata.storage.store import open_storage
+from taskdata.system.text import read_lines
 from taskdata.urls import foreign
 
 FORMAT, VERSION = "taskdata-exclude", 1
@@ -26,7 +26,7 @@ _LONGEST_LINE = 1 << 20
 _TYPES = {"split": str, "name": str, "id": int, "copy": list, "data": str, "why": str}
 
 
-class Entry(NamedTuple):
+class Exclusion(NamedTuple):
     """One sample, by its `name` if it has one. Else by its `id` in the data with this digest."""
 
     split: str | None = None
@@ -39,12 +39,12 @@ class Entry(NamedTuple):
     why: str | None = None
 
 
-def list_text(entries: Iterable[Entry]) -> str:
+def list_text(entries: Iterable[Exclusion]) -> str:
     given = ({k: v for k, v in entry._asdict().items() if v is not None} for entry in entries)
     return "".join(f"{line}\n" for line in (HEADING, *map(json.dumps, given)))
 
 
-def read_list(address: str, settings: StorageConfig | None) -> dict[int, Entry]:
+def read_list(address: str, settings: StorageConfig | None) -> dict[int, Exclusion]:
     """The entries, by their lines."""
     store = open_storage(address, settings)
     try:
@@ -55,30 +55,30 @@ def read_list(address: str, settings: StorageConfig | None) -> dict[int, Entry]:
         raise DataError(f"{store.root}: {summarise(error)}. Check exclude.") from None
 
 
-def entries_for(dataset: Dataset, split: str, reasons: Mapping[int, str]) -> list[Entry]:
+def entries_for(dataset: Dataset, split: str, reasons: Mapping[int, str]) -> list[Exclusion]:
     """The entries that leave out these ids."""
     names = {index: dataset.sample_name(index) for index in sorted(reasons)}
     if None in names.values():
         data = _digest(dataset)
-        return [Entry(split, id=index, data=data, why=reasons[index]) for index in names]
+        return [Exclusion(split, id=index, data=data, why=reasons[index]) for index in names]
     holders, entries = _holders(dataset, names.values()), []
     for index, name in names.items():
         own = holders[name]
         copy = [own.index(index) + 1, len(own)] if len(own) > 1 else None
-        entries.append(Entry(split, name, index, copy, why=reasons[index]))
+        entries.append(Exclusion(split, name, index, copy, why=reasons[index]))
     return entries
 
 
 class Matches(NamedTuple):
     #: The entry of each id that is left out.
-    excluded: dict[int, Entry]
+    excluded: dict[int, Exclusion]
     #: By line, what is wrong with each entry that leaves out nothing in any split.
     stale: dict[int, str]
 
 
 def match_entries(
     dataset: Dataset,
-    entries: Mapping[int, Entry],
+    entries: Mapping[int, Exclusion],
     split: str,
     run_splits: Collection[str],
     load: Callable[[str], Dataset | None],
@@ -118,12 +118,12 @@ def match_entries(
     return Matches(excluded, dict(sorted(stale.items())))
 
 
-def _matches(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, list[int]]:
+def _matches(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, list[int]]:
     """By line, the split's ids that an entry names, if there are any."""
     ids = _ids(dataset)
     data = _digest(dataset) if any(entry.data for entry in entries.values()) else None
 
-    def is_at_its_id(entry: Entry) -> bool:
+    def is_at_its_id(entry: Exclusion) -> bool:
         if entry.id is None or entry.copy or not 0 <= entry.id <= int(ids[-1]):
             return False
         if ids[ids.searchsorted(ids.dtype.type(entry.id))] != entry.id:
@@ -144,7 +144,7 @@ def _matches(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, list[i
     return matches
 
 
-def _held_nowhere(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, Entry]:
+def _held_nowhere(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, Exclusion]:
     """Without the entries for samples that a filter or `valid_fraction` keeps from the split."""
     if dataset.ids is None or not entries:
         return dict(entries)
@@ -152,7 +152,7 @@ def _held_nowhere(dataset: Dataset, entries: Mapping[int, Entry]) -> dict[int, E
     outside = set(np.setdiff1d(np.arange(count), dataset.ids).tolist())
     names, data = set(map(dataset.sample_name, outside)), _digest(dataset)
 
-    def is_outside(entry: Entry) -> bool:
+    def is_outside(entry: Exclusion) -> bool:
         if entry.name is None:
             return entry.id in outside and entry.data in (None, data)
         return entry.name in names
@@ -191,7 +191,7 @@ def _holders(dataset: Dataset, names: Iterable[str | None]) -> dict[str | None, 
     return holders
 
 
-def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int, Entry]]:
+def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int, Exclusion]]:
     heading = _object(next(lines, (0, ""))[1]) or {}
     if heading.get("format") != FORMAT:
         raise DataError(
@@ -212,7 +212,7 @@ def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int
                 f'{address}:{number}: expected an entry such as {{"name": "a/b.wav"}} or '
                 f'{{"id": 7}}, found {foreign(line)[:80]!r}. Mend the line.'
             )
-        yield number, Entry(**record)
+        yield number, Exclusion(**record)
 
 
 def _object(line: str) -> dict[str, Any] | None:

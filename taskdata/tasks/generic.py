@@ -16,7 +16,7 @@ from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskConfig
-from taskdata.tasks.parts import Part
+from taskdata.tasks.subtask_split import SubtaskSplit
 
 logger = logging.getLogger(__name__)
 
@@ -113,8 +113,8 @@ class GenericTask(Task):
         mode = getattr(dataset.cls, "mode", None)
         return [mode if isinstance(mode, str) else dataset.name]
 
-    def _parts(self, dataset: Any) -> list[Part]:
-        (part,) = super()._parts(dataset)
+    def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
+        (part,) = super().subtask_splits(dataset)
         loaded = (name for name, known in self.datasets.items() if known is dataset)
         own = self.cfg.splits.get(next(loaded, None))
         if own is None:

@@ -19,7 +19,7 @@ from taskdata.loading.collators import FunctionCollator, FunctionCollatorConfig
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.registry import COLLATORS, SAMPLERS, Registry
 from taskdata.tasks.base import Task
-from taskdata.tasks.config import Context, TaskConfig
+from taskdata.tasks.config import TaskConfig, TaskContext
 
 Choice = str | Mapping[str, Any] | type
 # Keys that say where data is or when to validate, which is the caller's business here.
@@ -70,7 +70,7 @@ def build_loader(
     else:
         cfg.collator = _component(COLLATORS, collator)
     task = Task(replace(cfg, _name="dataset"))
-    task.context = Context(
+    task.context = TaskContext(
         key="build_loader",
         seed=_checked(CommonConfig, {"seed": seed}).seed,
         dataset=_checked(DatasetConfig, general),

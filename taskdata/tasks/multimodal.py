@@ -18,7 +18,7 @@ from taskdata.tasks.assembly import first_given
 from taskdata.tasks.base import Task, build_task
 from taskdata.tasks.config import BatchingConfig, TaskConfig
 from taskdata.tasks.mix import MixConfig
-from taskdata.tasks.parts import Part
+from taskdata.tasks.subtask_split import SubtaskSplit
 
 logger = logging.getLogger(__name__)
 
@@ -184,14 +184,14 @@ class MultimodalPretrainingTask(Task):
     def _mix(self) -> MixConfig | None:
         return self.cfg.mix if self.cfg.mix.is_given else None
 
-    def _parts(self, dataset: Any) -> list[Part]:
+    def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
         if not isinstance(dataset, MultimodalDataset):
             raise ConfigError('Pass one of this task\'s own datasets, as task.dataset("train").')
         return [
             replace(part, name=name, ratio=ratio)
             for name, _, _, ratio in self.cfg.subtasks()
             if name in dataset.datasets
-            for part in self.subtasks[name]._parts(dataset.datasets[name])
+            for part in self.subtasks[name].subtask_splits(dataset.datasets[name])
         ]
 
 

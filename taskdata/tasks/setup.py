@@ -10,7 +10,7 @@ from taskdata.config.groups import DatasetConfig, RunConfig
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.tasks.base import Task, build_task
-from taskdata.tasks.config import Context
+from taskdata.tasks.config import TaskContext
 
 
 def setup_task(cfg: DictConfig) -> Task:
@@ -20,7 +20,7 @@ def setup_task(cfg: DictConfig) -> Task:
             f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."
         )
     run: RunConfig = checked_object(cfg)
-    context = Context(
+    context = TaskContext(
         seed=run.common.seed,
         dataset=run.dataset,
         storage=run.storage,

@@ -32,7 +32,7 @@ def check_task(
         cfg = load_config(config, [*overrides, f"task._name={name}"])
     train, valid = cfg.dataset.train_subset, cfg.dataset.valid_subset
     task, twin = (_loaded(cfg, subject, seed) for seed in (1, 2))
-    for part in task._parts(task.dataset(train)):
+    for part in task.subtask_splits(task.dataset(train)):
         check_leaves_its_cache_alone(part.dataset, subject)
     open_batches = _opener(task, train)
     epoch = iterators.check_repeatable(open_batches, subject)

@@ -26,18 +26,10 @@ from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results, require_room
 from taskdata.evaluation.results import read_contents
 from taskdata.evaluation.scoring import evaluate_results, settings_of
-from taskdata.loading.inspection import datasets_of
 from taskdata.registry import EVALUATORS, stored_names
-from taskdata.storage.locks import claim
-from taskdata.tasks.base import Task
-from taskdata.tasks.multimodal import MultimodalPretrainingTask
-from taskdata.tasks.setup import setup_task
-from taskdata.training.failures import joined_ranks
-from taskdata.training.launch import open_fit_split, open_split
-from taskdata.training.parallel import ParallelModel, seed_with_device
-from taskdata.training.ranks import Ranks
-from taskdata.training.restore import checkpoint_model, find_checkpoint
-from taskdata.training.saved_run import (
+from taskdata.runs.ranks import Ranks
+from taskdata.runs.restore import checkpoint_model, find_checkpoint
+from taskdata.runs.saved_run import (
     evaluation_config,
     keep_samples_whole,
     merged_evaluator,
@@ -45,13 +37,20 @@ from taskdata.training.saved_run import (
     refuse_other_inputs,
     with_runs_dictionary,
 )
+from taskdata.system.locks import claim
+from taskdata.tasks.base import Task
+from taskdata.tasks.multimodal import MultimodalPretrainingTask
+from taskdata.tasks.setup import setup_task
+from taskdata.training.failures import joined_ranks
+from taskdata.training.launch import open_fit_split, open_split
+from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.validation import Scorer
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Request:
+class EvaluationOptions:
     run_dir: Path
     split: str
     out: Path
@@ -61,7 +60,7 @@ class Request:
     features: bool
 
 
-def evaluate_run(request: Request, debug: bool) -> None:
+def evaluate_run(request: EvaluationOptions, debug: bool) -> None:
     node = evaluation_config(read_run(request.run_dir), request.overrides, request.split)
     cfg: RunConfig = checked_object(node)
     joined = joined_ranks(cfg.distributed_training, cfg.common.cpu, False, debug)
@@ -101,7 +100,7 @@ def _evaluator_for(out: Path, given: Any) -> Evaluator:
 
 
 def _prepare(
-    request: Request, node: DictConfig, ranks: Ranks, stack: ExitStack
+    request: EvaluationOptions, node: DictConfig, ranks: Ranks, stack: ExitStack
 ) -> tuple[Scorer, dict[str, Any]]:
     cfg: RunConfig = checked_object(node)
     evaluator = build_component(EVALUATORS, cfg.evaluator)
@@ -119,7 +118,7 @@ def _prepare(
         batches = stack.enter_context(open_split(task, request.split, ranks, evaluation=True))
     except FileNotFoundError as error:  # A plugin's may be Python's own.
         raise DataError(f"--split {request.split}: {summarise(error)}") from error
-    _keep_subtasks(task, list(datasets_of(batches)))
+    _keep_subtasks(task, list(batches.datasets))
     fit_batches = open_fit_split(task, evaluator, ranks, stack)
     if evaluator.fit_split == request.split:
         logger.warning('The evaluator is scored on "%s", which it is fitted on', request.split)
@@ -152,7 +151,7 @@ def _require_room(out: Path, scorer: Scorer) -> None:
     with files.writing_in(out):
         files.require_ours(out / files.METRICS)
         for folder in [out] if scorer.fit_batches is None else [out, out / files.FIT]:
-            require_room(folder, datasets_of(scorer.batches) if has_features else ())
+            require_room(folder, scorer.batches.datasets if has_features else ())
 
 
 def _keep_subtasks(task: Task, names: Sequence[str]) -> None:

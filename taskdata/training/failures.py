@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from taskdata.config.groups import DistributedTrainingConfig
 from taskdata.errors import exit_code_for, summarise
-from taskdata.training.ranks import Ranks, join_ranks
+from taskdata.runs.ranks import Ranks, join_ranks
 
 _KEY = "failure"
 _POLL_SECONDS = 0.5

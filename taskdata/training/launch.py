@@ -17,32 +17,25 @@ from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError
 from taskdata.evaluation.evaluators import Evaluator
-from taskdata.exporting.inputs import input_files
-from taskdata.loading.inspection import (
-    describe_epoch,
-    digests_of,
-    find_last_update,
-    try_loading,
-    watch_skipping,
-)
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.state import unpacked
 from taskdata.registry import EVALUATORS, MODELS
+from taskdata.runs import run_folder
+from taskdata.runs.kept_encoders import with_kept_encoders
+from taskdata.runs.kept_settings import with_learned_dictionary
+from taskdata.runs.preprocessing_files import input_files
+from taskdata.runs.ranks import Ranks
+from taskdata.runs.starts import start_at
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, load_validation, setup_task
-from taskdata.training import run_folder
 from taskdata.training.failures import joined_ranks
-from taskdata.training.feeder import Feeder
-from taskdata.training.kept_encoders import with_kept_encoders
-from taskdata.training.kept_settings import with_learned_dictionary
 from taskdata.training.metrics import read_metrics
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
-from taskdata.training.ranks import Ranks
+from taskdata.training.prefetcher import DevicePrefetcher
 from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
 from taskdata.training.resume import RunState
 from taskdata.training.run_files import record_launch, refuse_users_files
-from taskdata.training.starts import start_at
 from taskdata.training.step import Stepper
 from taskdata.training.stopping import StopRequest
 from taskdata.training.trainer import Trainer
@@ -96,7 +89,7 @@ def _build_trainer(
         stack.enter_context(valid_batches)
         fit_batches = open_fit_split(task, evaluator, ranks, stack)
     iterators = [own for own in (batches, valid_batches, fit_batches) if own is not None]
-    watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
+    batches.watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
     ranks.wait_for_all()
     cls = MODELS.buildable(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
@@ -112,9 +105,9 @@ def _build_trainer(
     inputs = input_files(task, cfg.dataset.train_subset)
     state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
     progress = state.restore()
-    last_update = find_last_update(cfg.optimization, batches, progress.update)
+    last_update = batches.last_update(cfg.optimization, progress.update)
     stop.catch_signals()
-    for line in describe_epoch(batches):
+    for line in batches.describe_epoch():
         logger.info("%s", line)
     if progress.update < last_update:
         logger.info(
@@ -130,15 +123,17 @@ def _build_trainer(
             cfg.common, run_dir, progress.metrics_bytes, progress.update, last_update
         )
         stack.enter_context(reporter)
-    feeder = Feeder(batches, batches.endless(), ranks.device, model.host_inputs)
+    prefetcher = DevicePrefetcher(batches, batches.endless(), ranks.device, model.host_inputs)
     clip_norm = cfg.optimization.clip_norm
-    stepper = Stepper(parallel, optimizer, feeder, ranks, stop, batches.addresses, seed, clip_norm)
+    stepper = Stepper(
+        parallel, optimizer, prefetcher, ranks, stop, batches.addresses, seed, clip_norm
+    )
     validator = None
     if valid_batches is not None:
         # Unpacked, since runs have the digest of that form on record.
         valid_state = unpacked(valid_batches.state_dict())
         progress.validate_on(keys.digest(json.dumps(valid_state, sort_keys=True)))
-        progress.compare_digests(digests_of(valid_batches))
+        progress.compare_digests(valid_batches.digests)
         scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
         validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)
@@ -173,7 +168,7 @@ def open_split(task: Task, split: str, ranks: Ranks, evaluation: bool) -> Groupe
     batches = task.get_batch_iterator(
         task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
     )
-    try_loading(batches)
+    batches.try_loading()
     return batches
 
 

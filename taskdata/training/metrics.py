@@ -12,9 +12,8 @@ from typing import Any
 
 from taskdata.evaluation.files import json_line
 from taskdata.evaluation.values import plain_value
-from taskdata.storage.ownership import keep_aside
-from taskdata.storage.whole_file import drafted
-from taskdata.training.run_folder import writing_to
+from taskdata.runs.run_folder import writing_to
+from taskdata.system.files import atomic_write, keep_aside
 from taskdata.training.step import Outcome
 
 METRICS_FILE = "metrics.jsonl"
@@ -97,7 +96,7 @@ class MetricsFile:
             self.has_dropped_lines = os.fstat(file.fileno()).st_size > end
             if not all(map(_is_logged, file)):
                 keep_aside(self.path)
-                with drafted(self.path) as copy:
+                with atomic_write(self.path) as copy:
                     copy.write(kept[:end])
             elif self.has_dropped_lines:
                 file.truncate(end)

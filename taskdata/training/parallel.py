@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from taskdata.errors import PluginError
 from taskdata.loading.generators import seed_generators
 from taskdata.models.base import Loss, Model
-from taskdata.training.ranks import Ranks
+from taskdata.runs.ranks import Ranks
 from taskdata.training.sharding import shard
 
 

@@ -14,23 +14,22 @@ import torch
 from taskdata.config.groups import CheckpointConfig
 from taskdata.config.saved import as_saved
 from taskdata.config.sources import leaves
+from taskdata.corpus import digests
 from taskdata.errors import StateError
-from taskdata.exporting.folder import find_export, read_record, read_weights
-from taskdata.exporting.inputs import with_kept_inputs
 from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseqs, read_checkpoint
-from taskdata.loading.inspection import count_from, datasets_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import Model
 from taskdata.models.encoders.text import with_positions
-from taskdata.storage import digests
-from taskdata.training import checkpoints
-from taskdata.training.kept_encoders import added_modes
+from taskdata.runs import checkpoints
+from taskdata.runs.export_folder import find_export, read_record, read_weights
+from taskdata.runs.kept_encoders import added_modes
+from taskdata.runs.preprocessing_files import with_kept_inputs
+from taskdata.runs.providers import providers_of
+from taskdata.runs.ranks import Ranks
+from taskdata.runs.restore import find_checkpoint, model_tensors, prefixed
+from taskdata.runs.tensor_files import copy_tensors, load_tensors, saved_shapes
 from taskdata.training.optimizer import Optimizer
-from taskdata.training.providers import providers_of
-from taskdata.training.ranks import Ranks
-from taskdata.training.restore import find_checkpoint, model_tensors, prefixed
-from taskdata.training.tensor_files import copy_tensors, load_tensors, saved_shapes
 from taskdata.training.token_weights import for_other_tokens
 
 logger = logging.getLogger(__name__)
@@ -150,7 +149,7 @@ class RunState:
         saved = saved_shapes(checkpoint)
         self._refuse_another_model(checkpoint, state["model"], saved)
         if "reset_dataloader" in resets or not self._restore_iterator(checkpoint, progress):
-            count_from(self.batches, progress.update)
+            self.batches.count_updates_from(progress.update)
             logger.warning("checkpoint.reset_dataloader: the data starts again from epoch 1")
         # The encoder of a mode that has just been added keeps the weights that it was made with.
         tensors = {k: t for k, t in model_tensors(self.model).items() if k in saved}
@@ -213,7 +212,7 @@ class RunState:
 
     def _dictionary(self) -> Dictionary | None:
         """Text sub-tasks share one."""
-        found = (getattr(own, "dictionary", None) for own in datasets_of(self.batches).values())
+        found = (getattr(own, "dictionary", None) for own in self.batches.datasets.values())
         return next((own for own in found if isinstance(own, Dictionary)), None)
 
     def _start_from(self, path: str) -> None:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from taskdata.storage.ownership import head_of, in_the_way, is_replaceable, keep_aside
-from taskdata.storage.whole_file import write_durably
-from taskdata.training import checkpoints
-from taskdata.training.metrics import LINE_START, METRICS_FILE
-from taskdata.training.run_folder import (
+from taskdata.runs import checkpoints
+from taskdata.runs.run_folder import (
     CONFIG_FILE,
     FINISHED_FILE,
     LOCK_FILE,
     SKIPPED_FILE,
     writing_to,
 )
-from taskdata.training.starts import STARTS, Start, add_start, config_path, own_records
+from taskdata.runs.starts import STARTS, Start, add_start, config_path, own_records
+from taskdata.system.files import head_of, in_the_way, is_replaceable, keep_aside, write_atomically
+from taskdata.training.metrics import LINE_START, METRICS_FILE
 
 _NO_CONTENT = rb"\Z"
 #: How the files of a run start. A kill can cut a first line short, and a power cut leave zeros.
@@ -54,7 +53,7 @@ def record_launch(run_dir: Path, start: Start | None, config_yaml: str) -> None:
     with writing_to(path):
         if os.path.lexists(path) and not _is_as_launched(path):
             keep_aside(path)
-        write_durably(path, config_yaml)
+        write_atomically(path, config_yaml)
         if start is not None:
             (run_dir / FINISHED_FILE).unlink(missing_ok=True)
 

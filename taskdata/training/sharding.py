@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from taskdata.models.base import Model
-from taskdata.training.ranks import Ranks
+from taskdata.runs.ranks import Ranks
 
 # Autocast runs these in bfloat16 whatever their weights are.
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

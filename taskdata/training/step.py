@@ -14,13 +14,13 @@ import torch
 
 from taskdata import keys
 from taskdata.errors import TrainingError
-from taskdata.loading.feed import Batch
+from taskdata.loading.fetcher import Batch
 from taskdata.models.base import Loss
 from taskdata.models.positions import on_device
-from taskdata.training.feeder import Feeder
+from taskdata.runs.ranks import Ranks
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.parallel import ParallelModel
-from taskdata.training.ranks import Ranks
+from taskdata.training.prefetcher import DevicePrefetcher
 from taskdata.training.stopping import StopRequest
 
 _SIZES = ("nsentences", "ntokens", "padded_tokens")
@@ -61,7 +61,7 @@ class Outcome:
 class Stepper:
     parallel: ParallelModel
     optimizer: Optimizer
-    feeder: Feeder
+    prefetcher: DevicePrefetcher
     ranks: Ranks
     stop: StopRequest
     addresses: Callable[[Batch], list[str]]
@@ -75,14 +75,14 @@ class Stepper:
         model.train()
         model.num_updates = update - 1
         real: list[tuple[Batch, torch.Tensor]] = []
-        waited, lost, staged = 0.0, 0, next(self.feeder)
+        waited, lost, staged = 0.0, 0, next(self.prefetcher)
         for step in itertools.count():
             batch, slot = staged.batch, step * ranks.world_size + ranks.rank
             with self.parallel.syncing(batch["ends_update"]):
                 # Keyed by slot, not rank, so that dropout is the same for any split of the update.
                 loss = self.parallel.loss(staged.net_input, keys.derive(self.seed, update, slot))
                 # Before backward, at whose end DDP waits for the device to learn what was unused.
-                waited_ahead = 0.0 if lost else self.feeder.stage_next()
+                waited_ahead = 0.0 if lost else self.prefetcher.stage_next()
                 # Fillers run backward too: the other ranks wait for this one's gradients.
                 (loss.total * (0.0 if batch["filler"] else 1.0)).backward()
             waited += staged.seconds_waited
@@ -91,14 +91,14 @@ class Stepper:
                 real.append((_without_inputs(batch), row))
             if batch["ends_update"]:
                 break
-            lost = _THIS_UPDATE_LOST if self.feeder.halt else 0
-            staged = self.feeder.stand_in(staged, step + 1) if lost else next(self.feeder)
+            lost = _THIS_UPDATE_LOST if self.prefetcher.halt else 0
+            staged = self.prefetcher.stand_in(staged, step + 1) if lost else next(self.prefetcher)
 
-        lost = lost or (_NEXT_UPDATE_LOST if self.feeder.halt else 0)
+        lost = lost or (_NEXT_UPDATE_LOST if self.prefetcher.halt else 0)
         own = self._own_row(real, torch.zeros_like(row), [lost, waited, waited_ahead])
         rows = ranks.gather_rows(own).cpu().numpy()  # The one wait for the device in an update.
         stop_wanted, lost, waited, waited_ahead, norm = rows[:, :5].max(axis=0).tolist()
-        halt = next(filter(None, ranks.gather(str(self.feeder.halt or "")))) if lost else None
+        halt = next(filter(None, ranks.gather(str(self.prefetcher.halt or "")))) if lost else None
         if lost == _THIS_UPDATE_LOST:
             self.optimizer.clear_gradients()
             raise Halted(halt)

@@ -13,10 +13,10 @@ import torch
 from taskdata.config.saved import as_saved
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError, TaskdataError
-from taskdata.exporting.inputs import parse_kept_dictionary, read_input_files, subtasks_in
 from taskdata.from_fairseq.checkpoint import FairseqCheckpoint
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import Model
+from taskdata.runs.preprocessing_files import parse_kept_dictionary, read_input_files, subtasks_in
 
 _FINGERPRINT, _SIZE = "dictionary_fingerprint", "vocab_size"
 

@@ -90,11 +90,11 @@ class Trainer:
     def _step_over(self, last: int) -> None:
         """What would have been due in these updates is done after them."""
         progress = self.progress
-        first, epoch = progress.update + 1, self.stepper.feeder.next_epoch
+        first, epoch = progress.update + 1, self.stepper.prefetcher.next_epoch
         logger.warning("optimization.skip_updates: stepping over updates %d to %d", first, last)
         self._log(metrics.take_lines(progress.unlogged))
-        progress.iterator = self.stepper.feeder.step_over(last - progress.update)
-        span = _Span(first, last, epoch, self.stepper.feeder.next_epoch)
+        progress.iterator = self.stepper.prefetcher.step_over(last - progress.update)
+        span = _Span(first, last, epoch, self.stepper.prefetcher.next_epoch)
         at_its_start = progress.iterator["updates_in_epoch"] == 0
         progress.update, progress.epoch = last, span.next_epoch - at_its_start
         progress.stepped_over.append([first, last])

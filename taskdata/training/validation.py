@@ -19,14 +19,13 @@ from taskdata.evaluation.dump import ResultDump, labels_in
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results
 from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
-from taskdata.loading.inspection import datasets_of
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
-from taskdata.storage.ownership import left_overs
+from taskdata.runs.ranks import Ranks
+from taskdata.system.files import left_overs
 from taskdata.tasks.base import Task
-from taskdata.training.feeder import Feeder, Staged
 from taskdata.training.parallel import ParallelModel
-from taskdata.training.ranks import Ranks
+from taskdata.training.prefetcher import DevicePrefetcher, Staged
 from taskdata.training.stopping import StopRequest
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
@@ -90,20 +89,22 @@ class Scorer:
         about: Mapping[str, Any],
         is_fit: bool,
     ) -> None:
-        ranks, model, datasets = self.ranks, self.parallel.model, datasets_of(batches)
+        ranks, model, datasets = self.ranks, self.parallel.model, batches.datasets
         ranks.wait_for_all()
         ranks.on_first(lambda: files.clear_ranks(folder))
         # A probe is fitted on features alone, which cost a fraction of the loss.
         wants_loss = not is_fit or not set(self.evaluator.needs) <= {"label", "features"}
-        feeder = Feeder(batches, iter(batches), ranks.device, model.host_inputs)
+        prefetcher = DevicePrefetcher(batches, iter(batches), ranks.device, model.host_inputs)
         hidden = None if self.shows_progress and ranks.is_first else True
-        bar = tqdm(feeder, about.get("split"), len(batches), False, unit="batch", disable=hidden)
+        bar = tqdm(
+            prefetcher, about.get("split"), len(batches), False, unit="batch", disable=hidden
+        )
         with ResultDump(folder, batches, about) as dump, bar:
             for number, staged in enumerate(bar, 1):
                 batch = staged.batch
                 # Fillers run too: under FSDP, each rank holds a part of every weight.
                 results = self._results(staged, wants_loss)
-                feeder.stage_next()
+                prefetcher.stage_next()
                 dump.add(batch, results)
                 has_labels = labels_in(batch, datasets[batch["subtask"]]) is not None
                 given = [*results, "subtask", "id", "address", *["label"] * has_labels]

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from taskdata import open_storage
-from taskdata.loading.processes import pack_feed
-from taskdata.modalities.audio.manifest_file import read_manifest
-from taskdata.planning import samplers
-from taskdata.storage import file_list, folders
+from taskdata.corpus import file_list, folders
+from taskdata.corpus.formats.fairseq_manifest_file import read_manifest
+from taskdata.loading.workers.process import pack_feed
+from taskdata.planning.samplers import base as samplers
 from taskdata.storage.local import LocalStorage
 from tests.support import commands, files
 from tests.support.loading import Numbers, frozen, iterator, make_task, numbers_task, task_of
@@ -106,8 +106,8 @@ def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
         (tmp_path / "a.tsv").write_text("/root\n" + "".join(f"{n}.wav\t9\n" for n in range(lines)))
         keys = [f"task.audio={{data: {tmp_path}/a.tsv, valid_fraction: 0.1}}"]
         keys += [f"task.text={{data: {tmp_path}/a.txt, sample_break_mode: eos}}"]
-        feeds = iterator(make_task("multimodal_pretraining", *keys))._feeds
-        return sum(len(pack_feed(name, feed)) for name, feed in feeds.items())
+        fetchers = iterator(make_task("multimodal_pretraining", *keys))._fetchers
+        return sum(len(pack_feed(name, fetcher)) for name, fetcher in fetchers.items())
 
     assert bytes_sent(50_000) - bytes_sent(500) < 100
 

@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from taskdata import TaskdataError
-from taskdata.loading import workers
-from taskdata.loading.feed import Feed, Order
-from taskdata.loading.processes import WorkerProcess, pack_feed
+from taskdata.loading.fetcher import Fetcher, FetchRequest
+from taskdata.loading.workers import pool as workers
+from taskdata.loading.workers.process import WorkerProcess, pack_feed
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
@@ -122,13 +122,13 @@ def test_an_error_reaches_the_caller_with_the_address_and_moves_nothing(kind):
 
 
 def test_an_error_in_a_whole_batch_load_is_traced_to_its_sample():
-    class Broken(Numbers):
+    class BrokenSample(Numbers):
         def load(self, ids):
             if 17 in ids:
                 raise OSError("no luck")
 
-    with pytest.raises(TaskdataError, match=r"Broken\[17\]: OSError: no luck"):
-        list(iterator(task_of(Broken(40, None))))
+    with pytest.raises(TaskdataError, match=r"BrokenSample\[17\]: OSError: no luck"):
+        list(iterator(task_of(BrokenSample(40, None))))
 
 
 @pytest.mark.parametrize(
@@ -191,14 +191,14 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
 
 
 def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
-    feeds = {"numbers": Feed(Numbers(4, None), "numbers", training=True)}
+    fetchers = {"numbers": Fetcher(Numbers(4, None), "numbers", training=True)}
     before = running()[1]
-    worker = WorkerProcess(feeds)
+    worker = WorkerProcess(fetchers)
     try:
         (pid,) = running()[1] - before
         os.kill(pid, signal.SIGTERM)
-        packed = pack_feed("numbers", feeds["numbers"])
-        made, _ = worker.load("numbers", packed, Order(np.arange(4), 0), None)
+        packed = pack_feed("numbers", fetchers["numbers"])
+        made, _ = worker.load("numbers", packed, FetchRequest(np.arange(4), 0), None)
         assert made.value["nsentences"] == 4
     finally:
         worker.kill()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError, open_storage
-from taskdata.modalities.audio.manifest_file import read_manifest
+from taskdata.corpus.formats.fairseq_manifest_file import read_manifest
 from tests.support import files
 from tests.support.loading import frozen, iterator, make_task, one_epoch, sources_by_id
 

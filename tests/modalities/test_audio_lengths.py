@@ -109,7 +109,7 @@ def test_the_rare_rate_case_is_planned_and_delivered_whole(test_data):
 @pytest.mark.parametrize("rate", [8000, 48_000])
 def test_a_rate_that_a_long_manifest_hides_cuts_no_file(tmp_path, monkeypatch, rate):
     monkeypatch.setattr(manifest, "MOST_OPENED", 2)
-    monkeypatch.setattr("taskdata.storage.file_list.FILES_SAMPLED", 2)
+    monkeypatch.setattr("taskdata.corpus.file_list.FILES_SAMPLED", 2)
     rows, expected = ["."], [1600, 800, 1600]
     for n, (own, length) in enumerate(zip([16_000, rate, 16_000], expected, strict=True)):
         frames = length * own // 16_000

@@ -4,9 +4,9 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 
-from taskdata.encodings import read_lines
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary_file import parse_dictionary
+from taskdata.system.text import read_lines
 from tests.support.damage import damaged
 
 CLEAN = 'the 30\n, 20\n007 10\n" 5\ncafé; 1\n'

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskdata.planning.batching import Limits, cut, cut_sorted
-from taskdata.planning.samplers import LengthSampler, Samples
+from taskdata.planning.samplers.base import LengthSampler, Samples
+from taskdata.planning.samplers.batching import Limits, cut, cut_sorted
 
 SIZES = st.lists(st.integers(0, 40), min_size=1, max_size=120).map(np.array)
 LIMITS = st.builds(

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from taskdata import testing
-from taskdata.planning.batching import Limits
-from taskdata.planning.blocks import BlockSampler, BlockSamplerConfig
-from taskdata.planning.samplers import Samples
+from taskdata.planning.samplers.base import Samples
+from taskdata.planning.samplers.batching import Limits
+from taskdata.planning.samplers.block import BlockSampler, BlockSamplerConfig
 
 SIZES = np.random.RandomState(0).randint(100, 1000, 20_000)
 

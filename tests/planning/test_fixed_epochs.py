@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError, build_loader
-from taskdata.planning.samplers import SequentialSampler
+from taskdata.planning.samplers.base import SequentialSampler
 from tests.support.loading import Numbers, entries, frozen, iterator, numbers_task, task_of
 from tests.support.worlds import LAYOUT, RATIO, SUBTASK, World, contents, mixes, quick_task, real
 

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from taskdata.loading.inspection import plan_of
 from taskdata.planning.interleaving import done_later, next_due
 from tests.support.loading import entries
 from tests.support.worlds import World, quick_task
@@ -45,7 +44,8 @@ def test_stepping_over_rounds_after_any_resume_lands_where_the_updates_lead(epoc
         }
         first = launch(None)
         first.seek(chance.randint(0, 20))
-        schedule, start = plan_of(launch(first.state_dict()))
+        resumed = launch(first.state_dict())
+        schedule, start = resumed.schedule, resumed.position
         walked = [start]
         while len(walked) < 300:
             updates = list(itertools.islice(schedule.updates(walked[-1]), 300))

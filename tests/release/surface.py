@@ -19,8 +19,8 @@ from taskdata.evaluation.results import Results
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.data2vec import Data2VecMultiModel
 from taskdata.models.masked_lm import MaskedLMModel
-from taskdata.planning.samplers import Samples
-from taskdata.tasks.config import Context
+from taskdata.planning.samplers.base import Samples
+from taskdata.tasks.config import TaskContext
 from tests.support.commands import ROOT
 
 # A class's public members, less those that it inherits. All fields of a config are public.
@@ -53,7 +53,7 @@ _MEMBERS = {
 _HANDED = {
     "Evaluator.evaluate(results)": (Results, "__iter__ __len__ classes features fit subtask"),
     "Sampler.samples": (Samples, "dataset ids only sizes"),
-    "Task.context": (Context, "model own_split storage"),
+    "Task.context": (TaskContext, "model own_split storage"),
     "Task.source_dictionary": (Dictionary, "__len__ bos eos index mask pad string symbols unk"),
     "load_model(data2vec_multi)": (Data2VecMultiModel, "extract_features forward"),
     "load_model(masked_lm)": (MaskedLMModel, "extract_features forward"),

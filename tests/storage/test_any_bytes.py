@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError, open_storage
+from taskdata.corpus.file_index import FileKind
+from taskdata.corpus.formats.parquet import ParquetList
 from taskdata.corpus.patterns import matches
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind
 from taskdata.storage.link_pages import LinkPage
-from taskdata.storage.parquet import ParquetList
 from tests.support.damage import damaged
 
 

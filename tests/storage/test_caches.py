@@ -9,7 +9,7 @@ import torch
 
 from taskdata import TaskdataError, open_storage
 from taskdata.config.groups import DiskCacheConfig, StorageConfig
-from taskdata.storage import folders
+from taskdata.corpus import folders
 from taskdata.storage.disk_cache import DiskCache
 from tests.support import commands, files, servers
 from tests.support.loading import frozen, iterator, make_task

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from taskdata import ConfigError, TaskdataError, load_config, open_storage
 from taskdata.cli.main import main
 from taskdata.config.secrets import public_yaml
-from taskdata.corpus.colon_lists import split_at_colons
+from taskdata.corpus.patterns import split_at_colons
 from taskdata.errors import OutageError
-from taskdata.tasks.exclusions import Entry, list_text
+from taskdata.tasks.exclusions import Exclusion, list_text
 from taskdata.urls import foreign, public
 from tests.support import commands, files, ftp
 from tests.support.loading import frozen, iterator, make_task
@@ -146,7 +146,7 @@ TASKS = {
 @pytest.fixture
 def places(corpus, web, tmp_path_factory):
     shutil.copytree(corpus, web.folder, dirs_exist_ok=True)
-    (web.folder / "none.jsonl").write_text(list_text([Entry("train", "01.wav")]))
+    (web.folder / "none.jsonl").write_text(list_text([Exclusion("train", "01.wav")]))
     (web.folder / "dict.txt").write_text("a 1\n")
     names = [str(path.relative_to(corpus / "image")) for path in corpus.glob("image/train/*/*")]
     (web.folder / "list.txt").write_text("\n".join(sorted(names)))

@@ -15,8 +15,8 @@ import psutil
 import torch
 
 from taskdata.cli.train import main
-from taskdata.training import tensor_files
-from taskdata.training.checkpoints import list_checkpoints
+from taskdata.runs import tensor_files
+from taskdata.runs.checkpoints import list_checkpoints
 from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,6 @@ from hypothesis import given
 
 import taskdata
 from taskdata.errors import DataError, SampleError
-from taskdata.loading.inspection import try_loading
 from taskdata.tasks.exclusions import HEADING, entries_for, list_text, read_list
 from tests.support.damage import damaged
 from tests.support.files import write_audio, write_text
@@ -154,7 +153,7 @@ def test_a_run_starts_despite_excluded_broken_files(sounds, tmp_path, preload):
     with pytest.raises(SampleError, match=r'3\.wav.*"taskdata check"'):
         one_epoch("audio_pretraining", *own, write_list(tmp_path, {"name": "0.wav"}))
     exclude = write_list(tmp_path, {"name": "0.wav"}, {"name": "3.wav"})
-    try_loading(iterator(make_task("audio_pretraining", *own, exclude)))
+    iterator(make_task("audio_pretraining", *own, exclude)).try_loading()
     assert ids_of("audio_pretraining", *own, exclude) == [1, 2, 4]
 
 

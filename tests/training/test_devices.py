@@ -12,10 +12,10 @@ import taskdata
 from taskdata.config.groups import OptimizerConfig
 from taskdata.models.convolution import ConvLayer
 from taskdata.registry import MODELS
-from taskdata.training.feeder import Feeder
+from taskdata.runs.ranks import Ranks
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.parallel import ParallelModel
-from taskdata.training.ranks import Ranks
+from taskdata.training.prefetcher import DevicePrefetcher
 from taskdata.training.step import Stepper, loss_row
 from taskdata.training.stopping import StopRequest
 from tests.support import commands
@@ -137,9 +137,9 @@ def test_a_gpu_evaluates_and_exports_what_a_cpu_does(corpus, tmp_path):
 def test_staging_ahead_keeps_each_batch_and_the_state_that_goes_with_it(corpus, device):
     task = make_task("masked_lm", f"task.data={corpus}/text", "task.tokens_per_sample=8")
     plain, ahead = iterator(task, max_sentences=4), iterator(task, max_sentences=4)
-    feeder = Feeder(ahead, iter(ahead), torch.device(device), ["padding_mask"])
-    for batch, staged in zip(plain, feeder, strict=True):
-        feeder.stage_next()
+    prefetcher = DevicePrefetcher(ahead, iter(ahead), torch.device(device), ["padding_mask"])
+    for batch, staged in zip(plain, prefetcher, strict=True):
+        prefetcher.stage_next()
         assert staged.state == plain.state_dict()
         assert staged.net_input["source"].device.type == device
         assert frozen(staged.net_input["source"].cpu()) == frozen(batch["net_input"]["source"])
@@ -164,7 +164,7 @@ def test_forward_and_backward_never_wait_for_the_device(corpus, device, model_na
     task, cls = make_task("multimodal_pretraining", *keys), MODELS.buildable(model_name)
     model = cls(cls.config_for(task.context.model, task)).to(device)
     batches = iterator(task)
-    for staged in Feeder(batches, iter(batches), torch.device("cpu"), model.host_inputs):
+    for staged in DevicePrefetcher(batches, iter(batches), torch.device("cpu"), model.host_inputs):
         inputs = {**staged.net_input, "source": staged.net_input["source"].to(device)}
         try:
             if device == "cuda":
@@ -190,7 +190,7 @@ def test_an_update_waits_for_the_device_only_once(corpus):
             # No rank wants to stop, and none has lost its data.
             return (torch.arange(len(row)) > 1).to(row.dtype)[None]
 
-    class MetaFeeder(Feeder):
+    class MetaFeeder(DevicePrefetcher):
         def _copy(self, tensor):
             return tensor.to(meta)
 
@@ -199,8 +199,8 @@ def test_an_update_waits_for_the_device_only_once(corpus):
     parallel = ParallelModel(model, Ranks(0, 1, torch.device("cpu")), sharded=False, bf16=False)
     optimizer = Optimizer(model.to(meta), OptimizerConfig(), meta)
     with iterator(task) as batches:
-        feeder = MetaFeeder(batches, iter(batches), meta, model.host_inputs)
-        parts = parallel, optimizer, feeder, MetaRanks(0, 1, meta), StopRequest(0)
+        prefetcher = MetaFeeder(batches, iter(batches), meta, model.host_inputs)
+        parts = parallel, optimizer, prefetcher, MetaRanks(0, 1, meta), StopRequest(0)
         stepper = Stepper(*parts, batches.addresses, seed=1, clip_norm=0.5)
         assert [stepper.run(update, [0.1]).skipped for update in (1, 2)] == [None, None]
     assert waits == [meta, meta]
@@ -211,7 +211,7 @@ def test_the_next_batch_is_staged_before_backward_at_whose_end_ddp_waits(corpus)
     task = make_task("masked_lm", f"task.data={corpus}/text", "task.tokens_per_sample=8")
     cls, ranks, events = MODELS.buildable("masked_lm"), Ranks(0, 1, torch.device("cpu")), []
 
-    class Noting(Feeder):
+    class Noting(DevicePrefetcher):
         def _fetch(self):
             events.append("staged")
             return super()._fetch()
@@ -221,8 +221,8 @@ def test_the_next_batch_is_staged_before_backward_at_whose_end_ddp_waits(corpus)
     model.output_bias.register_hook(lambda _: events.append("backward"))
     parallel = ParallelModel(model, ranks, sharded=False, bf16=False)
     with iterator(task, max_sentences=4) as batches:
-        feeder = Noting(batches, iter(batches), ranks.device, model.host_inputs)
-        parts = parallel, Optimizer(model, OptimizerConfig(), ranks.device), feeder, ranks
+        prefetcher = Noting(batches, iter(batches), ranks.device, model.host_inputs)
+        parts = parallel, Optimizer(model, OptimizerConfig(), ranks.device), prefetcher, ranks
         stepper = Stepper(*parts, StopRequest(0), batches.addresses, seed=1, clip_norm=0)
         for update in (1, 2):
             stepper.run(update, [0.1])

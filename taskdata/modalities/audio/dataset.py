@@ -24,7 +24,7 @@ from taskdata.modalities.audio.manifest import ManifestList, index_manifest
 from taskdata.modalities.cropping import CroppingDataset
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform, as_one_array
-from taskdata.planning.batching import Limits
+from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset
 
 logger = logging.getLogger(__name__)

@@ -11,24 +11,24 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taskdata import keys
-from taskdata.modalities.audio.decoding import EXTENSIONS, probe
-from taskdata.modalities.audio.manifest_file import SLICE, Manifest, read_manifest
-from taskdata.modalities.audio.manifest_heads import Head, describe_heads, head_at
-from taskdata.modalities.audio.signed_manifests import signed_rows, without_secrets
-from taskdata.storage.addresses import absolute, below, child, is_absolute
-from taskdata.storage.base import Entry, Pin, Span, Storage
-from taskdata.storage.file_index import HEAD_BYTES, FileKind, inspect, with_progress
-from taskdata.storage.file_list import FILES_SAMPLED, FileList, sampled_rows
-from taskdata.storage.folders import (
+from taskdata.corpus.file_index import HEAD_BYTES, FileKind, inspect, with_progress
+from taskdata.corpus.file_list import FILES_SAMPLED, FileList, sampled_rows
+from taskdata.corpus.folders import (
     MAX_REMOTE_FILES_COMPARED,
     broken_signature,
     is_sample_current,
 )
-from taskdata.storage.index_cache import Index, cached_index
+from taskdata.corpus.formats.fairseq_manifest_file import SLICE, Manifest, read_manifest
+from taskdata.corpus.index import Index, cached_index
+from taskdata.modalities.audio.decoding import EXTENSIONS, probe
+from taskdata.modalities.audio.manifest_heads import Head, describe_heads, head_at
+from taskdata.modalities.audio.signed_manifests import signed_rows, without_secrets
+from taskdata.storage.addresses import absolute, below, child, is_absolute
+from taskdata.storage.base import Entry, Pin, Span, Storage
 from taskdata.storage.local import times_of
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.store import Store
-from taskdata.storage.threads import in_threads
+from taskdata.system.threads import in_threads
 from taskdata.urls import HIDDEN, public, without_secret
 
 # A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
@@ -102,7 +102,7 @@ def index_manifest(store: Store, address: str, root: str | None, default_rate: i
         return own.at(_folder_of(first_name)) if is_elsewhere else own
 
     def build(draft: Path) -> dict[str, Any]:
-        written = read_manifest(store, address)
+        written = read_manifest(store, address, EXTENSIONS)
         manifest = without_secrets(written)
         own = files_store(manifest.root, manifest.name(0))
         began = time.time_ns()

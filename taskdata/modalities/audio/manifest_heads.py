@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskdata.storage.digests import digest_of
-from taskdata.storage.index_cache import Index
+from taskdata.corpus.digests import digest_of
+from taskdata.corpus.index import Index
 
 # A digest is not compared once one of its files is mended or lost, so there are several.
 _GROUPS = 4

@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from taskdata.modalities.audio.manifest_file import SLICE, Manifest, read_manifest
+from taskdata.corpus.formats.fairseq_manifest_file import SLICE, Manifest, read_manifest
+from taskdata.modalities.audio.formats import EXTENSIONS
 from taskdata.storage.signed_rows import SignedRows, parted
 from taskdata.storage.store import Store
 
@@ -39,7 +40,7 @@ def signed_rows(store: Store, address: str, version: str) -> SignedRows:
 
 
 def _written_paths(store: Store, address: str) -> Iterator[str]:
-    manifest = read_manifest(store, address)
+    manifest = read_manifest(store, address, EXTENSIONS)
     yield manifest.root
     yield from (_path_in(manifest.name(row)) for row in range(len(manifest.frames)))
 

@@ -19,7 +19,7 @@ from taskdata.modalities.image.crops import centre_boxes, least_side, random_box
 from taskdata.modalities.image.pictures import Jpeg, Picture, Pixels, as_stored, squared
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
 from taskdata.modalities.own_transform import OwnTransform, as_one_array
-from taskdata.planning.image_sizes import MAX_SIDE
+from taskdata.planning.samplers.image_size import MAX_SIDE
 from taskdata.registry import register_dataset
 
 MAX_BATCH_VALUES = 1 << 31

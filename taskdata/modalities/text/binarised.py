@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
+from taskdata.corpus.index import Index, stamp_of
 from taskdata.errors import DataError, summarise
-from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
-from taskdata.storage.checksums import stamp_of
-from taskdata.storage.index_cache import Index
-from taskdata.storage.mapping import map_file
 from taskdata.storage.retries import is_outage
+from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
+from taskdata.system.memory_map import map_file
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.

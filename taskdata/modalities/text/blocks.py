@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from taskdata.corpus.index import Index, cached_index
 from taskdata.modalities.text.binarised import TokenFile
-from taskdata.storage.index_cache import Index, cached_index
 
 BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 

@@ -7,18 +7,18 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from taskdata.compression import unpacked, without_suffix
 from taskdata.corpus.archive_files import is_shard, refuse_unread, spent_archives
-from taskdata.corpus.layout import is_aside
 from taskdata.corpus.locations import Location
 from taskdata.corpus.sniffing import has_no_extension, passing
-from taskdata.corpus.split_names import SPLIT_OF_WORD, is_split_word, splits_in
+from taskdata.corpus.splits.layout import is_aside
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, is_split_word, splits_in
 from taskdata.errors import DataError, summarise
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.sources import RECORD_READERS, format_of
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
-from taskdata.storage.threads import Mapper
+from taskdata.system.compression import unpacked, without_suffix
+from taskdata.system.threads import Mapper
 
 EXTENSIONS = (".txt", ".text", ".tokens", *RECORD_READERS)
 #: These are text only if their first bytes say so, and their names do not call them notes.

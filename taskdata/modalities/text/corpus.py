@@ -12,6 +12,8 @@ from typing import NamedTuple
 from taskdata.config.schema import setting
 from taskdata.corpus.archive_files import is_shard
 from taskdata.corpus.config import CorpusConfig, Data
+from taskdata.corpus.formats.records import LABEL_KEY
+from taskdata.corpus.local_copy import local_copy
 from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.packed_files import (
     Packed,
@@ -21,15 +23,14 @@ from taskdata.corpus.packed_files import (
     packed_parts,
     unopened,
 )
-from taskdata.corpus.split_columns import SplitRows, split_rows
-from taskdata.corpus.subsets import Selection, Setting, Subsets, names_in, select
+from taskdata.corpus.splits.columns import SplitRows, split_rows
+from taskdata.corpus.splits.subsets import Selection, Setting, Subsets, names_in, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import ConfigError, DataError
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.contents import TextContents, is_binarised, text_contents
 from taskdata.modalities.text.packed import ArchivedText, ParquetText, members_of, text_members
-from taskdata.modalities.text.records import LABEL_KEY
 from taskdata.modalities.text.sources import (
     DEFAULT_COLUMN,
     SomeRows,
@@ -38,7 +39,6 @@ from taskdata.modalities.text.sources import (
     TextSource,
 )
 from taskdata.storage.addresses import extension_of
-from taskdata.storage.local_copy import local_copy
 from taskdata.storage.store import Store
 
 

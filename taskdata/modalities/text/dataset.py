@@ -11,7 +11,8 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import setting
-from taskdata.corpus.classes import Classes
+from taskdata.corpus.digests import Digests
+from taskdata.corpus.labels.classes import Classes
 from taskdata.corpus.summary import Understood
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
@@ -29,9 +30,8 @@ from taskdata.modalities.text.labels import read_labels
 from taskdata.modalities.text.token_digests import token_digests
 from taskdata.modalities.text.tokens import Tokens, open_tokens
 from taskdata.modalities.text.words import Words, find_words
-from taskdata.planning.batching import Limits
+from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset
-from taskdata.storage.digests import Digests
 
 _DEFAULT_MAX_TOKENS = 4096
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from taskdata.corpus.locations import stat
-from taskdata.encodings import read_lines, read_text
 from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.modalities.text.contents import is_binarised
 from taskdata.modalities.text.corpus import Binarised, TextCorpus, TextCorpusConfig
@@ -16,6 +15,7 @@ from taskdata.modalities.text.raw import count_dictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
 from taskdata.storage.addresses import child, is_absolute
 from taskdata.storage.store import Store, open_storage
+from taskdata.system.text import read_lines, read_text
 from taskdata.urls import public
 
 _LONGEST_DICTIONARY_LINE = 1 << 20

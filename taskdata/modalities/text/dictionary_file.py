@@ -7,9 +7,9 @@ import logging
 import re
 from collections.abc import Iterable
 
+from taskdata.corpus.delimited import BYTE_ORDER_MARK, unquoted
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import SPECIALS, Dictionary
-from taskdata.tables import BYTE_ORDER_MARK, unquoted
 
 logger = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
-from taskdata.corpus.hold_out import held_out
+from taskdata.corpus.index import cached_index
+from taskdata.corpus.splits.hold_out import held_out
 from taskdata.modalities.text.binarised import TokenFile, write_idx
 from taskdata.modalities.text.blocks import BreakMode
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.tokens import Tokens
-from taskdata.storage.index_cache import cached_index
 
 _BLANK = -1
 _LINES_AT_ONCE = 1 << 16

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from taskdata.corpus.classes import NO_CLASS, Classes, Labels, find_classes, number_labels
+from taskdata.corpus.file_index import pack_labels
+from taskdata.corpus.formats.records import LABEL_KEY
+from taskdata.corpus.index import cached_index
+from taskdata.corpus.labels.classes import NO_CLASS, Classes, Labels, find_classes, number_labels
 from taskdata.errors import DataError
 from taskdata.modalities.text.corpus import Binarised, TextCorpus
-from taskdata.modalities.text.records import LABEL_KEY
 from taskdata.modalities.text.sources import TextReader, TextSource, no_labels_in
-from taskdata.storage.file_index import pack_labels
-from taskdata.storage.index_cache import cached_index
 
 
 def read_labels(

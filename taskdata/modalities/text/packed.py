@@ -5,21 +5,21 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Sequence
 
-from taskdata.compression import SUFFIXES
+from taskdata.corpus.file_index import FileKind, unreadable
+from taskdata.corpus.formats.archives import ArchiveList
+from taskdata.corpus.formats.parquet import class_names_in, open_table, pick_column, read_group
+from taskdata.corpus.formats.records import LABEL_KEY
+from taskdata.corpus.shards import renamed
 from taskdata.modalities.text.contents import (
     DOUBTFUL_EXTENSIONS,
     EXTENSIONS,
     head_of_file,
     texts_among,
 )
-from taskdata.modalities.text.records import LABEL_KEY
 from taskdata.modalities.text.sources import RECORD_READERS, TextReader, format_of
-from taskdata.storage.archives import ArchiveList
 from taskdata.storage.base import Entry
-from taskdata.storage.file_index import FileKind, unreadable
-from taskdata.storage.parquet import class_names_in, open_table, pick_column, read_group
-from taskdata.storage.shards import renamed
 from taskdata.storage.store import Store
+from taskdata.system.compression import SUFFIXES
 
 _LABEL_TYPES = ("int", "uint", "float", "double", "bool", "dictionary")
 _MEMBERS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 24

@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from taskdata.corpus.index import cached_index
 from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
 from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.sources import TextSource
-from taskdata.storage.index_cache import cached_index
-from taskdata.storage.threads import Mapper
+from taskdata.system.threads import Mapper
 
 logger = logging.getLogger(__name__)
 

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
-from taskdata.compression import unpacked, without_suffix
-from taskdata.corpus.split_columns import SplitRows
-from taskdata.encodings import read_lines
+from taskdata.corpus.formats.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
+from taskdata.corpus.splits.columns import SplitRows
 from taskdata.errors import DataError, summarise
 from taskdata.modalities.text.blocks import BreakMode
-from taskdata.modalities.text.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
+from taskdata.system.compression import unpacked, without_suffix
+from taskdata.system.text import read_lines
 
 #: By extension: from a seekable or unpacked file, its name, a column and its key, to its texts.
 RECORD_READERS: dict[str, Callable[[BinaryIO, str, str, str], Iterable[str | None]]] = {

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from taskdata.corpus.digests import Digests, digest_of
+from taskdata.corpus.index import cached_index
 from taskdata.modalities.text.binarised import TokenFile
-from taskdata.storage.digests import Digests, digest_of
-from taskdata.storage.index_cache import cached_index
 
 #: Reading this much takes a fraction of a second, once for each version of the files.
 MAX_BYTES_DIGESTED = 1 << 28

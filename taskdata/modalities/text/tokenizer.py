@@ -12,8 +12,8 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError, DataError, import_extra, summarise
-from taskdata.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 
 TOKENIZER_FILE = "tokenizer.json"
 _REQUIREMENT = "'tokenizers>=0.20,<0.24'"  # As in setup.cfg. Version 1 has another interface.

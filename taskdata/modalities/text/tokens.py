@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskdata.corpus.index import cached_index
 from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.corpus import Binarised
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.raw import binarise
 from taskdata.modalities.text.sources import TextSource
-from taskdata.storage.index_cache import cached_index
 
 _TOKENS_AT_ONCE = 1 << 24
 

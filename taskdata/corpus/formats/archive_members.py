@@ -1,0 +1,192 @@
+"""The files in a zip or tar archive: where each one's bytes are, and how to unpack them."""
+
+from __future__ import annotations
+
+import bz2
+import posixpath
+import re
+import shlex
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO, NamedTuple
+
+from taskdata.errors import DataError, summarise
+from taskdata.system.git_lfs import refuse_pointer_file
+
+COMPRESSED_TAR = re.compile(r"\.t(?:ar\.)?(gz|bz2|xz|zst)$", re.IGNORECASE)
+_UNPACKERS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
+
+
+def refuse_compressed(address: str, suffix: str) -> DataError:
+    name = address.rpartition("/")[2] if "://" in address else address
+    plain = COMPRESSED_TAR.sub(".tar", name)
+    plain = plain if plain != name else f"{name.removesuffix('.tar')}-plain.tar"
+    return DataError(
+        f"{address} is compressed, so its files cannot be read one by one. Point data at the "
+        f"result of: {_UNPACKERS[suffix]} -dc < {shlex.quote(name)} > {shlex.quote(plain)}"
+    )
+
+
+MAX_UNPACKED_BYTES = 1 << 30
+MAX_TAR_HEADER_BYTES = 1 << 20
+MAX_ZIP_DIRECTORY_BYTES = 1 << 32
+
+NO_CHECKSUM = -1
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
+_MAGIC = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_ZEROS_READ = 1 << 16
+_MOST_LINKS_IN_A_ROW = 8
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    offset: int
+    stored: int
+    method: int = zipfile.ZIP_STORED
+    crc: int = NO_CHECKSUM
+    #: Rises in the order of the archive.
+    position: int = 0
+
+
+def unpack(stored: bytes, size: int, method: int, crc: int) -> bytes:
+    data = stored
+    if method != zipfile.ZIP_STORED:
+        if size > MAX_UNPACKED_BYTES:
+            raise DataError(f"it would unpack to {size:,} bytes, and the limit is 1 GiB")
+        unpacker: Any = (
+            bz2.BZ2Decompressor() if method == zipfile.ZIP_BZIP2 else zlib.decompressobj(-15)
+        )
+        try:
+            data = unpacker.decompress(stored, size + 1)
+        except (OSError, zlib.error) as error:
+            raise DataError(f"it cannot be unpacked ({error})") from None
+    if crc != NO_CHECKSUM and (len(data) != size or zlib.crc32(data) != crc):
+        raise DataError("it fails the zip's checksum")
+    return data
+
+
+def zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
+    """In the order in which they are stored."""
+    refuse_pointer_file(file, size, address)
+    try:
+        listed = zipfile.ZipFile(_Bounded(file, min(size, MAX_ZIP_DIRECTORY_BYTES))).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError) as error:
+        raise _damaged(address, summarise(error)) from None
+    end = 0
+    for info in sorted(listed, key=lambda info: info.header_offset):
+        name = info.filename
+        if not info.flag_bits & _UTF8_NAMES:
+            with suppress(UnicodeError):  # Many tools write UTF-8 without saying so.
+                name = name.encode("cp437").decode()
+        if name.endswith(("/", "\\")):
+            continue
+        known = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2)
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in known:
+            raise DataError(
+                f"{address}: {name} is encrypted, or compressed by another method than deflate or "
+                'bzip2. Pack the files again with "zip -r -0".'
+            )
+        if not end <= info.header_offset <= size - _LOCAL_HEADER.size:
+            raise _damaged(address, f"{name} overlaps another file or lies outside")
+        file.seek(info.header_offset)
+        magic, *lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        offset = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        end = offset + info.compress_size
+        if magic != b"PK\3\4" or end > size or info.file_size >= 2**63:
+            raise _damaged(address, f"{name} is not where the directory says")
+        name = _tidy(name.replace("\\", "/"))
+        how = info.compress_size, info.compress_type, info.CRC
+        yield Member(name, info.file_size, offset, *how, position=offset)
+
+
+def tar_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
+    """A link to a file in the archive is that file. Symbolic ones come last."""
+    refuse_pointer_file(file, size, address)
+    seen: dict[str, Member] = {}
+    links = []
+    for position, info in enumerate(_tar_headers(file, address, size)):
+        name = _tidy(info.name)
+        if info.issparse():
+            raise DataError(f"{address}: {name} is sparse. Pack it again without --sparse.")
+        if info.islnk() or info.issym():
+            folder = posixpath.dirname(name) if info.issym() else ""
+            target = _tidy(posixpath.join(folder, info.linkname))
+            if info.issym() or target not in seen:
+                links.append((name, target, position))
+            elif target != name:  # As tar stores a file that it is given twice.
+                seen[name] = seen[target]._replace(name=name, position=position)
+                yield seen[name]
+        elif info.isreg():
+            if not 0 <= info.size <= size - info.offset_data:
+                raise _damaged(address, f"it is cut off in {name}")
+            seen[name] = Member(name, info.size, info.offset_data, info.size, position=position)
+            yield seen[name]
+    targets = {name: target for name, target, _ in links}
+    for name, target, position in links:
+        for _ in range(_MOST_LINKS_IN_A_ROW):
+            target = target if target in seen else targets.get(target, target)
+        # A link that leads outside is kept as an empty file, so that it is reported as broken.
+        yield seen.get(target, Member(name, 0, 0, 0))._replace(name=name, position=position)
+
+
+def _tar_headers(file: BinaryIO, address: str, size: int) -> Iterator[tarfile.TarInfo]:
+    """tarfile takes any header that it cannot read for the end, so the end is checked here."""
+    start, bounded = 0, _Bounded(file, MAX_TAR_HEADER_BYTES)
+    while start < size:
+        try:
+            file.seek(start)
+            archive = tarfile.TarFile(fileobj=bounded, encoding="utf-8")  # type: ignore[arg-type]
+            while info := archive.next():
+                if archive.offset <= start:
+                    raise tarfile.ReadError("a negative size")
+                archive.members.clear()  # type: ignore[attr-defined]
+                start = archive.offset
+                yield info
+        except (tarfile.TarError, OSError, OverflowError, RecursionError, ValueError) as error:
+            file.seek(0)
+            head = file.read(8)
+            for magic, suffix in _MAGIC.items():
+                if head.startswith(magic) and not start:
+                    raise refuse_compressed(address, suffix) from None
+            raise _damaged(address, f"{summarise(error)}, at byte {start}") from None
+        zeros = _count_zeros(file, start)
+        if zeros < tarfile.BLOCKSIZE:
+            raise _damaged(address, f"it is cut off or has a bad header at byte {start}")
+        start += zeros  # Archives joined by cat go on after the zeros that end each.
+    if not size:
+        raise _damaged(address, "it is empty")
+
+
+def _count_zeros(file: BinaryIO, start: int) -> int:
+    file.seek(start)
+    count = 0
+    while (chunk := file.read(_ZEROS_READ)) and not chunk.strip(b"\0"):
+        count += len(chunk)
+    return count + len(chunk) - len(chunk.lstrip(b"\0"))
+
+
+class _Bounded:
+    """A file that refuses a read whose size a damaged header has made huge."""
+
+    def __init__(self, file: BinaryIO, most: int) -> None:
+        self.seek, self.tell, self._read, self._most = file.seek, file.tell, file.read, most
+
+    def read(self, size: int = -1) -> bytes:
+        if size > max(self._most, _ZEROS_READ * 2):
+            raise ValueError(f"a header of {size:,} bytes, where at most {self._most:,} can be")
+        # zipfile reads to the end only from its last 64 KB. A read reserves all that it asks for.
+        return self._read(size if size >= 0 else _ZEROS_READ * 2)
+
+
+def _tidy(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _damaged(address: str, cause: str) -> DataError:
+    return DataError(f"{address} is no whole archive: {cause.rstrip('.')}. Copy or pack it again.")

@@ -1,0 +1,1 @@
+"""Gives each class one number in every split."""

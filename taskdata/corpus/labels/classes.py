@@ -1,0 +1,203 @@
+"""Gives each class one number, in all splits: the one that it has in training."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from taskdata.corpus.labels import texts as label_texts
+from taskdata.corpus.labels.folders import held_out_folders, training_folders
+from taskdata.corpus.labels.texts import folded, plain, whole_number
+from taskdata.errors import DataError
+
+#: The label of a sample that is in no class. torch's losses pass over it.
+NO_CLASS = -100
+_MOST_UNNAMED_CLASSES = 1_000_000
+_EXACT = "or set exact_labels=true if it is a class's name"
+
+
+class Labels(NamedTuple):
+    """What one folder, list or set of shards says of its samples' classes."""
+
+    #: Each distinct label, or where `source` is None, each distinct `SplitPart.class_path`.
+    texts: Sequence[str]
+    #: Each sample's place in `texts`.
+    codes: np.ndarray
+    #: The address of what gives the labels.
+    source: str | None = None
+    #: From a sample to where its label is written.
+    place_of: Callable[[int], str] = str
+    #: The classes in the order of their numbers, where a table states them.
+    class_names: Sequence[str] = ()
+
+    def counts(self) -> list[int]:
+        return np.bincount(self.codes, minlength=len(self.texts)).tolist()
+
+
+@dataclass
+class Classes:
+    """A corpus's classes, as its train split has them."""
+
+    names: list[str] = field(default_factory=list)
+    #: Whether labels that are whole numbers stay as they are.
+    keeps_numbers: bool = False
+    is_exact: bool = False
+    #: What gives the labels, unless folders do.
+    source: str | None = None
+    #: The names that a table states for its numbers.
+    stated: Sequence[str] = ()
+    #: Why labels that are there are no classes.
+    remark: str = ""
+    _numbers: dict[str, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.names) or self.keeps_numbers
+
+    def add(self, name: str) -> None:
+        for key in reversed(self._keys(name)):
+            self._numbers.setdefault(key, len(self.names))
+        self._numbers[self._keys(name)[0]] = len(self.names)
+        self.names.append(name)
+
+    def number_of(self, label: str | None) -> int:
+        if label is None:
+            return NO_CLASS
+        if self.keeps_numbers and (number := whole_number(label)) is not None:
+            return number
+        return next((self._numbers[k] for k in self._keys(label) if k in self._numbers), NO_CLASS)
+
+    def has(self, label: str) -> bool:
+        number = self.number_of(label)
+        return number != NO_CLASS and (0 <= number < len(self.names) or not self.names)
+
+    def _keys(self, name: str) -> list[str]:
+        """The surest first."""
+        if self.is_exact:
+            return [name]
+        number = whole_number(name)
+        return [folded(name), plain(name).casefold(), *[str(number)] * (number is not None)]
+
+
+def find_classes(train: Sequence[Labels], is_exact: bool, is_chosen: bool) -> Classes:
+    """`is_chosen`: the user has named the labels' column, so they are meant for classes."""
+    given = [labels for labels in train if labels.source]
+    stated = next((list(labels.class_names) for labels in given if labels.class_names), [])
+    counts: Counter[str] = Counter()
+    for labels, names in zip(train, _names(train, stated, None), strict=True):
+        for name, count in zip(names, labels.counts(), strict=True):
+            counts.update({name: count} if count and name else {})
+    if not counts:
+        return Classes()
+    if given and not (stated or is_exact or is_chosen) and (remark := _why_no_classes(counts)):
+        return Classes(remark=remark)
+    classes = Classes(is_exact=is_exact, source=given[0].source if given else None)
+    numbers = {name: number for name in counts if (number := whole_number(name)) is not None}
+    # A stray name among numbers must not renumber them.
+    are_numbers = len(numbers) == len(counts) or (2 * len(numbers) > len(counts) and not is_exact)
+    if stated or (given and are_numbers):
+        count = len(stated) or max(numbers.values()) + 1
+        classes.keeps_numbers = True
+        first = stated or list(map(str, range(count if count <= _MOST_UNNAMED_CLASSES else 0)))
+    else:
+        is_a_range = sorted(numbers.values()) == list(range(len(counts)))
+        first = sorted(numbers, key=numbers.__getitem__) if is_a_range else []
+    for name in first:
+        classes.add(name)
+    others = {name: n for name, n in counts.items() if classes.number_of(name) == NO_CLASS}
+    for name in sorted(others) if is_exact else _one_spelling_each(others):
+        classes.add(name)
+    classes.stated = stated
+    return classes
+
+
+def number_labels(split: Sequence[Labels], classes: Classes, is_train: bool) -> np.ndarray | None:
+    """Each sample's label, or None if no sample is in a class."""
+    if not classes:
+        return None
+    # Numbers that training has no names for can only mean the same numbers.
+    stated = None if classes.keeps_numbers and not classes.stated else classes.stated
+    columns = []
+    for labels, names in zip(
+        split, _names(split, stated, None if is_train else classes), strict=True
+    ):
+        if labels.source:
+            _refuse_unclear(labels, names, classes)
+        numbers = np.array([classes.number_of(name or None) for name in names], np.int64)
+        columns.append(numbers[labels.codes])
+    column = np.concatenate(columns)
+    return column if (column != NO_CLASS).any() else None
+
+
+def _names(
+    split: Sequence[Labels], stated: Sequence[str] | None, known: Classes | None
+) -> Iterator[list[str | None]]:
+    """For each of `split`, what each of its texts says. Without `known` it is the train split."""
+    folders = [labels for labels in split if not labels.source]
+    paths = [path for labels in folders for path in labels.texts]
+    counts = [count for labels in folders for count in labels.counts()]
+    found = iter(held_out_folders(paths, known.has) if known else training_folders(paths, counts))
+    for labels in split:
+        if not labels.source:
+            yield [next(found) for _ in labels.texts]
+            continue
+        own = labels.class_names
+        # A table's numbers stand for its own names, which another table may number otherwise.
+        is_renumbered = stated is not None and list(own) != list(stated)
+        names: dict[str, str | None] = {str(n): name for n, name in enumerate(own) if is_renumbered}
+        names |= {str(NO_CLASS): None, **({"-1": None} if own else {})}
+        yield [names.get(text, text) for text in labels.texts]
+
+
+def _why_no_classes(counts: Counter[str]) -> str:
+    if label_texts.are_sentences(counts):
+        return "the labels are sentences"
+    is_scored = label_texts.are_scores(counts) and not label_texts.may_have_thousands(counts)
+    return "the labels are no whole numbers" if is_scored else ""
+
+
+def _one_spelling_each(counts: dict[str, int]) -> list[str]:
+    """In order. Of several spellings the commonest stands, and has no say in the order."""
+    spellings: dict[str, str] = {}
+    for name in sorted(counts, key=lambda n: (-counts[n], n != plain(n), n != n.lower(), n)):
+        spellings.setdefault(folded(name), name)
+    differ_in_case = len(spellings) < len({plain(name) for name in counts})
+    return sorted(spellings.values(), key=folded if differ_in_case else None)
+
+
+def _refuse_unclear(labels: Labels, names: Sequence[str | None], classes: Classes) -> None:
+    used = zip(names, labels.counts(), strict=True)
+    counts = Counter({name: count for name, count in used if count and name is not None})
+
+    def refusal(name: str, fault: str) -> DataError:
+        place = labels.place_of(int((labels.codes == names.index(name)).argmax()))
+        return DataError(f"{place} {fault}.")
+
+    if not any(counts):  # As in a test set whose labels are kept secret.
+        return
+    if "" in counts:
+        raise refusal("", "has no label, but other samples have. Give it one, or remove it")
+    if classes.is_exact or labels.class_names:
+        return
+    among_numbers = classes.keeps_numbers and not classes.stated
+    if gaps := [name for name in counts if label_texts.is_gap(name, among_numbers)]:
+        if len(gaps) == len(counts) and labels.source != classes.source:
+            return
+        raise refusal(gaps[0], f'lacks a label: it has "{gaps[0][:80]}". Give it one, {_EXACT}')
+    if among_numbers and (name := label_texts.may_have_thousands(counts)):
+        raise refusal(name, f'has the label "{name}", which may be two numbers. Write only digits')
+    named = [name for name in counts if whole_number(name) is None]
+    if mistyped := [name for name in named if among_numbers and any(map(str.isdigit, name))]:
+        fault = f'has the label "{mistyped[0][:80]}", not a whole number. Mend it, {_EXACT}'
+        if len(named) < len(counts):
+            raise refusal(mistyped[0], fault)
+    is_unlike = len(named) == len(counts) if among_numbers else not named and not classes.stated
+    if is_unlike and classes.source and not any(map(classes.has, counts)):
+        raise DataError(
+            f"{labels.source} has labels such as {next(iter(counts))[:80]!r}, but "
+            f"{classes.source} has {'numbers' if among_numbers else 'names'}, and nothing ties the "
+            "two. Write both in one way."
+        )

@@ -1,0 +1,234 @@
+"""Lists that a publisher puts beside the samples, to give them splits or labels.
+
+They come in every shape, so only the names of files are looked for in them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import BinaryIO
+
+from taskdata.corpus.labels.texts import plain
+from taskdata.corpus.splits.columns import SPLIT_COLUMNS
+from taskdata.corpus.splits.layout import SplitPart
+from taskdata.corpus.splits.names import (
+    HELD_OUT,
+    SPLIT_OF_WORD,
+    TEST,
+    TRAIN,
+    VALID,
+    split_of,
+    splits_in,
+)
+from taskdata.errors import DataError, summarise
+from taskdata.storage.addresses import extension_of
+from taskdata.system.compression import unpacked, without_suffix
+from taskdata.system.text import read_lines
+
+#: How to open each list, by its path.
+Lists = Mapping[str, Callable[[], BinaryIO]]
+
+_TABLES = (".csv", ".tsv", ".jsonl")
+_EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
+_MOST_TABLES = 20
+_HEADER_WITHIN = 20  # Rows.
+_KALDIS = "wav.scp"
+_CELL = re.compile(r'[^\t,;|"{}]+')
+_JSON_ESCAPES = re.compile(r"(?:\\[\\/]|\\u[0-9a-fA-F]{4})+")
+_WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
+
+
+def lists_among(others: Iterable[str], samples: Iterable[str]) -> list[str]:
+    """Those that are named for a split, and the topmost tables, which may have a column for it."""
+    named, tables = [], []
+    for path in others:
+        name = path.rpartition("/")[2]
+        extension = extension_of(without_suffix(name))
+        if name == _KALDIS or (extension in _EXTENSIONS and splits_in(name)):
+            named.append(path)
+        elif extension in _TABLES:
+            tables.append(path)
+    stems = set(map(_stem, samples)) if named or tables else set()
+    # test_01.txt beside test_01.jpg is a caption.
+    named, tables = ([p for p in own if _stem(p) not in stems] for own in (named, tables))
+    return named + sorted(tables, key=lambda path: path.count("/"))[:_MOST_TABLES]
+
+
+def split_by_lists(
+    parts: list[SplitPart], lists: Lists, is_sample: Callable[[str], bool], address: str
+) -> list[SplitPart]:
+    """Takes out of the train split what lists hold out, unless names give that split already."""
+    pool = [file for part in parts if part.split == TRAIN for file in part.files if is_sample(file)]
+    named = {part.split for part in parts if part.is_named}
+    if not pool or not lists or named >= {*HELD_OUT}:
+        return parts
+    if not named and (kaldis := [path for path in lists if path.endswith(_KALDIS)]):
+        raise DataError(
+            f"{address}: {kaldis[0]} is Kaldi's, and its splits and segments are not read yet. "
+            + _WAYS_OUT
+        )
+    finder = Finder(pool, is_sample)
+    manifests = {part.path for part in parts} & lists.keys()
+    sides: dict[str, tuple[str | None, str]] = {}
+    for path, split, file in _listed(lists, finder, named, manifests, address):
+        was, other = sides.setdefault(file, (split, path))
+        if was != split and TRAIN in (was, split):
+            raise DataError(f"{address}: both {other} and {path} list {file}. {_WAYS_OUT}")
+        sides[file] = (split, path) if split == TEST else sides[file]
+    if all(split == TRAIN for split, _ in sides.values()):
+        unclear = (path for path in lists if len(splits_in(path.rpartition("/")[2])) > 1)
+        if not named and (path := next(unclear, "")):
+            raise DataError(f"{address}: {path} gives splits, in a way of its own. {_WAYS_OUT}")
+        return parts
+    return _regrouped(parts, sides, address)
+
+
+def rows_of(path: str, opener: Callable[[], BinaryIO]) -> Iterator[list[str]]:
+    """The cells of each line, whatever parts them."""
+    is_json = _is_json(path)
+    try:
+        with opener() as file:
+            for line in read_lines(unpacked(file, path), path):
+                text = _JSON_ESCAPES.sub(_unescaped, line) if is_json else line
+                if cells := [own for cell in _CELL.findall(text) if (own := cell.strip())]:
+                    yield cells
+    except OSError as error:
+        raise DataError(f"{path}: {summarise(error)}. Make it readable.") from None
+
+
+def _is_json(path: str) -> bool:
+    return extension_of(without_suffix(path)) in (".json", ".jsonl")
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    return str(json.loads(f'"{escapes[0]}"'))
+
+
+def find_header(rows: Iterator[list[str]], columns: Sequence[str]) -> tuple[list[str], str]:
+    """The first row with one of `columns`, which may be below a title, and that column's cell."""
+    for row in itertools.islice(rows, _HEADER_WITHIN):
+        cells = {column_key(cell): cell for cell in row}
+        if column := next((cells[name] for name in columns if name in cells), ""):
+            return row, column
+    return [], ""
+
+
+def column_key(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def composed(path: str) -> str:
+    """macOS writes an accent in a file's name apart from its letter, and lists do not."""
+    return unicodedata.normalize("NFC", path)
+
+
+class Finder:
+    """Finds the files that a row names: by the end of their paths, with or without extension."""
+
+    def __init__(self, files: Iterable[str], is_sample: Callable[[str], bool]) -> None:
+        self._is_sample = is_sample
+        self._whole: dict[str, list[str]] = {}
+        self._ends: dict[str, list[str]] = {}
+        for file in files:
+            whole, *ends = _ends_of(composed(_stem(file)))
+            self._whole.setdefault(whole, []).append(file)
+            for end in ends:
+                self._ends.setdefault(end, []).append(file)
+
+    def find(self, cells: Sequence[str]) -> list[str]:
+        found = []
+        for cell in cells:
+            words = cell.split()
+            # "a b.jpg 3" is a name with a space and a label, and "1 a.jpg b.jpg" two names.
+            spellings = [cell], [cell.rsplit(None, 1)[0]], words
+            for names in spellings if len(words) > 1 else spellings[:1]:
+                own = [
+                    file
+                    for name in names
+                    if "." in name and self._is_sample(name)
+                    for file in self._called(_stem(name))
+                    if extension_of(file) == extension_of(name)
+                ]
+                if own:
+                    found += own
+                    break
+        first = cells[0]
+        return found or self._called(first) or self._called(first.split()[0])
+
+    def _called(self, stem: str) -> list[str]:
+        whole, *ends = _ends_of(composed(stem).replace("\\", "/").removeprefix("./").lstrip("/"))
+        found = self._whole.get(whole) or self._ends.get(whole)
+        return found or next((self._whole[end] for end in ends if end in self._whole), [])
+
+
+def _listed(
+    lists: Lists, finder: Finder, named: set[str | None], manifests: set[str], address: str
+) -> Iterator[tuple[str, str | None, str]]:
+    """Each file that a list names, with the list and the split."""
+    for path, opener in lists.items():
+        name = path.rpartition("/")[2]
+        split = split_of(name)
+        if path in manifests:  # It is that split itself, so its files only leave this one.
+            yield from ((path, None, f) for row in rows_of(path, opener) for f in finder.find(row))
+        elif split and split not in named:
+            for row in rows_of(path, opener):
+                found = finder.find(row)
+                if split != TRAIN and len({*found}) == 2 == len(row[0].split()) - 1:
+                    raise DataError(f"{address}: {path} lists pairs, and no split. {_WAYS_OUT}")
+                yield from ((path, split, file) for file in found)
+        elif not splits_in(name) and name != _KALDIS:
+            yield from _in_split_column(path, rows_of(path, opener), finder, named)
+
+
+def _in_split_column(
+    path: str, rows: Iterator[list[str]], finder: Finder, named: set[str | None]
+) -> Iterator[tuple[str, str, str]]:
+    try:
+        header, column = find_header(rows, SPLIT_COLUMNS)
+    except DataError:  # It is no text, so it says nothing of splits.
+        return
+    is_json = _is_json(path)
+    for row in itertools.chain([header] * is_json, rows) if header else ():
+        if is_json:  # The key, a colon, the value.
+            cells = row[row.index(column) + 2 :][:1] if column in row else []
+        elif len(row) == len(header):
+            cells = [row[header.index(column)]]
+        else:  # A cell is empty, or holds a delimiter.
+            cells = [cell for cell in row if cell.lower() in SPLIT_OF_WORD]
+        splits = {split_of(f"{plain(cell)}/") for cell in cells}
+        split = next((own for own in (TEST, VALID, TRAIN) if own in splits), None)
+        if split and split not in named:
+            yield from ((path, split, file) for file in finder.find(row))
+
+
+def _regrouped(
+    parts: list[SplitPart], sides: Mapping[str, tuple[str | None, str]], address: str
+) -> list[SplitPart]:
+    has_train_list = any(split == TRAIN for split, _ in sides.values())
+    found = [part for part in parts if part.split != TRAIN]
+    for part in (part for part in parts if part.split == TRAIN):
+        rest = (None, "what no list names") if has_train_list else (TRAIN, "")
+        groups: dict[tuple[str | None, str], list[str]] = {}
+        for file in part.files:
+            groups.setdefault(sides.get(file, rest), []).append(file)
+        found += (part._replace(split=s, files=own, by=path) for (s, path), own in groups.items())
+    if not any(part.split == TRAIN for part in found):
+        raise DataError(
+            f"{address}: {next(iter(sides.values()))[1]} holds out every file. {_WAYS_OUT}"
+        )
+    return found
+
+
+def _stem(path: str) -> str:
+    stem, dot, extension = path.rpartition(".")
+    return stem if dot and "/" not in extension else path
+
+
+def _ends_of(path: str) -> list[str]:
+    """The longest first."""
+    steps = path.split("/")
+    return ["/".join(steps[start:]) for start in range(len(steps))]

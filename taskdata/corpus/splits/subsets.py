@@ -1,0 +1,148 @@
+"""From a split's name in the config to the parts of a corpus that it means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from taskdata.corpus.splits.layout import Layout, Place, SplitPart, parts_called
+from taskdata.corpus.splits.names import (
+    HELD_OUT,
+    SPELLINGS,
+    SPLIT_OF_WORD,
+    TRAIN,
+    VALID,
+    words_of,
+)
+
+EVERYTHING = "."
+
+
+class Subsets(NamedTuple):
+    """The subset that is wanted, beside the run's two. Each may be several, as `a,b`."""
+
+    wanted: str
+    #: None unless the user has set it.
+    train: str | None = None
+    valid: str = VALID
+
+    @property
+    def names(self) -> list[str]:
+        return names_in(self.wanted)
+
+    @property
+    def is_train(self) -> bool:
+        return self.wanted == (self.train or TRAIN)
+
+
+class Setting(NamedTuple):
+    """What is known of some files from outside, by the name of their folder or archive."""
+
+    address: str
+    place: Place = "top"
+    #: The held-out split that all of them belong to.
+    split: str | None = None
+    #: `data` spells a held-out split's name, as when one is evaluated. It then means just that.
+    is_asked_for: bool = False
+    #: A subset's name that means all of them.
+    name: str = ""
+
+
+@dataclass
+class Selection:
+    #: The parts that each of the wanted names means. No file is in two.
+    chosen: dict[str, list[SplitPart]] = field(default_factory=dict)
+    #: All parts, as the rule for splits finds them.
+    parts: list[SplitPart] = field(default_factory=list)
+
+    def files(self) -> dict[str, SplitPart]:
+        return {f: part for parts in self.chosen.values() for part in parts for f in part.files}
+
+    def others_near(self, others: Iterable[str], subsets: Subsets) -> list[str]:
+        """Those in the chosen folders. Training also answers for what is in no part's."""
+        chosen = tuple(p.path for parts in self.chosen.values() for p in parts if p.is_named)
+        if not subsets.is_train:
+            return [path for path in others if path.startswith(chosen)]
+        folders = tuple(p.path for p in self.parts if p.path.endswith("/") and p.is_named)
+        return [path for path in others if path.startswith(chosen) or not path.startswith(folders)]
+
+
+def names_in(subset: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, subset.split(",")))))
+
+
+def select(
+    paths: Sequence[str],
+    subsets: Subsets,
+    setting: Setting,
+    is_sample: Callable[[str], bool],
+    refine: Callable[[list[SplitPart]], list[SplitPart]] = lambda parts: parts,
+) -> Selection:
+    """`refine` may know more of the splits than the paths tell."""
+    train_names = names_in(subsets.train or TRAIN)
+
+    def called(name: str) -> list[SplitPart]:
+        if name == setting.name:
+            return [SplitPart(None, "", paths, False)]
+        return parts_called(name, paths, is_sample)
+
+    # What valid_subset names is held out, whatever its name says.
+    custom = (name for name in names_in(subsets.valid) if name not in (*SPLIT_OF_WORD, EVERYTHING))
+    named_valid = [part._replace(split=VALID) for name in custom for part in called(name)]
+    rest = _paths_without(paths, named_valid)
+    if setting.split:
+        parts = [SplitPart(setting.split, "", rest, False)] if rest else []
+    else:
+        layout = Layout(setting.address, is_sample, is_settled=subsets.train is not None)
+        parts = layout.parts(rest, setting.place)
+        if setting.is_asked_for and not any(part.split == TRAIN for part in parts):
+            parts = [SplitPart(TRAIN, "", rest, False)]
+        parts = parts if EVERYTHING in train_names else refine(parts)
+
+    def meant_by(name: str) -> list[SplitPart]:
+        if name == EVERYTHING:
+            return _everything(paths, parts + named_valid)
+        if name not in SPLIT_OF_WORD:
+            own = called(name)
+            return (
+                [p for part in own for p in _to_train_on(part, parts)]
+                if name in train_names
+                else own
+            )
+        own = [part for part in parts if part.split == SPLIT_OF_WORD[name]]
+        spelt = [part for part in own if name in words_of(f"{part.by or part.path}/")]
+        return own if name in SPELLINGS else spelt or own
+
+    taken: list[SplitPart] = []
+    if not subsets.is_train and subsets.wanted in (*HELD_OUT, subsets.valid):
+        taken = [part for name in train_names for part in meant_by(name)]
+    chosen = {}
+    for name in subsets.names:
+        own = (part._replace(files=_paths_without(part.files, taken)) for part in meant_by(name))
+        chosen[name] = [part for part in own if part.files]
+        if not chosen[name] and subsets.is_train and meant_by(name):
+            chosen[name] = [SplitPart(TRAIN, "", [])]  # An earlier name has brought its files.
+        taken += chosen[name]
+    return Selection({name: own for name, own in chosen.items() if own}, parts + named_valid)
+
+
+def _everything(paths: Sequence[str], parts: list[SplitPart]) -> list[SplitPart]:
+    """Clear splits stay parts, so that their names are no classes."""
+    named = [part for part in parts if part.split and part.is_named]
+    others = [part for part in parts if part not in named and part.path.endswith("/")]
+    if len(others) < len(named) and any(part.split == TRAIN for part in named):
+        return parts
+    return [SplitPart(TRAIN, "", paths, False)]
+
+
+def _to_train_on(folder: SplitPart, parts: list[SplitPart]) -> list[SplitPart]:
+    """A folder that has splits of its own stands for its train split."""
+    inside = [p for p in parts if p.path.startswith(folder.path) and p.path != folder.path]
+    has_splits = TRAIN in {part.split for part in inside if part.is_named}
+    return [part for part in inside if part.split == TRAIN] if has_splits else [folder]
+
+
+def _paths_without(paths: Sequence[str], parts: Iterable[SplitPart]) -> Sequence[str]:
+    gone = {file for part in parts for file in part.files}
+    return [path for path in paths if path not in gone] if gone else paths

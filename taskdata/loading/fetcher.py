@@ -1,0 +1,205 @@
+"""Makes a batch from a sub-task's dataset. This is all that runs in a worker."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, MutableMapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import ConfigError, SampleError
+from taskdata.loading.collators import require_keys
+from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.token_counts import count_tokens
+from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
+from taskdata.urls import public
+
+Batch = dict[str, Any]
+_MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
+_RESERVED = frozenset({"subtask", "filler", "ends_update"})
+_CHECKED = _RESERVED | {"id", "nsentences"}
+_pass_number = ContextVar("pass_number", default=0)
+
+
+def current_pass() -> int:
+    """The pass, from 0, of the batch that is being made. Validation is always in pass 0.
+
+    Call it in `__getitem__`, a collator or a transform, in any kind of worker. Batches are made
+    ahead, and an epoch may span passes, so no attribute of a dataset could hold this number.
+    """
+    return _pass_number.get()
+
+
+class FetchRequest(NamedTuple):
+    ids: np.ndarray
+    sample_key: int
+    echo: int = 0
+    pass_number: int = 0
+
+
+class BrokenSample(NamedTuple):
+    id: int
+    address: str
+    cause: str
+
+
+class Fetched(NamedTuple):
+    """What came of the samples `ids`: None if there are none, since all were `broken`."""
+
+    ids: np.ndarray
+    value: Any
+    broken: tuple[BrokenSample, ...] = ()
+
+
+@dataclass
+class EchoCache:
+    """What was loaded for a batch that echoes. Its first echo fills it, and the others wait."""
+
+    loaded: Fetched | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass(frozen=True)
+class Fetcher:
+    dataset: Dataset
+    mode: str
+    training: bool
+    batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
+    #: How many times each batch comes, or 0 if only once.
+    echoes: int = 0
+    skips_errors: bool = False
+    #: The ids that are never to be read.
+    excluded: np.ndarray | None = None
+
+    def without_excluded(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
+
+    def make_batch(self, order: FetchRequest, held: EchoCache | None = None) -> Fetched:
+        ids, key, echo, pass_number = order
+        shape = self.batch_shape(ids, key, self.training) if self.batch_shape else None
+        outer = _pass_number.set(pass_number if self.training else 0)
+        try:
+            if self.echoes:
+                return self._echo(ids, key, echo, shape, held or EchoCache())
+
+            def read(own: np.ndarray) -> Batch:
+                return self._completed(self.dataset.read(Draw(own, key, self.training, shape)), own)
+
+            return self._surviving(ids, read)
+        finally:
+            _pass_number.reset(outer)
+
+    def _echo(
+        self, ids: np.ndarray, key: int, echo: int, shape: tuple[int, int] | None, held: EchoCache
+    ) -> Fetched:
+        draw = partial(Draw, training=self.training, shape=shape)
+
+        def key_of(number: int) -> int:
+            return keys.derive(key, "echo", number) if number else key
+
+        def load(own: np.ndarray) -> Any:
+            return self.dataset.load_for_echoes(draw(own, key), [*map(key_of, range(self.echoes))])
+
+        def transform(own: np.ndarray) -> Batch:
+            # A copy, so that neither a transform nor the caller can change what later echoes get.
+            value = copy.deepcopy(loaded.value) if own is loaded.ids else load(own)
+            own_key = key_of(echo)
+            return self._completed(self.dataset.transform(value, draw(own, own_key)), own)
+
+        with held.lock:
+            loaded = held.loaded = held.loaded or self._surviving(ids, load)
+        if not len(loaded.ids):
+            return loaded
+        made = self._surviving(loaded.ids, transform)
+        return made._replace(broken=loaded.broken + made.broken)
+
+    def load_singly(self, ids: np.ndarray) -> None:
+        """Raises an error that names the first of these samples that cannot be loaded."""
+        each_sample(ids, lambda index: self.dataset.load(np.array([index])), self.dataset.address)
+
+    def _surviving(self, ids: np.ndarray, work: Callable[[np.ndarray], Any]) -> Fetched:
+        """`work` on all of `ids` or, where errors are skipped, on those that it can do alone."""
+        try:
+            return Fetched(ids, self._blaming(ids, work))
+        except SampleError:
+            broken = self._find_broken(ids, work) if self.skips_errors else ()
+            if not broken:
+                raise
+        ids = ids[~np.isin(ids, [sample.id for sample in broken])]
+        return Fetched(ids, self._blaming(ids, work) if len(ids) else None, broken)
+
+    def _blaming(self, ids: np.ndarray, work: Callable[[np.ndarray], Any]) -> Any:
+        try:
+            return work(ids)
+        except OUR_OWN:
+            raise
+        except Exception as error:
+            self.load_singly(ids)
+            raise blamed_on(
+                f"The batch of {name_batch(ids, self.dataset.address)}", error
+            ) from error
+
+    def _find_broken(
+        self, ids: np.ndarray, work: Callable[[np.ndarray], Any]
+    ) -> tuple[BrokenSample, ...]:
+        broken = []
+        for index in dict.fromkeys(ids.tolist()):
+            try:
+                each_sample(
+                    np.array([index]), lambda one: work(np.array([one])), self.dataset.address
+                )
+            except SampleError as error:
+                address = public(self.dataset.address(index))
+                cause = str(error).removeprefix(address).lstrip(": ").rstrip(".")
+                broken.append(BrokenSample(index, address, cause))
+        return tuple(broken)
+
+    def _completed(self, batch: Batch, ids: np.ndarray) -> Batch:
+        dataset = self.dataset
+        batch = batch.copy() if type(batch) is dict else require_keys(batch, dataset, ".transform")
+        if not _CHECKED.isdisjoint(batch):
+            self._check_keys(batch, ids)
+            if "id" in batch:
+                ids = np.asarray(batch["id"]).astype(np.int64)
+        if "ntokens" not in batch:
+            if (sizes := dataset.sizes) is None:
+                batch["ntokens"] = count_tokens(batch, len(ids))
+            else:
+                batch["ntokens"] = int(np.add.reduce(sizes[ids], None))
+        elif not isinstance(batch["ntokens"], int):
+            batch["ntokens"] = int(np.asarray(batch["ntokens"]).sum())
+        if "net_input" not in batch:
+            batch["net_input"] = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
+        elif not isinstance(inputs := batch["net_input"], (dict, MutableMapping)):
+            raise ConfigError(
+                f"{dataset.address(int(ids[0]))}: net_input is a {type(inputs).__name__}. "
+                "Make it a dict of the model's arguments."
+            )
+        batch["net_input"]["mode"] = self.mode
+        batch["id"], batch["nsentences"] = ids.copy() if self.echoes else ids, len(ids)
+        return batch
+
+    def _check_keys(self, batch: Batch, ids: np.ndarray) -> None:
+        taken = sorted(_RESERVED.intersection(batch))
+        # fairseq's collaters give both, and some of them sort the samples by length.
+        if "nsentences" in batch and not np.array_equal(batch["nsentences"], len(ids)):
+            taken.append("nsentences")
+        if "id" in batch and not self._are_same_ids(batch["id"], ids):
+            taken.append("id")
+        if taken:
+            raise ConfigError(
+                f'{self.dataset.address(int(ids[0]))}: the key "{taken[0]}" is the iterator\'s '
+                "own. Rename the dataset's, and drop no sample from a batch."
+            )
+
+    def _are_same_ids(self, given: Any, ids: np.ndarray) -> bool:
+        if np.array_equal(given, ids):
+            return True
+        is_row = self.dataset._may_reorder and np.shape(given) == ids.shape
+        return is_row and np.array_equal(np.sort(np.asarray(given)), np.sort(ids))

@@ -1,0 +1,213 @@
+"""The base of datasets with one file for each sample."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.corpus.config import FileConfig
+from taskdata.corpus.digests import Digests
+from taskdata.corpus.file_corpus import FileCorpus, ManifestReader
+from taskdata.corpus.file_index import FileKind, unreadable
+from taskdata.corpus.index import Index, mapped
+from taskdata.corpus.splits.hold_out import held_out
+from taskdata.corpus.summary import Understood
+from taskdata.errors import SampleError
+from taskdata.loading.dataset import IndexedDataset
+from taskdata.loading.preloading import preload
+from taskdata.loading.tracing import each_sample
+
+_LOCAL_PRELOAD_THREADS = 8
+
+
+class FileDataset(IndexedDataset):
+    """Finds, indexes, fetches and caches the files. A subclass probes, decodes and transforms."""
+
+    #: In lower case, with the dot.
+    extensions: ClassVar[Collection[str]]
+    #: Whether sub-folders are classes, where the data gives no labels.
+    class_folders: ClassVar[bool] = False
+
+    #: Whether `probe` refuses every other kind of file, and so can judge one with no extension.
+    _probe_tells_kind: ClassVar[bool] = False
+    _labels: Index | None = None
+
+    def __init__(self, cfg: FileConfig, split: str) -> None:
+        self.cfg: Any = cfg
+        kind = FileKind(
+            str(self.mode or "data"), self.extensions, self.probe, self._probe_tells_kind
+        )
+        corpus, subsets = FileCorpus(cfg, kind, self._manifest_reader()), cfg.subsets_for(split)
+        self.files, labels, classes, summary, self._has_given_labels = corpus.open(
+            subsets, self.class_folders
+        )
+        self.is_remote = self.files.store.is_remote
+        if cfg.valid_fraction and subsets.is_train:
+            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, corpus.address)
+            self._keep(is_held if split != cfg.train_split else ~is_held)
+        if len(broken := self.unreadable_ids()) == len(self):
+            self.load(broken[:1])
+        #: The names of the classes, in the order of their labels. All splits have the same.
+        self.classes = classes.names
+        self._labels = None if labels is None else mapped(labels)
+        self._understood = Understood(
+            summary, classes, cfg.valid_fraction, split == cfg.train_split
+        )
+
+    @staticmethod
+    @abstractmethod
+    def probe(source: str | BinaryIO) -> Sequence[int]:
+        """The same few numbers from each file's header. `source` is a path or a seekable file."""
+
+    @abstractmethod
+    def decode(self, index: int, source: str | BinaryIO) -> Any:
+        """One file's content. `transform` gets a list of these."""
+
+    @property
+    def headers(self) -> np.ndarray:
+        """What `probe` said of each file, by id. All zeros for a file that it could not read."""
+        return self.files.index["headers"]
+
+    def labels(self, ids: np.ndarray) -> np.ndarray | None:
+        """-100 for a sample that is in no class, or None if that holds for the whole split."""
+        return None if self._labels is None else self._labels["values"][ids]
+
+    def targets(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        labels = self.labels(ids)
+        return {} if labels is None else {"target": labels}
+
+    def __len__(self) -> int:
+        return len(self.files if self.ids is None else self.ids)
+
+    def address(self, index: int) -> str:
+        return self.files.address(index)
+
+    def sample_name(self, index: int) -> str:
+        return self.files.sample_name(index)
+
+    def describe(self) -> str:
+        labels = self.labels(np.arange(len(self.files)) if self.ids is None else self.ids)
+        return self._understood.line(len(self), labels, self._left_out())
+
+    def fingerprint(self) -> str:
+        return self._fingerprint_with(b"" if self._labels is None else self._labels["values"])
+
+    def trial_ids(self) -> np.ndarray:
+        missing = np.array(self.files.index.facts.get("missing", []), np.int64)
+        return np.concatenate([super().trial_ids(), self._in_split(missing)])
+
+    def unreadable_ids(self) -> np.ndarray:
+        return self._in_split(np.flatnonzero(self.files.index["is_broken"]))
+
+    def expect_runs(self, length: int) -> None:
+        self.files.run_length = length
+
+    def preload(self, name: str, skips_errors: bool) -> None:
+        files, index = self.files, self.files.index
+        if files.preloaded is not None:
+            return
+        ids = np.arange(len(files)) if self.ids is None else self.ids
+        is_wanted = np.zeros(len(files), bool)
+        is_wanted[ids] = True
+
+        def read(number: int) -> bytes | Exception | None:
+            data = files.read([number])[0] if is_wanted[number] else None
+            if not isinstance(data, Exception):
+                return data
+            error = self.explain(number, data)
+            if skips_errors and isinstance(error, SampleError):
+                return error
+            raise error from data
+
+        files.preloaded = preload(
+            read,
+            len(files),
+            key=keys.digest(str(index.folder), files.root, is_wanted, letters=32),
+            name=name,
+            threads=files.store.cfg.concurrency if self.is_remote else _LOCAL_PRELOAD_THREADS,
+            total_bytes=int(index["bytes"][ids].sum()) if "bytes" in index else None,
+        ).__getitem__
+        self.is_remote = False
+
+    def load(self, ids: np.ndarray) -> list[Any]:
+        self.files.require_index_unchanged(ids.tolist())
+        if self._labels is not None:
+            self._labels.require_unchanged()
+        sources = iter(self.files.sources(ids.tolist()))
+        is_broken = self.files.index["is_broken"]
+
+        def decode(index: int) -> Any:
+            if isinstance(source := next(sources), Exception):
+                raise source
+            if is_broken[index]:
+                self.probe(source)  # To say why.
+                raise self.files.changed(index)
+            try:
+                return self.decode(index, source)
+            finally:  # Only now can it be known that the file was the same all along.
+                if isinstance(source, str):
+                    self.files.require_unchanged(index, source)
+
+        return self.each_file(ids, decode)
+
+    def each_file(self, ids: np.ndarray, work: Callable[[int], Any]) -> list[Any]:
+        """`work` on each id, with any error taken for a fault of that file."""
+
+        def explained(index: int) -> Any:
+            try:
+                return work(index)
+            except Exception as error:
+                if (ours := self.explain(index, error)) is error:
+                    raise
+                raise ours from error
+
+        return each_sample(ids, explained, self.address)
+
+    def changed(self, index: int) -> Exception:
+        """The error for a file that is no longer as `probe` found it."""
+        return self.files.changed(index)
+
+    def explain(self, index: int, error: Exception) -> Exception:
+        return unreadable(self.address(index), error)
+
+    def _manifest_reader(self) -> ManifestReader | None:
+        return None
+
+    def _left_out(self) -> list[str]:
+        return []
+
+    def _digests(self) -> Digests:
+        return self.files.digests()
+
+    def _former_fingerprints(self) -> Iterator[str]:
+        """Release 0.1.0 took wrappers and sentences for classes, and lost all to one loose file.
+
+        The same classes under other numbers are other data: a model has learned the old ones.
+        """
+        yield self._fingerprint_with(b"")
+        if signed := self.files.index.facts.get("signed_fingerprint"):  # It took in signatures.
+            yield keys.digest(signed, b"")
+        folders = [self.sample_name(n).partition("/")[0] for n in range(len(self.files))]
+        texts = self._given_texts()
+        names, labels = np.unique(np.array(texts or folders, object), return_inverse=True)
+        if set(names) != set(self.classes):
+            yield self._fingerprint_with(labels.astype(np.int64))
+
+    def _given_texts(self) -> list[str]:
+        facts = self.files.index.facts
+        codes = self.files.index["label_codes"] if self._has_given_labels else ()
+        return [facts["label_texts"][code] for code in codes]
+
+    def _fingerprint_with(self, labels: np.ndarray | bytes) -> str:
+        return keys.digest(self.files.index.facts["fingerprint"], labels)
+
+    def _keep(self, selected: np.ndarray | None) -> None:
+        if selected is not None and not selected.all():
+            self.ids = np.flatnonzero(selected).astype(np.uint32)
+
+    def _in_split(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.ids is None or not len(ids) else ids[np.isin(ids, self.ids)]

@@ -1,0 +1,1 @@
+"""Makes batches ahead of the caller, in threads or processes."""

@@ -1,0 +1,207 @@
+"""A worker process: a fresh interpreter that makes batches for its parent over a socket."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from taskdata.errors import ConfigError, SampleError, summarise
+from taskdata.loading import tracing
+from taskdata.loading.arrays import as_arrays
+from taskdata.loading.dataset import is_packing_for_worker
+from taskdata.loading.fetcher import EchoCache, Fetched, Fetcher, FetchRequest
+from taskdata.registry import STORAGE
+
+Message = list[memoryview]
+
+
+def encode(value: Any) -> Message:
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
+
+
+def send(channel: socket.socket, message: Message) -> None:
+    channel.sendall(np.array([len(message), *map(len, message)], np.int64).data)
+    for part in filter(len, message):
+        channel.sendall(part)
+
+
+def receive(channel: socket.socket) -> Any:
+    (count,) = _read(channel, 8).view(np.int64)
+    pickled, *buffers = (_read(channel, size) for size in _read(channel, 8 * count).view(np.int64))
+    return pickle.loads(pickled.data, buffers=buffers)
+
+
+def _read(channel: socket.socket, size: int) -> np.ndarray:
+    data = np.empty(size, np.uint8)
+    rest = data.data
+    while rest:
+        if not (received := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[received:]
+    return data
+
+
+class RegisteredBackends:
+    """Unpickling one makes them known. Each is itself unpickled only if it is asked for."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        packed = {}
+        for name, provider in STORAGE.providers():
+            if not provider.version:
+                with suppress(Exception):  # It must not stop datasets that do not use it.
+                    packed[name] = cloudpickle.dumps(STORAGE.get(name))
+        return _inherit, (packed,)
+
+
+def _inherit(packed: dict[str, bytes]) -> None:
+    STORAGE.inherited.update({name: partial(pickle.loads, data) for name, data in packed.items()})
+
+
+# A scheduler signals every process of a job, and a parent needs its workers to finish its update.
+_IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_STARTING = -2
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from taskdata.loading.workers.process import serve; serve(int(sys.argv[1]), int(sys.argv[2]))"
+)
+
+
+class WorkerTraceback(Exception):
+    """Carries a worker's traceback, as the cause of the error that its parent raises."""
+
+
+class CannotCross(ConfigError):
+    def __init__(self, subtask: str, cause: str) -> None:
+        super().__init__(
+            f'The dataset of "{subtask}" cannot be copied to a worker process: {cause}. '
+            "Have it open its files and clients on first use, from a module that can be imported."
+        )
+
+
+def pack_feed(subtask: str, fetcher: Fetcher) -> bytes:
+    outer = is_packing_for_worker.set(True)
+    try:
+        return cloudpickle.dumps((RegisteredBackends(), fetcher))
+    except Exception as error:
+        raise CannotCross(subtask, summarise(error)) from error
+    finally:
+        is_packing_for_worker.reset(outer)
+
+
+class WorkerProcess:
+    def __init__(self, fetchers: Mapping[str, Fetcher]) -> None:
+        self._fetchers = fetchers
+        self._feeds_sent: set[str] = set()
+        self._death: SampleError | None = None
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):
+            end.setblocking(True)  # Whatever default time-out the user's program has set.
+        with theirs, tempfile.TemporaryFile(buffering=0) as cell, _signals_held_back():
+            cell.write(_STARTING.to_bytes(8, sys.byteorder, signed=True))
+            self._current_sample = mmap.mmap(cell.fileno(), 8)
+            descriptors = theirs.fileno(), cell.fileno()
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, [*descriptors, *sys.path])],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env={**os.environ, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is the parent's to handle.
+            )
+
+    def load(
+        self, subtask: str, packed: bytes, order: FetchRequest, loaded: Fetched | None
+    ) -> tuple[Fetched, Fetched | None]:
+        """A batch, and what was loaded for it if it echoes and that was not given."""
+        if self._death:
+            raise self._death
+        news = None if subtask in self._feeds_sent else packed
+        try:
+            send(self._socket, encode((subtask, news, order, loaded)))
+            outcome, result, trace = receive(self._socket)
+        except (EOFError, OSError):
+            self._death = self._explain_death(self._fetchers[subtask], order.ids)
+            raise self._death from None
+        if outcome == "cannot cross":
+            raise CannotCross(subtask, result) from WorkerTraceback(trace)
+        self._feeds_sent.add(subtask)
+        if outcome == "error":
+            raise result from WorkerTraceback(trace)
+        return result
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._process.wait()
+        self._socket.close()
+        self._current_sample.close()
+
+    def _explain_death(self, fetcher: Fetcher, ids: np.ndarray) -> SampleError:
+        code = self._process.wait()
+        how = f"of signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"with code {code}"
+        current = int.from_bytes(self._current_sample[:], sys.byteorder, signed=True)
+        addresses = tracing.name_batch(
+            [current] if current in ids else ids, fetcher.dataset.address
+        )
+        doing = "starting, before it read" if current == _STARTING else "reading"
+        return SampleError(
+            f"A loading worker died {how} while {doing} {addresses}. If memory ran out, lower "
+            "dataset.num_workers. Otherwise set it to 0 to see the crash."
+        )
+
+
+@contextmanager
+def _signals_held_back() -> Iterator[None]:
+    """A child inherits this, which protects it until it gets as far as ignoring them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def serve(socket_descriptor: int, cell_descriptor: int) -> None:
+    """The worker's side. It ends when its parent closes the socket, or dies."""
+    for number in _IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _IGNORED_SIGNALS)
+    os.set_inheritable(socket_descriptor, False)
+    parent, cell = socket.socket(fileno=socket_descriptor), mmap.mmap(cell_descriptor, 8)
+    tracing.publish_current_sample(cell)
+    fetchers: dict[str, Fetcher] = {}
+
+    def answer(
+        subtask: str, packed: bytes | None, order: FetchRequest, loaded: Fetched | None
+    ) -> Message:
+        try:
+            if packed is not None:
+                _, fetchers[subtask] = pickle.loads(packed)
+            cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
+            made = fetchers[subtask].make_batch(order, held := EchoCache(loaded))
+            made = made._replace(value=as_arrays(made.value))
+            return encode(("batch", (made, None if loaded else held.loaded), ""))
+        except tracing.OUR_OWN as error:
+            kind = next(kind for kind in tracing.OUR_OWN if isinstance(error, kind))
+            return encode(("error", kind(str(error)), traceback.format_exc()))
+        except Exception as error:
+            return encode(("cannot cross", summarise(error), traceback.format_exc()))
+
+    with suppress(EOFError, ConnectionError):
+        while True:
+            send(parent, answer(*receive(parent)))

@@ -1,0 +1,195 @@
+"""Samplers decide which samples share a batch in one pass. They know nothing of ranks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.errors import PluginError
+from taskdata.planning.samplers.batching import (
+    Batches,
+    Limits,
+    ShuffledBatches,
+    count_up_to,
+    cut,
+    cut_evenly,
+    cut_sorted,
+)
+from taskdata.registry import register_sampler
+
+# Samples whose sizes differ by at most this share may change places from pass to pass.
+_LIKE_SIZE = 0.005
+_CHUNK = 1 << 16  # Samples whose temporaries stay in the CPU's cache.
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a sampler draws from: `count` rising `ids`, and `sizes` indexed by id, if any."""
+
+    count: int
+    sizes: np.ndarray | None = None
+    #: The ids, unless they are all of 0 to `count` - 1, which would be a waste of memory.
+    subset: np.ndarray | None = None
+    dataset: Any = None
+
+    @property
+    def ids(self) -> np.ndarray:
+        """A new array each time, free to be shuffled."""
+        return self.ids_between(0, self.count)
+
+    def ids_between(self, start: int, end: int) -> np.ndarray:
+        if self.subset is None:
+            return np.arange(start, min(end, self.count), dtype=np.uint32)
+        return self.subset[start:end].copy()
+
+    def only(self, ids: Any) -> Samples:
+        """Those among `ids`. A sampler that selects keeps this, and validation then agrees."""
+        own = self.ids
+        kept = own[np.isin(own, ids)]
+        if not len(kept):
+            raise PluginError("The sampler selects none of the samples. Check its keys.")
+        return replace(self, count=len(kept), subset=kept)
+
+
+class Sampler(ABC):
+    """Subclasses give the `order` of a pass. Batching, sharding and resuming are done for them."""
+
+    # Whether batches come in the order in which they were cut, instead of shuffled.
+    keeps_order = False
+    # Runs of this many consecutive ids are read close together in time, so they can be fetched so.
+    run_length = 1
+    # From a batch's ids, its pass's key and whether it is for training, to its `Draw.shape`.
+    batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
+
+    def __init__(self, cfg: Any, samples: Samples, limits: Limits) -> None:
+        self.cfg = cfg
+        self.samples = samples
+        self.limits = limits
+
+    @abstractmethod
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        """The ids of one pass, in order. All chance must come from `random`."""
+
+    def batches(self, key: int) -> Batches:
+        ids = np.asarray(self.order(keys.generator(key)))
+        if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
+            raise PluginError(f"{type(self).__name__}.order must return a non-empty row of ids.")
+        return self._in_order(ids)
+
+    def evaluation_batches(self) -> Batches:
+        """Each sample once, whatever `order` would repeat or leave out."""
+        if self.samples.sizes is None or self.keeps_order:
+            return self._in_order(self.samples.ids)
+        return LengthSampler(None, self.samples, self.limits).evaluation_batches()
+
+    def fixed_count(self) -> int | None:
+        """The number of batches, if all passes have the same: planning then builds fewer."""
+        return None
+
+    def fingerprint(self, training: bool) -> str:
+        """A short text that changes when the batches would, so that a resume can refuse that."""
+        return ",".join(f"{value}" for value in vars(self.cfg).values())
+
+    def _count_in_any_order(self, samples: int) -> int | None:
+        """The batches that this many samples make, unless that depends on their order."""
+        if self.samples.sizes is not None and self.limits.max_tokens is not None:
+            return None
+        return len(cut_evenly(samples, self.limits)) - 1
+
+    def _in_order(self, ids: np.ndarray) -> Batches:
+        if self.samples.sizes is None:
+            return Batches(ids, cut_evenly(len(ids), self.limits))
+        return Batches(ids, cut(self.samples.sizes[ids], self.limits))
+
+
+@register_sampler("sequential")
+class SequentialSampler(Sampler):
+    """The data's own order."""
+
+    keeps_order = True
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        return self.samples.ids
+
+    def fixed_count(self) -> int:
+        return len(self.evaluation_batches())
+
+
+@register_sampler("random")
+class RandomSampler(Sampler):
+    """A new shuffle for each pass."""
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        ids = self.samples.ids
+        random.shuffle(ids)
+        return ids
+
+    def fixed_count(self) -> int | None:
+        return self._count_in_any_order(self.samples.count)
+
+
+@register_sampler("length")
+class LengthSampler(Sampler):
+    """Batches of like size, so that little is padded or cropped.
+
+    The samples are sorted and cut once. A pass then shuffles them within narrow buckets of size,
+    chosen so that no batch can go over its budget. So every pass has the same number of batches,
+    but other samples share them, even where no two sizes are equal.
+    """
+
+    def order(self, random: np.random.RandomState) -> np.ndarray:
+        batches = self.batches(int(random.randint(2**63, dtype=np.int64)))
+        return batches.gather(np.arange(len(batches)))[0]
+
+    def batches(self, key: int) -> Batches:
+        by_size, edges = self._layout
+        return ShuffledBatches(by_size.ids, by_size.bounds, edges, key)
+
+    def evaluation_batches(self) -> Batches:
+        return self._layout[0]
+
+    def fixed_count(self) -> int:
+        return len(self._layout[0])
+
+    @cached_property
+    def _layout(self) -> tuple[Batches, np.ndarray]:
+        if self.samples.sizes is None:
+            raise PluginError('The sampler "length" needs a dataset with sizes. Use "random".')
+        # Sorting (size, id) as one 64-bit number, in place, is several times faster than argsort.
+        packed = _pack(self.samples, self.samples.sizes)
+        packed.sort()
+        sizes = packed.view("<u4")[1::2]
+        bounds = cut_sorted(sizes, self.limits)
+        edges = _bucket_edges(sizes, bounds, self.limits.max_tokens)
+        return Batches(packed.view("<u4")[::2], bounds), edges
+
+
+def _pack(samples: Samples, sizes: np.ndarray) -> np.ndarray:
+    packed = np.empty(samples.count, "<u8")
+    for start in range(0, samples.count, _CHUNK):
+        ids = samples.ids_between(start, start + _CHUNK)
+        halves = packed[start : start + _CHUNK].view("<u4")
+        halves[::2] = ids
+        halves[1::2] = sizes[start : start + _CHUNK] if samples.subset is None else sizes[ids]
+    return packed
+
+
+def _bucket_edges(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None) -> np.ndarray:
+    edges = [0]
+    while (start := edges[-1]) < len(sizes):
+        batch = int(bounds.searchsorted(bounds.dtype.type(start), "right")) - 1
+        rows = int(bounds[batch + 1] - bounds[batch])
+        # Reach at least into the middle of the next batch, or shuffling would change no batch.
+        reach = int(bounds[batch + 1]) + (rows + 1) // 2
+        end = max(count_up_to(sizes, int(sizes[start] * (1 + _LIKE_SIZE))), reach)
+        if max_tokens is not None:
+            # Later batches have no more rows than this one, so what fits here fits there.
+            end = min(end, count_up_to(sizes, max_tokens // rows))
+        edges.append(min(max(end, start + 1), len(sizes)))
+    return np.array(edges)

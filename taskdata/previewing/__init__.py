@@ -1,1 +1,0 @@
-"""What `taskdata plan` and `taskdata preview` show of a run before it starts."""

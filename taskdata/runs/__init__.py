@@ -1,0 +1,1 @@
+"""What is stored of a run: its folder, checkpoints and exports, and how a model is restored."""

@@ -1,0 +1,230 @@
+"""The checkpoints in a run's folder: written whole or not at all, and checked before use."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from taskdata import keys
+from taskdata.errors import StateError, TrainingError, require_version, summarise
+from taskdata.runs.preprocessing_files import INPUT_FILES
+from taskdata.runs.ranks import Ranks
+from taskdata.runs.run_folder import writing_to
+from taskdata.runs.tensor_files import save_tensors
+from taskdata.system.files import DRAFT, left_overs, sha256_of, write_atomically
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+MANIFEST, STATE = "manifest.json", "state.json"
+BEST_LINK = "checkpoint_best"
+_NAME = re.compile(r"checkpoint_([0-9]{8}|[1-9][0-9]{8,})")
+_AMENDMENT = "validated"
+_DRAFT, _DISCARDED = ".saving-", ".discarded"
+
+
+def checkpoint_path(run_dir: Path, update: int) -> Path:
+    return run_dir / f"checkpoint_{update:08d}"
+
+
+def list_checkpoints(run_dir: Path) -> list[Path]:
+    """Newest first."""
+    names = filter(None, map(_NAME.fullmatch, os.listdir(run_dir)))
+    return [run_dir / name[0] for name in sorted(names, key=lambda name: -int(name[1]))]
+
+
+def read_state(checkpoint: Path) -> dict[str, Any]:
+    state = json.loads((checkpoint / STATE).read_bytes())
+    # Without its amendment a checkpoint is still whole: its validation is then done again.
+    with suppress(OSError, ValueError):
+        checksum, _, text = (checkpoint / _AMENDMENT).read_text().partition("\n")
+        if checksum == keys.digest(text):
+            state.update(json.loads(text))
+    return state
+
+
+def peek_newest(run_dir: Path) -> Path | None:
+    """For what must be known before a run is restored, which reports whatever is wrong with it."""
+    with suppress(OSError):
+        return next(filter(is_readable, list_checkpoints(run_dir)), None)
+    return None
+
+
+def is_readable(checkpoint: Path) -> bool:
+    """Whether its state and input files are whole. Its tensors take far longer to check."""
+    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+        checksums = manifest["sha256"]
+        names = {STATE, *(checksums.keys() & INPUT_FILES)}
+        return all(checksums[name] == sha256_of(checkpoint / name) for name in names)
+    return False
+
+
+def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
+    text = json.dumps(changes, indent=1)
+    with writing_to(checkpoint / _AMENDMENT):
+        write_atomically(checkpoint / _AMENDMENT, f"{keys.digest(text)}\n{text}")
+
+
+def save_checkpoint(
+    target: Path,
+    tensors: Mapping[str, torch.Tensor],
+    state: Mapping[str, Any],
+    files: Mapping[str, str],
+    ranks: Ranks,
+) -> None:
+    """All ranks write into a draft folder, which one rename then publishes."""
+    # Never the same name twice: a node of a network file system may remember where the last led.
+    draft = target.parent / ranks.on_first(lambda: f"{_DRAFT}{uuid.uuid4().hex}")
+
+    def start() -> None:
+        for left_over in left_overs(target.parent, _DRAFT):
+            shutil.rmtree(left_over, ignore_errors=True)
+        draft.mkdir()
+
+    def publish(checksums: dict[str, str]) -> None:
+        for name in checksums:
+            os.stat(draft / name)  # Other nodes' files must have reached this folder.
+        texts = {**files, STATE: json.dumps(state, indent=1)}
+        for name, text in texts.items():
+            write_atomically(draft / name, text)
+        checksums.update({name: sha256_of(draft / name) for name in (*texts, ".metadata")})
+        manifest = {"version": FORMAT_VERSION, "sha256": checksums}
+        write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1))
+        _sync_folder(draft)
+        draft.rename(target)
+        _sync_folder(target.parent)
+
+    try:
+        ranks.on_first(start)
+        if not draft.is_dir():
+            raise TrainingError(
+                f"Rank {ranks.rank} cannot see {draft}. Put checkpoint.save_dir on a file system "
+                "that all nodes share."
+            )
+        save_tensors(tensors, draft)
+        own = {path.name: sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
+        checksums = {name: value for part in ranks.gather(own) for name, value in part.items()}
+        ranks.on_first(lambda: publish(checksums))
+    except OSError as error:
+        free = shutil.disk_usage(target.parent).free
+        shutil.rmtree(draft, ignore_errors=True)
+        earlier = list_checkpoints(target.parent)
+        raise TrainingError(
+            f"Could not save {target}: {summarise(error)} ({free / 1e6:,.0f} MB free on its disk). "
+            f"{f'{earlier[0].name} is whole. ' if earlier else ''}"
+            "Make room, then run the same command again."
+        ) from error
+
+
+def newest_whole(run_dir: Path, ranks: Ranks) -> tuple[Path | None, list[Path]]:
+    """The newest checkpoint whose checksums hold, and the damaged ones after it."""
+    damaged: dict[Path, str] = {}
+    for checkpoint in ranks.on_first(lambda: list_checkpoints(run_dir)):
+        damage = find_damage(checkpoint, ranks)
+        if damage is None:
+            for path, cause in damaged.items():
+                logger.warning("%s is damaged: %s. Using %s", path, cause, checkpoint.name)
+            return checkpoint, list(damaged)
+        damaged[checkpoint] = damage
+    if damaged:
+        causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
+        raise StateError(
+            f"Every checkpoint in {run_dir} is damaged ({causes}). Restore one from a copy, or "
+            "start afresh in another checkpoint.save_dir."
+        )
+    return None, []
+
+
+def find_damage(checkpoint: Path, ranks: Ranks) -> str | None:
+    """What is wrong with a checkpoint, if anything. The ranks share out its files."""
+    return next(filter(None, ranks.gather(_damage_in_share(checkpoint, ranks))), None)
+
+
+def set_aside(checkpoint: Path) -> None:
+    """Keeps a damaged checkpoint under a name that is never loaded, reused or pruned."""
+    target = checkpoint.with_suffix(".damaged")
+    while target.exists():
+        target = target.with_name(f"{target.name}_")
+    checkpoint.rename(target)
+    logger.warning("Kept it as %s", target)
+
+
+def prune(run_dir: Path, keep: int, best: Path | None) -> None:
+    """Call this only once a new checkpoint is whole."""
+    with suppress(OSError):  # Some file systems have no links, and the name may be a user's.
+        if is_best_link(run_dir / BEST_LINK):
+            (run_dir / BEST_LINK).unlink()
+        if best is not None and best.exists():
+            (run_dir / BEST_LINK).symlink_to(best.name)
+    _remove(run_dir / _DISCARDED)
+    ours = [path for path in list_checkpoints(run_dir) if own_files(path)] if keep > 0 else []
+    for checkpoint in (path for path in ours[keep:] if path != best):
+        # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
+        is_all_ours = len(own_files(checkpoint)) == len(os.listdir(checkpoint))
+        is_free = is_all_ours and not os.path.lexists(run_dir / _DISCARDED)
+        _remove(checkpoint.rename(run_dir / _DISCARDED) if is_free else checkpoint)
+
+
+def is_best_link(path: Path) -> bool:
+    return path.is_symlink() and bool(_NAME.fullmatch(os.readlink(path)))
+
+
+def own_files(checkpoint: Path) -> list[str]:
+    """Those that taskdata wrote, with the manifest last. Empty for another's folder, or a link."""
+    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
+        listed = json.loads((checkpoint / MANIFEST).read_bytes())["sha256"].keys()
+        if STATE in listed and not checkpoint.is_symlink():
+            names = {*listed, _AMENDMENT} & {*os.listdir(checkpoint)} - {MANIFEST}
+            return [*names, *(path.name for path in left_overs(checkpoint, DRAFT)), MANIFEST]
+    return []
+
+
+def _remove(checkpoint: Path) -> None:
+    """What a user has put into it stays."""
+    with suppress(OSError):
+        for name in own_files(checkpoint):
+            (checkpoint / name).unlink()
+        checkpoint.rmdir()
+
+
+def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
+    name = MANIFEST
+    try:
+        manifest = json.loads((checkpoint / name).read_bytes())
+        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+        checksums = manifest["sha256"]
+        if not {STATE, ".metadata"} <= checksums.keys():
+            return f"{name} is incomplete"
+        for name in sorted(checksums)[ranks.rank :: ranks.world_size]:
+            if sha256_of(checkpoint / os.path.basename(name)) != checksums[name]:
+                return f"{name} fails its checksum"
+    except StateError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        return f"{name} is missing"
+    except OSError as error:  # Not damage: falling back would throw good work away.
+        raise StateError(f"{checkpoint / name}: {summarise(error)}. Make it readable.") from error
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return f"{MANIFEST} is not readable"
+    return None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems refuse this.
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

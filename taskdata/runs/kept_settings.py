@@ -1,0 +1,144 @@
+"""A launch takes its defaults from the run that it goes on with, or the model that it starts from.
+
+So a default that changes reaches new runs only, and nothing has to know what it used to be.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from taskdata.config.load import unchecked_config
+from taskdata.config.sources import Tree, merge, read_file, text_of
+from taskdata.config.typed import checked_object
+from taskdata.errors import ConfigError
+from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
+from taskdata.models.data2vec_config import SHARED_KEYS
+from taskdata.runs.checkpoints import is_readable, peek_newest, read_state
+from taskdata.runs.export_folder import find_export, read_record
+from taskdata.runs.preprocessing_files import without_counting
+from taskdata.runs.run_folder import CONFIG_FILE
+from taskdata.urls import HIDDEN
+
+logger = logging.getLogger(__name__)
+
+#: The keys of a task that a run keeps, wherever they are in it.
+_TASK_KEYS = frozenset({"enable_padding"})
+#: A model's key that is null or empty by default is filled in from the data, unless it is here.
+_NOT_FROM_DATA = frozenset({*SHARED_KEYS, "decoder_dim", "embed_dim", "loss_scale"})
+
+
+def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
+    """`given`, with saved values for the kept keys that it leaves out."""
+    node = _as_far_as_known(given)
+    cfg = checked_object(node.checkpoint, "checkpoint")
+    run_dir, source = Path(cfg.save_dir).expanduser(), cfg.finetune_from_model
+    if source and is_fairseqs(source):  # Whichever model the task has by default.
+        own = {**given, "model": given.get("model") or {}}
+        given = merge({"model": {"_name": "data2vec_multi"}}, own)
+    if goes_on and (checkpoint := peek_newest(run_dir)):
+        if (run_dir / CONFIG_FILE).exists():
+            saved = read_file(run_dir / CONFIG_FILE).get("task")
+            given = merge({"task": _kept_of_task(saved, _plain(node.task))}, given)
+        return _with_model(given, read_state(checkpoint)["model"])
+    model = source and _model_in(source)
+    return _with_model(given, model) if model else given
+
+
+def with_learned_dictionary(node: DictConfig, run_dir: Path) -> DictConfig:
+    """Not to be saved: it may name a checkpoint, which will be pruned."""
+    source = node.checkpoint.finetune_from_model
+    folder = peek_newest(run_dir) or (source and _folder_with_dictionary(source))
+    if not folder or (kept := without_counting(node, folder)) == node:
+        return node
+    logger.info("Text keeps the dictionary of %s, so none is counted", folder)
+    return kept
+
+
+def _as_far_as_known(given: Tree) -> DictConfig:
+    """`save_dir` may refer to the model's keys, but these may be of a model yet to be named."""
+    try:
+        return unchecked_config(given)
+    except ConfigError:
+        return unchecked_config({**given, "model": None})
+
+
+def _folder_with_dictionary(path: str) -> Path | None:
+    if is_fairseqs(path) and not find_export(path):
+        found = read_checkpoint(path).find_dictionary()
+        return found.folder if found and not found.is_of_numbers else None
+    return find_export(path) or _checkpoint_in(path)
+
+
+def _checkpoint_in(path: str) -> Path | None:
+    folder = Path(path).expanduser()
+    return folder if is_readable(folder) else peek_newest(folder)
+
+
+def _model_in(path: str) -> Tree | None:
+    if export := find_export(path):
+        return read_record(export, with_weights=False)["model"]
+    if is_fairseqs(path):
+        return read_checkpoint(path).config
+    checkpoint = _checkpoint_in(path)
+    return read_state(checkpoint)["model"] if checkpoint else None
+
+
+def _kept_of_task(saved: Any, now: Any) -> Tree:
+    if not isinstance(saved, dict) or not isinstance(now, dict):
+        return {}
+    kept = {name: _kept_of_task(saved.get(name), now[name]) for name in now}
+    kept |= {name: saved[name] for name in _TASK_KEYS & saved.keys() & now.keys()}
+    return {name: value for name, value in kept.items() if value and _is_data(value)}
+
+
+def _with_model(given: Tree, saved: Tree) -> Tree:
+    own = merge({"model": {}}, {"model": given.get("model") or {}})["model"]
+    if not isinstance(own, dict):  # An interpolation.
+        return given
+    # Naming the saved model's preset changes nothing, and naming another picks another model.
+    if "preset" in own and text_of(own.pop("preset")) != saved.get("preset"):
+        return given
+    own = _without_empty_groups(own, {"modalities": saved.get("modalities")})
+    kept = _kept_of_model(saved, _plain(unchecked_config({**given, "model": own}).model))
+    for encoder in kept.get("modalities", {}).values():
+        for key in encoder.keys() & SHARED_KEYS:
+            # A saved model has the shared value in each encoder, where it would hide a new one.
+            if key in own or encoder[key] == kept.get(key):
+                del encoder[key]
+    return {**given, "model": merge(kept, own)} if kept else given
+
+
+def _without_empty_groups(own: Tree, saved: Any) -> Tree:
+    """A group that is left empty in YAML is null, which would displace the saved one."""
+    groups = {name: group for name, group in saved.items() if isinstance(group, dict)}
+    return {
+        name: _without_empty_groups(value, groups.get(name, {})) if type(value) is dict else value
+        for name, value in own.items()
+        if value is not None or name not in groups
+    }
+
+
+def _kept_of_model(saved: Any, now: Mapping[str, Any]) -> Tree:
+    if not isinstance(saved, dict) or saved.get("_name", now.get("_name")) != now.get("_name"):
+        return {}
+    kept = {}
+    for name, value in now.items():
+        if isinstance(value, dict):
+            kept[name] = _kept_of_model(saved.get(name), value)
+        elif name in saved and (value not in (None, []) or name in _NOT_FROM_DATA):
+            kept[name] = saved[name]
+    return {name: value for name, value in kept.items() if _is_data(value)}
+
+
+def _is_data(value: Any) -> bool:
+    """A saved interpolation could read the environment, and a hidden secret is of no use."""
+    return "${" not in repr(value) and HIDDEN not in repr(value)
+
+
+def _plain(node: DictConfig) -> Any:
+    return OmegaConf.to_container(node)

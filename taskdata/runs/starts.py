@@ -1,0 +1,114 @@
+"""`starts/` in a run's folder: what each launch began with, from which its updates follow."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from taskdata.errors import StateError, require_version, summarise
+from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.planning.steering import mixes_from
+from taskdata.runs.run_folder import writing_to
+from taskdata.system.files import head_of, write_atomically
+
+FORMAT_VERSION = 1
+STARTS = "starts"
+_RECORD = re.compile(r"(\d+)\.json")
+_RECORD_START = re.compile(rb'\{\s*"version": \d+,\s*"update": ')
+
+
+@dataclass(frozen=True)
+class Start:
+    """The launch's config is beside it, under the same number."""
+
+    #: The updates made before it, and the one that it was to end with.
+    update: int
+    last_update: int
+    world_size: int
+    #: G at its first update.
+    batches_per_update: int
+    #: As in a forecast.
+    mix: list[dict[str, Any]]
+    #: The iterator's, with the launch's mix already applied.
+    state: dict[str, Any]
+    #: Where the config's relative paths start.
+    working_directory: str
+
+
+def start_at(batches: GroupedEpochBatchIterator, update: int, last_update: int) -> Start:
+    schedule, position = batches.schedule, batches.position
+    layout = schedule.world_size, schedule.width(position.epoch)
+    mix = mixes_from(schedule, update)
+    return Start(update, last_update, *layout, mix, batches.state_dict(), os.getcwd())
+
+
+def add_start(run_dir: Path, start: Start, config_yaml: str) -> None:
+    folder = run_dir / STARTS
+    with writing_to(folder):
+        folder.mkdir(exist_ok=True)
+        numbers = itertools.count(max(_numbered(folder), default=0) + 1)
+        paths = (folder / f"{number:04d}.json" for number in numbers)
+        path = next(own for own in paths if not os.path.lexists(config_path(own)))
+        write_atomically(config_path(path), config_yaml)
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
+
+
+def config_path(record: Path) -> Path:
+    return record.with_suffix(".yaml")
+
+
+def own_records(run_dir: Path) -> list[Path]:
+    """Those that a launch wrote, newest first."""
+    with suppress(OSError):
+        paths = [path for _, path in sorted(_numbered(run_dir / STARTS).items(), reverse=True)]
+        return [path for path in paths if _RECORD_START.match(head_of(path))]
+    return []
+
+
+def read_starts(run_dir: Path) -> dict[Path, Start]:
+    """Oldest first, by the path of the record."""
+    try:
+        numbered = _numbered(run_dir / STARTS)
+    except (FileNotFoundError, NotADirectoryError):
+        numbered = {}
+    except OSError as error:
+        raise StateError(f"{run_dir / STARTS}: {summarise(error)}. Make it readable.") from None
+    if not numbered:
+        raise StateError(
+            f"{run_dir} has no record in {STARTS}/. Give the checkpoint.save_dir of a run."
+        )
+    return {path: _read(path) for _, path in sorted(numbered.items())}
+
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    names = filter(None, map(_RECORD.fullmatch, os.listdir(folder)))
+    return {int(name[1]): folder / name[0] for name in names}
+
+
+def _read(path: Path) -> Start:
+    try:
+        record = json.loads(path.read_bytes())
+        require_version(path, record["version"], FORMAT_VERSION)
+        return _checked(Start(**{key.name: record[key.name] for key in fields(Start)}))
+    except StateError:
+        raise
+    except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else summarise(error)
+        raise StateError(f"{path} is damaged: {cause}. Restore it from a copy.") from None
+
+
+def _checked(start: Start) -> Start:
+    counts = [start.update, start.last_update, start.world_size, start.batches_per_update]
+    amounts = [a for mix in start.mix for a in (mix.get("shares") or mix["ratios"]).values()]
+    counts += (mix["update"] for mix in start.mix)
+    if any(type(count) is not int or count < 0 for count in counts) or not start.world_size:
+        raise ValueError("one of its counts is impossible")
+    if not amounts or any(type(amount) not in (int, float) for amount in amounts):
+        raise ValueError("its mix is impossible")
+    return start

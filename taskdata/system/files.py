@@ -1,0 +1,109 @@
+"""Writes files that are whole or absent, and never over what taskdata did not write."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from taskdata.errors import ConfigError, DataError, summarise
+
+logger = logging.getLogger(__name__)
+
+#: How the name of a draft starts. Only a kill leaves one behind.
+DRAFT = ".draft-"
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    draft = path.with_name(f"{DRAFT}{uuid.uuid4().hex}")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
+
+
+def require_writable(path: Path) -> None:
+    """For before long work. It makes nothing."""
+    nearest = next(folder for folder in path.absolute().parents if os.path.exists(folder))
+    if os.path.isdir(path):
+        raise DataError(f"{path} is a folder. Choose another --out.")
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise DataError(f"{nearest} is no folder that you can write to. Choose another --out.")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Writes the `--out` of a command."""
+    try:
+        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
+            path.write_text(text, encoding="utf-8")
+        else:
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path.resolve(), text)
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {summarise(error)}. Choose another --out.") from None
+
+
+def sha256_of(path: Path) -> str:
+    hasher = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+_HEAD_BYTES = 1 << 16
+
+
+def head_of(path: Path) -> bytes:
+    """A file's first bytes. Empty for anything else, such as a pipe, which would block."""
+    if not os.path.isfile(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def is_replaceable(path: Path, start: bytes) -> bool:
+    """Whether nothing is there, or an empty file, or one that starts with the pattern `start`."""
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return not os.path.lexists(path)
+    return not (head := head_of(path)) or bool(re.match(start, head))
+
+
+def in_the_way(path: Path, key: str) -> ConfigError:
+    return ConfigError(
+        f"{path} is in the way: taskdata did not write it, or it has been changed since. Move it, "
+        f"or choose another {key}."
+    )
+
+
+def keep_aside(path: Path) -> None:
+    """For a file that is about to be replaced, and may hold a user's work."""
+    target = path.with_name(f"{path.name}.replaced")
+    while os.path.lexists(target):
+        target = target.with_name(f"{target.name}_")
+    path.rename(target)
+    logger.warning("%s may not be as taskdata wrote it, so it is kept as %s", path, target.name)
+
+
+def left_overs(folder: Path, prefix: str) -> list[Path]:
+    """The drafts that kills have left. Their names are `prefix` and a random number."""
+    name = re.compile(f"{re.escape(prefix)}[0-9a-f]+")
+    return [path for path in folder.glob(f"{prefix}*") if name.fullmatch(path.name)]

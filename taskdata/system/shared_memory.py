@@ -1,0 +1,177 @@
+"""A file in memory that a node's processes share, and that goes when the last of them does.
+
+On Linux it is a memfd, which others open through /proc: unlike /dev/shm, that is not limited to
+64 MB in a container, and a kill leaves nothing behind. Elsewhere it is a temporary file.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+
+from taskdata.errors import DataError
+from taskdata.system.locks import locked
+from taskdata.system.memory_map import map_file
+
+_HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# Each takes a descriptor. Past this many, further data is added to one that is open already.
+_MANY_MEMFDS = 32
+# For cgroups 2 and 1: the folder, the limit, the use, and the part of that which is only a cache.
+_CGROUPS = {
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
+
+
+class _Memfd:
+    """Others can open a memfd only while a process has it open. This one has it open once."""
+
+    def __init__(self, descriptor: int) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        #: Whether this process made it, and so is the only one that may add to it.
+        self.is_own = False
+        self.filling = threading.Lock()
+
+
+#: By process, since a fork's paths differ from its parent's, and by the memfd's name.
+_memfds: weakref.WeakValueDictionary[tuple[int, str], _Memfd] = weakref.WeakValueDictionary()
+
+
+class SharedFile:
+    """Pickled as a path of this process's own, so that a worker maps the same memory."""
+
+    def __init__(self, path: str, start: int, size: int) -> None:
+        self._memfd = _opened(path) if _HAS_MEMFD else None
+        self.path = self._memfd.path if self._memfd else path
+        self.start = start
+        self.data = map_file(self.path, start, size).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedFile, (self.path, self.start, len(self.data))
+
+
+def shared_file(key: str, fill: Callable[[BinaryIO], None]) -> SharedFile:
+    """The copy that a live process of this user has under `key`, or else a new one.
+
+    `fill` writes from where the file stands.
+    """
+    home = _meeting_place()
+    with locked(home / f"{key}.lock"):
+        for link in home.glob(f"{key}-*"):
+            with suppress(OSError, ValueError):
+                _, process, name, first, length, _ = link.name.split("-")
+                is_held = _name_at(link) == name if _HAS_MEMFD else psutil.pid_exists(int(process))
+                if is_held:
+                    return _hold(str(link), int(first), int(length), home, key)
+            link.unlink(missing_ok=True)
+        with _room(home) as file:
+            start = file.tell()
+            fill(file)
+            size = file.seek(0, os.SEEK_END) - start
+            file.flush()
+            return _hold(file.name, start, size, home, key)
+
+
+def free_bytes() -> int:
+    """What this process may still take: Slurm and containers allow less than the machine has."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, own = line.split(":", 2)
+            if controller in _CGROUPS:
+                top, *names = _CGROUPS[controller]
+                for folder in (Path(own), *Path(own).parents):
+                    with suppress(OSError, ValueError):
+                        free.append(_left_in(Path(f"{top}/{folder}"), *names))  # type: ignore[arg-type]
+    return min(free)
+
+
+def _left_in(group: Path, limit: str, used: str, caches: tuple[str, ...]) -> int:
+    figures = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+    cached = sum(int(figures.get(name, 0)) for name in caches)
+    return int((group / limit).read_text()) - int((group / used).read_text()) + cached
+
+
+def _meeting_place() -> Path:
+    home = Path(tempfile.gettempdir()) / f"taskdata-preload-{os.getuid()}"
+    home.mkdir(0o700, exist_ok=True)
+    status = home.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise DataError(f"{home} is open to other users. Remove it, or set TMPDIR.")
+    return home
+
+
+@contextmanager
+def _room(home: Path) -> Iterator[Any]:
+    """A file that stands at its end, where it can be mapped from."""
+    if not _HAS_MEMFD:
+        with tempfile.NamedTemporaryFile(dir=home) as temporary:
+            yield temporary
+        return
+    memfd = _memfd_to_fill()
+    try:
+        with open(memfd.path, "r+b") as file:
+            end = file.seek(0, os.SEEK_END)
+            file.seek(end + -end % mmap.ALLOCATIONGRANULARITY)
+            try:
+                yield file
+            except BaseException:
+                file.truncate(end)
+                raise
+    finally:
+        memfd.filling.release()
+
+
+def _memfd_to_fill() -> _Memfd:
+    """A new one, so that its memory goes when its data does, unless there are many already."""
+    held = [memfd for (process, _), memfd in list(_memfds.items()) if process == os.getpid()]
+    for memfd in reversed(held) if len(held) >= _MANY_MEMFDS else ():
+        if memfd.is_own and memfd.filling.acquire(blocking=False):
+            return memfd
+    name = uuid.uuid4().hex
+    memfd = _memfds[os.getpid(), name] = _Memfd(os.memfd_create(name))
+    memfd.is_own = memfd.filling.acquire()
+    return memfd
+
+
+def _opened(path: str) -> _Memfd:
+    key = os.getpid(), _name_at(path)
+    if (memfd := _memfds.get(key)) is None:
+        memfd = _memfds[key] = _Memfd(os.open(path, os.O_RDONLY))
+    return memfd
+
+
+def _name_at(path: str | Path) -> str:
+    """A memfd's. The process id or the descriptor may have gone to something else since."""
+    target = os.readlink(path)
+    target = os.readlink(target) if target.startswith("/proc/") else target
+    return target.removeprefix("/memfd:").removesuffix(" (deleted)")
+
+
+def _hold(path: str, start: int, size: int, home: Path, key: str) -> SharedFile:
+    """Each holder has a link of its own, so that others still find the copy when its maker ends."""
+    name = _name_at(path) if _HAS_MEMFD else ""
+    link = home / f"{key}-{os.getpid()}-{name}-{start}-{size}-{uuid.uuid4().hex}"
+    if not _HAS_MEMFD:
+        os.link(path, link)
+    shared = SharedFile(path if _HAS_MEMFD else str(link), start, size)
+    if _HAS_MEMFD:
+        link.symlink_to(shared.path)
+    weakref.finalize(shared, link.unlink, missing_ok=True)
+    return shared

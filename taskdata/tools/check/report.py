@@ -1,0 +1,128 @@
+"""Checks all of a task's data, and writes the lists that `exclude` takes."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from taskdata.config.groups import DatasetConfig
+from taskdata.errors import ConfigError, DataError
+from taskdata.system.files import require_writable, write_whole
+from taskdata.tasks.base import Task
+from taskdata.tasks.exclusions import Exclusion, entries_for, list_text, read_list
+from taskdata.tasks.setup import load_split, load_validation
+from taskdata.tasks.subtask_split import SubtaskSplit, listed_for
+from taskdata.tools.check import KINDS, findings
+from taskdata.tools.check.survey import Survey, survey
+
+logger = logging.getLogger(__name__)
+
+_REASONS = (*KINDS, "excluded")
+
+
+def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict[str, Any]:
+    """The report, as `--json` prints it."""
+    cfg = task.context.dataset
+    parts = _load(task, cfg)
+    lists = {part.name: out / f"{quote(part.name, safe='')}.jsonl" for _, part in parts}
+    for name, part in {part.name: part for _, part in parts}.items():
+        _require_replaceable(lists[name], part)
+    surveys = [survey(part, split, workers, cfg.worker_type) for split, part in parts]
+    trained_on = [own for own in surveys if own.split == cfg.train_subset]
+
+    def rivals(own: Survey) -> list[Survey]:
+        """For validation data: what is trained on, in any sub-task with the same encoder."""
+        is_validation = own.split != cfg.train_subset
+        return [train for train in trained_on if is_validation and train.part.mode == own.part.mode]
+
+    for own in surveys:
+        findings.find_wrong_sizes(own)
+    for own in surveys:
+        for train in rivals(own):
+            findings.find_overlap(train, own)
+    for own in surveys:
+        findings.find_duplicates(own)
+
+    subtasks = {}
+    for name, path in lists.items():
+        splits = [own for own in surveys if own.part.name == name]
+        subtasks[name] = {
+            "key": splits[0].part.key,
+            "exclude": _write_list(path, splits, allowed),
+            "splits": {own.split: _summary(own, rivals(own), allowed) for own in splits},
+        }
+    faults = sum(kind not in allowed for own in surveys for kind, _ in own.faults.values())
+    return {"faults": faults, "subtasks": subtasks}
+
+
+def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, SubtaskSplit]]:
+    load_split(task, cfg.train_subset)
+    if reason := load_validation(task):
+        logger.warning("There is no validation data to check. %s", reason)
+    return [
+        (split, part) for split, own in task.datasets.items() for part in task.subtask_splits(own)
+    ]
+
+
+def _require_replaceable(path: Path, part: SubtaskSplit) -> None:
+    """Found out before the long work. `prepare`'s manifests, for one, have such names too."""
+    require_writable(path)
+    try:
+        entries = read_list(str(path), None) if path.exists() else {}
+    except DataError as error:
+        raise ConfigError(f"{path} would be replaced. Choose another --out. {error}") from None
+    by_hand = {line: entry for line, entry in entries.items() if entry.why not in _REASONS}
+    kept = {entry.name or entry.id for entry in listed_for(part).values()} if by_hand else set()
+    for line in (line for line, entry in by_hand.items() if (entry.name or entry.id) not in kept):
+        raise ConfigError(
+            f"{path}:{line} was written by hand, and would be lost. Set {part.key}.exclude={path} "
+            "to keep it, or choose another --out."
+        )
+
+
+def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
+    """It keeps what is excluded already, so that it can take the old list's place."""
+    part, stale = splits[0].part, {n: cause for own in splits for n, cause in own.stale.items()}
+    applied = {entry for own in splits for entry in own.excluded.values()}
+    entries: list[Exclusion] = []
+    for own in splits:
+        reasons = {index: entry.why or "excluded" for index, entry in own.excluded.items()}
+        reasons.update({i: kind for i, (kind, _) in own.faults.items() if kind not in allowed})
+        entries += entries_for(own.dataset, own.split, reasons)
+    entries += (e for n, e in listed_for(part).items() if n not in stale and e not in applied)
+    if stale:
+        logger.warning(
+            "%s.exclude: line %d: %s A run refuses that. %s is the list without such lines (%d)",
+            *(part.key, min(stale), stale[min(stale)], path, len(stale)),
+        )
+    elif not entries and not path.exists():
+        return None
+    write_whole(path, list_text(entries))
+    return str(path)
+
+
+def _summary(own: Survey, rivals: Sequence[Survey], allowed: Collection[str]) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "data": own.dataset.describe(),
+        "samples": len(own.ids),
+        "excluded": len(own.excluded),
+    }
+    if own.rates:
+        summary["rates"] = {str(rate): count for rate, count in own.rates.most_common()}
+    if own.tokens:
+        summary.update(tokens=own.tokens, unknown_tokens=own.unknown)
+    faults = [
+        {"kind": kind, "id": index, "address": own.address(index), "cause": cause}
+        for index, (kind, cause) in sorted(own.faults.items())
+        if kind not in allowed
+    ]
+    return {
+        **summary,
+        "faults": faults,
+        "allowed": Counter(kind for kind, _ in own.faults.values() if kind in allowed),
+        "warnings": dict(findings.warnings_about(own, rivals)),
+    }

@@ -1,0 +1,1 @@
+"""What `taskdata plan` says of a run, without reading a sample."""

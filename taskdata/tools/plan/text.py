@@ -1,0 +1,110 @@
+"""A forecast, an update and a run's starts, as lines for a terminal."""
+
+from __future__ import annotations
+
+import string
+from collections.abc import Iterable, Iterator, Sequence
+
+from taskdata.planning.steering import describe_mix
+from taskdata.runs.starts import Start
+from taskdata.tools.plan.forecast import Forecast, SubtaskForecast
+from taskdata.tools.plan.replay import PlannedUpdate
+
+STRIP_WIDTH = 72
+BARS, PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_OF_THE_EPOCH = "samples", "size", "batches", "updates", "share", "fillers", "padding"
+_TITLES = "sub-task", "usable", "filtered", *_OF_THE_EPOCH
+
+
+def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
+    subtasks = found.subtasks
+    for name, splits in found.data.items():
+        yield from (f"{name} {split}: {line}" for split, line in splits.items())
+    yield ""
+    yield (
+        f"Epoch 1 has {_count(found.epoch_updates, 'update')} of "
+        f"{_count(found.batches_per_update, 'batch')}, on {_count(found.world_size, 'rank')}."
+    )
+    yield ""
+    yield from _table([_TITLES, *(_row(name, own) for name, own in subtasks.items())])
+    if sounds := {name: own for name, own in subtasks.items() if own.sound_used is not None}:
+        yield ""
+        yield from (
+            f'A pass of "{n}" uses {o.sound_used:.1%} of its sound.' for n, o in sounds.items()
+        )
+    letters, order = _letters(subtasks), found.order[:STRIP_WIDTH]
+    key = ", ".join(f"{letter} = {name}" for name, letter in letters.items())
+    yield from ("", f"Updates 1 to {len(order)} ({key}):", "".join(map(letters.__getitem__, order)))
+
+    length = _count(found.run_updates, "update")
+    yield from ("", f"The run has {length}, and ends in epoch {found.run_epochs:,}.", "")
+    rows = [
+        (name, f"{own.run_updates:,}", f"{own.run_share:.1%}", f"{own.run_passes:,.2f}")
+        for name, own in subtasks.items()
+    ]
+    yield from _table([("sub-task", "updates", "share", "passes"), *rows])
+    yield from ("", "Each one's share, from the first update to the last:")
+    for name, letter in letters.items():
+        shares = (own.updates[name] / (own.last - own.first + 1) for own in found.bins)
+        heights = (max(round(share * (len(bars) - 1)), share > 0) for share in shares)
+        yield f"{letter} |{''.join(bars[height] for height in heights)}|"
+    yield ""
+    yield from map(describe_mix, found.mix)
+    for first, last in found.skip_updates:
+        yield f"Updates {first:,} to {last:,} are stepped over."
+    yield from (f"warning: {warning}" for warning in found.warnings)
+
+
+def describe_update(found: PlannedUpdate) -> Iterator[str]:
+    yield (
+        f'Update {found.update:,} is of "{found.subtask}", in epoch {found.epoch:,}: '
+        f"{_count(len(found.batches), 'batch')} on {_count(found.world_size, 'rank')}."
+    )
+    if found.skipped:
+        yield "optimization.skip_updates steps over it."
+    for batch in found.batches:
+        facts = [_count(len(batch.ids), "sample"), f"pass {batch.pass_number:,}"]
+        facts += [f"echo {batch.echo}"] * (batch.echo > 1) + ["filler"] * batch.filler
+        yield from ("", f"rank {batch.rank}, step {batch.step}: {', '.join(facts)}")
+        yield from (f"  {address}" for address in batch.addresses)
+
+
+def describe_starts(starts: Iterable[Start]) -> Iterator[str]:
+    for number, start in enumerate(starts, 1):
+        yield (
+            f"Start {number}, after update {start.update:,}: "
+            f"{_count(start.batches_per_update, 'batch')} in an update, on "
+            f"{_count(start.world_size, 'rank')}"
+        )
+        yield from (f"  {describe_mix(mix)}" for mix in start.mix)
+    yield from ("", "--update U lists the samples of one update.")
+
+
+def _row(name: str, own: SubtaskForecast) -> tuple[str, ...]:
+    size = "-" if own.tokens is None else f"{own.tokens:,} tokens"
+    if own.hours is not None:
+        size = f"{own.hours:,.1f} hours" if own.hours >= 1 else f"{own.hours:.2g} hours"
+    padding = "-" if own.padding is None else f"{own.padding:.1%}"
+    counts = (own.usable, own.filtered, own.samples, own.batches, own.updates, own.fillers)
+    *samples, batches, updates, fillers = (f"{count:,}" for count in counts)
+    return name, *samples, size, batches, updates, f"{own.share:.1%}", fillers, padding
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, others)])
+
+
+def _letters(names: Iterable[str]) -> dict[str, str]:
+    """A letter of its own for each, from its name where one is free."""
+    letters: dict[str, str] = {}
+    choices = string.ascii_letters + string.digits
+    for name in names:
+        free = (c for c in name + choices if c in choices and c not in letters.values())
+        letters[name] = next(free, "?")
+    return letters
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"

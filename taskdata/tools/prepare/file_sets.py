@@ -1,0 +1,53 @@
+"""The files that each kind of `prepare` writes.
+
+Where the ledger does not have a folder's files, they are known by their form alone.
+"""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from taskdata.errors import DataError
+from taskdata.modalities.text.binarised import TokenFile
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.system.files import head_of
+from taskdata.tools.ledger import Checksums
+from taskdata.tools.output import FileSet
+
+_SPLITS = ("train", "valid", "test")
+_AUDIO_MANIFEST = re.compile(rb"(/|\w+://)[^\t\r\n]*\n[^\t\r\n]+\t\d+\n")
+_IMAGE_MANIFEST = re.compile(rb'\{"path": "(?:[^"\\]|\\.)*"(, "label": "(?:[^"\\]|\\.)*")?\}\n')
+
+
+def _audio_manifests(folder: Path) -> Checksums:
+    heads = {f"{split}.tsv": head_of(folder / f"{split}.tsv") for split in _SPLITS}
+    roots = {name: h.partition(b"\n")[0] for name, h in heads.items() if _AUDIO_MANIFEST.match(h)}
+    return {name: None for name, root in roots.items() if root == roots.get("train.tsv")}
+
+
+def _image_manifests(folder: Path) -> Checksums:
+    names = (f"{split}.jsonl" for split in _SPLITS)
+    found = {name: None for name in names if _IMAGE_MANIFEST.match(head_of(folder / name))}
+    return found if "train.jsonl" in found else {}
+
+
+def _binarised_text(folder: Path) -> Checksums:
+    found: dict[str, None] = {}
+    for split in _SPLITS:
+        with suppress(DataError):
+            TokenFile(str(folder / split))
+            found |= dict.fromkeys([f"{split}.bin", f"{split}.idx"])
+    is_fairseqs = (folder / "preprocess.log").exists()
+    return {**found, DICTIONARY_FILE: None} if "train.idx" in found and not is_fairseqs else {}
+
+
+AUDIO = FileSet(r"(train|valid|test)\.tsv", "train.tsv", _audio_manifests, r"(valid|test)\.tsv")
+IMAGES = FileSet(
+    r"(train|valid|test)\.jsonl", "train.jsonl", _image_manifests, r"(valid|test)\.jsonl"
+)
+# Another's train1.bin or valid.bin would be read with our dictionary.
+TEXT = FileSet(
+    r"(train|valid|test)[0-9]*\.(bin|idx)|dict\.txt", "train.idx", _binarised_text, r"dict\.txt"
+)

@@ -1,0 +1,96 @@
+"""Binarised text and its dictionary, as `fairseq-preprocess --only-source` writes them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
+from taskdata.corpus.splits.subsets import EVERYTHING
+from taskdata.errors import ConfigError, DataError
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import (
+    dictionary_file,
+    load_tokenizer,
+    own_dictionaries,
+    read_dictionary,
+)
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
+from taskdata.modalities.text.sources import JoinedText, TextSource
+from taskdata.storage.store import Store
+from taskdata.system.processes import in_processes
+from taskdata.system.text import read_text
+from taskdata.system.threads import Mapper
+from taskdata.tools.output import drafting, find_earlier
+from taskdata.tools.prepare import file_sets
+from taskdata.tools.prepare.splits import open_splits
+
+# Less text is done before processes have started.
+LEAST_BYTES_FOR_PROCESSES = 1 << 23
+
+
+def prepare_text(
+    cfg: TextCorpusConfig, valid: str | None, workers: int, out: Path, force: bool
+) -> dict[str, Any]:
+    if cfg.label_column:
+        raise ConfigError(
+            "label_column is set, but binarised text holds no labels. Train on the data as it "
+            "is, or remove label_column."
+        )
+    with drafting(out, file_sets.TEXT, force) as draft:
+        corpus = TextCorpus(replace(cfg, valid_fraction=0), takes_binarised=False)
+        sources = _sources(corpus, valid)
+
+        def mapper(source: TextSource) -> Mapper:
+            # A tokenizer has threads of its own.
+            is_worth_it = source.size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
+            return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
+
+        own = None if cfg.max_words else _own_dictionary(corpus, out)
+        if cfg.tokenizer:
+            dictionary = load_tokenizer(cfg, cfg.tokenizer)
+        elif given := dictionary_file(cfg, cfg.dictionary) if cfg.dictionary else own:
+            dictionary = _copy_dictionary(*given, draft)
+        else:
+            train = sources["train"]
+            write_dictionary([train], cfg.max_words, draft, mapper(train))
+            dictionary = read_counted(draft)
+        figures = {}
+        for split, source in sources.items():
+            written = write_tokens(source, dictionary, draft / split, mapper(source))
+            if not written["lines"]:
+                raise DataError(f"{source.address} holds no text: it is empty. Check the path.")
+            figures[split] = {key: written[key] for key in ("lines", "tokens", "unknown")}
+    keys = {"data": str(out), **({"tokenizer": cfg.tokenizer} if cfg.tokenizer else {})}
+    return {"splits": figures, "left_out": [], "keys": keys}
+
+
+def _sources(corpus: TextCorpus, valid: str | None) -> dict[str, TextSource]:
+    splits = open_splits(corpus.cfg, corpus.open)
+    if valid and VALID in splits:
+        raise ConfigError(f"There is {splits[VALID].raw[0].address} already. Remove --valid.")
+    if valid:
+        whole = replace(corpus.cfg, data=valid, train_subset=EVERYTHING, valid_subset=None)
+        splits[VALID] = TextCorpus(whole, takes_binarised=False).open(EVERYTHING)
+    return {name: JoinedText(splits[name].raw) for name in (TRAIN, *HELD_OUT) if name in splits}
+
+
+def _own_dictionary(corpus: TextCorpus, out: Path) -> tuple[Store, str] | None:
+    """Training on the raw text would take it. One that taskdata wrote in `out` is replaced."""
+    for store, address, _ in own_dictionaries(corpus):
+        path = store.local_path(address)
+        is_in_out = path is not None and Path(path).parent.resolve() == out.resolve()
+        if not is_in_out or DICTIONARY_FILE in find_earlier(out, file_sets.TEXT).users:
+            return store, address
+    return None
+
+
+def _copy_dictionary(store: Store, address: str, draft: Path) -> Dictionary:
+    dictionary = read_dictionary(store, address)
+    with store.open(address) as file, open(draft / DICTIONARY_FILE, "wb") as copy:
+        copy.writelines(text.encode() for text in read_text(file, address))
+    return dictionary
