@@ -59,7 +59,7 @@ def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
         events = Counter()
         sys.setprofile(lambda frame, event, argument: events.update([event]))
         try:
-            manifest = read_manifest(open_storage("/"), str(path))
+            manifest = read_manifest(open_storage("/"), str(path), {".wav", ".flac"})
         finally:
             sys.setprofile(None)
         assert manifest.frames[-1] == lines + 8
