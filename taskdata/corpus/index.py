@@ -10,10 +10,11 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
@@ -64,7 +65,7 @@ class Pages:
         return True
 
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 #: A file up to this size is checked whole at each start, which takes about a millisecond.
 SMALL_BYTES = 1 << 22
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -87,6 +88,15 @@ class DamagedIndex(OutageError):
     """No sample is at fault, so none may be skipped for it."""
 
 
+class ReadByRow(NamedTuple):
+    """An array that a start does not read, and so need not check whole.
+
+    Its rows only lead to a sample's bytes, which are then compared with the index.
+    """
+
+    array: np.ndarray
+
+
 class Index:
     """A folder of arrays, with facts about them. Pickled as its path, so workers share it."""
 
@@ -106,6 +116,10 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Index, (self.folder,)
+
+    @property
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        return MappingProxyType(self._arrays)
 
     def file(self, name: str) -> np.ndarray:
         """The bytes of a file that `build` wrote. Of tokens, `require_intact` checks a part."""
@@ -159,6 +173,7 @@ class Index:
         stamps = {name: stamp_of(folder / name) for name in sizes}
         large = _large(stamps)
         trusted = _read_stamps(folder) if large else {}
+        by_row = {*contents["by_row"], *_READ_BY_ROW}
         for name, size in sizes.items():
             stem, suffix = os.path.splitext(name)
             self._files[name] = data = map_file(folder / name)
@@ -167,7 +182,7 @@ class Index:
             if is_mapped(data):
                 self._watched[name] = str(folder / name), stamps[name]
             self._pages[name] = Pages(data, self._sums[name])
-            is_read_whole = suffix not in _TOKEN_SUFFIXES and stem not in _READ_BY_ROW
+            is_read_whole = suffix not in _TOKEN_SUFFIXES and stem not in by_row
             if not is_mapped(data):
                 self.require_intact(name, [(0, size)])
             elif trusted.get(name) != stamps[name] or (checks_arrays and is_read_whole):
@@ -255,23 +270,26 @@ def _build(home: Path, build: Callable[[Path], dict[str, Any]]) -> Index:
                 shutil.rmtree(old, ignore_errors=True)
     folder = home / f"built-{time.time_ns()}-{uuid.uuid4().hex[:8]}"
     with draft_in(home) as draft:
-        facts = {}
+        facts, by_row = {}, []
         for name, value in build(draft).items():
+            if isinstance(value, ReadByRow):
+                by_row.append(name)
+                value = value.array
             if isinstance(value, np.ndarray):
                 np.save(draft / f"{name}.npy", value, allow_pickle=False)
             else:
                 facts[name] = value
-        _seal(draft, facts)
+        _seal(draft, facts, by_row)
         draft.rename(folder)
     return Index(folder)
 
 
-def _seal(draft: Path, facts: dict[str, Any]) -> None:
+def _seal(draft: Path, facts: dict[str, Any], by_row: list[str]) -> None:
     sizes = {path.name: path.stat().st_size for path in draft.iterdir()}
     sums = b"".join(page_sums(draft / name).data for name in sizes)
     (draft / _SUMS).write_bytes(sums)
-    text = json.dumps({"facts": facts, "files": sizes, _SUMS: checksum(sums)}).encode()
-    (draft / _CONTENTS).write_bytes(_sealed(text, draft))
+    contents = {"facts": facts, "files": sizes, "by_row": by_row, _SUMS: checksum(sums)}
+    (draft / _CONTENTS).write_bytes(_sealed(json.dumps(contents).encode(), draft))
     close_files(draft)
     if large := [name for name, size in sizes.items() if size > SMALL_BYTES]:
         for name in [*large, _SUMS]:  # A crash could leave zeros in a file, with its times as is.

@@ -11,7 +11,7 @@ import pytest
 
 from taskdata import TaskdataError
 from taskdata.corpus import index as index_cache
-from taskdata.corpus.index import cached_index
+from taskdata.corpus.index import ReadByRow, cached_index
 from taskdata.system import memory_map as mapping
 from tests.support import commands, files
 from tests.support.damage import FILE_DAMAGES, damage_file
@@ -107,6 +107,19 @@ def test_a_large_index_is_not_read_again_at_each_start(tmp_path, monkeypatch):
     folder = cached_index("test", [], build).folder
     monkeypatch.delattr(index_cache, "page_sums")
     assert cached_index("test", [], build).folder == folder
+
+
+@pytest.mark.parametrize("wrap", [ReadByRow, np.asarray])
+def test_a_start_checks_all_arrays_but_those_read_by_row(monkeypatch, wrap):
+    monkeypatch.setattr(index_cache, "SMALL_BYTES", 0)
+    monkeypatch.setattr(index_cache, "stamp_of", lambda path: [os.path.getsize(path), 0, 0])
+    values = np.arange(100_000)
+    index = cached_index("test", [], lambda _: {"audio.offset": wrap(values)})
+    assert (list(index.arrays), index.facts) == (["audio.offset"], {})
+    assert np.array_equal(index["audio.offset"], values)
+    damage_file(index.folder / "audio.offset.npy", "one bit")
+    again = cached_index("test", [], lambda _: {})
+    assert (again.folder == index.folder) == (wrap is ReadByRow)
 
 
 def test_builders_that_cannot_see_each_others_lock_publish_whole_indexes(monkeypatch):
