@@ -20,10 +20,34 @@ logger = logging.getLogger(__name__)
 DRAFT = ".draft-"
 
 
+def draft_name(prefix: str = DRAFT) -> str:
+    """A name that has never been used, and that `left_overs` finds."""
+    return f"{prefix}{uuid.uuid4().hex}"
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's bytes, or the names in a folder, are on disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems refuse it for folders.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def publish_folder(draft: Path, target: Path) -> None:
+    """Renames a folder of files that are on disk. After a crash, `target` is whole or absent."""
+    sync(draft)
+    draft.rename(target)
+    sync(target.parent)
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once it is whole and on disk."""
-    draft = path.with_name(f"{DRAFT}{uuid.uuid4().hex}")
+    draft = path.with_name(draft_name())
     try:
         with open(draft, "wb") as file:
             yield file
@@ -94,12 +118,17 @@ def in_the_way(path: Path, key: str) -> ConfigError:
     )
 
 
-def keep_aside(path: Path) -> None:
-    """For a file that is about to be replaced, and may hold a user's work."""
-    target = path.with_name(f"{path.name}.replaced")
+def move_aside(path: Path, suffix: str) -> Path:
+    """Adds `suffix` to its name, and underscores until the name is free."""
+    target = path.with_name(path.name + suffix)
     while os.path.lexists(target):
         target = target.with_name(f"{target.name}_")
-    path.rename(target)
+    return path.rename(target)
+
+
+def keep_aside(path: Path) -> None:
+    """For a file that is about to be replaced, and may hold a user's work."""
+    target = move_aside(path, ".replaced")
     logger.warning("%s may not be as taskdata wrote it, so it is kept as %s", path, target.name)
 
 

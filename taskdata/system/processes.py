@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
 import os
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import Any
 
 from taskdata.errors import DataError
+from taskdata.system.threads import started_ahead
 
 _AHEAD_PER_PROCESS = 2
 _function: Callable[[Any], Any]
@@ -21,12 +20,10 @@ _function: Callable[[Any], Any]
 def in_processes(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
     """Each process gets `function` once, and only a few items are in memory at a time."""
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (function,))
-    started = (pool.submit(_call, item) for item in items)
+    futures = (pool.submit(_call, item) for item in items)
     try:
-        running = deque(itertools.islice(started, count * _AHEAD_PER_PROCESS))
-        while running:
-            yield running.popleft().result()
-            running.extend(itertools.islice(started, 1))
+        for future in started_ahead(futures, count * _AHEAD_PER_PROCESS):
+            yield future.result()
     except BrokenExecutor:
         raise DataError("A worker process died. If memory ran out, lower --workers.") from None
     finally:

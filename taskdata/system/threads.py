@@ -90,6 +90,16 @@ def result_of(future: Future[_Result], seconds: float = math.inf) -> _Result:
         future.cancel()
 
 
+def started_ahead(jobs: Iterable[_Result], count: int) -> Iterator[_Result]:
+    """The bound of a parallel map. `jobs` starts a job for each item that it gives, such as a
+    future, and is kept `count` items ahead of the caller, who waits for each in turn."""
+    jobs = iter(jobs)
+    running = deque(itertools.islice(jobs, count))
+    while running:
+        yield running.popleft()
+        running.extend(itertools.islice(jobs, 1))
+
+
 def in_threads(
     function: Callable[[Any], _Result], items: Iterable[Any], count: int
 ) -> Iterator[_Result]:
@@ -97,8 +107,7 @@ def in_threads(
     if count == 1:
         yield from map(function, items)
         return
-    pool, waiting = Pool(count), iter(items)
-    running: deque[Future[_Result]] = deque()
+    pool = Pool(count)
     failure: Future[_Result] = Future()
     failing = threading.Lock()
 
@@ -111,13 +120,10 @@ def in_threads(
             raise
 
     try:
-        while True:
-            room = count * _AHEAD_PER_THREAD - len(running)
-            running.extend(pool.submit(run, item) for item in itertools.islice(waiting, room))
-            if not running:
-                return
-            while not wait([running[0], failure], _POLL_SECONDS, FIRST_COMPLETED).done:
+        futures = (pool.submit(run, item) for item in items)
+        for future in started_ahead(futures, count * _AHEAD_PER_THREAD):
+            while not wait([future, failure], _POLL_SECONDS, FIRST_COMPLETED).done:
                 pause(0)
-            yield (failure if failure.done() else running.popleft()).result()
+            yield (failure if failure.done() else future).result()
     finally:
         pool.call_off()
