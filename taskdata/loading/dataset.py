@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError
+from taskdata.loading.field import Field, Vocabulary
+from taskdata.loading.inspection import Inspection, inspect_batch, require_finite
+from taskdata.loading.tracing import each_sample
 from taskdata.planning.samplers.batching import Limits
 
 #: Any other pickle of a dataset, such as `mp.spawn` hands each rank, must be whole.
 is_packing_for_worker = ContextVar("is_packing_for_worker", default=False)
+_NO_IDS = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,64 @@ class Draw:
         """`count` floats in [0, 1) for each sample. Each purpose has numbers of its own."""
         return keys.uniform(self.keys, count, purpose)
 
+    def only(self, index: int) -> Draw:
+        return replace(self, ids=np.array([index]))
+
+
+@dataclass(frozen=True)
+class LoadTraits:
+    """What an iterator must allow for in a dataset."""
+
+    #: Such a dataset cannot share a process with other running threads.
+    uses_global_generators: bool = False
+    #: Its batches take less time to make than to hand from one thread to another.
+    is_instant: bool = False
+    #: Its `load` mostly waits for a network, so that many batches should load at once.
+    is_remote: bool = False
+    #: Its batches may hold their samples in another order, which their `id` then gives.
+    may_reorder: bool = False
+    #: Keys that a training state records, so that a run outlasts a change of their default.
+    lasting_settings: dict[str, Any] = field(default_factory=dict)
+
+
+class SuspectIds(NamedTuple):
+    """Samples that were broken or missing when the data was indexed."""
+
+    unreadable: np.ndarray = _NO_IDS
+    missing: np.ndarray = _NO_IDS
+
+
+class ExtraFingerprints(NamedTuple):
+    #: What else is known of the data, where `corpus.digests` says how that is compared.
+    digests: Mapping[str, str]
+    #: Those that an earlier release may have given these same samples. Seldom read, so best lazy.
+    former: Iterable[str] = ()
+
+
+class PreloadRequest(NamedTuple):
+    name: str
+    skips_errors: bool
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """How long a dataset's samples are, for `plan` and `preview`, without reading any."""
+
+    unit: str
+    #: From ids to their lengths in `unit`, before any crop. It may leave out those not known.
+    of: Callable[[np.ndarray], np.ndarray]
+    #: The config's key that samples are cut to, and its value in `unit`.
+    limit: tuple[str, float] | None = None
+    #: How many of `sizes` last a second. A plan then counts hours.
+    sizes_per_second: float | None = None
+    #: From the ids of some batches, and the bounds between those, to two sizes for each sample:
+    #: before any crop, and as training delivers it.
+    crop: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
+    #: Of sound, the size of the whole split before any sample is left out or cropped.
+    total_sound: int | None = None
+    #: How many samples the dataset has itself left out for their length.
+    filtered: int = 0
+
 
 class Dataset(ABC):
     """Loads in two steps, from several threads at once: `load`, then `transform`."""
@@ -50,14 +112,10 @@ class Dataset(ABC):
     default_limits = Limits(batch_size=16)
     #: What to do about a sample that is too long, besides raising the limit.
     too_long_advice = ""
-    #: Such a dataset cannot share a process with other running threads.
-    uses_global_generators = False
-    #: Its batches take less time to make than to hand from one thread to another.
-    is_instant = False
-    #: Its `load` mostly waits for a network, so that many batches should load at once.
-    is_remote = False
-    #: Its batches may hold their samples in another order, which their `id` then gives.
-    _may_reorder = False
+    #: A class that sets it vouches that the field preprocesses as its own steps do. A subclass
+    #: that overrides `load`, `decode` or `transform` is exported only if it sets it again.
+    field_class: ClassVar[type[Field]] = Field
+    load_traits = LoadTraits()
 
     @abstractmethod
     def __len__(self) -> int:
@@ -91,52 +149,135 @@ class Dataset(ABC):
         """What a model must know of the data. Those that are keys of its encoder fill them."""
         return {}
 
-    def trial_ids(self) -> np.ndarray:
-        """Samples to load before training starts, to find out early that they are not there."""
-        return np.array([0 if self.ids is None else self.ids[0]], np.int64)
+    # What the tools ask.
 
-    def unreadable_ids(self) -> np.ndarray:
-        """Samples that are known to be broken before any is loaded."""
-        return np.empty(0, np.int64)
+    def input_field(self) -> Field:
+        """Its `field_class`, with its `cfg` and `dictionary` if it has them."""
+        found = self.field_class(getattr(self, "cfg", None))
+        if isinstance(dictionary := getattr(self, "dictionary", None), Vocabulary):
+            found.dictionary = dictionary
+        return found
 
-    def expect_runs(self, length: int) -> None:  # noqa: B027
-        """The sampler reads runs of this many consecutive ids close together in time."""
+    def describe_lengths(self) -> Lengths | None:
+        """For `plan` and `preview`. By default its `sizes`, or None without them."""
+        return None if self.sizes is None else Lengths("size", self.sizes.__getitem__)
 
-    def preload(self, name: str, skips_errors: bool) -> None:
-        raise ConfigError(
-            "preload is for the built-in datasets and any taskdata.FileDataset. Remove it, and "
-            "call taskdata.preload in the dataset instead."
-        )
+    def inspect_samples(self, draw: Draw) -> list[Inspection]:
+        """For `check`, one for each of `draw.ids`. An error makes its sample `broken`."""
 
-    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> Any:
-        """`load`, for a result that is transformed once with each of `echo_keys`."""
+        def inspect(index: int) -> Inspection:
+            batch = self.transform(self.load_for(draw.only(index)), draw.only(index))
+            require_finite(batch, self.address(index))
+            return inspect_batch(batch)
+
+        return each_sample(draw.ids, inspect, self.address)
+
+    # What an iterator asks.
+
+    def suspect_ids(self) -> SuspectIds:
+        """Samples to try before training starts, to find out early that they cannot be loaded."""
+        return SuspectIds()
+
+    def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
+        """Runs of this many consecutive ids will be read close together in time."""
+        if preload:
+            raise ConfigError(
+                "preload is for the built-in datasets and any taskdata.FileDataset. Remove it, and "
+                "call taskdata.preload in the dataset instead."
+            )
+
+    def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> Any:
+        """`load`, for a result that is transformed with this draw, or once with each echo's key."""
         return self.load(draw.ids)
 
+    def extra_fingerprints(self) -> ExtraFingerprints:
+        return ExtraFingerprints({})
+
+    def with_settings(self, saved: Mapping[str, Any]) -> Dataset:
+        """Itself, or a copy with the `saved` lasting settings where its config leaves them open."""
+        return self
+
+    # BEGIN-OLD
+    @property
+    def uses_global_generators(self) -> bool:
+        return self.load_traits.uses_global_generators
+
+    @property
+    def is_instant(self) -> bool:
+        return self.load_traits.is_instant
+
+    @property
+    def _may_reorder(self) -> bool:
+        return self.load_traits.may_reorder
+
+    @property
+    def is_remote(self) -> bool:
+        return self.load_traits.is_remote
+
+    @is_remote.setter
+    def is_remote(self, value: bool) -> None:
+        self.load_traits = replace(self.load_traits, is_remote=value)
+
+    def trial_ids(self) -> np.ndarray:
+        return np.append(0 if self.ids is None else int(self.ids[0]), self.suspect_ids().missing)
+
+    def unreadable_ids(self) -> np.ndarray:
+        return self.suspect_ids().unreadable
+
+    def expect_runs(self, length: int) -> None:
+        self.expect_reads(length)
+
+    def preload(self, name: str, skips_errors: bool) -> None:
+        self.expect_reads(1, PreloadRequest(name, skips_errors))
+
+    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> Any:
+        return self.load_for(draw, echo_keys)
+
     def read(self, draw: Draw) -> dict[str, Any]:
-        return self.transform(self.load(draw.ids), draw)
+        return self.transform(self.load_for(draw), draw)
 
     def _digests(self) -> Mapping[str, str]:
-        """What else it knows of its data, where `storage.digests` says how that is compared."""
-        return {}
+        return self.extra_fingerprints().digests
 
     def _former_fingerprints(self) -> Iterable[str]:
-        """Those that an earlier release may have given these same samples."""
-        return ()
+        return self.extra_fingerprints().former
 
     def _lasting_settings(self) -> dict[str, Any]:
-        """Keys that a training state records, so that a run outlasts a change of their default."""
-        return {}
+        return self.load_traits.lasting_settings
 
     def _going_on_with(self, saved: Mapping[str, Any]) -> Dataset:
-        """Itself, or a copy that has the `saved` values of the keys that its config leaves open."""
-        return self
+        return self.with_settings(saved)
 
 
 class IndexedDataset(Dataset):
-    """Loads from a memory-mapped index, so a worker process needs no array of its own."""
-
-    _unused_in_workers: tuple[str, ...] = ("ids",)
-
     def __getstate__(self) -> dict[str, Any]:
-        unused = self._unused_in_workers if is_packing_for_worker.get() else ()
-        return {**vars(self), **dict.fromkeys(unused)}
+        return pickled_state(self, "ids")
+
+    def trial_ids(self) -> np.ndarray:
+        return np.array([0 if self.ids is None else self.ids[0]], np.int64)
+
+    def suspect_ids(self) -> SuspectIds:
+        return SuspectIds(self.unreadable_ids(), self.trial_ids()[1:])
+
+    def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
+        if preload:
+            self.preload(*preload)
+        self.expect_runs(run_length)
+
+    def extra_fingerprints(self) -> ExtraFingerprints:
+        return ExtraFingerprints(self._digests(), self._former_fingerprints())
+
+    # END-OLD
+
+
+def overrides(
+    dataset: Dataset, base: type, steps: Sequence[str] = ("load", "decode", "transform")
+) -> bool:
+    """Whether it has replaced one of these steps of `base`, whose shortcuts then do not hold."""
+    return any(getattr(type(dataset), s, None) is not getattr(base, s, None) for s in steps)
+
+
+def pickled_state(instance: object, *unused_in_workers: str) -> dict[str, Any]:
+    """For `__getstate__`: a worker process is spared what it never reads."""
+    unused = unused_in_workers if is_packing_for_worker.get() else ()
+    return {**vars(instance), **dict.fromkeys(unused)}

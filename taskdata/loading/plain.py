@@ -9,7 +9,8 @@ import numpy as np
 
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.collators import Collator, DefaultCollator, FunctionCollator, require_keys
-from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.dataset import Dataset, Draw, LoadTraits
+from taskdata.loading.field import Field
 from taskdata.loading.generators import generators_borrowed, seed_generators
 from taskdata.loading.token_counts import count_tokens
 from taskdata.loading.tracing import each_sample
@@ -18,13 +19,12 @@ from taskdata.loading.tracing import each_sample
 class PlainDataset(Dataset):
     """`__getitem__` may use the global generators, so reading and transforming are one step."""
 
-    uses_global_generators = True
-
     def __init__(self, samples: Any, collator: Collator, sizes: Any) -> None:
         self.samples = samples
         self.collator = collator
         self.default_limits = collator.default_limits or self.default_limits
-        self._may_reorder = isinstance(collator, FunctionCollator)
+        reorders = isinstance(collator, FunctionCollator)
+        self.load_traits = LoadTraits(uses_global_generators=True, may_reorder=reorders)
         if sizes is not None:
             self.sizes = np.asarray(sizes)
             if self.sizes.shape != (len(samples),):
@@ -45,10 +45,15 @@ class PlainDataset(Dataset):
         fingerprint = getattr(self.samples, "fingerprint", "")
         return str(fingerprint() if callable(fingerprint) else fingerprint)
 
+    def input_field(self) -> Field:
+        return Field(getattr(self.samples, "cfg", None))
+
     def load(self, ids: np.ndarray) -> None:
         return None
 
-    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> list[Any]:
+    def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> list[Any] | None:
+        if not echo_keys:
+            return None
         with generators_borrowed():
             return self._items(draw)
 

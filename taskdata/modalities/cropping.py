@@ -47,11 +47,9 @@ class CroppingDataset(FileDataset):
             return self._stack(loaded[draw.pass_key], draw)
         return self._stack(self._crop(loaded, draw, copies=False), draw)
 
-    def read(self, draw: Draw) -> dict[str, Any]:
-        loaded = self._bounded(draw, [draw.pass_key], lambda own: self.load(own.ids))
-        return self.transform(loaded, draw)
-
-    def load_for_echoes(self, draw: Draw, echo_keys: Sequence[int]) -> Any:
+    def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> Any:
+        if not echo_keys:
+            return self._bounded(draw, [draw.pass_key], lambda own: self.load(own.ids))
         return self._bounded(draw, echo_keys, self._load_to_reuse)
 
     def lots(self, ids: np.ndarray) -> list[np.ndarray]:

@@ -16,7 +16,7 @@ from taskdata.corpus.config import Data, FileConfig
 from taskdata.corpus.file_corpus import ManifestReader
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
-from taskdata.loading.dataset import Draw
+from taskdata.loading.dataset import Draw, LoadTraits, SuspectIds, pickled_state
 from taskdata.modalities import Modality
 from taskdata.modalities.audio import decoding, limits
 from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
@@ -86,14 +86,15 @@ class AudioDataset(CroppingDataset):
     class_folders = True
     probe = staticmethod(decoding.probe)
     _probe_tells_kind = True
-    _unused_in_workers = ("ids", "sizes")
     #: The files that cannot be resampled, by their headers. Reading one says why.
     _past_limits = np.empty(0, np.int64)
 
     def __init__(self, cfg: AudioConfig, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
         self._own_transform = cfg.transform and OwnTransform(cfg.transform)
-        self.uses_global_generators = bool(cfg.transform)
+        self.load_traits = LoadTraits(
+            bool(cfg.transform), lasting_settings={"enable_padding": cfg.enable_padding}
+        )
         super().__init__(cfg, split)
         if cfg.root and not (self.manifest_of(0) or self.manifest_of(len(self.files) - 1)):
             raise ConfigError("root is for a .tsv file, and data has none. Remove root.")
@@ -199,15 +200,21 @@ class AudioDataset(CroppingDataset):
     def unreadable_ids(self) -> np.ndarray:
         return np.union1d(super().unreadable_ids(), self._in_split(self._past_limits))
 
-    def _lasting_settings(self) -> dict[str, Any]:
-        return {"enable_padding": self.cfg.enable_padding}
+    def suspect_ids(self) -> SuspectIds:
+        unreadable, missing = super().suspect_ids()
+        return SuspectIds(np.union1d(unreadable, self._in_split(self._past_limits)), missing)
 
-    def _going_on_with(self, saved: Mapping[str, Any]) -> AudioDataset:
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled_state(self, "ids", "sizes")
+
+    def with_settings(self, saved: Mapping[str, Any]) -> AudioDataset:
         pads = saved.get("enable_padding", False)  # The default of the states that do not say.
         if self.cfg.enable_padding is not None or pads is None:
             return self
         dataset = copy.copy(self)
         dataset.cfg = replace(self.cfg, enable_padding=bool(pads))
+        lasting = {"enable_padding": bool(pads)}
+        dataset.load_traits = replace(self.load_traits, lasting_settings=lasting)
         return dataset
 
     def _manifest_reader(self) -> ManifestReader:

@@ -11,7 +11,7 @@ from PIL import Image
 from taskdata.config.schema import setting
 from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError
-from taskdata.loading.dataset import Draw
+from taskdata.loading.dataset import Draw, LoadTraits
 from taskdata.modalities import Modality
 from taskdata.modalities.cropping import CroppingDataset
 from taskdata.modalities.image import decoding
@@ -72,7 +72,7 @@ class ImageDataset(CroppingDataset):
         if (masks := cfg.precompute_mask_config) and masks.patch_size:
             patch_grid(cfg.input_size, masks.patch_size)
         self._own_transform = cfg.transform and OwnTransform(cfg.transform)
-        self.uses_global_generators = bool(cfg.transform)
+        self.load_traits = LoadTraits(uses_global_generators=bool(cfg.transform))
         super().__init__(cfg, split)
 
     def encoder_settings(self) -> dict[str, Any]:

@@ -11,12 +11,18 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import setting
-from taskdata.corpus.digests import Digests
 from taskdata.corpus.labels.classes import Classes
 from taskdata.corpus.summary import Understood
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import padding_mask
-from taskdata.loading.dataset import Draw, IndexedDataset
+from taskdata.loading.dataset import (
+    Dataset,
+    Draw,
+    ExtraFingerprints,
+    LoadTraits,
+    PreloadRequest,
+    pickled_state,
+)
 from taskdata.loading.preloading import page_in
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
@@ -68,12 +74,11 @@ class TextConfig(TextCorpusConfig):
 
 
 @register_dataset("text", dataclass=TextConfig)
-class TextDataset(IndexedDataset):
+class TextDataset(Dataset):
     """Each sample is `<s>` and a block of tokens."""
 
     mode = Modality.TEXT
-    is_instant = True
-    _unused_in_workers = ("ids", "sizes", "dictionary", "_binarised")
+    load_traits = LoadTraits(is_instant=True)
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -141,8 +146,11 @@ class TextDataset(IndexedDataset):
             self._vocabulary, *files, *([] if self._labels is None else [self._labels])
         )
 
-    def _digests(self) -> Digests:
-        return token_digests(self._binarised)
+    def extra_fingerprints(self) -> ExtraFingerprints:
+        return ExtraFingerprints(token_digests(self._binarised))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled_state(self, "ids", "sizes", "dictionary", "_binarised")
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
         """-100 for a sample that is in no class, or None if that holds for the whole split."""
@@ -157,8 +165,9 @@ class TextDataset(IndexedDataset):
             "skip_masking": self._bert is None,
         }
 
-    def preload(self, name: str, skips_errors: bool) -> None:
-        page_in([part.file.tokens for part in self._parts], name)
+    def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
+        if preload:
+            page_in([part.file.tokens for part in self._parts], preload.name)
 
     def load(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """The padded blocks, and their lengths unless no block is padded."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -50,8 +51,7 @@ class Examiner(Dataset):
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self.is_remote = dataset.is_remote
-        self.uses_global_generators = dataset.uses_global_generators
+        self.load_traits = replace(dataset.load_traits, is_instant=False)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -1,0 +1,108 @@
+"""The part of a dataset that needs no corpus, and so can go into an export."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import numpy as np
+
+from taskdata.errors import DataError, summarise
+
+Transform = Callable[[Any], Any] | None
+
+
+@runtime_checkable
+class Vocabulary(Protocol):
+    """What tools ask of a dictionary."""
+
+    def __len__(self) -> int: ...
+    def string(self, ids: Iterable[int]) -> str: ...
+    def special_ids(self) -> Sequence[int]: ...
+    def mask(self) -> int: ...
+
+
+class Field:
+    """Turns one kind of input into a model's arguments, knowing nothing but its config.
+
+    A dataset names it as its `field_class`. An export keeps the `saved_keys` of that dataset's
+    config, and `load_preprocessor` builds the field again from those, with the others at their
+    defaults. So `__init__` must not import or run anything that a saved key names.
+
+        class SeriesField(taskdata.Field):
+            saved_keys = ("scale",)
+
+            def preprocess(self, inputs, transform):
+                return {"source": np.stack(self.each_input(inputs, self.parse)) * self.cfg.scale}
+    """
+
+    #: The keys that bear on `preprocess`: plain values, and never a path or a secret.
+    #: With None, nothing is exported.
+    saved_keys: ClassVar[tuple[str, ...] | None] = None
+    #: The kinds of fault that its dataset's `inspect_samples` may find.
+    fault_kinds: ClassVar[tuple[str, ...]] = ()
+    #: What turns its ids back into text.
+    dictionary: Vocabulary | None = None
+
+    def __init__(self, cfg: Any) -> None:
+        self.cfg = cfg
+
+    def preprocess(self, inputs: list[Any], transform: Transform) -> Mapping[str, np.ndarray]:
+        """The model's arguments, as validation would make them, from what a user gives.
+
+        `transform` is the user's argument to the preprocessor, or None.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has saved_keys, and needs preprocess.")
+
+    @staticmethod
+    def each_input(files: Iterable[Any], work: Callable[[bytes], Any]) -> list[Any]:
+        """`work` on the bytes of each file, given as a path or as bytes. An error names it."""
+        results = []
+        for file in files:
+            if not isinstance(file, (str, os.PathLike, bytes)):
+                raise DataError(f"Give a file's path or its bytes, not a {type(file).__name__}.")
+            name = "The input" if isinstance(file, bytes) else os.fspath(file)
+            try:
+                data = file if isinstance(file, bytes) else Path(file).expanduser().read_bytes()
+                results.append(work(data))
+            except (OSError, DataError) as error:
+                cause = summarise(error).rstrip(".")
+                raise DataError(f"{name}: {cause}. Check the file.") from error
+        return results
+
+    def dictionary_file(self) -> tuple[str, str] | None:
+        """The name and text of the file that an export keeps of `dictionary`."""
+        return None
+
+    @classmethod
+    def from_export(cls, cfg: Any, dictionary_file: tuple[str, bytes] | None) -> Field:
+        return cls(cfg)
+
+    @property
+    def sample_rate(self) -> int | None:
+        """The rate at which a preview plays its sound."""
+        return getattr(self.cfg, "sample_rate", None)
+
+    def colours(self, pixels: np.ndarray) -> np.ndarray:
+        """Pictures from a batch, with red, green and blue last, back on a scale of 0 to 1."""
+        mean, std = (getattr(self.cfg, key, ()) for key in ("mean", "std"))
+        return pixels * std + mean if np.shape(mean) == np.shape(std) == (3,) else pixels
+
+    def masked_positions(self, net_input: Mapping[str, Any]) -> np.ndarray | None:
+        """Where the dataset has itself replaced values of `source`, as BERT's masks do."""
+        return None
+
+
+@runtime_checkable
+class DictionaryConfig(Protocol):
+    """A config class whose keys choose a dictionary. Both methods take a node of that class."""
+
+    @staticmethod
+    def counts_dictionary(node: Any, for_training: Callable[[Any], Any]) -> bool:
+        """Whether it would be counted from the data. `for_training` completes the node."""
+
+    @staticmethod
+    def take_dictionary(node: Any, checkpoint: Path) -> None:
+        """Makes the node name the dictionary that the checkpoint has kept, if there is one."""
