@@ -12,7 +12,7 @@ from taskdata.cli.console import is_first_rank, out_path
 from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import add_user_dir_flag
 from taskdata.errors import ConfigError, printable
-from taskdata.evaluation.files import METRICS
+from taskdata.evaluation.results import METRICS
 
 SUMMARY = "Score a run's model on a split, on one rank or under torchrun."
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         from taskdata.training.evaluation_run import EvaluationOptions, evaluate_run, rescore
 
     if not arguments.rescore:
-        request = EvaluationOptions(
+        options = EvaluationOptions(
             run_dir=Path(arguments.run_dir).expanduser(),
             split=arguments.split,
             out=out,
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
             untrained=arguments.untrained,
             features=arguments.features,
         )
-        evaluate_run(request, arguments.debug)
+        evaluate_run(options, arguments.debug)
     elif is_first_rank():
         rescore(out, arguments.overrides)
     if not is_first_rank():
@@ -80,7 +80,7 @@ def _describe(subtasks: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for name, figures in subtasks.items():
         shown = (
             f"{key} {value:,}" if isinstance(value, int) else f"{key} {value:.4f}"
-            for key, own in figures.items()
-            if isinstance(value := float("nan") if own is None else own, int | float)
+            for key, figure in figures.items()
+            if isinstance(value := float("nan") if figure is None else figure, int | float)
         )
         yield f"{name:<{width}} | {' | '.join(shown)}"

@@ -30,15 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     out = out_path(arguments.out)
     with importing_torch():
-        from taskdata.runs.export import export
-        from taskdata.runs.export_folder import FILES, RECORD, recorded_checksums
+        from taskdata.runs.export import export, recorded_checksums
+        from taskdata.runs.export_folder import FILES, RECORD
         from taskdata.runs.restore import find_checkpoint
         from taskdata.tools.output import FileSet, drafting
 
     _refuse_a_run(out)
     checkpoint = find_checkpoint(arguments.run_dir)
-    names = "|".join(map(re.escape, FILES))
-    files = FileSet(names, RECORD, recorded_checksums)
+    files = FileSet("|".join(map(re.escape, FILES)), RECORD, recorded_checksums)
     with drafting(out, files, arguments.force) as draft:
         facts = export(checkpoint, draft, arguments.teacher, arguments.modality)
         sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
@@ -56,9 +55,6 @@ def _refuse_a_run(out: Path) -> None:
     """There, an export would replace a checkpoint's files, or be opened in place of later ones."""
     from taskdata.runs.checkpoints import STATE, list_checkpoints
 
-    if (
-        os.access(out, os.R_OK)
-        and out.is_dir()
-        and (list_checkpoints(out) or (out / STATE).exists())
-    ):
+    is_folder = os.access(out, os.R_OK) and out.is_dir()
+    if is_folder and (list_checkpoints(out) or (out / STATE).exists()):
         raise ConfigError(f"{out} is a run's folder or a checkpoint. Choose another --out.")

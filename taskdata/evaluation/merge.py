@@ -2,22 +2,92 @@
 
 from __future__ import annotations
 
+import hashlib
 import heapq
 import itertools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import PluginError, StateError
-from taskdata.evaluation import files
-from taskdata.evaluation.rank_files import RankFile, Record
-from taskdata.evaluation.results import read_contents
+from taskdata.errors import PluginError, StateError, require_version, summarise
+from taskdata.evaluation import results
 from taskdata.system.files import atomic_write, head_of, in_the_way
+
+_CHECKSUM_BYTES = 65
+_CHUNK_BYTES = 1 << 16
+
+
+class Record(NamedTuple):
+    """Records sort in the data's order."""
+
+    subtask: int
+    id: int
+    line: bytes
+    features: bytes
+
+
+def write_rank_file(path: Path, header: Mapping[str, Any], records: Iterable[bytes]) -> None:
+    hasher = hashlib.sha256()
+    with atomic_write(path) as file:
+        for part in itertools.chain(
+            [results.json_line({"version": results.FORMAT_VERSION, **header})], records
+        ):
+            hasher.update(part)
+            file.write(part)
+        file.write(f"{hasher.hexdigest()}\n".encode())
+
+
+class RankFile:
+    """Checked in full when it is opened."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                self._end = path.stat().st_size - _CHECKSUM_BYTES
+                first = file.readline()
+                self._start, self.header = len(first), json.loads(first)
+                require_version(path, self.header["version"], results.FORMAT_VERSION)
+                hasher = hashlib.sha256(first)
+                while chunk := file.read(max(min(_CHUNK_BYTES, self._end - file.tell()), 0)):
+                    hasher.update(chunk)
+                self.checksum = hasher.hexdigest()
+                is_whole = file.read() == f"{self.checksum}\n".encode()
+        except FileNotFoundError:
+            raise StateError(
+                f"{path} is missing: that rank did not finish, or wrote to a folder that is not "
+                "shared. Dump the results again."
+            ) from None
+        except OSError as error:
+            raise StateError(f"{path}: {summarise(error)}. Make it readable.") from error
+        except StateError:
+            raise
+        except (KeyError, TypeError, ValueError):
+            is_whole = False
+        if not is_whole:
+            raise StateError(f"{path} is torn: it fails its checksum. Dump the results again.")
+
+    def __iter__(self) -> Iterator[Record]:
+        places = {own["name"]: place for place, own in enumerate(self.header["subtasks"])}
+        widths, offset = self.header["widths"], self._start
+        while offset < self._end:
+            records = []
+            # Opened anew for each chunk: there may be more ranks than a process may have files.
+            with open(self.path, "rb") as file:
+                stop = min(file.seek(offset) + _CHUNK_BYTES, self._end)
+                while offset < stop:
+                    result = json.loads(line := file.readline())
+                    features = file.read(4 * widths[result["subtask"]])
+                    records.append(Record(places[result["subtask"]], result["id"], line, features))
+                    offset += len(line) + len(features)
+            yield from records
+
 
 _SHARED = ("world_size", "about", "subtasks")
 
@@ -28,44 +98,46 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
     ranks = _open_ranks(folder)
     header, checksum = ranks[0].header, keys.digest(*(rank.checksum for rank in ranks))
     earlier = _earlier_contents(folder)
-    with files.writing_in(folder):
+    with results.writing_in(folder):
         widths = (own for rank in ranks for own in rank.header["widths"].items())
         require_room(folder, {name for name, width in widths if width})
         # The lines take their name first: until there are contents, they vouch for the arrays.
-        with ExitStack() as drafts, atomic_write(folder / files.RESULTS) as lines:
+        with ExitStack() as drafts, atomic_write(folder / results.RESULTS) as lines:
             subtasks = {}
             groups = itertools.groupby(heapq.merge(*ranks), key=lambda record: record.subtask)
             for place, records in groups:
                 name = header["subtasks"][place]["name"]
                 width, array = _width(name, ranks), None
                 if width:
-                    array = drafts.enter_context(atomic_write(files.features_file(folder, name)))
+                    array = drafts.enter_context(atomic_write(results.features_file(folder, name)))
                 subtasks[name] = _copy(name, records, lines, array, width)
             for planned in header["subtasks"]:
                 _complete(subtasks, planned, ranks, folder)
             # Only renames are left. Without the contents, no reader can mix old files with new.
-            (folder / files.CONTENTS).unlink(missing_ok=True)
-            if earlier.get("checksum") != checksum and files.is_ours(folder / files.METRICS):
-                (folder / files.METRICS).unlink(missing_ok=True)
+            (folder / results.CONTENTS).unlink(missing_ok=True)
+            if earlier.get("checksum") != checksum and results.is_ours(folder / results.METRICS):
+                (folder / results.METRICS).unlink(missing_ok=True)
             for name in _with_features(earlier):
-                files.features_file(folder, name).unlink(missing_ok=True)
+                results.features_file(folder, name).unlink(missing_ok=True)
         contents = {"about": header["about"], "checksum": checksum, "subtasks": subtasks}
-        files.write_json(folder / files.CONTENTS, {"version": files.FORMAT_VERSION, **contents})
+        results.write_json(
+            folder / results.CONTENTS, {"version": results.FORMAT_VERSION, **contents}
+        )
 
 
 def require_room(folder: Path, with_features: Iterable[str]) -> None:
     """Refuses a folder in which merging would replace a file that taskdata did not write."""
-    files.require_ours(folder / files.RESULTS, folder / files.CONTENTS)
+    results.require_ours(folder / results.RESULTS, folder / results.CONTENTS)
     earlier = _earlier_contents(folder)
-    was_cut_off = not earlier and bool(head_of(folder / files.RESULTS))
+    was_cut_off = not earlier and bool(head_of(folder / results.RESULTS))
     for name in sorted({*with_features} - {*_with_features(earlier)}):
-        if os.path.lexists(path := files.features_file(folder, name)) and not was_cut_off:
+        if os.path.lexists(path := results.features_file(folder, name)) and not was_cut_off:
             raise in_the_way(path, "folder for the results")
 
 
 def _earlier_contents(folder: Path) -> dict[str, Any]:
     with suppress(StateError):
-        return read_contents(folder)
+        return results.read_contents(folder)
     return {}
 
 
@@ -75,8 +147,8 @@ def _with_features(contents: Mapping[str, Any]) -> list[str]:
 
 def _open_ranks(folder: Path) -> list[RankFile]:
     """Rank 0 says how many there are, so the files of an earlier, larger launch are never read."""
-    first = RankFile(files.rank_file(folder, 0))
-    others = (files.rank_file(folder, rank) for rank in range(1, first.header["world_size"]))
+    first = RankFile(results.rank_file(folder, 0))
+    others = (results.rank_file(folder, rank) for rank in range(1, first.header["world_size"]))
     ranks = [first, *map(RankFile, others)]
     for number, rank in enumerate(ranks):
         differing = [key for key in _SHARED if rank.header[key] != first.header[key]]

@@ -1,16 +1,78 @@
-"""Reads merged results, one sub-task at a time."""
+"""The files in a folder of results, and how merged ones are read, one sub-task at a time."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from taskdata.errors import StateError, require_version, summarise
-from taskdata.evaluation import files
+from taskdata.system.files import DRAFT, in_the_way, is_replaceable, left_overs, write_atomically
+
+FORMAT_VERSION = 1
+RESULTS, CONTENTS, METRICS = "results.jsonl", "contents.json", "metrics.json"
+#: The folder, within a folder of results, of those that an evaluator is fitted on.
+FIT = "fit"
+_SUMMARY_START = rb'\{\n "version": \d+,\n "about": '
+_RANK_FILE_START = rb'\{"version": \d+, "rank": '
+_STARTS = {
+    RESULTS: rb'\{"subtask": "(?:[^"\\]|\\.)*", "id": \d+, "address": ',
+    CONTENTS: _SUMMARY_START,
+    METRICS: _SUMMARY_START,
+}
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / "ranks" / f"{rank:05d}.dump"
+
+
+def features_file(folder: Path, subtask: str) -> Path:
+    return folder / f"features.{quote(subtask, safe='')}.npy"
+
+
+def clear_ranks(folder: Path) -> None:
+    """Removes what earlier launches left. No rank may be writing."""
+    with writing_in(folder):
+        dumps = filter(is_ours, folder.glob("ranks/[0-9]*.dump"))
+        for path in [*dumps, *left_overs(folder / "ranks", DRAFT), *left_overs(folder, DRAFT)]:
+            path.unlink()
+
+
+def is_ours(path: Path) -> bool:
+    """Whether it may be replaced. For any file of results but the features."""
+    return is_replaceable(path, _STARTS.get(path.name, _RANK_FILE_START))
+
+
+def require_ours(*paths: Path) -> None:
+    for path in paths:
+        if not is_ours(path):
+            raise in_the_way(path, "folder for the results")
+
+
+def json_line(record: Any) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def write_json(path: Path, record: Any) -> None:
+    with writing_in(path.parent):
+        write_atomically(path, json.dumps(record, indent=1) + "\n")
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StateError(
+            f"Could not write results in {folder}: {summarise(error)}. Make room, or choose a "
+            "writable folder."
+        ) from error
+
 
 _MERGE_AGAIN = 'Merge again, as "taskdata evaluate --rescore" does.'
 _DESCRIBED = {"samples", "bytes", "feature_width", "classes", "skipped"}
@@ -31,7 +93,7 @@ class Results:
         return self._described["samples"]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        path = self._folder / files.RESULTS
+        path = self._folder / RESULTS
         try:
             with open(path, "rb") as file:
                 file.seek(self._described["bytes"][0])
@@ -46,7 +108,7 @@ class Results:
         shape = len(self), self._described["feature_width"]
         if not shape[1]:
             return np.empty(shape, np.float32)
-        path = files.features_file(self._folder, self.subtask)
+        path = features_file(self._folder, self.subtask)
         try:
             features = np.load(path, mmap_mode="r", allow_pickle=False)
         except (EOFError, OSError, ValueError) as error:
@@ -58,10 +120,10 @@ class Results:
 
 def read_contents(folder: Path) -> dict[str, Any]:
     """What the merge wrote last, to say that all its other files are whole."""
-    path = folder / files.CONTENTS
+    path = folder / CONTENTS
     try:
         contents = json.loads(path.read_bytes())
-        require_version(path, contents["version"], files.FORMAT_VERSION)
+        require_version(path, contents["version"], FORMAT_VERSION)
         described = contents["subtasks"].values()
         if isinstance(contents["about"], dict) and all(
             own.keys() >= _DESCRIBED for own in described
@@ -69,7 +131,7 @@ def read_contents(folder: Path) -> dict[str, Any]:
             return contents
     except FileNotFoundError:
         raise StateError(
-            f"{folder} holds no merged results: it has no {files.CONTENTS}. Dump and merge first."
+            f"{folder} holds no merged results: it has no {CONTENTS}. Dump and merge first."
         ) from None
     except StateError:
         raise

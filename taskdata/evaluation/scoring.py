@@ -11,10 +11,17 @@ from taskdata.config.saved import as_saved
 from taskdata.config.schema import build_component
 from taskdata.config.typed import component_config
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, blame
-from taskdata.evaluation import files
+from taskdata.evaluation.dump import plain_value
 from taskdata.evaluation.evaluators import Evaluator
-from taskdata.evaluation.results import Results, read_contents
-from taskdata.evaluation.values import plain_value
+from taskdata.evaluation.results import (
+    FIT,
+    FORMAT_VERSION,
+    METRICS,
+    Results,
+    read_contents,
+    require_ours,
+    write_json,
+)
 from taskdata.registry import EVALUATORS
 
 Figures = dict[str, dict[str, Any]]
@@ -37,33 +44,34 @@ def evaluate_results(
     """
     folder = Path(folder).expanduser()
     if not isinstance(evaluator, Evaluator):
-        cfg = component_config(EVALUATORS, evaluator, "evaluator", "loss")
-        evaluator = build_component(EVALUATORS, cfg)
+        evaluator = build_evaluator(evaluator)
     contents = read_contents(folder)
-    files.require_ours(folder / files.METRICS)
+    require_ours(folder / METRICS)
     fitted = _fit_contents(folder, contents["about"], evaluator) if evaluator.fit_split else None
     figures = {}
     for subtask, described in contents["subtasks"].items():
-        results = _served(Results(folder, subtask, described), evaluator)
+        results = _with_needs_checked(Results(folder, subtask, described), evaluator)
         if fitted is not None:
             if subtask not in fitted:
-                raise DataError(f'{folder / files.FIT} has no results of "{subtask}". Dump them.')
+                raise DataError(f'{folder / FIT} has no results of "{subtask}". Dump them.')
             with blame(f'In the split "{evaluator.fit_split}"'):
-                fit = Results(folder / files.FIT, subtask, fitted[subtask])
-                results.fit = _served(fit, evaluator)
+                fit = Results(folder / FIT, subtask, fitted[subtask])
+                results.fit = _with_needs_checked(fit, evaluator)
         with blame(subtask):
-            own = evaluator.evaluate(results)
-            if not isinstance(own, Mapping) or not own:
+            scored = evaluator.evaluate(results)
+            if not isinstance(scored, Mapping) or not scored:
                 raise PluginError(f"{_name(evaluator)} gave no figures. Return a dict of them.")
-            figures[subtask] = {**plain_value(own, keep_nan=True), "samples": len(results)}
+            figures[subtask] = {**plain_value(scored, keep_nan=True), "samples": len(results)}
         if described["skipped"]:
             figures[subtask]["skipped_samples"] = len(described["skipped"])
     about = {key: value for key, value in contents["about"].items() if key != "evaluator"}
     metrics = {"about": about, "evaluator": settings_of(evaluator), "subtasks": figures}
-    files.write_json(
-        folder / files.METRICS, {"version": files.FORMAT_VERSION, **plain_value(metrics)}
-    )
+    write_json(folder / METRICS, {"version": FORMAT_VERSION, **plain_value(metrics)})
     return figures
+
+
+def build_evaluator(given: Any) -> Evaluator:
+    return build_component(EVALUATORS, component_config(EVALUATORS, given, "evaluator", "loss"))
 
 
 def settings_of(evaluator: Evaluator) -> Any:
@@ -78,7 +86,7 @@ def require_needs(evaluator: Evaluator, subtask: str, given: Collection[str]) ->
         )
 
 
-def _served(results: Results, evaluator: Evaluator) -> Results:
+def _with_needs_checked(results: Results, evaluator: Evaluator) -> Results:
     arrays = ["features"] if results.features.shape[1] else []
     for line in results:
         require_needs(evaluator, results.subtask, [*line, *arrays])
@@ -87,18 +95,18 @@ def _served(results: Results, evaluator: Evaluator) -> Results:
 
 def _fit_contents(folder: Path, about: Mapping[str, Any], evaluator: Evaluator) -> dict[str, Any]:
     wanted = f'{_name(evaluator)} is fitted on the split "{evaluator.fit_split}"'
-    if not (folder / files.FIT).is_dir():
+    if not (folder / FIT).is_dir():
         raise ConfigError(
-            f"{wanted}, whose results are not in {folder / files.FIT}. Evaluate again with this "
+            f"{wanted}, whose results are not in {folder / FIT}. Evaluate again with this "
             "evaluator, or dump and merge them there."
         )
-    contents = read_contents(folder / files.FIT)
-    own = contents["about"]
+    contents = read_contents(folder / FIT)
+    found = contents["about"]
     expected = {**about, "split": evaluator.fit_split}
-    for key in (key for key in own if key != "evaluator" and own[key] != expected.get(key)):
+    for key in (key for key in found if key != "evaluator" and found[key] != expected.get(key)):
         raise StateError(
-            f'{wanted}, but {folder / files.FIT} is from another evaluation: its "{key}" is '
-            f"{own[key]}, not {expected.get(key)}. Evaluate again with this evaluator."
+            f'{wanted}, but {folder / FIT} is from another evaluation: its "{key}" is '
+            f"{found[key]}, not {expected.get(key)}. Evaluate again with this evaluator."
         )
     return contents["subtasks"]
 

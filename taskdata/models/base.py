@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -37,6 +39,10 @@ class Model(nn.Module):
     host_inputs: ClassVar[tuple[str, ...]] = ()
     #: Keys that change what weights mean, but not their shapes. A resume must keep these.
     architecture_keys: ClassVar[frozenset[str]] = frozenset()
+    #: Its config's `modalities` and its own `encoders` have an entry for each mode. A run then
+    #: keeps the encoder of a sub-task that is dropped, and an export can keep one alone.
+    encoder_per_mode: ClassVar[bool] = False
+    encoders: nn.ModuleDict
 
     def __init__(self, cfg: Any) -> None:
         super().__init__()
@@ -47,6 +53,35 @@ class Model(nn.Module):
     def config_for(cls, cfg: Any, task: Task) -> Any:
         """`cfg` with what it takes from the task and its loaded data. Checkpoints store this."""
         return cfg
+
+    @classmethod
+    def with_encoders(cls, cfg: Any, encoders: Mapping[str, Any]) -> Any:
+        """`cfg` for exactly these modes, given each one's config. For `encoder_per_mode`."""
+        return replace(cfg, modalities={str(mode): each for mode, each in encoders.items()})
+
+    @classmethod
+    def mask_drawer(cls, cfg: Any, mode: str) -> Callable[..., np.ndarray] | None:
+        """`draw(source, padding_mask)` for the masks that `forward` would draw, if it draws any."""
+        return None
+
+    def teacher_names(self) -> dict[str, str]:
+        """For each tensor of its moving average, if it has one, the name of the student's."""
+        return {}
+
+    def token_weights(self, vocab_size: int) -> set[str]:
+        """The names of the tensors that have an entry for each token of a dictionary this large."""
+        shapes = {name: weight.shape for name, weight in self.state_dict().items()}
+        names = {name for name, shape in shapes.items() if vocab_size in shape}
+        # A width may happen to be the same number, so see which grow with the dictionary.
+        cfg = copy.deepcopy(self.cfg)
+        for group in _groups(cfg):
+            if getattr(group, "vocab_size", None) == vocab_size:
+                object.__setattr__(group, "vocab_size", vocab_size + 1)
+        # A plugin's model may not build without memory, or may call its size something else.
+        with suppress(Exception), torch.random.fork_rng(devices=[]), torch.device("meta"):
+            larger = type(self)(cfg).state_dict()
+            return {name for name in names if larger[name].shape != shapes[name]} or names
+        return names
 
     def sample_features(self, net_input: Mapping[str, Any]) -> torch.Tensor | None:
         """A vector for each sample: the mean of `extract_features` over its unpadded positions."""
@@ -73,7 +108,7 @@ class Model(nn.Module):
         return [self]
 
 
-def parts_by_sample(
+def sums_by_sample(
     losses: torch.Tensor, samples: np.ndarray, count: int
 ) -> dict[str, torch.Tensor]:
     """The `total` and `count` of each of `count` samples. `samples` says whose each loss is."""
@@ -102,3 +137,10 @@ def required(cfg: Any, key: str) -> int:
     if (value := getattr(cfg, key)) is None:
         raise ConfigError(f"{key} is not set, and the task's dataset does not give it. Set it.")
     return value
+
+
+def _groups(cfg: Any) -> Iterator[Any]:
+    yield cfg
+    for value in cfg.values() if isinstance(cfg, dict) else getattr(cfg, "__dict__", {}).values():
+        if isinstance(value, dict) or is_dataclass(value):
+            yield from _groups(value)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -16,7 +17,7 @@ from taskdata.config.schema import build_component, config_class_for
 from taskdata.errors import ConfigError, DataError, TrainingError, blame, suggest
 from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
-from taskdata.models.base import Loss, Model, parts_by_sample, take_from_data
+from taskdata.models.base import Loss, Model, sums_by_sample, take_from_data
 from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
 from taskdata.models.encoders.base import Encoder
 from taskdata.models.positions import (
@@ -40,9 +41,9 @@ class Data2VecMultiModel(Model):
 
     cfg: Data2VecMultiConfig
     host_inputs = ("padding_mask", "precomputed_mask")
+    encoder_per_mode = True
     architecture_keys = frozenset(
         {
-            "_name",
             "decoder_residual",
             "dictionary_fingerprint",
             "feature_encoder_spec",
@@ -76,14 +77,21 @@ class Data2VecMultiModel(Model):
             encoder = replace(encoder, **shared)
             encoders[mode] = take_from_data(encoder, settings[mode], f"model.modalities.{mode}")
         seed = task.context.seed if cfg.seed is None else cfg.seed
-        return replace(cfg, modalities=encoders, supported_modalities=list(encoders), seed=seed)
+        return cls.with_encoders(replace(cfg, seed=seed), encoders)
+
+    @classmethod
+    def with_encoders(cls, cfg: Any, encoders: Mapping[str, Any]) -> Data2VecMultiConfig:
+        return replace(cfg, modalities=dict(encoders), supported_modalities=list(encoders))
+
+    @classmethod
+    def mask_drawer(cls, cfg: Data2VecMultiConfig, mode: str) -> Callable[..., np.ndarray] | None:
+        if mode not in cfg.modalities:
+            return None
+        return partial(masks_drawn_for, _build_encoder(cfg, mode))
 
     def __init__(self, cfg: Data2VecMultiConfig) -> None:
         super().__init__(cfg)
-        encoders = {}
-        for mode in cfg.supported_modalities:
-            with blame(f"model.modalities.{mode}"):
-                encoders[mode] = build_component(ENCODERS, cfg.modalities[mode], cfg)
+        encoders = {mode: _build_encoder(cfg, mode) for mode in cfg.supported_modalities}
         self.encoders = nn.ModuleDict(encoders)
         self.blocks = Blocks(cfg, cfg.depth, cfg.layerdrop, "shared")
         self.teacher = Teacher(encoders, self.blocks)
@@ -137,11 +145,11 @@ class Data2VecMultiModel(Model):
         if self.training:
             self._trained_mode = mode
             return loss
-        parts = parts_by_sample(errors.sum(dim=1) * scale, rows // clones, len(source))
+        sums = sums_by_sample(errors.sum(dim=1) * scale, rows // clones, len(source))
         if cls_errors is not None:
-            own = cls_errors.reshape(len(source), -1).sum(dim=1)
-            parts["total"] += own * cfg.cls_loss * len(rows) * scale
-        return replace(loss, by_sample=parts)
+            cls_sums = cls_errors.reshape(len(source), -1).sum(dim=1)
+            sums["total"] += cls_sums * cfg.cls_loss * len(rows) * scale
+        return replace(loss, by_sample=sums)
 
     def extract_features(
         self, source: torch.Tensor, mode: str | None = None, padding_mask: ArrayLike | None = None
@@ -178,6 +186,18 @@ class Data2VecMultiModel(Model):
                 "data is not silent or blank."
             )
 
+    def teacher_names(self) -> dict[str, str]:
+        students = {"teacher.blocks.": "blocks."}
+        for mode in self.encoders:
+            students[f"teacher.contexts.{mode}."] = f"encoders.{mode}.context."
+            students[f"teacher.frontends.{mode}."] = f"encoders.{mode}.frontend."
+        return {
+            name: student + name.removeprefix(teacher)
+            for name in self.state_dict()
+            for teacher, student in students.items()
+            if name.startswith(teacher)
+        }
+
     def compile_units(self) -> Iterator[nn.Module]:
         return (module for module in self.modules() if isinstance(module, Block))
 
@@ -197,6 +217,11 @@ class Data2VecMultiModel(Model):
         if name not in self.encoders:
             raise ConfigError(f'The model has no mode "{mode}". {suggest(name, self.encoders)}')
         return name, cast(Encoder, self.encoders[name])
+
+
+def _build_encoder(cfg: Data2VecMultiConfig, mode: str) -> Encoder:
+    with blame(f"model.modalities.{mode}"):
+        return build_component(ENCODERS, cfg.modalities[mode], cfg)
 
 
 def _run_frontend(

@@ -23,6 +23,7 @@ SHARED_KEYS = ("clone_batch", "average_top_k_layers")
 class Data2VecMultiConfig(TransformerConfig):
     #: Tells text tasks not to apply BERT's masks.
     draws_masks: ClassVar[bool] = True
+    shared_keys: ClassVar[tuple[str, ...]] = SHARED_KEYS
 
     preset: Literal["tiny", "base", "large"] = setting(
         "tiny", "The defaults of the other keys. Those shown are tiny's."

@@ -16,7 +16,7 @@ from taskdata.config.sources import Tree, merge
 from taskdata.errors import ConfigError
 from taskdata.modalities import Modality
 from taskdata.modalities.text.dictionary import PAD
-from taskdata.models.base import Loss, Model, parts_by_sample, required, take_from_data
+from taskdata.models.base import Loss, Model, required, sums_by_sample, take_from_data
 from taskdata.models.encoders.text import EmbeddingConfig, TokenFrontend
 from taskdata.models.positions import ArrayLike, lengths_of, on_device, on_host, padding_of
 from taskdata.models.presets import TRANSFORMER_PRESETS, preset_for
@@ -87,7 +87,7 @@ class MaskedLMModel(Model):
         if self.training:
             return loss
         return replace(
-            loss, by_sample=parts_by_sample(losses, chosen // source.shape[1], len(source))
+            loss, by_sample=sums_by_sample(losses, chosen // source.shape[1], len(source))
         )
 
     def sample_features(self, net_input: Mapping[str, Any]) -> torch.Tensor | None:

@@ -71,9 +71,8 @@ class Teacher(nn.Module):
 
 
 def _average(teacher: nn.Module, student: nn.Module, decay: float) -> None:
-    own: list[torch.Tensor] = list(teacher.parameters())
-    if own:
-        torch._foreach_lerp_(own, [weight.float() for weight in student.parameters()], 1 - decay)
+    if weights := list[torch.Tensor](teacher.parameters()):
+        torch._foreach_lerp_(weights, [each.float() for each in student.parameters()], 1 - decay)
 
 
 def _normalise_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:

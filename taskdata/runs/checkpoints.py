@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,10 +17,10 @@ import torch
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, require_version, summarise
 from taskdata.runs.preprocessing_files import INPUT_FILES
-from taskdata.runs.ranks import Ranks
 from taskdata.runs.run_folder import writing_to
 from taskdata.runs.tensor_files import save_tensors
-from taskdata.system.files import DRAFT, left_overs, sha256_of, write_atomically
+from taskdata.system import files
+from taskdata.system.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +30,7 @@ BEST_LINK = "checkpoint_best"
 _NAME = re.compile(r"checkpoint_([0-9]{8}|[1-9][0-9]{8,})")
 _AMENDMENT = "validated"
 _DRAFT, _DISCARDED = ".saving-", ".discarded"
+_MALFORMED = AttributeError, KeyError, TypeError, ValueError
 
 
 def checkpoint_path(run_dir: Path, update: int) -> Path:
@@ -62,49 +62,45 @@ def peek_newest(run_dir: Path) -> Path | None:
 
 def is_readable(checkpoint: Path) -> bool:
     """Whether its state and input files are whole. Its tensors take far longer to check."""
-    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
-        checksums = manifest["sha256"]
+    with suppress(OSError, *_MALFORMED):
+        checksums = _read_checksums(checkpoint)
         names = {STATE, *(checksums.keys() & INPUT_FILES)}
-        return all(checksums[name] == sha256_of(checkpoint / name) for name in names)
+        return all(checksums[name] == files.sha256_of(checkpoint / name) for name in names)
     return False
 
 
 def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
     text = json.dumps(changes, indent=1)
     with writing_to(checkpoint / _AMENDMENT):
-        write_atomically(checkpoint / _AMENDMENT, f"{keys.digest(text)}\n{text}")
+        files.write_atomically(checkpoint / _AMENDMENT, f"{keys.digest(text)}\n{text}")
 
 
 def save_checkpoint(
     target: Path,
     tensors: Mapping[str, torch.Tensor],
     state: Mapping[str, Any],
-    files: Mapping[str, str],
+    input_files: Mapping[str, str],
     ranks: Ranks,
 ) -> None:
     """All ranks write into a draft folder, which one rename then publishes."""
     # Never the same name twice: a node of a network file system may remember where the last led.
-    draft = target.parent / ranks.on_first(lambda: f"{_DRAFT}{uuid.uuid4().hex}")
+    draft = target.parent / ranks.on_first(lambda: files.draft_name(_DRAFT))
 
     def start() -> None:
-        for left_over in left_overs(target.parent, _DRAFT):
+        for left_over in files.left_overs(target.parent, _DRAFT):
             shutil.rmtree(left_over, ignore_errors=True)
         draft.mkdir()
 
     def publish(checksums: dict[str, str]) -> None:
         for name in checksums:
             os.stat(draft / name)  # Other nodes' files must have reached this folder.
-        texts = {**files, STATE: json.dumps(state, indent=1)}
+        texts = {**input_files, STATE: json.dumps(state, indent=1)}
         for name, text in texts.items():
-            write_atomically(draft / name, text)
-        checksums.update({name: sha256_of(draft / name) for name in (*texts, ".metadata")})
+            files.write_atomically(draft / name, text)
+        checksums.update({name: files.sha256_of(draft / name) for name in (*texts, ".metadata")})
         manifest = {"version": FORMAT_VERSION, "sha256": checksums}
-        write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1))
-        _sync_folder(draft)
-        draft.rename(target)
-        _sync_folder(target.parent)
+        files.write_atomically(draft / MANIFEST, json.dumps(manifest, indent=1))
+        files.publish_folder(draft, target)
 
     try:
         ranks.on_first(start)
@@ -114,8 +110,8 @@ def save_checkpoint(
                 "that all nodes share."
             )
         save_tensors(tensors, draft)
-        own = {path.name: sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
-        checksums = {name: value for part in ranks.gather(own) for name, value in part.items()}
+        written = {path.name: files.sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
+        checksums = {name: sha for each in ranks.gather(written) for name, sha in each.items()}
         ranks.on_first(lambda: publish(checksums))
     except OSError as error:
         free = shutil.disk_usage(target.parent).free
@@ -154,61 +150,62 @@ def find_damage(checkpoint: Path, ranks: Ranks) -> str | None:
 
 def set_aside(checkpoint: Path) -> None:
     """Keeps a damaged checkpoint under a name that is never loaded, reused or pruned."""
-    target = checkpoint.with_suffix(".damaged")
-    while target.exists():
-        target = target.with_name(f"{target.name}_")
-    checkpoint.rename(target)
-    logger.warning("Kept it as %s", target)
+    logger.warning("Kept it as %s", files.move_aside(checkpoint, ".damaged"))
 
 
 def prune(run_dir: Path, keep: int, best: Path | None) -> None:
     """Call this only once a new checkpoint is whole."""
+    link = run_dir / BEST_LINK
     with suppress(OSError):  # Some file systems have no links, and the name may be a user's.
-        if is_best_link(run_dir / BEST_LINK):
-            (run_dir / BEST_LINK).unlink()
+        if link.is_symlink() and _NAME.fullmatch(os.readlink(link)):
+            link.unlink()
         if best is not None and best.exists():
-            (run_dir / BEST_LINK).symlink_to(best.name)
+            link.symlink_to(best.name)
     _remove(run_dir / _DISCARDED)
-    ours = [path for path in list_checkpoints(run_dir) if own_files(path)] if keep > 0 else []
+    ours = [path for path in list_checkpoints(run_dir) if written_files(path)] if keep > 0 else []
     for checkpoint in (path for path in ours[keep:] if path != best):
         # Renamed first, so that a kill half-way leaves nothing that looks like a checkpoint.
-        is_all_ours = len(own_files(checkpoint)) == len(os.listdir(checkpoint))
+        is_all_ours = len(written_files(checkpoint)) == len(os.listdir(checkpoint))
         is_free = is_all_ours and not os.path.lexists(run_dir / _DISCARDED)
         _remove(checkpoint.rename(run_dir / _DISCARDED) if is_free else checkpoint)
 
 
-def is_best_link(path: Path) -> bool:
-    return path.is_symlink() and bool(_NAME.fullmatch(os.readlink(path)))
-
-
-def own_files(checkpoint: Path) -> list[str]:
+def written_files(checkpoint: Path) -> list[str]:
     """Those that taskdata wrote, with the manifest last. Empty for another's folder, or a link."""
-    with suppress(AttributeError, OSError, KeyError, TypeError, ValueError):
+    with suppress(OSError, *_MALFORMED):
         listed = json.loads((checkpoint / MANIFEST).read_bytes())["sha256"].keys()
         if STATE in listed and not checkpoint.is_symlink():
             names = {*listed, _AMENDMENT} & {*os.listdir(checkpoint)} - {MANIFEST}
-            return [*names, *(path.name for path in left_overs(checkpoint, DRAFT)), MANIFEST]
+            return [
+                *names,
+                *(path.name for path in files.left_overs(checkpoint, files.DRAFT)),
+                MANIFEST,
+            ]
     return []
 
 
 def _remove(checkpoint: Path) -> None:
     """What a user has put into it stays."""
     with suppress(OSError):
-        for name in own_files(checkpoint):
+        for name in written_files(checkpoint):
             (checkpoint / name).unlink()
         checkpoint.rmdir()
+
+
+def _read_checksums(checkpoint: Path) -> dict[str, str]:
+    manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+    require_version(checkpoint, manifest["version"], FORMAT_VERSION)
+    return manifest["sha256"]
 
 
 def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
     name = MANIFEST
     try:
-        manifest = json.loads((checkpoint / name).read_bytes())
-        require_version(checkpoint, manifest["version"], FORMAT_VERSION)
-        checksums = manifest["sha256"]
+        checksums = _read_checksums(checkpoint)
         if not {STATE, ".metadata"} <= checksums.keys():
             return f"{name} is incomplete"
         for name in sorted(checksums)[ranks.rank :: ranks.world_size]:
-            if sha256_of(checkpoint / os.path.basename(name)) != checksums[name]:
+            if files.sha256_of(checkpoint / os.path.basename(name)) != checksums[name]:
                 return f"{name} fails its checksum"
     except StateError:
         raise
@@ -216,15 +213,6 @@ def _damage_in_share(checkpoint: Path, ranks: Ranks) -> str | None:
         return f"{name} is missing"
     except OSError as error:  # Not damage: falling back would throw good work away.
         raise StateError(f"{checkpoint / name}: {summarise(error)}. Make it readable.") from error
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except _MALFORMED:
         return f"{MANIFEST} is not readable"
     return None
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some network file systems refuse this.
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

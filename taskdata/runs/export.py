@@ -2,71 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import logging
-from dataclasses import replace
+import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import importlib_metadata
+import safetensors.torch
 import torch
 
 from taskdata.config.saved import as_saved
 from taskdata.errors import ConfigError, blame, suggest
 from taskdata.models.base import Model
-from taskdata.models.data2vec import Data2VecMultiModel
-from taskdata.runs.export_folder import write_export
+from taskdata.runs.export_folder import CONFIG, FORMAT_VERSION, RECORD, WEIGHTS
 from taskdata.runs.preprocessing_files import files_of_mode, read_input_files, subtasks_in
-from taskdata.runs.providers import providers_of
-from taskdata.runs.restore import checkpoint_model, load_model
+from taskdata.runs.restore import checkpoint_model, load_model, providers_of
+from taskdata.system.files import sha256_of
 from taskdata.urls import public_setting
 
 logger = logging.getLogger(__name__)
-
-
-def select(
-    model: Model, modes: list[str], teacher: bool, mode: str | None
-) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The config and the state dict to export, of a model that was trained on `modes`."""
-    if mode is not None and mode not in modes:
-        raise ConfigError(f'--modality: the run has no "{mode}". {suggest(mode, modes)}')
-    others = set() if mode is None else set(modes) - {mode}
-    if isinstance(model, Data2VecMultiModel):
-        return _of_data2vec(model, teacher, others)
-    if teacher:
-        raise ConfigError(
-            f'--teacher is for data2vec_multi, and this model is "{model.cfg._name}". '
-            "Leave it out to export all of its weights."
-        )
-    if others:
-        raise ConfigError(
-            f'Only data2vec_multi can be cut down to one modality, and this model is "'
-            f'{model.cfg._name}". Leave --modality out.'
-        )
-    return model.cfg, model.state_dict()
-
-
-def _of_data2vec(
-    model: Data2VecMultiModel, teacher: bool, dropped: set[str]
-) -> tuple[Any, dict[str, torch.Tensor]]:
-    """The chosen weights stand for both the student and the teacher, and so are stored once."""
-    tensors = model.state_dict()
-    students = {"teacher.blocks.": "blocks."}
-    for mode in model.encoders:
-        students[f"teacher.contexts.{mode}."] = f"encoders.{mode}.context."
-        students[f"teacher.frontends.{mode}."] = f"encoders.{mode}.frontend."
-    for prefix, students_prefix in students.items():
-        for name in [name for name in tensors if name.startswith(prefix)]:
-            twin = students_prefix + name.removeprefix(prefix)
-            tensors[name] = tensors[twin] = tensors[name if teacher else twin]
-
-    owners = ("encoders", "teacher.contexts", "teacher.frontends")
-    unwanted = tuple(f"{owner}.{mode}." for owner in owners for mode in dropped)
-    kept = [mode for mode in model.cfg.supported_modalities if mode not in dropped]
-    encoders = {mode: model.cfg.modalities[mode] for mode in kept}
-    return (
-        replace(model.cfg, supported_modalities=kept, modalities=encoders),
-        {name: tensor for name, tensor in tensors.items() if not name.startswith(unwanted)},
-    )
 
 
 def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> dict[str, Any]:
@@ -75,12 +31,15 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
         inputs = read_input_files(checkpoint)
         subtasks = subtasks_in(inputs)
     model = checkpoint_model(checkpoint)
-    modes = sorted({subtask.mode for subtask in subtasks.values()})
-    cfg, tensors = select(model, modes, teacher, mode)
+    modes = {subtask.mode for subtask in subtasks.values()}
+    if mode is not None and mode not in modes:
+        raise ConfigError(f'--modality: the run has no "{mode}". {suggest(mode, modes)}')
+    dropped = set() if mode is None else modes - {mode}
+    cfg, tensors = _select(model, teacher, dropped)
     if mode is not None:
-        modes, inputs = [mode], files_of_mode(inputs, mode)
+        inputs = files_of_mode(inputs, mode)
     for name, subtask in subtasks.items():
-        if subtask.mode in modes and subtask.dataset is None:
+        if subtask.mode not in dropped and subtask.dataset is None:
             logger.warning(
                 '"%s" has a dataset of its own, whose preprocessing is not exported', name
             )
@@ -88,13 +47,70 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
         "taskdata": importlib_metadata.version("taskdata"),
         "update": model.num_updates,
         "teacher": teacher,
-        "modalities": modes,
+        "modalities": sorted(modes - dropped),
         "providers": providers_of(cfg),
     }
-    write_export(folder, facts, _without_secrets(as_saved(cfg)), tensors, inputs)
+    (folder / CONFIG).write_text(json.dumps(_without_secrets(as_saved(cfg)), indent=1))
+    for name, content in inputs.items():
+        (folder / name).write_bytes(content)
+    _write_weights(tensors, folder / WEIGHTS)
+    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors lets only the owner read it.
+    checksums = {name: sha256_of(folder / name) for name in (CONFIG, WEIGHTS, *inputs)}
+    record = {"version": FORMAT_VERSION, **facts, "sha256": checksums}
+    (folder / RECORD).write_text(json.dumps(record, indent=1))
     del model, tensors
     load_model(folder)  # What cannot be opened again is not published.
     return facts
+
+
+def recorded_checksums(folder: Path) -> dict[str, list[str]]:
+    """Those of an export's files, by name. Empty if the folder holds no export."""
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        checksums = {name: [checksum] for name, checksum in record["sha256"].items()}
+    except (AttributeError, KeyError, OSError, TypeError, ValueError):
+        return {}
+    return {**checksums, RECORD: [sha256_of(folder / RECORD)]} if "taskdata" in record else {}
+
+
+def _select(model: Model, teacher: bool, dropped: set[str]) -> tuple[Any, dict[str, torch.Tensor]]:
+    """The config and the state dict to export, without the encoders of the `dropped` modes."""
+    cfg, tensors, students = model.cfg, model.state_dict(), model.teacher_names()
+    if teacher and not students:
+        raise ConfigError(
+            "--teacher is for data2vec_multi and other models with a teacher, and this model is "
+            f'"{cfg._name}". Leave it out to export all of its weights.'
+        )
+    if dropped and not model.encoder_per_mode:
+        raise ConfigError(
+            "Only a model with an encoder for each mode can be cut down to one modality, and this "
+            f'model is "{cfg._name}". Leave --modality out.'
+        )
+    # The chosen weights stand for both the student and the teacher, and so are stored once.
+    for name, student in students.items():
+        tensors[name] = tensors[student] = tensors[name if teacher else student]
+    if model.encoder_per_mode:
+        kept = {mode: cfg.modalities[mode] for mode in model.encoders if mode not in dropped}
+        cfg = model.with_encoders(cfg, kept)
+    unwanted = tuple(f"encoders.{mode}." for mode in dropped)
+    return cfg, {k: t for k, t in tensors.items() if not students.get(k, k).startswith(unwanted)}
+
+
+def _write_weights(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    """A tensor with several names is stored under the first."""
+    stored, aliases = {}, {}
+    first_names: dict[tuple[Any, ...], str] = {}
+    for name, tensor in tensors.items():
+        view = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if (first := first_names.setdefault(view, name)) == name:
+            # safetensors refuses tensors that are parts of one another.
+            stored[name] = tensor.clone(memory_format=torch.contiguous_format)
+        else:
+            aliases[name] = first
+    try:
+        safetensors.torch.save_file(stored, path, {"aliases": json.dumps(aliases)})
+    except safetensors.SafetensorError as error:
+        raise OSError(None, str(error)) from error
 
 
 def _without_secrets(value: Any) -> Any:

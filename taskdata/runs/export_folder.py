@@ -1,16 +1,13 @@
-"""The files of an export, and how they are written and checked."""
+"""The files of an export, and how they are checked and read."""
 
 from __future__ import annotations
 
 import json
 import os
-import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors
-import safetensors.torch
 import torch
 
 from taskdata.errors import StateError, require_version, summarise
@@ -27,23 +24,6 @@ def find_export(path: str | os.PathLike[str]) -> Path | None:
     path = Path(path).expanduser()
     folder = path.parent if path.name in FILES and os.path.isfile(path) else path
     return folder if os.path.isfile(folder / RECORD) else None
-
-
-def write_export(
-    folder: Path,
-    facts: Mapping[str, Any],
-    config: Mapping[str, Any],
-    tensors: Mapping[str, torch.Tensor],
-    inputs: Mapping[str, bytes],
-) -> None:
-    (folder / CONFIG).write_text(json.dumps(config, indent=1))
-    for name, content in inputs.items():
-        (folder / name).write_bytes(content)
-    _write_weights(tensors, folder / WEIGHTS)
-    shutil.copymode(folder / CONFIG, folder / WEIGHTS)  # safetensors lets only the owner read it.
-    checksums = {name: sha256_of(folder / name) for name in (CONFIG, WEIGHTS, *inputs)}
-    record = {"version": FORMAT_VERSION, **facts, "sha256": checksums}
-    (folder / RECORD).write_text(json.dumps(record, indent=1))
 
 
 def read_record(folder: Path, with_weights: bool = True) -> dict[str, Any]:
@@ -66,17 +46,6 @@ def read_record(folder: Path, with_weights: bool = True) -> dict[str, Any]:
         raise StateError(f"{folder / RECORD} is damaged. Copy or export it again.") from None
 
 
-def recorded_checksums(folder: Path) -> dict[str, list[str]]:
-    """Those of an export's files, by name. Empty if the folder holds no export."""
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-        checksums = {name: [own] for name, own in record["sha256"].items()}
-        is_ours = "taskdata" in record
-    except (AttributeError, KeyError, OSError, TypeError, ValueError):
-        return {}
-    return {**checksums, RECORD: [sha256_of(folder / RECORD)]} if is_ours else {}
-
-
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     """The model's whole state dict."""
     try:
@@ -86,20 +55,3 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
         return {**tensors, **{name: tensors[kept] for name, kept in dict(aliases).items()}}
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise StateError(f"{folder / WEIGHTS} is not an export's: {summarise(error)}.") from None
-
-
-def _write_weights(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
-    """A tensor with several names is stored under the first."""
-    stored, aliases = {}, {}
-    first_names: dict[tuple[Any, ...], str] = {}
-    for name, tensor in tensors.items():
-        view = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        if (first := first_names.setdefault(view, name)) == name:
-            # safetensors refuses tensors that are parts of one another.
-            stored[name] = tensor.clone(memory_format=torch.contiguous_format)
-        else:
-            aliases[name] = first
-    try:
-        safetensors.torch.save_file(stored, path, {"aliases": json.dumps(aliases)})
-    except safetensors.SafetensorError as error:
-        raise OSError(None, str(error)) from error

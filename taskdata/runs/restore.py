@@ -1,28 +1,31 @@
-"""Opens a saved model, with no data present."""
+"""Opens a saved model with no data present, and names any plugin that it lacks."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from taskdata.config.saved import saved_component
-from taskdata.config.schema import build_component
-from taskdata.errors import StateError, blame
+from taskdata.config.schema import build_component, keys_of
+from taskdata.errors import PluginError, StateError, blame
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.models.base import Model
-from taskdata.registry import MODELS
+from taskdata.registry import MODELS, REGISTRIES, Registry, stored_names
 from taskdata.runs.checkpoints import MANIFEST, find_damage, newest_whole, read_state
 from taskdata.runs.export_folder import RECORD, find_export, read_record, read_weights
 from taskdata.runs.preprocessing_files import read_input_files
 from taskdata.runs.preprocessor import Preprocessor
-from taskdata.runs.providers import saved_components
-from taskdata.runs.ranks import Ranks
 from taskdata.runs.tensor_files import load_tensors
+from taskdata.system.ranks import Ranks
 
+_DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]*")
 _ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
@@ -50,17 +53,16 @@ def load_preprocessor(path: str | os.PathLike[str]) -> Callable[..., dict[str, A
 
 def checkpoint_model(checkpoint: Path) -> Model:
     state = read_state(checkpoint)
-    model = _built(state, checkpoint)
-    load_tensors(model_tensors(model), checkpoint)
+    model = _build_model(state, checkpoint)
+    load_tensors(prefixed("model", model.state_dict()), checkpoint)
     model.num_updates = state["progress"]["update"]
     return model.eval()
 
 
 def _exported_model(export: Path) -> Model:
     record = read_record(export)
-    model, tensors = _built(record, export), read_weights(export)
-    own, saved = ({(k, t.shape) for k, t in each.items()} for each in (model.state_dict(), tensors))
-    if misfits := own ^ saved:
+    model, tensors = _build_model(record, export), read_weights(export)
+    if misfits := shapes_of(model.state_dict()).items() ^ shapes_of(tensors).items():
         raise StateError(
             f"{export}: its weights do not fit the model that its config builds, as with "
             f"{min(misfits)[0]}. Install the versions that {RECORD} lists."
@@ -70,7 +72,7 @@ def _exported_model(export: Path) -> Model:
     return model.eval()
 
 
-def _built(state: Mapping[str, Any], folder: Path) -> Model:
+def _build_model(state: Mapping[str, Any], folder: Path) -> Model:
     with blame(str(folder)), saved_components(state), torch.random.fork_rng(devices=[]):
         return build_component(MODELS, saved_component(MODELS, state["model"], "model"))
 
@@ -94,9 +96,57 @@ def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks = _ALONE) -> Path
     return checkpoint
 
 
-def model_tensors(model: Model) -> dict[str, torch.Tensor]:
-    return prefixed("model", model.state_dict())
-
-
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Under the names that they have in a checkpoint, as its `model` or its `optimizer`."""
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def shapes_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def providers_of(model_cfg: Any) -> list[dict[str, str]]:
+    """A record of the model and of each component in its config, to be saved beside it."""
+    return [
+        {"kind": registry.kind, "name": name, "provider": by.name, "version": by.version}
+        for registry, name in _components(model_cfg, MODELS)
+        for by in [registry.get(name).provider]
+    ]
+
+
+@contextmanager
+def saved_components(state: Mapping[str, Any]) -> Iterator[None]:
+    """Build a saved model in this. It imports installed plugins, and nothing that a file names."""
+    try:
+        records = {
+            (str(each["kind"]), str(each["name"])): (str(each["provider"]), str(each["version"]))
+            for each in state.get("providers", [])
+        }
+    except (KeyError, TypeError):
+        raise StateError("its list of providers is damaged. Use another checkpoint.") from None
+    for registry in REGISTRIES:
+        for (kind, name), (provider, version) in records.items():
+            if kind == registry.kind and ":" not in name and not registry.has(name):
+                raise PluginError(f'it needs the {kind} "{name}" {_how_to_get(provider, version)}')
+    with stored_names({key: provider for key, (provider, _) in records.items()}):
+        yield
+
+
+def _components(value: Any, registry: Registry | None) -> Iterator[tuple[Registry, str]]:
+    if isinstance(value, Mapping):
+        for entry in value.values():
+            yield from _components(entry, registry)
+    elif dataclasses.is_dataclass(value):
+        if registry and (name := getattr(value, "_name", None)):
+            yield registry, name
+        for name, key in keys_of(type(value)).items():
+            yield from _components(getattr(value, name), key.registry)
+
+
+def _how_to_get(provider: str, version: str) -> str:
+    if version and _DISTRIBUTION.fullmatch(provider):
+        # No command to paste: on an index, the name of a private package may be a stranger's.
+        return f"from {provider} {version}. Install that package."
+    if provider == "__main__":
+        return "that the training script registered. Register it here too."
+    return f"from the module {provider}. Import that first, or pass its file as --user-dir."

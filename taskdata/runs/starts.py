@@ -14,8 +14,8 @@ from typing import Any
 from taskdata.errors import StateError, require_version, summarise
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.steering import mixes_from
-from taskdata.runs.run_folder import writing_to
-from taskdata.system.files import head_of, write_atomically
+from taskdata.runs.run_folder import CONFIG_FILE, FINISHED_FILE, writing_to
+from taskdata.system.files import head_of, keep_aside, write_atomically
 
 FORMAT_VERSION = 1
 STARTS = "starts"
@@ -48,25 +48,47 @@ def start_at(batches: GroupedEpochBatchIterator, update: int, last_update: int) 
     return Start(update, last_update, *layout, mix, batches.state_dict(), os.getcwd())
 
 
-def add_start(run_dir: Path, start: Start, config_yaml: str) -> None:
-    folder = run_dir / STARTS
+def record_launch(run_dir: Path, start: Start | None, config_yaml: str) -> None:
+    """A launch that has no update to make has no `start`, and leaves the run's config as it is."""
+    path = run_dir / CONFIG_FILE
+    if start is not None:
+        # First, so that wherever a kill comes, there is a copy to know the config by.
+        _add_start(run_dir / STARTS, start, config_yaml)
+    elif os.path.lexists(path):
+        return
+    with writing_to(path):
+        if os.path.lexists(path) and not _is_as_launched(path):
+            keep_aside(path)
+        write_atomically(path, config_yaml)
+        if start is not None:
+            (run_dir / FINISHED_FILE).unlink(missing_ok=True)
+
+
+def _add_start(folder: Path, start: Start, config_yaml: str) -> None:
     with writing_to(folder):
         folder.mkdir(exist_ok=True)
         numbers = itertools.count(max(_numbered(folder), default=0) + 1)
         paths = (folder / f"{number:04d}.json" for number in numbers)
-        path = next(own for own in paths if not os.path.lexists(config_path(own)))
+        path = next(path for path in paths if not os.path.lexists(config_path(path)))
         write_atomically(config_path(path), config_yaml)
         write_atomically(path, json.dumps({"version": FORMAT_VERSION, **asdict(start)}, indent=1))
+
+
+def _is_as_launched(config: Path) -> bool:
+    if not config.is_file():
+        return False
+    text, copies = config.read_bytes(), map(config_path, start_records(config.parent))
+    return not text or any(copy.is_file() and copy.read_bytes() == text for copy in copies)
 
 
 def config_path(record: Path) -> Path:
     return record.with_suffix(".yaml")
 
 
-def own_records(run_dir: Path) -> list[Path]:
-    """Those that a launch wrote, newest first."""
+def start_records(run_dir: Path) -> list[Path]:
+    """Those that a launch wrote."""
     with suppress(OSError):
-        paths = [path for _, path in sorted(_numbered(run_dir / STARTS).items(), reverse=True)]
+        paths = _numbered(run_dir / STARTS).values()
         return [path for path in paths if _RECORD_START.match(head_of(path))]
     return []
 

@@ -15,22 +15,19 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from taskdata.errors import StateError, summarise
 
-_DCP = "torch.distributed.checkpoint"
+#: All that `.metadata` may name, by module, besides dtypes. torch's `weights_only` unpickler cannot
+#: take the place of this list: it does not know the protocol that the file is pickled in.
 _METADATA_NAMES = {
-    (f"{_DCP}.filesystem", "_StorageInfo"),
-    (f"{_DCP}.metadata", "_MEM_FORMAT_ENCODING"),
-    (f"{_DCP}.metadata", "ChunkStorageMetadata"),
-    (f"{_DCP}.metadata", "Metadata"),
-    (f"{_DCP}.metadata", "MetadataIndex"),
-    (f"{_DCP}.metadata", "StorageMeta"),
-    (f"{_DCP}.metadata", "TensorProperties"),
-    (f"{_DCP}.metadata", "TensorStorageMetadata"),
-    ("torch", "Size"),
-    ("torch.serialization", "_get_layout"),
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("_MEM_FORMAT_ENCODING", "ChunkStorageMetadata", "Metadata", "MetadataIndex"),
+        *("StorageMeta", "TensorProperties", "TensorStorageMetadata"),
+    },
 }
 
 
@@ -57,17 +54,6 @@ def load_tensors(tensors: Mapping[str, torch.Tensor], folder: Path) -> None:
         raise StateError(f"{folder} cannot be loaded: {summarise(_first_cause(error))}.") from error
     finally:
         _parse_metadata.cache_clear()  # Loading comes last, and many ranks' metadata is large.
-
-
-@torch.no_grad()
-def copy_tensors(tensors: Mapping[str, torch.Tensor], whole: Mapping[str, torch.Tensor]) -> None:
-    """Fills `tensors` in place, like `load_tensors`, from ones that every rank has in full."""
-    for name, tensor in tensors.items():
-        value = whole[name].to(tensor.device, tensor.dtype)
-        if isinstance(tensor, DTensor):
-            mesh, placements = tensor.device_mesh, tensor.placements
-            value = distribute_tensor(value, mesh, placements, src_data_rank=None)
-        tensor.copy_(value)
 
 
 def saved_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
@@ -106,7 +92,7 @@ def _parse_metadata(pickled: bytes) -> Metadata:
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if not is_dtype and (module, name) not in _METADATA_NAMES:
+        if not is_dtype and name not in _METADATA_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
         return super().find_class(module, name)
 

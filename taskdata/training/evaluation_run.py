@@ -19,15 +19,19 @@ from taskdata.config.saved import saved_component
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object, component_config
+from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
-from taskdata.evaluation import files
-from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results, require_room
-from taskdata.evaluation.results import read_contents
-from taskdata.evaluation.scoring import evaluate_results, settings_of
+from taskdata.evaluation.results import (
+    CONTENTS,
+    FIT,
+    METRICS,
+    read_contents,
+    require_ours,
+    writing_in,
+)
+from taskdata.evaluation.scoring import build_evaluator, evaluate_results, settings_of
 from taskdata.registry import EVALUATORS, stored_names
-from taskdata.runs.ranks import Ranks
 from taskdata.runs.restore import checkpoint_model, find_checkpoint
 from taskdata.runs.saved_run import (
     evaluation_config,
@@ -38,13 +42,13 @@ from taskdata.runs.saved_run import (
     with_runs_dictionary,
 )
 from taskdata.system.locks import claim
+from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
 from taskdata.tasks.multimodal import MultimodalPretrainingTask
 from taskdata.tasks.setup import setup_task
-from taskdata.training.failures import joined_ranks
-from taskdata.training.launch import open_fit_split, open_split
 from taskdata.training.parallel import ParallelModel, seed_with_device
-from taskdata.training.validation import Scorer
+from taskdata.training.stopping import joined_ranks
+from taskdata.training.validation import Scorer, open_fit_split, open_split
 
 logger = logging.getLogger(__name__)
 
@@ -60,16 +64,16 @@ class EvaluationOptions:
     features: bool
 
 
-def evaluate_run(request: EvaluationOptions, debug: bool) -> None:
-    node = evaluation_config(read_run(request.run_dir), request.overrides, request.split)
+def evaluate_run(options: EvaluationOptions, debug: bool) -> None:
+    node = evaluation_config(read_run(options.run_dir), options.overrides, options.split)
     cfg: RunConfig = checked_object(node)
     joined = joined_ranks(cfg.distributed_training, cfg.common.cpu, False, debug)
     with joined as ranks, ExitStack() as stack:
-        scorer, about = _prepare(request, node, ranks, stack)
+        scorer, about = _prepare(options, node, ranks, stack)
         ranks.wait_for_all()
-        ranks.on_first(lambda: stack.enter_context(_claimed(request.out)))
-        ranks.on_first(lambda: _require_room(request.out, scorer))
-        scorer.score(request.out, about)
+        ranks.on_first(lambda: stack.enter_context(_claimed(options.out)))
+        ranks.on_first(lambda: _require_room(options.out, scorer))
+        scorer.score(options.out, about)
 
 
 def rescore(out: Path, overrides: Sequence[str]) -> None:
@@ -80,64 +84,60 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
     if not out.is_dir():
         raise StateError(f"{out} is no folder. Give the --out of an earlier evaluation.")
     with _claimed(out):
-        files.require_ours(out / files.METRICS)
+        require_ours(out / METRICS)
         if (out / "ranks").is_dir():
             merge_results(out)
-        evaluator = _evaluator_for(out, given.get("evaluator"))
-        if evaluator.fit_split and (out / files.FIT / "ranks").is_dir():
-            merge_results(out / files.FIT)
+        # The evaluator is the one that the results were dumped for, with the user's changes.
+        saved = read_contents(out)["about"].get("evaluator") or {}
+        chosen = merged_evaluator(saved, given.get("evaluator"))
+        if chosen is not given.get("evaluator"):
+            with blame(str(out / CONTENTS)), stored_names():
+                saved_component(EVALUATORS, saved, "evaluator", "loss")
+        evaluator = build_evaluator(chosen)
+        if evaluator.fit_split and (out / FIT / "ranks").is_dir():
+            merge_results(out / FIT)
         evaluate_results(out, evaluator)
 
 
-def _evaluator_for(out: Path, given: Any) -> Evaluator:
-    """The one that the results were dumped for, with the user's changes."""
-    saved = read_contents(out)["about"].get("evaluator") or {}
-    chosen = merged_evaluator(saved, given)
-    if chosen is not given:
-        with blame(str(out / files.CONTENTS)), stored_names():
-            saved_component(EVALUATORS, saved, "evaluator", "loss")
-    return build_component(EVALUATORS, component_config(EVALUATORS, chosen, "evaluator", "loss"))
-
-
 def _prepare(
-    request: EvaluationOptions, node: DictConfig, ranks: Ranks, stack: ExitStack
+    options: EvaluationOptions, node: DictConfig, ranks: Ranks, stack: ExitStack
 ) -> tuple[Scorer, dict[str, Any]]:
     cfg: RunConfig = checked_object(node)
     evaluator = build_component(EVALUATORS, cfg.evaluator)
-    checkpoint = find_checkpoint(request.run_dir, ranks)
-    given = dict(leaves(read_sources([], request.overrides)))
+    checkpoint = find_checkpoint(options.run_dir, ranks)
+    given = dict(leaves(read_sources([], options.overrides)))
     node = with_runs_dictionary(node, checkpoint, given)
-    if request.features or tuple(evaluator.needs) != ("loss",):
+    if options.features or tuple(evaluator.needs) != ("loss",):
         keep_samples_whole(node, given)
     task, model = setup_task(node), checkpoint_model(checkpoint)
-    if request.untrained:
+    if options.untrained:
         seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
         model = type(model)(model.cfg)
-    _keep_subtasks(task, request.subtasks)
+    _keep_subtasks(task, options.subtasks)
     try:
-        batches = stack.enter_context(open_split(task, request.split, ranks, evaluation=True))
+        batches = stack.enter_context(open_split(task, options.split, ranks, evaluation=True))
     except FileNotFoundError as error:  # A plugin's may be Python's own.
-        raise DataError(f"--split {request.split}: {summarise(error)}") from error
+        raise DataError(f"--split {options.split}: {summarise(error)}") from error
     _keep_subtasks(task, list(batches.datasets))
     fit_batches = open_fit_split(task, evaluator, ranks, stack)
-    if evaluator.fit_split == request.split:
-        logger.warning('The evaluator is scored on "%s", which it is fitted on', request.split)
+    if evaluator.fit_split == options.split:
+        logger.warning('The evaluator is scored on "%s", which it is fitted on', options.split)
     refuse_other_inputs(model, task)
     logger.info(
         'Evaluating %s on "%s", on %d x %s',
-        "the untrained model" if request.untrained else checkpoint,
-        *(request.split, ranks.world_size, ranks.device.type),
+        "the untrained model" if options.untrained else checkpoint,
+        *(options.split, ranks.world_size, ranks.device.type),
     )
     # With no gradients to share, each rank runs a whole model by itself.
     parallel = ParallelModel(model, Ranks(0, 1, ranks.device), False, cfg.common.bf16)
     scorer = Scorer(task, parallel, evaluator, ranks, cfg.common.seed, batches, fit_batches)
-    scorer.wants_features = request.features
+    scorer.wants_features = options.features
     scorer.shows_progress = not cfg.common.no_progress_bar
     about = {
         "checkpoint": str(checkpoint.resolve()),
         "update": model.num_updates,
-        "untrained": request.untrained,
-        "split": request.split,
+        "untrained": options.untrained,
+        "split": options.split,
         "seed": cfg.common.seed,
         "task_fingerprint": keys.digest(public_yaml(node.task)),
         "evaluator": settings_of(evaluator),
@@ -148,9 +148,9 @@ def _prepare(
 def _require_room(out: Path, scorer: Scorer) -> None:
     """Found out before the long work, and before an earlier evaluation is touched."""
     has_features = scorer.wants_features or "features" in scorer.evaluator.needs
-    with files.writing_in(out):
-        files.require_ours(out / files.METRICS)
-        for folder in [out] if scorer.fit_batches is None else [out, out / files.FIT]:
+    with writing_in(out):
+        require_ours(out / METRICS)
+        for folder in [out] if scorer.fit_batches is None else [out, out / FIT]:
             require_room(folder, scorer.batches.datasets if has_features else ())
 
 
@@ -167,7 +167,7 @@ def _keep_subtasks(task: Task, names: Sequence[str]) -> None:
 
 @contextmanager
 def _claimed(out: Path) -> Iterator[None]:
-    with files.writing_in(out):
+    with writing_in(out):
         out.mkdir(parents=True, exist_ok=True)
         try:
             lock = claim(out / ".evaluating", 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,37 +12,47 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from taskdata import keys
-from taskdata.config.groups import DatasetConfig, RunConfig
+from taskdata.config.groups import RunConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.typed import checked_object
-from taskdata.errors import ConfigError, DataError
-from taskdata.evaluation.evaluators import Evaluator
-from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.errors import ConfigError
 from taskdata.planning.state import unpacked
 from taskdata.registry import EVALUATORS, MODELS
-from taskdata.runs import run_folder
-from taskdata.runs.kept_encoders import with_kept_encoders
+from taskdata.runs import checkpoints, run_folder
 from taskdata.runs.kept_settings import with_learned_dictionary
 from taskdata.runs.preprocessing_files import input_files
-from taskdata.runs.ranks import Ranks
-from taskdata.runs.starts import start_at
+from taskdata.runs.starts import STARTS, record_launch, start_at, start_records
+from taskdata.system.files import head_of, in_the_way, is_replaceable
+from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
-from taskdata.tasks.setup import load_split, load_validation, setup_task
-from taskdata.training.failures import joined_ranks
-from taskdata.training.metrics import read_metrics
+from taskdata.tasks.setup import load_validation, setup_task
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.prefetcher import DevicePrefetcher
-from taskdata.training.reporting import Reporter, summary_table, summary_writer_class
-from taskdata.training.resume import RunState
-from taskdata.training.run_files import record_launch, refuse_users_files
+from taskdata.training.reporting import (
+    LINE_START,
+    METRICS_FILE,
+    Reporter,
+    read_metrics,
+    summary_table,
+    summary_writer_class,
+)
+from taskdata.training.resume import Checkpointer, with_kept_encoders
 from taskdata.training.step import Stepper
-from taskdata.training.stopping import StopRequest
+from taskdata.training.stopping import StopRequest, joined_ranks
 from taskdata.training.trainer import Trainer
-from taskdata.training.validation import Scorer
+from taskdata.training.validation import Scorer, open_fit_split, open_split
 
 logger = logging.getLogger(__name__)
+
+_NO_CONTENT = rb"\Z"
+#: How the files of a run start. A kill can cut a first line short, and a power cut leave zeros.
+_FILE_STARTS = {
+    METRICS_FILE: rb"\0|[^\n]*\Z|" + LINE_START,
+    run_folder.SKIPPED_FILE: rb'\0|[^\n]*\Z|\{"subtask": ',
+    run_folder.FINISHED_FILE: _NO_CONTENT,
+}
 
 
 def train(node: DictConfig, debug: bool = False) -> bool:
@@ -56,12 +67,12 @@ def train(node: DictConfig, debug: bool = False) -> bool:
 def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
     with ExitStack() as stack:
-        ranks.on_first(lambda: refuse_users_files(run_dir))
+        ranks.on_first(lambda: _refuse_users_files(run_dir))
         task = setup_task(with_learned_dictionary(node, run_dir))
         trainer = _build_trainer(cfg, task, run_dir, ranks, stop, stack)
-        start = None
-        if trainer.progress.update < trainer.last_update:
-            start = start_at(trainer.state.batches, trainer.progress.update, trainer.last_update)
+        update, last_update = trainer.progress.update, trainer.last_update
+        batches = trainer.checkpointer.batches
+        start = start_at(batches, update, last_update) if update < last_update else None
         ranks.on_first(lambda: record_launch(run_dir, start, public_yaml(node)))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
@@ -83,17 +94,20 @@ def _build_trainer(
 ) -> Trainer:
     seed = cfg.common.seed
     batches = stack.enter_context(open_split(task, cfg.dataset.train_subset, ranks, False))
-    valid_batches = _open_validation(task, cfg.dataset, ranks)
-    evaluator, fit_batches = build_component(EVALUATORS, cfg.evaluator), None
+    valid_batches = fit_batches = None
+    if reason := load_validation(task):
+        logger.warning("Training without validation. %s", reason)
+    elif not cfg.dataset.disable_validation:
+        valid_batches = stack.enter_context(open_split(task, cfg.dataset.valid_subset, ranks, True))
+    evaluator = build_component(EVALUATORS, cfg.evaluator)
     if valid_batches is not None:
-        stack.enter_context(valid_batches)
         fit_batches = open_fit_split(task, evaluator, ranks, stack)
-    iterators = [own for own in (batches, valid_batches, fit_batches) if own is not None]
+    iterators = [each for each in (valid_batches, fit_batches) if each is not None]
     batches.watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)
     ranks.wait_for_all()
     cls = MODELS.buildable(str(cfg.model._name))
     seed_with_device(keys.derive(seed, "weights"), ranks.device)
-    model = cls(with_kept_encoders(cls.config_for(cfg.model, task), cfg.model, run_dir, ranks))
+    model = cls(with_kept_encoders(cls, cls.config_for(cfg.model, task), cfg.model, run_dir, ranks))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     if cfg.common.torch_compile:
         for unit in model.compile_units():
@@ -103,8 +117,8 @@ def _build_trainer(
 
     ranks.on_first(lambda: stack.enter_context(run_folder.claimed(run_dir)))
     inputs = input_files(task, cfg.dataset.train_subset)
-    state = RunState(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
-    progress = state.restore()
+    checkpointer = Checkpointer(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
+    progress = checkpointer.restore()
     last_update = batches.last_update(cfg.optimization, progress.update)
     stop.catch_signals()
     for line in batches.describe_epoch():
@@ -119,32 +133,31 @@ def _build_trainer(
 
     reporter = None
     if ranks.is_first:
-        reporter = Reporter(
-            cfg.common, run_dir, progress.metrics_bytes, progress.update, last_update
-        )
-        stack.enter_context(reporter)
+        reporter = stack.enter_context(Reporter(cfg.common, run_dir, progress, last_update))
     prefetcher = DevicePrefetcher(batches, batches.endless(), ranks.device, model.host_inputs)
-    clip_norm = cfg.optimization.clip_norm
     stepper = Stepper(
-        parallel, optimizer, prefetcher, ranks, stop, batches.addresses, seed, clip_norm
+        parallel, optimizer, prefetcher, ranks, stop, seed, cfg.optimization.clip_norm
     )
     validator = None
     if valid_batches is not None:
         # Unpacked, since runs have the digest of that form on record.
         valid_state = unpacked(valid_batches.state_dict())
-        progress.validate_on(keys.digest(json.dumps(valid_state, sort_keys=True)))
-        progress.compare_digests(valid_batches.digests)
+        progress.validate_on(
+            keys.digest(json.dumps(valid_state, sort_keys=True)), valid_batches.digests
+        )
         scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
         validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)
-    return Trainer(cfg, stepper, schedules, last_update, state, progress, validator, reporter)
+    return Trainer(
+        cfg, stepper, schedules, last_update, checkpointer, progress, validator, reporter
+    )
 
 
 def _check_run(cfg: RunConfig) -> None:
-    own = getattr(cfg.task, "update_freq", None)
-    if own is not None and own != cfg.optimization.update_freq:
+    update_freq = getattr(cfg.task, "update_freq", None)
+    if update_freq is not None and update_freq != cfg.optimization.update_freq:
         raise ConfigError(
-            f"task.update_freq is {own}, but optimization.update_freq is "
+            f"task.update_freq is {update_freq}, but optimization.update_freq is "
             f"{cfg.optimization.update_freq}. They must agree: leave task.update_freq out."
         )
     if cfg.dataset.valid_subset == "train" and not cfg.dataset.disable_validation:
@@ -160,35 +173,17 @@ def _is_sharded(cfg: RunConfig) -> bool:
     return cfg.distributed_training.ddp_backend == "fully_sharded"
 
 
-def open_split(task: Task, split: str, ranks: Ranks, evaluation: bool) -> GroupedEpochBatchIterator:
-    if split not in task.datasets and evaluation:
-        task.load_dataset(split)
-    elif split not in task.datasets:
-        load_split(task, split)
-    batches = task.get_batch_iterator(
-        task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
-    )
-    batches.try_loading()
-    return batches
-
-
-def open_fit_split(
-    task: Task, evaluator: Evaluator, ranks: Ranks, stack: ExitStack
-) -> GroupedEpochBatchIterator | None:
-    if not evaluator.fit_split:
-        return None
-    try:
-        return stack.enter_context(open_split(task, evaluator.fit_split, ranks, evaluation=True))
-    except FileNotFoundError as error:
-        raise DataError(f"evaluator.fit_split: {error}") from error
-
-
-def _open_validation(
-    task: Task, cfg: DatasetConfig, ranks: Ranks
-) -> GroupedEpochBatchIterator | None:
-    if cfg.disable_validation:
-        return None
-    if reason := load_validation(task):
-        logger.warning("Training without validation. %s", reason)
-        return None
-    return open_split(task, cfg.valid_subset, ranks, evaluation=True)
+def _refuse_users_files(run_dir: Path) -> None:
+    """Before anything is written. A folder may hold any files but those with a run's names."""
+    if not run_dir.is_dir() or not os.access(run_dir, os.R_OK | os.X_OK):
+        return  # Claiming it says what is wrong.
+    saved, starts = checkpoints.list_checkpoints(run_dir), _FILE_STARTS
+    taken: list[Path] = []
+    if not start_records(run_dir) and not any(map(checkpoints.written_files, saved)):
+        starts = dict.fromkeys([run_folder.CONFIG_FILE, *starts], _NO_CONTENT)
+        taken += filter(os.path.lexists, [run_dir / checkpoints.BEST_LINK])
+        taken += filter(head_of, [run_dir / run_folder.LOCK_FILE])
+        taken += run_dir.glob(f"{STARTS}/[0-9]*.json")
+    others = [run_dir / n for n, start in starts.items() if not is_replaceable(run_dir / n, start)]
+    for path in others + taken:
+        raise in_the_way(path, "checkpoint.save_dir")

@@ -18,7 +18,7 @@ from taskdata.loading.skipping import TooManyErrors
 
 
 @dataclass(frozen=True)
-class Staged:
+class StagedBatch:
     """A batch, its inputs on the device, and the iterator as it was right after that batch."""
 
     batch: Batch
@@ -37,12 +37,12 @@ class DevicePrefetcher:
         device: torch.device,
         host_inputs: Collection[str],
     ) -> None:
-        self._batches = batches
+        self.batches = batches
         self._stream = stream
         self._device = device
         self._host_inputs = host_inputs
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._ahead: Staged | Exception | None = None
+        self._ahead: StagedBatch | Exception | None = None
         self._last_state: dict[str, Any] | None = None
 
     @property
@@ -50,29 +50,21 @@ class DevicePrefetcher:
         """Why no further batch will come, if the cause is one that a later launch gets past."""
         return self._ahead if isinstance(self._ahead, (OutageError, TooManyErrors)) else None
 
-    @property
-    def next_epoch(self) -> int:
-        """Between two updates, the epoch of the second."""
-        return self._last_state["epoch"] if self._last_state else self._batches.next_epoch_idx
-
-    def stand_in(self, last: Staged, step: int) -> Staged:
+    def stand_in(self, last: StagedBatch, step: int) -> StagedBatch:
         """After a halt, a filler for an update's `step`: the other ranks wait for this one's."""
-        ends_update = step + 1 == self._batches.update_freq
+        ends_update = step + 1 == self.batches.update_freq
         return replace(last, batch={**last.batch, "filler": True, "ends_update": ends_update})
 
-    def step_over(self, updates: int) -> dict[str, Any]:
-        """Leaves out the next updates. Gives the iterator's state after them."""
-        if self._last_state is not None:  # The iterator is a batch ahead of that.
-            self._batches.load_state_dict(self._last_state)
-        self._batches.skip_updates(updates)
-        self._ahead, self._stream = None, self._batches.endless()
-        self._last_state = self._batches.state_dict()
-        return self._last_state
+    def rewind(self) -> None:
+        """Between two updates, puts back what was staged, so that the iterator may be moved."""
+        if self._last_state is not None:
+            self.batches.load_state_dict(self._last_state)
+        self._ahead, self._last_state, self._stream = None, None, self.batches.endless()
 
     def __iter__(self) -> DevicePrefetcher:
         return self
 
-    def __next__(self) -> Staged:
+    def __next__(self) -> StagedBatch:
         staged, self._ahead = self._ahead or self._fetch(), None
         if isinstance(staged, Exception):
             raise staged
@@ -94,8 +86,8 @@ class DevicePrefetcher:
             return 0.0
         return self._ahead.seconds_waited
 
-    def _fetch(self) -> Staged:
-        started, batches = time.perf_counter(), self._batches
+    def _fetch(self) -> StagedBatch:
+        started, batches = time.perf_counter(), self.batches
         batch = next(self._stream)
         waited = time.perf_counter() - started
         net_input = {
@@ -105,7 +97,7 @@ class DevicePrefetcher:
             for key, value in batch["net_input"].items()
         }
         state = batches.state_dict() if batch["ends_update"] else None
-        return Staged(batch, net_input, waited, batches.epoch, batches.end_of_epoch(), state)
+        return StagedBatch(batch, net_input, waited, batches.epoch, batches.end_of_epoch(), state)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._copies is None:

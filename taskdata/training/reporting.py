@@ -1,11 +1,15 @@
-"""Shows a run to whoever watches it: a bar or plain lines, TensorBoard, and advice."""
+"""Shows a run to whoever watches it: `metrics.jsonl`, a bar or plain lines, and TensorBoard."""
 
 from __future__ import annotations
 
+import json
 import logging
+import math
+import os
+import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
@@ -16,11 +20,24 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from taskdata.config.groups import CommonConfig, DatasetConfig
 from taskdata.errors import ConfigError, import_extra, summarise
-from taskdata.training.metrics import LOOP_FIGURES, Line, MetricsFile
-from taskdata.training.step import Outcome
+from taskdata.evaluation.dump import plain_value
+from taskdata.evaluation.results import json_line
+from taskdata.runs.run_folder import writing_to
+from taskdata.system.files import atomic_write, keep_aside
+from taskdata.training.resume import Progress
+from taskdata.training.step import UpdateResult
 
 logger = logging.getLogger(__name__)
 
+METRICS_FILE = "metrics.jsonl"
+#: How each of its lines starts.
+LINE_START = rb'\{"split": "(?:[^"\\]|\\.)*", "update": \d+, "epoch": \d+, "subtask": '
+Line = dict[str, Any]
+#: What a training line has besides the model's stats.
+_LOOP_FIGURES = frozenset(
+    {"loss", "updates", "lr", "grad_norm", "samples", "tokens", "samples_per_second"}
+    | {"tokens_per_second", "padding_share", "data_wait", "seconds"}
+)
 _NOT_FIGURES = frozenset({"split", "update", "epoch", "subtask"})
 _FORMATS = {
     "loss": "loss {:.4f}",
@@ -34,14 +51,104 @@ _FORMATS = {
 }
 
 
+def add_update(unlogged: dict[str, dict[str, Any]], result: UpdateResult) -> None:
+    window = unlogged.setdefault(result.subtask, {"sums": {}, "stat_sums": {}})
+    window.update(update=result.update, epoch=result.epoch, lr=result.lr)
+    added = {"sums": {**result.sums, "updates": 1}, "stat_sums": result.stat_sums}
+    for kind, values in added.items():
+        for name, value in values.items():
+            window[kind][name] = window[kind].get(name, 0) + value
+
+
+def take_lines(unlogged: dict[str, dict[str, Any]]) -> list[Line]:
+    """A line for each sub-task, under the number of its latest update, so that none is missed."""
+    lines = [_train_line(subtask, window) for subtask, window in unlogged.items()]
+    unlogged.clear()
+    return sorted(lines, key=lambda line: line["update"])
+
+
+def skipped_line(result: UpdateResult) -> Line:
+    return {
+        **line_start("train", result.update, result.epoch, result.subtask),
+        "loss": None,
+        "data_wait": result.sums["data_wait"],
+        "skipped": result.skipped,
+        "addresses": result.suspects,
+    }
+
+
+def line_start(split: str, update: int, epoch: int, subtask: str) -> Line:
+    return {"split": split, "update": update, "epoch": epoch, "subtask": subtask}
+
+
+def _train_line(subtask: str, window: Mapping[str, Any]) -> Line:
+    sums = window["sums"]
+    count = sums["count"] or math.nan
+    return {
+        **line_start("train", window["update"], window["epoch"], subtask),
+        "loss": sums["loss"] / count,
+        **{name: total / count for name, total in window["stat_sums"].items()},
+        "updates": sums["updates"],
+        "lr": window["lr"],
+        "grad_norm": sums["grad_norm"] / sums["updates"],
+        "samples": int(sums["samples"]),
+        "tokens": int(sums["tokens"]),
+        "samples_per_second": sums["samples"] / sums["seconds"],
+        "tokens_per_second": sums["tokens"] / sums["seconds"],
+        "padding_share": sums["padded_tokens"] / max(sums["tokens"] + sums["padded_tokens"], 1),
+        "data_wait": sums["data_wait"],
+        "seconds": sums["seconds"],
+    }
+
+
+class MetricsFile:
+    def __init__(self, run_dir: Path, bytes_to_keep: int) -> None:
+        """Cuts off what was logged after the checkpoint, since those updates will run again."""
+        self.path = run_dir / METRICS_FILE
+        with writing_to(self.path), open(self.path, "a+b") as file:
+            file.seek(0)
+            kept = file.read(bytes_to_keep)
+            end = file.seek(kept.rfind(b"\n") + 1)
+            self.has_dropped_lines = os.fstat(file.fileno()).st_size > end
+            if not all(map(_is_logged, file)):
+                keep_aside(self.path)
+                with atomic_write(self.path) as copy:
+                    copy.write(kept[:end])
+            elif self.has_dropped_lines:
+                file.truncate(end)
+
+    def append(self, line: Line) -> None:
+        with writing_to(self.path), open(self.path, "ab") as file:
+            file.write(json_line(plain_value(line)))
+
+    def commit(self) -> int:
+        """Put all lines on disk, and return the size for a checkpoint to record."""
+        with writing_to(self.path), open(self.path, "ab") as file:
+            os.fsync(file.fileno())
+            return file.tell()
+
+
+def _is_logged(line: bytes) -> bool:
+    """A kill can cut a line short, and a power cut can leave zeros."""
+    line, opening = line.strip(b"\0"), b'{"split": '
+    if line.endswith(b"\n"):
+        return bool(re.match(LINE_START, line))
+    return line.startswith(opening) or opening.startswith(line)
+
+
+def read_metrics(run_dir: Path) -> Iterator[Line]:
+    with open(run_dir / METRICS_FILE, "rb") as file:
+        yield from map(json.loads, filter(re.compile(LINE_START).match, file))
+
+
 class Reporter(ExitStack):
     """Only rank 0 has one."""
 
     def __init__(
-        self, cfg: CommonConfig, run_dir: Path, metrics_bytes: int, update: int, last_update: int
+        self, cfg: CommonConfig, run_dir: Path, progress: Progress, last_update: int
     ) -> None:
         super().__init__()
-        self.metrics = MetricsFile(run_dir, metrics_bytes)
+        self.metrics, update = MetricsFile(run_dir, progress.metrics_bytes), progress.update
         self._board = None
         if cfg.tensorboard_logdir:
             # As in metrics.jsonl, what came after the checkpoint is dropped. TensorBoard then hides
@@ -81,7 +188,7 @@ class Reporter(ExitStack):
         if self._bar is not None and line["split"] == "train":
             self._losses[line["subtask"]] = f"{line['loss']:.3f}"
             self._bar.set_postfix(dict(sorted(self._losses.items())), refresh=False)
-            if stats := [_figure(line, name) for name in _own_figures(line)]:
+            if stats := [_figure(line, name) for name in _extra_figures(line)]:
                 self._stats.set_description_str(" | ".join([line["subtask"], *stats]))
         else:
             logger.info("%s", _as_text(line))
@@ -93,16 +200,15 @@ def summary_writer_class() -> Any:
 
 
 def _as_text(line: Line) -> str:
-    own = _own_figures(line)
-    names = ["loss", *own, "lr", "samples_per_second", "data_wait"]
+    names = ["loss", *_extra_figures(line), "lr", "samples_per_second", "data_wait"]
     figures = [_figure(line, name) for name in names if isinstance(line.get(name), Real)]
     where = [line["split"], f"update {line['update']}", f"epoch {line['epoch']}", line["subtask"]]
     return " | ".join([*where, *figures])
 
 
-def _own_figures(line: Line) -> list[str]:
+def _extra_figures(line: Line) -> list[str]:
     """The names of the model's stats, or of the evaluator's figures."""
-    usual = _NOT_FIGURES | (LOOP_FIGURES if line["split"] == "train" else {"loss"})
+    usual = _NOT_FIGURES | (_LOOP_FIGURES if line["split"] == "train" else {"loss"})
     return [name for name, value in line.items() if name not in usual and isinstance(value, Real)]
 
 
@@ -125,12 +231,12 @@ class BottleneckWatch:
         self._waits: Counter[str] = Counter()
         self._warned = False
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, result: UpdateResult) -> None:
         self._seen += 1
         if self._warned or self._seen <= self._SETTLING_UPDATES:
             return
-        self._seconds += outcome.sums["seconds"]
-        self._waits.update({outcome.subtask: outcome.sums["data_wait"]})
+        self._seconds += result.sums["seconds"]
+        self._waits.update({result.subtask: result.sums["data_wait"]})
         if (self._seen - self._SETTLING_UPDATES) % self._WINDOW_UPDATES:
             return
         if (share := sum(self._waits.values()) / self._seconds) > self._TOO_MUCH:

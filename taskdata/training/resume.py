@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,30 +12,30 @@ from typing import Any
 import torch
 
 from taskdata.config.groups import CheckpointConfig
-from taskdata.config.saved import as_saved
-from taskdata.config.sources import leaves
+from taskdata.config.saved import as_saved, saved_component
 from taskdata.corpus import digests
-from taskdata.errors import StateError
-from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseqs, read_checkpoint
+from taskdata.errors import StateError, blame
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import Model
-from taskdata.models.encoders.text import with_positions
+from taskdata.registry import MODELS
 from taskdata.runs import checkpoints
-from taskdata.runs.export_folder import find_export, read_record, read_weights
-from taskdata.runs.kept_encoders import added_modes
+from taskdata.runs.checkpoints import peek_newest, read_state
 from taskdata.runs.preprocessing_files import with_kept_inputs
-from taskdata.runs.providers import providers_of
-from taskdata.runs.ranks import Ranks
-from taskdata.runs.restore import find_checkpoint, model_tensors, prefixed
-from taskdata.runs.tensor_files import copy_tensors, load_tensors, saved_shapes
+from taskdata.runs.restore import (
+    prefixed,
+    providers_of,
+    saved_components,
+    shapes_of,
+)
+from taskdata.runs.tensor_files import load_tensors, saved_shapes
+from taskdata.system.ranks import Ranks
+from taskdata.training.finetuning import config_changes, start_from
 from taskdata.training.optimizer import Optimizer
-from taskdata.training.token_weights import for_other_tokens
 
 logger = logging.getLogger(__name__)
 
 _RESETS = ("reset_dataloader", "reset_optimizer")
-_TRANSFORMER_KEYS = (".embed_dim", ".depth", ".prenet_depth", ".num_heads", ".mlp_ratio")
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Progress:
     #: The first and last of each range that `optimization.skip_updates` has left out, in order.
     stepped_over: list[list[int]] = field(default_factory=list)
 
-    def warn_if_made(self, to_skip: range) -> None:
+    def warn_if_trained_on(self, to_skip: range) -> None:
         update = to_skip.start
         for first, last in self.stepped_over:
             update = last + 1 if first <= update <= last else update
@@ -71,18 +71,13 @@ class Progress:
                 update,
             )
 
-    def validate_on(self, fingerprint: str) -> None:
-        if self.best_measured_on != fingerprint:
-            self._forget_best()
-        self.best_measured_on = fingerprint
-
-    def compare_digests(self, now: Mapping[str, str]) -> None:
-        if not all(digests.agree(self.best_digests.get(name, ""), now[name]) for name in now):
-            self._forget_best()
-        self.best_digests = dict(now)
-
-    def _forget_best(self) -> None:
-        if self.best_loss is not None:
+    def validate_on(self, fingerprint: str, now: Mapping[str, str]) -> None:
+        """Forgets the best loss, unless it was measured on data with these digests."""
+        is_same = self.best_measured_on == fingerprint and all(
+            digests.agree(self.best_digests.get(name, ""), now[name]) for name in now
+        )
+        self.best_measured_on, self.best_digests = fingerprint, dict(now)
+        if not is_same and self.best_loss is not None:
             logger.warning(
                 "The validation data has changed, so its losses cannot be compared with earlier "
                 "ones. The checkpoint of update %s no longer counts as the best",
@@ -92,7 +87,7 @@ class Progress:
 
 
 @dataclass
-class RunState:
+class Checkpointer:
     """Saves and restores the parts of a run together."""
 
     cfg: CheckpointConfig
@@ -105,61 +100,48 @@ class RunState:
     input_files: Mapping[str, str]
 
     def save(self, progress: Progress) -> None:
-        target = checkpoints.checkpoint_path(self.run_dir, progress.update)
+        target = self._path(progress.update)
         state = {
             "progress": asdict(progress),
             "model": as_saved(self.model.cfg),
             "providers": providers_of(self.model.cfg),
-            "resets": [name for name in _RESETS if getattr(self.cfg, name)],
+            "resets": self._resets(),
         }
-        tensors = {**model_tensors(self.model), **self._optimizer_tensors()}
-        checkpoints.save_checkpoint(target, tensors, state, self.input_files, self.ranks)
+        checkpoints.save_checkpoint(target, self._tensors(), state, self.input_files, self.ranks)
         logger.info("Saved %s", target)
         self._prune(progress)
 
-    def is_saved(self, progress: Progress) -> bool:
-        return self.ranks.on_first(
-            checkpoints.checkpoint_path(self.run_dir, progress.update).exists
-        )
+    def is_saved(self, update: int) -> bool:
+        return self.ranks.on_first(self._path(update).exists)
 
     def amend(self, progress: Progress) -> None:
         """Add to this update's checkpoint what its validation changed."""
-        target = checkpoints.checkpoint_path(self.run_dir, progress.update)
+        target = self._path(progress.update)
         self.ranks.on_first(lambda: checkpoints.amend_state(target, {"progress": asdict(progress)}))
         self._prune(progress)
-
-    def _prune(self, progress: Progress) -> None:
-        best = progress.best_update and checkpoints.checkpoint_path(
-            self.run_dir, progress.best_update
-        )
-        keep = self.cfg.keep_interval_updates
-        self.ranks.on_first(lambda: checkpoints.prune(self.run_dir, keep, best or None))
 
     def restore(self) -> Progress:
         """Go on from the folder's newest whole checkpoint. A refusal leaves the folder as it is."""
         checkpoint, damaged = checkpoints.newest_whole(self.run_dir, self.ranks)
         if checkpoint is None:
             if self.cfg.finetune_from_model:
-                self._start_from(self.cfg.finetune_from_model)
+                start_from(self.cfg.finetune_from_model, self.model, self._dictionary(), self.ranks)
             return Progress()
-        state = checkpoints.read_state(checkpoint)
+        state = read_state(checkpoint)
         progress = Progress(**state["progress"])
         # A reset that the checkpoint's own run made is done: a requeued job must not repeat it.
-        resets = {name for name in _RESETS if getattr(self.cfg, name)} - set(state["resets"])
+        resets = set(self._resets()) - set(state["resets"])
         saved = saved_shapes(checkpoint)
         self._refuse_another_model(checkpoint, state["model"], saved)
         if "reset_dataloader" in resets or not self._restore_iterator(checkpoint, progress):
             self.batches.count_updates_from(progress.update)
             logger.warning("checkpoint.reset_dataloader: the data starts again from epoch 1")
-        # The encoder of a mode that has just been added keeps the weights that it was made with.
-        tensors = {k: t for k, t in model_tensors(self.model).items() if k in saved}
         if "reset_optimizer" in resets:
             logger.warning("checkpoint.reset_optimizer: Adam's moments start again from zero")
-        else:
-            # A weight that was frozen until now has no moments yet.
-            tensors.update({k: t for k, t in self._optimizer_tensors().items() if k in saved})
+        tensors = self._tensors(with_optimizer="reset_optimizer" not in resets)
         self.model.num_updates = progress.update
-        load_tensors(tensors, checkpoint)
+        # It lacks the encoder of a mode just added, and the moments of a weight frozen until now.
+        load_tensors({name: tensors[name] for name in tensors if name in saved}, checkpoint)
         self.input_files = with_kept_inputs(self.input_files, checkpoint)
         for path in damaged:
             self.ranks.on_first(partial(checkpoints.set_aside, path))
@@ -168,8 +150,20 @@ class RunState:
             logger.info("checkpoint.finetune_from_model is not read again: the run has begun")
         return progress
 
-    def _optimizer_tensors(self) -> dict[str, torch.Tensor]:
-        return prefixed("optimizer", self.optimizer.tensors())
+    def _path(self, update: int) -> Path:
+        return checkpoints.checkpoint_path(self.run_dir, update)
+
+    def _resets(self) -> list[str]:
+        return [name for name in _RESETS if getattr(self.cfg, name)]
+
+    def _tensors(self, with_optimizer: bool = True) -> dict[str, torch.Tensor]:
+        moments = self.optimizer.tensors() if with_optimizer else {}
+        return {**prefixed("model", self.model.state_dict()), **prefixed("optimizer", moments)}
+
+    def _prune(self, progress: Progress) -> None:
+        best = self._path(progress.best_update) if progress.best_update else None
+        keep = self.cfg.keep_interval_updates
+        self.ranks.on_first(lambda: checkpoints.prune(self.run_dir, keep, best))
 
     def _restore_iterator(self, checkpoint: Path, progress: Progress) -> bool:
         try:
@@ -188,17 +182,19 @@ class RunState:
     def _refuse_another_model(
         self, checkpoint: Path, saved_cfg: Mapping[str, Any], all_saved: Mapping[str, Any]
     ) -> None:
-        changes = _changes(saved_cfg, as_saved(self.model.cfg))
+        cfg, added = self.model.cfg, set()
+        changes = config_changes(saved_cfg, as_saved(cfg))
         saved = {name: s for name, s in all_saved.items() if name.startswith("model.")}
-        added = added_modes(self.model.cfg, saved_cfg)
+        if self.model.encoder_per_mode and saved_cfg["_name"] == cfg._name:
+            added = cfg.modalities.keys() - saved_cfg["modalities"].keys()
         shapes = {
-            name: tuple(tensor.shape)
-            for name, tensor in model_tensors(self.model).items()
+            name: shape
+            for name, shape in shapes_of(self._tensors(with_optimizer=False)).items()
             if name in saved or added.isdisjoint(name.split("."))
         }
         fixed = self.model.architecture_keys | {"_name"}
         if saved != shapes or any(key.rpartition(".")[2] in fixed for key in changes):
-            reshaped = sorted(name for name, _ in set(saved.items()) ^ set(shapes.items()))
+            reshaped = sorted(name for name, _ in saved.items() ^ shapes.items())
             raise StateError(
                 f"{checkpoint} holds another model: {'; '.join(changes.values() or reshaped[:3])}. "
                 "Undo that to go on. For a new run, choose another checkpoint.save_dir, with "
@@ -212,72 +208,37 @@ class RunState:
 
     def _dictionary(self) -> Dictionary | None:
         """Text sub-tasks share one."""
-        found = (getattr(own, "dictionary", None) for own in self.batches.datasets.values())
-        return next((own for own in found if isinstance(own, Dictionary)), None)
-
-    def _start_from(self, path: str) -> None:
-        tensors, cfg = model_tensors(self.model), as_saved(self.model.cfg)
-        origin: Path | FairseqCheckpoint
-        fill: Callable[[Mapping[str, torch.Tensor]], None]
-        if source := find_export(path):
-            origin, saved_cfg = source, read_record(source)["model"]
-            whole = prefixed("model", read_weights(source))
-            saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
-            fill = partial(copy_tensors, whole=whole)
-        elif is_fairseqs(path):
-            origin = theirs = read_checkpoint(path)
-            source, saved_cfg = theirs.path, theirs.config
-            _refuse_another_transformer(source, _changes(saved_cfg, cfg))
-            whole = prefixed("model", theirs.tensors())
-            saved = {name: tuple(tensor.shape) for name, tensor in whole.items()}
-            fill = partial(copy_tensors, whole=whole)
-        else:
-            origin = source = find_checkpoint(path, self.ranks)
-            saved_cfg = checkpoints.read_state(source)["model"]
-            saved, fill = saved_shapes(source), partial(load_tensors, folder=source)
-        changes = _changes(saved_cfg, cfg)
-        names = for_other_tokens(self.model, self._dictionary(), origin, saved_cfg)
-        if others := sorted({f"model.{name}" for name in names} & saved.keys()):
-            logger.warning(
-                "%s was trained with another dictionary, so these start untrained: %s",
-                *(source, ", ".join(others)),
-            )
-            saved = {name: shape for name, shape in saved.items() if name not in others}
-        fitting = {name: t for name, t in tensors.items() if saved.get(name) == tuple(t.shape)}
-        differences = "; ".join(changes.values()) or "no key differs"
-        if not fitting:
-            raise StateError(
-                f"checkpoint.finetune_from_model: no weight of {source} fits this model "
-                f"({differences}). Undo that, or remove the key."
-            )
-        fill(fitting)
-        for name in tensors.keys() & saved.keys() - fitting.keys():
-            own = tensors[name]
-            if name.endswith("frontend.positions") and saved[name][1:] == own.shape[1:]:
-                fill({name: (table := torch.empty(saved[name]))})
-                copy_tensors({name: own}, {name: with_positions(table, len(own))})
-                fitting[name] = own
-        logger.log(
-            logging.WARNING if changes else logging.INFO,
-            "Starting from %s, which fits %d of this model's %d tensors (%s)",
-            *(source, len(fitting), len(tensors), differences),
-        )
+        found = (getattr(each, "dictionary", None) for each in self.batches.datasets.values())
+        return next((each for each in found if isinstance(each, Dictionary)), None)
 
 
-def _refuse_another_transformer(source: Path, changes: Mapping[str, str]) -> None:
-    """Released models split their blocks between prenet and trunk otherwise than their recipes."""
-    if fatal := [change for key, change in changes.items() if key.endswith(_TRANSFORMER_KEYS)]:
-        raise StateError(
-            f"checkpoint.finetune_from_model: {source} holds another transformer: "
-            f"{'; '.join(fatal)}. Set those keys to the file's values."
-        )
+def with_kept_encoders(cls: type[Model], cfg: Any, given: Any, run_dir: Path, ranks: Ranks) -> Any:
+    """A run keeps every encoder that it has had, so that dropping a sub-task loses no weights.
+
+    `cfg` is what the task has made of the user's model config, `given`.
+    """
+    if not cls.encoder_per_mode:
+        return cfg
+    state = ranks.on_first(lambda: (last := peek_newest(run_dir)) and read_state(last))
+    if not state or state["model"]["_name"] != cfg._name:
+        return cfg
+    encoders = dict(cfg.modalities)
+    for mode, saved in state["model"]["modalities"].items():
+        if mode in encoders:
+            encoders[mode] = _with_saved_maxima(encoders[mode], given.modalities.get(mode), saved)
+            continue
+        with blame(f'The run in {run_dir} keeps its encoder for "{mode}"'), saved_components(state):
+            encoders[mode] = saved_component(MODELS, state["model"], "model").modalities[mode]
+        logger.info('No sub-task has the mode "%s". Its encoder is kept, and not trained', mode)
+    return cls.with_encoders(cfg, dict(sorted(encoders.items())))
 
 
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A phrase for each key that both model configs have, with different values."""
-    was, current = dict(leaves(saved, "model.")), dict(leaves(now, "model."))
-    return {
-        key: f"{key} was {was[key]} and is now {value}"
-        for key, value in current.items()
-        if key in was and was[key] != value
+def _with_saved_maxima(encoder: Any, given: Any, saved: Mapping[str, Any]) -> Any:
+    """The sub-task with the longest samples may be gone, but its positions have weights."""
+    maxima = {
+        key: max(value, saved[key])
+        for key, value in vars(encoder).items()
+        if key.startswith("max_") and getattr(given, key, None) is None
+        if isinstance(value, int) and isinstance(saved.get(key), int)
     }
+    return replace(encoder, **maxima)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,25 +16,23 @@ from taskdata.errors import TrainingError
 from taskdata.loading.fetcher import Batch
 from taskdata.models.base import Loss
 from taskdata.models.positions import on_device
-from taskdata.runs.ranks import Ranks
+from taskdata.system.ranks import Ranks
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.parallel import ParallelModel
 from taskdata.training.prefetcher import DevicePrefetcher
 from taskdata.training.stopping import StopRequest
 
 _SIZES = ("nsentences", "ntokens", "padded_tokens")
-
-
 _NEXT_UPDATE_LOST, _THIS_UPDATE_LOST = 1, 2
 ONLY_FILLERS = "only broken samples"
 
 
-class Halted(TrainingError):
+class LoaderHalted(TrainingError):
     """Raised on all ranks at once, with the weights as the last whole update left them."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class UpdateResult:
     """An update, over all ranks. Fillers count towards none of its sums."""
 
     update: int
@@ -64,13 +61,12 @@ class Stepper:
     prefetcher: DevicePrefetcher
     ranks: Ranks
     stop: StopRequest
-    addresses: Callable[[Batch], list[str]]
     seed: int
     clip_norm: float
     #: The wait for this update's first batch, which the update before it sat through.
     _waited_ahead: float = 0.0
 
-    def run(self, update: int, rates: list[float]) -> Outcome:
+    def run(self, update: int, rates: list[float]) -> UpdateResult:
         started, ranks, model = time.perf_counter(), self.ranks, self.parallel.model
         model.train()
         model.num_updates = update - 1
@@ -95,13 +91,21 @@ class Stepper:
             staged = self.prefetcher.stand_in(staged, step + 1) if lost else next(self.prefetcher)
 
         lost = lost or (_NEXT_UPDATE_LOST if self.prefetcher.halt else 0)
-        own = self._own_row(real, torch.zeros_like(row), [lost, waited, waited_ahead])
-        rows = ranks.gather_rows(own).cpu().numpy()  # The one wait for the device in an update.
+        stopping = self.stop.reason is not None
+        sizes = [sum(batch[key] for batch, _ in real) for key in _SIZES]
+        # Of its first five numbers the largest over all ranks counts, and of the others the sum.
+        local = [
+            on_device(np.array([stopping, lost, waited, waited_ahead], np.float64), ranks.device),
+            self.optimizer.gradient_norm().to(ranks.device, torch.float64).reshape(1),
+            on_device(np.array(sizes, np.float64), ranks.device),
+            sum((losses for _, losses in real), torch.zeros_like(row)),
+        ]
+        rows = ranks.gather_rows(torch.cat(local)).cpu().numpy()  # An update's one device wait.
         stop_wanted, lost, waited, waited_ahead, norm = rows[:, :5].max(axis=0).tolist()
         halt = next(filter(None, ranks.gather(str(self.prefetcher.halt or "")))) if lost else None
         if lost == _THIS_UPDATE_LOST:
             self.optimizer.clear_gradients()
-            raise Halted(halt)
+            raise LoaderHalted(halt)
         samples, tokens, padded, total, count, *stats = rows[:, 5:].sum(axis=0).tolist()
         # The gradients are means over ranks of sums, and the loss is a mean over the whole count.
         scale = ranks.world_size / count if count else 0.0
@@ -121,7 +125,7 @@ class Stepper:
         sums = {"loss": total, "count": count, "samples": samples, "tokens": tokens}
         sums.update(padded_tokens=padded, grad_norm=norm, data_wait=waited)
         assert staged.state is not None
-        return Outcome(
+        return UpdateResult(
             update=update,
             epoch=staged.epoch,
             ends_epoch=staged.ends_epoch,
@@ -137,29 +141,13 @@ class Stepper:
             halt=halt,
         )
 
-    def _own_row(
-        self, real: list[tuple[Batch, torch.Tensor]], zeros: torch.Tensor, figures: list[float]
-    ) -> torch.Tensor:
-        device = self.ranks.device
-        wishes = np.array([self.stop.reason is not None, *figures], np.float64)
-        sizes = [sum(batch[key] for batch, _ in real) for key in _SIZES]
-        norm = self.optimizer.gradient_norm().to(device, torch.float64).reshape(1)
-        losses = sum((row for _, row in real), zeros)
-        return torch.cat(
-            [
-                on_device(wishes, device),
-                norm,
-                on_device(np.array(sizes, np.float64), device),
-                losses,
-            ]
-        )
-
     def _suspects(self, real: list[tuple[Batch, torch.Tensor]]) -> list[str]:
         """The samples of the batches whose loss is not finite, or else of all of them."""
-        own = [(bool(row[0].isfinite()), self.addresses(batch)) for batch, row in real]
-        batches = [entry for entries in self.ranks.gather(own) for entry in entries]
+        addresses = self.prefetcher.batches.addresses
+        local = [(bool(row[0].isfinite()), addresses(batch)) for batch, row in real]
+        batches = [entry for entries in self.ranks.gather(local) for entry in entries]
         at_fault = [entry for entry in batches if not entry[0]] or batches
-        return [address for _, addresses in at_fault for address in addresses]
+        return [address for _, samples in at_fault for address in samples]
 
 
 def loss_row(loss: Loss) -> torch.Tensor:

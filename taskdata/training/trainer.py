@@ -7,28 +7,17 @@ import math
 import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from taskdata.config.groups import RunConfig
 from taskdata.errors import TrainingError
-from taskdata.training import metrics
+from taskdata.training import reporting
 from taskdata.training.optimizer import CosineSchedule
-from taskdata.training.reporting import BottleneckWatch, Reporter
-from taskdata.training.resume import Progress, RunState
-from taskdata.training.step import ONLY_FILLERS, Halted, Outcome, Stepper
+from taskdata.training.resume import Checkpointer, Progress
+from taskdata.training.step import ONLY_FILLERS, LoaderHalted, Stepper, UpdateResult
 
 logger = logging.getLogger(__name__)
 
 _ADDRESSES_SHOWN = 4
-
-
-class _Span(NamedTuple):
-    """The updates `first` to `last`, the epoch of the first, and that of the one after them."""
-
-    first: int
-    last: int
-    epoch: int
-    next_epoch: int
 
 
 @dataclass
@@ -37,127 +26,121 @@ class Trainer:
     stepper: Stepper
     schedules: list[CosineSchedule]
     last_update: int
-    state: RunState
+    checkpointer: Checkpointer
     progress: Progress
     #: Gives each sub-task's figures, or None if it was cut short. None without validation data.
     validator: Callable[[], dict[str, dict[str, float]] | None] | None
-    reporter: Reporter | None
+    reporter: reporting.Reporter | None
 
     def run(self) -> bool:
         """Train to the last update, or until asked to stop. Returns whether the run is finished."""
         cfg, progress = self.cfg, self.progress
-        bottleneck = BottleneckWatch(cfg.dataset)
+        bottleneck = reporting.BottleneckWatch(cfg.dataset)
         skipped_ranges = cfg.optimization.skipped_ranges
         for to_skip in skipped_ranges:
-            progress.warn_if_made(to_skip)
+            progress.warn_if_trained_on(to_skip)
         if progress.validation_due:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
             update = progress.update + 1
-            if skipped := [own for own in skipped_ranges if update in own]:
+            if skipped := [each for each in skipped_ranges if update in each]:
                 self._step_over(min(skipped[0][-1], self.last_update))
                 continue
-            outcome = self._step(update)
-            self._record(outcome)
-            bottleneck.add(outcome)
-            self._check_health(outcome)
-
-            span = _Span(update, update, outcome.epoch, outcome.epoch + outcome.ends_epoch)
-            progress.validation_due = self._is_validation_due(span)
-            # Saved before validating, so that a failure there loses no training.
-            halt = outcome.halt if update < self.last_update else None
-            if is_saved := bool(halt) or outcome.stop_wanted or self._is_save_due(span):
-                self.state.save(self._committed())
-            if outcome.stop_wanted:
+            result = self._step(update)
+            self._record(result)
+            bottleneck.add(result)
+            self._check_health(result)
+            halt = result.halt if update < self.last_update else None
+            ended_epochs = range(result.epoch, result.epoch + result.ends_epoch)
+            self._save_and_validate(update, ended_epochs, bool(halt) or result.stop_wanted)
+            if result.stop_wanted:
                 break
             if halt:
                 raise TrainingError(f"{halt} The run is saved after update {update}.")
-            if progress.validation_due:
-                self._validate(is_saved)
         return progress.update >= self.last_update and not progress.validation_due
 
-    def _step(self, update: int) -> Outcome:
+    def _step(self, update: int) -> UpdateResult:
         try:
             return self.stepper.run(update, [schedule(update) for schedule in self.schedules])
-        except Halted as halt:
+        except LoaderHalted as halt:
             # The lost update's forward passes have already moved any running statistics.
             if update == 1 or self.stepper.parallel.has_running_statistics:
                 raise
-            if not self.state.is_saved(self.progress):
-                self.state.save(self._committed())
+            if not self.checkpointer.is_saved(update - 1):
+                self.checkpointer.save(self._committed())
             raise TrainingError(f"{halt} The run is saved after update {update - 1}.") from None
 
     def _step_over(self, last: int) -> None:
         """What would have been due in these updates is done after them."""
-        progress = self.progress
-        first, epoch = progress.update + 1, self.stepper.prefetcher.next_epoch
+        progress, batches = self.progress, self.checkpointer.batches
+        first = progress.update + 1
         logger.warning("optimization.skip_updates: stepping over updates %d to %d", first, last)
-        self._log(metrics.take_lines(progress.unlogged))
-        progress.iterator = self.stepper.prefetcher.step_over(last - progress.update)
-        span = _Span(first, last, epoch, self.stepper.prefetcher.next_epoch)
-        at_its_start = progress.iterator["updates_in_epoch"] == 0
-        progress.update, progress.epoch = last, span.next_epoch - at_its_start
+        self._log(reporting.take_lines(progress.unlogged))
+        self.stepper.prefetcher.rewind()
+        before = batches.position
+        batches.skip_updates(last - progress.update)
+        progress.iterator, after = batches.state_dict(), batches.position
+        progress.update, progress.epoch = last, after.epoch if after.updates else after.epoch - 1
         progress.stepped_over.append([first, last])
-        self.state.model.num_updates = last
+        self.checkpointer.model.num_updates = last
         if self.reporter:
             self.reporter.advance(progress.epoch, last - first + 1)
-        progress.validation_due = self._is_validation_due(span)
-        if is_saved := self._is_save_due(span):
-            self.state.save(self._committed())
-        if progress.validation_due:
+        self._save_and_validate(first, range(before.epoch, after.epoch), is_stopping=False)
+
+    def _save_and_validate(self, first: int, ended_epochs: range, is_stopping: bool) -> None:
+        """Does whichever has come due in the updates from `first` to the latest."""
+        progress, dataset, checkpoint = self.progress, self.cfg.dataset, self.cfg.checkpoint
+
+        def is_due(every_epochs: int, every_updates: int) -> bool:
+            by_update = _has_multiple(range(first, progress.update + 1), every_updates)
+            is_last = progress.update == self.last_update
+            return _has_multiple(ended_epochs, every_epochs) or by_update or is_last
+
+        every = dataset.validate_interval, dataset.validate_interval_updates
+        progress.validation_due = bool(self.validator) and is_due(*every)
+        # Saved before validating, so that a failure there loses no training.
+        every = checkpoint.save_interval, checkpoint.save_interval_updates
+        if is_saved := is_stopping or is_due(*every):
+            self.checkpointer.save(self._committed())
+        if progress.validation_due and not is_stopping:
             self._validate(is_saved)
 
-    def _is_validation_due(self, span: _Span) -> bool:
-        cfg = self.cfg.dataset
-        every = cfg.validate_interval, cfg.validate_interval_updates
-        return bool(self.validator) and self._is_due(span, *every)
-
-    def _is_save_due(self, span: _Span) -> bool:
-        cfg = self.cfg.checkpoint
-        return self._is_due(span, cfg.save_interval, cfg.save_interval_updates)
-
-    def _is_due(self, span: _Span, every_epochs: int, every_updates: int) -> bool:
-        by_epoch = _has_multiple(span.epoch, span.next_epoch - 1, every_epochs)
-        by_update = _has_multiple(span.first, span.last, every_updates)
-        return by_epoch or by_update or span.last == self.last_update
-
-    def _record(self, outcome: Outcome) -> None:
+    def _record(self, result: UpdateResult) -> None:
         progress = self.progress
-        progress.update, progress.epoch = outcome.update, outcome.epoch
-        progress.iterator = outcome.iterator_state
+        progress.update, progress.epoch = result.update, result.epoch
+        progress.iterator = result.iterator_state
         if self.reporter:
-            self.reporter.advance(outcome.epoch)
-        if outcome.skipped:
-            self._log([*metrics.take_lines(progress.unlogged), metrics.skipped_line(outcome)])
+            self.reporter.advance(result.epoch)
+        if result.skipped:
+            self._log([*reporting.take_lines(progress.unlogged), reporting.skipped_line(result)])
             return
-        metrics.add_update(progress.unlogged, outcome)
-        if outcome.update % self.cfg.common.log_interval == 0 or outcome.update == self.last_update:
-            self._log(metrics.take_lines(progress.unlogged))
+        reporting.add_update(progress.unlogged, result)
+        if result.update % self.cfg.common.log_interval == 0 or result.update == self.last_update:
+            self._log(reporting.take_lines(progress.unlogged))
 
-    def _check_health(self, outcome: Outcome) -> None:
-        in_a_row, subtask = self.progress.skipped_in_a_row, outcome.subtask
-        if not outcome.skipped:
+    def _check_health(self, result: UpdateResult) -> None:
+        in_a_row, subtask = self.progress.skipped_in_a_row, result.subtask
+        if not result.skipped:
             in_a_row.pop(subtask, None)
-            stats = {
-                name: total / outcome.sums["count"] for name, total in outcome.stat_sums.items()
-            }
-            self.state.model.check_stats(outcome.mode, stats)
+            count = result.sums["count"]
+            stats = {name: total / count for name, total in result.stat_sums.items()}
+            self.checkpointer.model.check_stats(result.mode, stats)
             return
-        if outcome.skipped == ONLY_FILLERS:  # dataset.max_errors limits those.
-            logger.warning("Update %d (%s) has %s", outcome.update, subtask, outcome.skipped)
+        if result.skipped == ONLY_FILLERS:  # dataset.max_errors limits those.
+            logger.warning("Update %d (%s) has %s", result.update, subtask, result.skipped)
             return
         in_a_row[subtask] = in_a_row.get(subtask, 0) + 1
-        samples = ", ".join(outcome.suspects[:_ADDRESSES_SHOWN])
+        samples = ", ".join(result.suspects[:_ADDRESSES_SHOWN])
         logger.warning(
             "Update %d (%s) has %s, and is skipped. %s lists its samples, among them %s",
-            *(outcome.update, subtask, outcome.skipped, metrics.METRICS_FILE, samples),
+            *(result.update, subtask, result.skipped, reporting.METRICS_FILE, samples),
         )
         if in_a_row[subtask] >= self.cfg.optimization.max_nonfinite_updates:
             advice = (
-                ", or lower optimization.lr" if outcome.sums["count"] else ": one may be too short"
+                ", or lower optimization.lr" if result.sums["count"] else ": one may be too short"
             )
             raise TrainingError(
-                f'{in_a_row[subtask]} updates of "{subtask}" in a row had {outcome.skipped}, the '
+                f'{in_a_row[subtask]} updates of "{subtask}" in a row had {result.skipped}, the '
                 f"last with {samples}. Check those samples{advice}."
             )
 
@@ -167,32 +150,27 @@ class Trainer:
         figures = self.validator() if self.validator else {}
         if figures is not None:
             progress.validation_due = False
-            where = {
-                "split": self.cfg.dataset.valid_subset,
-                "update": progress.update,
-                "epoch": progress.epoch,
-            }
-            self._log({**where, "subtask": subtask, **own} for subtask, own in figures.items())
-            loss = statistics.fmean(
-                [own.get("loss", math.nan) for own in figures.values()] or [math.nan]
-            )
+            where = self.cfg.dataset.valid_subset, progress.update, progress.epoch
+            self._log(reporting.line_start(*where, name) | figures[name] for name in figures)
+            losses = [each.get("loss", math.nan) for each in figures.values()]
+            loss = statistics.fmean(losses or [math.nan])
             if loss < (math.inf if progress.best_loss is None else progress.best_loss):
                 progress.best_update, progress.best_loss = progress.update, loss
         if is_saved:
-            self.state.amend(self._committed())
+            self.checkpointer.amend(self._committed())
         elif progress.validation_due or progress.best_update == progress.update:
-            self.state.save(self._committed())
+            self.checkpointer.save(self._committed())
 
     def _committed(self) -> Progress:
         """The progress, once the lines that it counts are on disk."""
         self.progress.metrics_bytes = self.reporter.metrics.commit() if self.reporter else 0
         return self.progress
 
-    def _log(self, lines: Iterable[metrics.Line]) -> None:
+    def _log(self, lines: Iterable[reporting.Line]) -> None:
         for line in lines:
             if self.reporter:
                 self.reporter.log(line)
 
 
-def _has_multiple(first: int, last: int, of: int) -> bool:
-    return bool(of) and last // of > (first - 1) // of
+def _has_multiple(numbers: range, of: int) -> bool:
+    return bool(of) and (numbers.stop - 1) // of > (numbers.start - 1) // of

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import shutil
-import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,23 +13,47 @@ import torch
 from tqdm import tqdm
 
 from taskdata import keys
-from taskdata.errors import PluginError
-from taskdata.evaluation import files
+from taskdata.errors import DataError, PluginError
 from taskdata.evaluation.dump import ResultDump, labels_in
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.merge import merge_results
+from taskdata.evaluation.results import FIT, clear_ranks
 from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
-from taskdata.runs.ranks import Ranks
-from taskdata.system.files import left_overs
+from taskdata.system.files import draft_name, left_overs
+from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
+from taskdata.tasks.setup import load_split
 from taskdata.training.parallel import ParallelModel
-from taskdata.training.prefetcher import DevicePrefetcher, Staged
+from taskdata.training.prefetcher import DevicePrefetcher, StagedBatch
 from taskdata.training.stopping import StopRequest
 
 _BATCHES_BETWEEN_STOP_CHECKS = 16
 _SCRATCH = ".validating-"
+
+
+def open_split(task: Task, split: str, ranks: Ranks, evaluation: bool) -> GroupedEpochBatchIterator:
+    if split not in task.datasets and evaluation:
+        task.load_dataset(split)
+    elif split not in task.datasets:
+        load_split(task, split)
+    batches = task.get_batch_iterator(
+        task.dataset(split), num_shards=ranks.world_size, shard_id=ranks.rank, evaluation=evaluation
+    )
+    batches.try_loading()
+    return batches
+
+
+def open_fit_split(
+    task: Task, evaluator: Evaluator, ranks: Ranks, stack: ExitStack
+) -> GroupedEpochBatchIterator | None:
+    if not evaluator.fit_split:
+        return None
+    try:
+        return stack.enter_context(open_split(task, evaluator.fit_split, ranks, evaluation=True))
+    except FileNotFoundError as error:
+        raise DataError(f"evaluator.fit_split: {error}") from error
 
 
 class _Stopped(Exception):
@@ -54,7 +78,7 @@ class Scorer:
     def validate(self, run_dir: Path) -> Figures | None:
         """Each sub-task's figures, or None if a rank was asked to stop meanwhile."""
         # Never the same name twice: a network file system may remember the last one's files.
-        folder = run_dir / self.ranks.on_first(lambda: f"{_SCRATCH}{uuid.uuid4().hex}")
+        folder = run_dir / self.ranks.on_first(lambda: draft_name(_SCRATCH))
         try:
             figures = self.score(folder, {})
         except _Stopped:
@@ -67,33 +91,29 @@ class Scorer:
     def score(self, folder: Path, about: Mapping[str, Any]) -> Figures:
         """All ranks dump. The first then merges and evaluates, and all get the figures."""
         self.parallel.model.eval()
-        self._dump(folder, self.batches, about, is_fit=False)
+        self._dump(folder, self.batches, about, wants_loss=True)
         if self.fit_batches is not None:
             fit_about = {**about, "split": self.evaluator.fit_split}
-            self._dump(folder / files.FIT, self.fit_batches, fit_about, is_fit=True)
+            # A probe is fitted on features alone, which cost a fraction of the loss.
+            wants_loss = not set(self.evaluator.needs) <= {"label", "features"}
+            self._dump(folder / FIT, self.fit_batches, fit_about, wants_loss)
         self.ranks.wait_for_all()
         figures: Figures = {}
         if self.ranks.is_first:
             merge_results(folder)
             if self.fit_batches is not None:
-                merge_results(folder / files.FIT)
+                merge_results(folder / FIT)
             figures = evaluate_results(folder, self.evaluator)
         self.ranks.wait_for_all()
         return self.ranks.gather(figures)[0]
 
     @torch.no_grad()
     def _dump(
-        self,
-        folder: Path,
-        batches: GroupedEpochBatchIterator,
-        about: Mapping[str, Any],
-        is_fit: bool,
+        self, folder: Path, batches: GroupedEpochBatchIterator, about: Any, wants_loss: bool
     ) -> None:
         ranks, model, datasets = self.ranks, self.parallel.model, batches.datasets
         ranks.wait_for_all()
-        ranks.on_first(lambda: files.clear_ranks(folder))
-        # A probe is fitted on features alone, which cost a fraction of the loss.
-        wants_loss = not is_fit or not set(self.evaluator.needs) <= {"label", "features"}
+        ranks.on_first(lambda: clear_ranks(folder))
         prefetcher = DevicePrefetcher(batches, iter(batches), ranks.device, model.host_inputs)
         hidden = None if self.shows_progress and ranks.is_first else True
         bar = tqdm(
@@ -113,7 +133,7 @@ class Scorer:
                 if is_due and self.stop and any(ranks.gather(self.stop.reason)):
                     raise _Stopped
 
-    def _results(self, staged: Staged, wants_loss: bool) -> Mapping[str, Any]:
+    def _results(self, staged: StagedBatch, wants_loss: bool) -> Mapping[str, Any]:
         batch, model = {**staged.batch, "net_input": staged.net_input}, self.parallel.model
         # Which samples share a batch does not depend on the ranks, so neither do these masks.
         key = keys.derive(self.seed, "valid", batch["subtask"], int(batch["id"][0]))
@@ -134,12 +154,12 @@ class Scorer:
 
 def _by_sample(loss: Loss, samples: int) -> dict[str, Any]:
     """Where a model does not tell its samples apart, each has the figures of its batch."""
-    own = dict(loss.by_sample)
-    if "total" in own and len(own["total"]) != samples:
-        own = {}  # As where the collator "passthrough" makes many rows of one sample.
+    given = dict(loss.by_sample)
+    if "total" in given and len(given["total"]) != samples:
+        given = {}  # As where the collator "passthrough" makes many rows of one sample.
     results: dict[str, Any]
-    if own.keys() >= {"total", "count"}:
-        totals, counts = own.pop("total"), own.pop("count")
+    if given.keys() >= {"total", "count"}:
+        totals, counts = given.pop("total"), given.pop("count")
         results = {"loss": totals.double() / counts, "count": counts}
     else:
         mean, share = loss.total.double() / loss.count, float(loss.count) / samples
@@ -147,4 +167,4 @@ def _by_sample(loss: Loss, samples: int) -> dict[str, Any]:
         results["loss_is_of_batch"] = [True] * samples
     if loss.stats:
         results["stats"] = {name: [float(stat)] * samples for name, stat in loss.stats.items()}
-    return {**results, **own}
+    return {**results, **given}

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import taskdata
-from taskdata.evaluation import rank_files
-from taskdata.evaluation.values import plain_value
+from taskdata.evaluation import merge
+from taskdata.evaluation.dump import plain_value
 
 COUNT = 23
 
@@ -73,7 +73,7 @@ def published(folder):
 def test_each_sample_is_there_once_in_order_after_a_launch_with_more_ranks(
     tmp_path, ranks, monkeypatch
 ):
-    monkeypatch.setattr(rank_files, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(merge, "_CHUNK_BYTES", 200)
     dump(tmp_path, 9, lambda batch: {"loss": -batch["id"]})
     lines, ids = merged(tmp_path, ranks), np.arange(COUNT)
     name = "audio_pretraining"

@@ -5,7 +5,7 @@ import torch
 
 from taskdata import Modality, TaskdataError
 from taskdata.models.encoders.audio import LogMel
-from taskdata.models.encoders.context import alibi_slopes
+from taskdata.models.encoders.base import alibi_slopes
 from taskdata.registry import MODELS
 from tests.support.loading import iterator, make_task
 

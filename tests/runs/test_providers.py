@@ -8,7 +8,7 @@ import taskdata
 from taskdata import registry
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.errors import PluginError, StateError
-from taskdata.runs.providers import saved_components
+from taskdata.runs.restore import saved_components
 
 ENCODER = """
 import taskdata, torch

@@ -12,7 +12,7 @@ import taskdata
 from taskdata.config.groups import OptimizerConfig
 from taskdata.models.convolution import ConvLayer
 from taskdata.registry import MODELS
-from taskdata.runs.ranks import Ranks
+from taskdata.system.ranks import Ranks
 from taskdata.training.optimizer import Optimizer
 from taskdata.training.parallel import ParallelModel
 from taskdata.training.prefetcher import DevicePrefetcher
@@ -201,7 +201,7 @@ def test_an_update_waits_for_the_device_only_once(corpus):
     with iterator(task) as batches:
         prefetcher = MetaFeeder(batches, iter(batches), meta, model.host_inputs)
         parts = parallel, optimizer, prefetcher, MetaRanks(0, 1, meta), StopRequest(0)
-        stepper = Stepper(*parts, batches.addresses, seed=1, clip_norm=0.5)
+        stepper = Stepper(*parts, seed=1, clip_norm=0.5)
         assert [stepper.run(update, [0.1]).skipped for update in (1, 2)] == [None, None]
     assert waits == [meta, meta]
     assert optimizer.tensors()["blocks.0.qkv.weight.step"] == 2
@@ -223,7 +223,7 @@ def test_the_next_batch_is_staged_before_backward_at_whose_end_ddp_waits(corpus)
     with iterator(task, max_sentences=4) as batches:
         prefetcher = Noting(batches, iter(batches), ranks.device, model.host_inputs)
         parts = parallel, Optimizer(model, OptimizerConfig(), ranks.device), prefetcher, ranks
-        stepper = Stepper(*parts, StopRequest(0), batches.addresses, seed=1, clip_norm=0)
+        stepper = Stepper(*parts, StopRequest(0), seed=1, clip_norm=0)
         for update in (1, 2):
             stepper.run(update, [0.1])
     assert events == ["staged", *["forward", "staged", "backward"] * 2]

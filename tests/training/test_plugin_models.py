@@ -1,13 +1,16 @@
 """What the trainer hands a plugin's model, and shows of it."""
 
+import copy
 import re
 import sys
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 import torch
 
 import taskdata
+from taskdata.cli.main import main
 from tests.support.loading import Numbers
 
 
@@ -75,3 +78,60 @@ def test_stats_reach_the_progress_bar(run, monkeypatch):
 )
 def test_a_missing_net_input_is_named(run, keys, message):
     assert message in run(lambda rows: dict.fromkeys(keys, rows)).refused()
+
+
+@dataclass
+class TowerConfig:
+    width: int = 2
+
+
+@dataclass
+class TowersConfig:
+    modalities: dict[str, TowerConfig] = field(default_factory=dict)
+
+
+@taskdata.register_model("towers", dataclass=TowersConfig)
+class Towers(taskdata.Model):
+    """A layer for each mode, and as its teacher that layer as it was made."""
+
+    encoder_per_mode = True
+
+    @classmethod
+    def config_for(cls, cfg, task):
+        modes = task.supported_modalities
+        return cls.with_encoders(cfg, {m: cfg.modalities.get(m, TowerConfig()) for m in modes})
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        layers = {mode: torch.nn.Linear(1, each.width) for mode, each in cfg.modalities.items()}
+        self.encoders = torch.nn.ModuleDict(layers)
+        self.slow = copy.deepcopy(self.encoders).requires_grad_(False)
+
+    def teacher_names(self):
+        return {f"slow.{name}": f"encoders.{name}" for name in self.slow.state_dict()}
+
+    def forward(self, source, mode, **others):
+        return taskdata.Loss(self.encoders[mode](torch.ones(1)).sum(), 1)
+
+
+def test_a_plugins_model_keeps_selects_and_averages_its_encoders(train, corpus, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "export"
+    keys = ["--task=multimodal_pretraining", "model._name=towers", f"checkpoint.save_dir={run}"]
+    keys += ["dataset.disable_validation=true", "optimization.lr=[0.1]"]
+    image = f"task.image={{data: {corpus}/image, input_size: 16}}", "model.modalities.image.width=3"
+    train(*keys, *image, "optimization.max_update=2").succeeded()
+    first = taskdata.load_model(run)
+    text = f"task.text.data={corpus}/text", "checkpoint.reset_dataloader=true"
+    output = train(*keys, *text, "optimization.max_update=3").succeeded()
+    assert 'No sub-task has the mode "image"' in output
+    assert 'gains an encoder for "text"' in output
+    both = taskdata.load_model(run)
+    assert list(both.encoders) == ["image", "text"]
+    assert torch.equal(both.encoders["image"].weight, first.encoders["image"].weight)
+
+    flags = f"--run-dir={run}", f"--out={out}", "--teacher", "--modality=image"
+    assert main(["export", *flags]) == 0
+    exported = taskdata.load_model(out)
+    assert list(exported.encoders) == ["image"]
+    assert torch.equal(exported.encoders["image"].weight, first.slow["image"].weight)
+    assert not torch.equal(first.encoders["image"].weight, first.slow["image"].weight)

@@ -17,8 +17,7 @@ from taskdata.modalities.audio.frames import (
     parse_feature_encoder_spec,
     receptive_field,
 )
-from taskdata.models.convolution import ConvLayer, convolve
-from taskdata.models.decoder import DecoderConfig
+from taskdata.models.convolution import ConvLayer, DecoderConfig, convolve
 from taskdata.models.encoders.base import Encoder, EncoderConfig
 from taskdata.models.transformer import linear
 from taskdata.registry import register_encoder

@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.modalities.masking import MASK_METHOD_HELP, MaskMethod, draw_masks
-from taskdata.models.decoder import Decoder, DecoderConfig
-from taskdata.models.encoders.context import Context
-from taskdata.models.transformer import TransformerConfig, rate
+from taskdata.models.convolution import Decoder, DecoderConfig
+from taskdata.models.positions import Visible, zero_at
+from taskdata.models.transformer import Blocks, TransformerConfig, padding_bias, rate, shared_bias
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Encoder(nn.Module, ABC):
         self.cfg = cfg
         width = shared.embed_dim
         self.frontend = self.build_frontend(width)
-        self.context = Context(cfg, shared, self.build_positions(width), self.needs_norm())
+        self.context = ContextEncoder(cfg, shared, self.build_positions(width), self.needs_norm())
         self.decoder = Decoder(cfg.decoder, width, cfg.mask_noise_std, self.grid())
 
     @abstractmethod
@@ -104,3 +105,65 @@ def sinusoids(places: torch.Tensor, channels: int) -> torch.Tensor:
     half = (channels + 1) // 2
     angles = places[:, None] * 10_000 ** (-torch.arange(half, device=places.device) / half)
     return torch.cat([angles.sin(), angles.cos()], dim=1)[:, :channels]
+
+
+class ContextEncoder(nn.Module):
+    """Takes features up to the shared blocks: positions, dropping, CLS tokens, its own blocks."""
+
+    def __init__(
+        self,
+        cfg: EncoderConfig,
+        shared: TransformerConfig,
+        positions: nn.Module | None,
+        has_norm: bool,
+    ) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.positions = positions
+        self.extra_tokens = None
+        if cfg.num_extra_tokens:
+            self.extra_tokens = nn.Parameter(torch.randn(1, cfg.num_extra_tokens, shared.embed_dim))
+            if cfg.init_extra_token_zero:
+                nn.init.zeros_(self.extra_tokens[:, 0])
+        self.alibi_scale = None
+        if cfg.use_alibi_encoder:
+            scales = shared.num_heads if cfg.learned_alibi_scale_per_head else 1
+            self.alibi_scale = nn.Parameter(torch.ones(scales), cfg.learned_alibi_scale)
+            self.register_buffer("slopes", alibi_slopes(shared.num_heads), persistent=False)
+        self.norm = nn.LayerNorm(shared.embed_dim, shared.norm_eps) if has_norm else nn.Identity()
+        self.prenet = Blocks(shared, cfg.prenet_depth, cfg.prenet_layerdrop, str(cfg._name))
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        padding: torch.Tensor | None,
+        visible: Visible | None = None,
+        update: int = 0,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The input of the shared blocks, and the bias of their attention scores."""
+        x = zero_at(x, visible.hidden if visible else padding)
+        if self.positions is not None:
+            x = x + self.positions(x, padding)
+        places = torch.arange(x.shape[1], device=x.device)[None]
+        if visible:
+            places, padding = visible.positions, visible.padding
+            x = x.gather(1, places.unsqueeze(-1).expand(-1, -1, x.shape[-1]))
+        extra = self.cfg.num_extra_tokens
+        if self.extra_tokens is not None:
+            x = torch.cat([self.extra_tokens.expand(len(x), -1, -1), x], dim=1)
+        bias = padding_bias(None if padding is None else F.pad(padding, (extra, 0)))
+        if self.alibi_scale is not None:
+            distances = (places[:, :, None] - places[:, None, :]).abs().float()
+            slopes = -self.get_buffer("slopes") * self.alibi_scale.clamp_min(0)
+            alibi = slopes[:, None, None] * F.pad(distances, (extra, 0, extra, 0))[:, None]
+            bias = alibi if bias is None else alibi + bias
+        bias = shared_bias(bias)
+        x = F.dropout(self.norm(x), self.cfg.prenet_dropout, self.training)
+        return self.prenet(x, bias, update)[0], bias
+
+
+def alibi_slopes(heads: int) -> torch.Tensor:
+    """Press et al. (2022): a geometric series, topped up from the next finer one."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return 2 ** (-4 * torch.tensor(steps) / whole)

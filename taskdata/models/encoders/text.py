@@ -15,7 +15,7 @@ from taskdata.config.typed import truth_of
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import PAD
 from taskdata.models.base import required
-from taskdata.models.decoder import DecoderConfig
+from taskdata.models.convolution import DecoderConfig
 from taskdata.models.encoders.base import Encoder, EncoderConfig
 from taskdata.models.presets import PAPER_TEXT_OBJECTIVE
 from taskdata.models.transformer import rate

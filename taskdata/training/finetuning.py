@@ -1,0 +1,144 @@
+"""`checkpoint.finetune_from_model`: a new run starts with the weights of a saved model that fit."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from taskdata.config.saved import as_saved
+from taskdata.config.sources import leaves
+from taskdata.errors import StateError, TaskdataError
+from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseqs, read_checkpoint
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.models.base import Model
+from taskdata.models.encoders.text import with_positions
+from taskdata.runs.checkpoints import read_state
+from taskdata.runs.export_folder import find_export, read_record, read_weights
+from taskdata.runs.preprocessing_files import parse_kept_dictionary, read_input_files, subtasks_in
+from taskdata.runs.restore import find_checkpoint, prefixed, shapes_of
+from taskdata.runs.tensor_files import load_tensors, saved_shapes
+from taskdata.system.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+_TRANSFORMER_KEYS = (".embed_dim", ".depth", ".prenet_depth", ".num_heads", ".mlp_ratio")
+_FINGERPRINT, _SIZE = "dictionary_fingerprint", "vocab_size"
+
+
+def start_from(path: str, model: Model, dictionary: Dictionary | None, ranks: Ranks) -> None:
+    """`dictionary` is that of this run's text."""
+    tensors, cfg = prefixed("model", model.state_dict()), as_saved(model.cfg)
+    # A checkpoint is not read whole, since each rank needs only its shards of it.
+    whole = fairseqs = None
+    if source := find_export(path):
+        saved_cfg, whole = read_record(source)["model"], prefixed("model", read_weights(source))
+    elif is_fairseqs(path):
+        fairseqs = read_checkpoint(path)
+        source, saved_cfg = fairseqs.path, fairseqs.config
+        _refuse_another_transformer(source, config_changes(saved_cfg, cfg))
+        whole = prefixed("model", fairseqs.tensors())
+    else:
+        source = find_checkpoint(path, ranks)
+        saved_cfg = read_state(source)["model"]
+    saved = saved_shapes(source) if whole is None else shapes_of(whole)
+
+    def fill(wanted: Mapping[str, torch.Tensor]) -> None:
+        return load_tensors(wanted, source) if whole is None else _copy_tensors(wanted, whole)
+
+    sizes = _sizes_of_changed_dictionaries(saved_cfg, cfg)
+    if dictionary is not None and _learned_other_tokens(fairseqs or source, dictionary):
+        sizes.add(len(dictionary))
+    by_token = {f"model.{name}" for size in sizes if size for name in model.token_weights(size)}
+    if untrained := sorted(by_token & saved.keys()):
+        logger.warning(
+            "%s was trained with another dictionary, so these start untrained: %s",
+            *(source, ", ".join(untrained)),
+        )
+    usable = {name: t for name, t in tensors.items() if name in saved and name not in by_token}
+    fitting = {name: tensor for name, tensor in usable.items() if saved[name] == tensor.shape}
+    changes = config_changes(saved_cfg, cfg)
+    differences = "; ".join(changes.values()) or "no key differs"
+    if not fitting:
+        raise StateError(
+            f"checkpoint.finetune_from_model: no weight of {source} fits this model "
+            f"({differences}). Undo that, or remove the key."
+        )
+    fill(fitting)
+    for name in usable.keys() - fitting.keys():
+        if name.endswith("frontend.positions") and saved[name][1:] == tensors[name].shape[1:]:
+            fill({name: (table := torch.empty(saved[name]))})
+            fitting[name] = tensor = tensors[name]
+            _copy_tensors({name: tensor}, {name: with_positions(table, len(tensor))})
+    logger.log(
+        logging.WARNING if changes else logging.INFO,
+        "Starting from %s, which fits %d of this model's %d tensors (%s)",
+        *(source, len(fitting), len(tensors), differences),
+    )
+
+
+def config_changes(saved: Mapping[str, Any], cfg: Mapping[str, Any]) -> dict[str, str]:
+    """A phrase for each key that both model configs have, with different values."""
+    was = dict(leaves(saved, "model."))
+    return {
+        key: f"{key} was {was[key]} and is now {value}"
+        for key, value in leaves(cfg, "model.")
+        if key in was and was[key] != value
+    }
+
+
+@torch.no_grad()
+def _copy_tensors(tensors: Mapping[str, torch.Tensor], whole: Mapping[str, torch.Tensor]) -> None:
+    """Fills `tensors` in place, like `load_tensors`, from ones that every rank has in full."""
+    for name, tensor in tensors.items():
+        value = whole[name].to(tensor.device, tensor.dtype)
+        if isinstance(tensor, DTensor):
+            mesh, placements = tensor.device_mesh, tensor.placements
+            value = distribute_tensor(value, mesh, placements, src_data_rank=None)
+        tensor.copy_(value)
+
+
+def _refuse_another_transformer(source: Path, changes: Mapping[str, str]) -> None:
+    """Released models split their blocks between prenet and trunk otherwise than their recipes."""
+    if fatal := [change for key, change in changes.items() if key.endswith(_TRANSFORMER_KEYS)]:
+        raise StateError(
+            f"checkpoint.finetune_from_model: {source} holds another transformer: "
+            f"{'; '.join(fatal)}. Set those keys to the file's values."
+        )
+
+
+def _sizes_of_changed_dictionaries(saved: Mapping[str, Any], cfg: Mapping[str, Any]) -> set[Any]:
+    """By the keys that a model takes from its dataset's `encoder_settings`."""
+    was, now = dict(leaves(saved)), dict(leaves(cfg))
+    return {
+        now.get(key.removesuffix(_FINGERPRINT) + _SIZE)
+        for key, value in now.items()
+        if key.endswith(_FINGERPRINT) and value and was.get(key) not in (value, None)
+    }
+
+
+def _learned_other_tokens(source: Path | FairseqCheckpoint, dictionary: Dictionary) -> bool:
+    """By the source's own file, since a plugin's config need not say which it was."""
+    if isinstance(source, Path):
+        with suppress(TaskdataError):
+            files = read_input_files(source)
+            for name in filter(None, (each.dictionary for each in subtasks_in(files).values())):
+                return parse_kept_dictionary(files, name).symbols != dictionary.symbols
+        return False
+    if source.vocab_size != len(dictionary):
+        return False  # Its embeddings do not fit anyway.
+    if found := source.find_dictionary():
+        is_comparable = not (dictionary.splits_words and found.is_of_numbers)
+        return is_comparable and found.symbols != dictionary.symbols
+    if dictionary._is_counted:
+        raise StateError(
+            f"checkpoint.finetune_from_model: {source.path} does not hold its dictionary, and one "
+            "that is counted from the text may give its embeddings to other words. Put its "
+            "dict.txt beside it, or set the text's dictionary or tokenizer."
+        )
+    return False
