@@ -5,12 +5,14 @@ from __future__ import annotations
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from taskdata import keys
 from taskdata.system.threads import in_threads
 
+CUT_SHORT = "the answer was cut short"
 _READING_THREADS = 16
+_Result = TypeVar("_Result")
 
 
 class Entry(NamedTuple):
@@ -49,6 +51,14 @@ class Span(NamedTuple):
     expected: int | None = None
     pin: Pin | None = None
 
+    @property
+    def end(self) -> int | None:
+        return None if self.length is None else self.start + self.length
+
+    @property
+    def http_range(self) -> str:
+        return f"bytes={self.start}-{'' if self.end is None else self.end - 1}"
+
     def fits(self, size: int | None, version: str) -> bool:
         """Whether a file that says this of itself may be the pinned one."""
         if self.pin is None:
@@ -56,6 +66,10 @@ class Span(NamedTuple):
         now = Pin.of(Entry("", False, self.pin.size if size is None else size, version))
         is_same_version = now.version == self.pin.version or not (now.version and self.pin.version)
         return is_same_version and now.size == self.pin.size
+
+    def require_fit(self, size: int | None, version: str) -> None:
+        if not self.fits(size, version):
+            raise UnsureAnswerError("it answered with another version of the file")
 
     def length_in(self, size: int) -> int:
         rest = max(size - self.start, 0)
@@ -70,6 +84,19 @@ class UnsureAnswerError(ConnectionError):
         self.data = data
 
 
+def unwrap(result: _Result | Exception) -> _Result:
+    """Of many requests, each gives its result or its error. This raises the error."""
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def total_size(content_range: str) -> int | None:
+    """The size of the whole file, if this Content-Range header states it."""
+    size = content_range.rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
 class Storage(ABC):
     """A backend for the addresses that start with `NAME://`, where NAME is its registered name.
 
@@ -81,10 +108,14 @@ class Storage(ABC):
     #: It can send a part of a file for less than the whole.
     has_ranges = True
     #: It compares each answer with the span's pin and the file's size, which saves a `stat`.
-    _checks_answers = False
+    checks_answers = False
 
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
+
+    @property
+    def _checks_answers(self) -> bool:
+        return self.checks_answers
 
     @abstractmethod
     def stat(self, address: str) -> Entry | None:

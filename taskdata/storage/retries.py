@@ -28,7 +28,7 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _OUTAGES
 
 
-def may_pass(error: BaseException, is_remote: bool) -> bool:
+def may_pass(error: object, is_remote: bool) -> bool:
     if not isinstance(error, OSError) or isinstance(error, (PermissionError, *NO_SUCH_FILE)):
         return False
     return is_remote or is_outage(error)

@@ -1,32 +1,51 @@
-"""The logins and queries of a manifest's rows.
-
-An index holds each row without them. They are read from the manifest again when a run first needs
-one, and then stay in the memory that a node's processes share.
-"""
+"""Keeps secrets out of a backend's errors, and those of a manifest's rows out of its index."""
 
 from __future__ import annotations
 
 import os
+import re
 import threading
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import ReplacedError
+from taskdata.errors import DataError, ReplacedError, TaskdataError, summarise
+from taskdata.storage.retries import NO_SUCH_FILE
 from taskdata.system.shared_memory import SharedFile, shared_file
 from taskdata.urls import HIDDEN, public, public_name
 
 
+def scrubbed(error: Exception, address: str, secrets: Iterable[str]) -> Exception:
+    """A backend's error, made anew: it, or the one that it came from, may quote its request."""
+    spellings = {
+        spelling
+        for secret in secrets
+        if len(secret) > 3
+        for spelling in (secret, secret.strip() or secret, unquote(secret))
+    }
+    if not spellings:
+        return error
+    longest_first = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    cause = re.sub(longest_first, HIDDEN, summarise(error))
+    if isinstance(error, TaskdataError):
+        return type(error)(cause)
+    if not isinstance(error, OSError):
+        return DataError(f"{address}: {cause}")
+    kinds = (*NO_SUCH_FILE, PermissionError, TimeoutError, ConnectionError, OSError)
+    return next(kind for kind in kinds if isinstance(error, kind))(error.errno or 0, cause)
+
+
 def parted(row: str) -> str:
     """A row's path, as an index and all messages have it."""
-    return public_name(row) if has_secret(row) else row
+    return public_name(row) if _has_secret(row) else row
 
 
-def has_secret(row: str) -> bool:
+def _has_secret(row: str) -> bool:
     return "://" in row and HIDDEN not in row and public(row) != row
 
 
@@ -35,6 +54,12 @@ def is_parted(address: str) -> bool:
 
 
 class SignedRows:
+    """The logins and queries of a manifest's rows.
+
+    An index holds each row without them. They are read from the manifest again when a run first
+    needs one, and then stay in the memory that a node's processes share.
+    """
+
     def __init__(
         self, manifest: str, identity: Sequence[object], read: Callable[[], Iterable[str]]
     ) -> None:
@@ -56,7 +81,7 @@ class SignedRows:
         data = self._file.data
         count = int.from_bytes(data[-8:], "little")
         table = np.frombuffer(data[-8 - 24 * count : -8], "<i8").reshape(3, count)
-        first, last = table[0].searchsorted([own := _checksum(address), own + 1])
+        first, last = table[0].searchsorted([wanted := _checksum(address), wanted + 1])
         for _, start, end in table[:, first:last].T.tolist():
             if parted(row := os.fsdecode(bytes(data[start:end]))) == address:
                 return row
@@ -67,7 +92,7 @@ class SignedRows:
     def _write(self, file: BinaryIO) -> None:
         """The rows, a table of their checksums, starts and ends in order of the first, a count."""
         columns, place = array("q"), 0
-        for row in filter(has_secret, self._read()):
+        for row in filter(_has_secret, self._read()):
             columns.extend([_checksum(parted(row)), place, place + len(os.fsencode(row))])
             place += file.write(os.fsencode(row))
         table = np.array(columns, "<i8").reshape(-1, 3)

@@ -6,12 +6,11 @@ import copy
 import errno
 import itertools
 import os
-import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any, BinaryIO, TypeVar
-from urllib.parse import unquote
 
 from taskdata import keys
 from taskdata.config.groups import StorageConfig
@@ -20,21 +19,19 @@ from taskdata.config.secrets import secret_values
 from taskdata.config.typed import component_config, conformed, typed_node
 from taskdata.errors import (
     ConfigError,
-    DataError,
     OutageError,
     RefusedError,
     ReplacedError,
-    TaskdataError,
     blame,
     summarise,
 )
 from taskdata.registry import STORAGE
 from taskdata.storage.addresses import absolute, extension_of, is_absolute, scheme_of
-from taskdata.storage.base import Entry, Pin, Span, Storage, UnsureAnswerError
+from taskdata.storage.base import CUT_SHORT, Entry, Pin, Span, Storage, UnsureAnswerError, unwrap
 from taskdata.storage.caches import CacheBlock, Caches
 from taskdata.storage.ranged_file import ranged_file
-from taskdata.storage.retries import NO_SUCH_FILE, RetriesSpentError, may_pass, pause_after
-from taskdata.storage.signed_rows import SignedRows, is_parted
+from taskdata.storage.retries import RetriesSpentError, may_pass, pause_after
+from taskdata.storage.signed_rows import SignedRows, is_parted, scrubbed
 from taskdata.system.threads import in_threads, pause
 from taskdata.urls import HIDDEN, public, with_login_quoted, without_secret
 
@@ -49,14 +46,11 @@ def open_storage(address: str, settings: Any = None) -> Store:
     """The backend for an address. `settings` is a run's `storage`, or a dict of its keys."""
     if isinstance(settings, dict):
         settings = typed_node(StorageConfig, settings, "storage")
-    address, settings = (
-        _entering(os.fspath(address)),
-        conformed(settings or StorageConfig(), "storage"),
-    )
-    scheme, plain = scheme_of(address), without_secret(address)[0]
-    options = settings.options.get(
-        scheme, settings.options.get("http", {}) if scheme == "https" else {}
-    )
+    address = _normalised(os.fspath(address))
+    settings = conformed(settings or StorageConfig(), "storage")
+    scheme = scheme_of(address)
+    inherited = settings.options.get("http", {}) if scheme == "https" else {}
+    options = settings.options.get(scheme, inherited)
     if HIDDEN in address or HIDDEN in str(options):
         raise ConfigError(
             f"{public(address)}: a saved config holds no secrets. Give what is {HIDDEN} again."
@@ -64,12 +58,12 @@ def open_storage(address: str, settings: Any = None) -> Store:
     for other in settings.options:
         with blame(f"storage.options.{other}"):
             _is_known_to_fsspec_alone(other)
-    with blame(plain):
+    with blame(without_secret(address)[0]):
         return Store(_backend(scheme, options, settings), address, settings)
 
 
-def _entering(address: str) -> str:
-    """Absolute, and spelt so that its secrets come off cleanly."""
+def _normalised(address: str) -> str:
+    """Absolute, and quoted so that its secrets come off cleanly."""
     if (quoted := with_login_quoted(address)) is None:
         raise ConfigError(
             f'{public(address)}: its login could end at more than one "@". Write each other "@" as '
@@ -94,16 +88,30 @@ def _is_known_to_fsspec_alone(scheme: str) -> bool:
 def _backend(scheme: str, options: dict[str, Any], settings: StorageConfig) -> Storage:
     if scheme == "file" and not options:
         return build_component(STORAGE, scheme)
-    from taskdata.storage.ftp import FtpStorage
-    from taskdata.storage.remote import RemoteSettings, RemoteStorage
+    from taskdata.storage.file_systems import RemoteSettings, RemoteStorage
 
-    usual = FtpStorage if scheme == "ftp" else RemoteStorage
-    cls = usual if _is_known_to_fsspec_alone(scheme) else STORAGE.buildable(scheme)
+    cls = (
+        _backend_for_fsspec(scheme)
+        if _is_known_to_fsspec_alone(scheme)
+        else STORAGE.buildable(scheme)
+    )
     if issubclass(cls, RemoteStorage):
         return cls(
             RemoteSettings(options, settings.timeout, settings.concurrency, settings.retries)
         )
     return cls(component_config(STORAGE, options, f"storage.options.{scheme}", scheme))
+
+
+def _backend_for_fsspec(scheme: str) -> type[Storage]:
+    import fsspec
+
+    from taskdata.storage.blocking import BlockingStorage, FtpStorage
+    from taskdata.storage.file_systems import AsyncStorage
+
+    with suppress(Exception):  # If its package cannot be imported, the first request says why.
+        if fsspec.get_filesystem_class(scheme).async_impl:
+            return AsyncStorage
+    return FtpStorage if scheme == "ftp" else BlockingStorage
 
 
 class Store(Storage):
@@ -114,7 +122,7 @@ class Store(Storage):
     def __init__(self, backend: Storage, address: str, settings: StorageConfig) -> None:
         super().__init__(settings)
         self.backend = backend
-        self.is_remote = backend.is_remote
+        self.is_remote, self.checks_answers = backend.is_remote, backend.checks_answers
         self.root, self._secret = without_secret(address)
         self.caches = Caches(settings)
         self._rows: SignedRows | None = None
@@ -124,7 +132,7 @@ class Store(Storage):
 
     def at(self, address: str) -> Store:
         """The store of another address, with these settings, and these secrets if they fit it."""
-        store = open_storage(self._signed(_entering(address)), self.cfg)
+        store = open_storage(self._signed(_normalised(address)), self.cfg)
         return store.with_rows(self._rows) if self._rows else store
 
     def with_rows(self, rows: SignedRows) -> Store:
@@ -176,11 +184,8 @@ class Store(Storage):
             if len(self._versions) > _VERSIONS_KEPT:
                 self._versions.clear()
             self._versions[address] = self.version(self.stat(address))
-        piece = CacheBlock(self.cache_key(span, self._versions.get(address, self._this_run)), span)
-        (data,) = self.caches.read([(piece, 0, None)], self.fetch)
-        if isinstance(data, Exception):
-            raise data
-        return data
+        block = CacheBlock(self.cache_key(span, self._versions.get(address, self._this_run)), span)
+        return unwrap(self.caches.read([(block, 0, None)], self.fetch)[0])
 
     def open(self, address: str) -> BinaryIO:
         """For reading through a file once, so it passes the caches by."""
@@ -191,34 +196,32 @@ class Store(Storage):
 
     def open_sized(self, address: str, size: int, least: int = _LEAST_READ) -> BinaryIO:
         """`open`, for a file whose size is known. A remote one is read `least` bytes at first."""
-        if not self.is_remote:
-            return self.backend.open(address)
-        return self._open_remote(Span(address, expected=size), size, least)
+        return self._open(Span(address, expected=size), size, least)
 
     def open_entry(self, entry: Entry, least: int = _LEAST_READ) -> BinaryIO:
         """`open_sized`, for an entry named by its address. All reads are of that version."""
-        if not self.is_remote:
-            return self.backend.open(entry.name)
         span = Span(entry.name, expected=entry.size, pin=Pin.of(entry))
-        return self._open_remote(span, entry.size, least)
+        return self._open(span, entry.size, least)
 
-    def _open_remote(self, span: Span, size: int, least: int) -> BinaryIO:
+    def _open(self, span: Span, size: int, least: int) -> BinaryIO:
+        if not self.is_remote:
+            return self.backend.open(span.address)
+        whole = cache(partial(self.fetch_one, span))
+
         def read(start: int, length: int) -> bytes:
             if self.backend.has_ranges:
                 return self.fetch_one(span._replace(start=start, length=length, expected=length))
-            if not whole:
-                whole.append(self.fetch_one(span))
-            return whole[0][start : start + length]
+            return whole()[start : start + length]
 
-        whole: list[bytes] = []
         return ranged_file(read, size, least, _MOST_READ)
 
     def local_path(self, address: str) -> str | None:
         return self.backend.local_path(address)
 
     def identity(self, address: str) -> str:
-        plain, own = without_secret(address) if self.is_remote else (address, self._secret)
-        return self.backend.identity(plain) + (own if own.query else self._secret).distinction()
+        plain, secret = without_secret(address) if self.is_remote else (address, self._secret)
+        secret = secret if secret.query else self._secret
+        return self.backend.identity(plain) + secret.distinction()
 
     def version(self, entry: Entry | None) -> str:
         """A file that cannot say whether it has changed counts as new in every run."""
@@ -233,53 +236,47 @@ class Store(Storage):
         return in_threads(function, items, self.cfg.concurrency if self.is_remote else 1)
 
     def fetch_one(self, span: Span) -> bytes:
-        (data,) = self.fetch([span])
-        if isinstance(data, Exception):
-            raise data
-        return data
+        return unwrap(self.fetch([span])[0])
 
     def fetch(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
         """From the source, all at once. A missing or replaced file's error takes its place."""
-        results: dict[int, bytes | Exception] = {}
-        for tries in range(1, self.cfg.retries + 2):
-            waiting = [number for number in range(len(spans)) if number not in results]
-            failure, answers = None, self._answers([spans[number] for number in waiting])
-            for number, result in zip(waiting, answers, strict=True):
-                if isinstance(result, Exception) and self._may_pass(spans[number].address, result):
-                    failure = spans[number].address, result
-                else:
-                    results[number] = result
-            if failure is None:
-                break
-            self._pause_or_give_up(*failure, tries)
-        return [results[number] for number in range(len(spans))]
+        results, tries = [*self._try_reading(spans)], 0
+        while failed := [
+            (number, result)
+            for number, result in enumerate(results)
+            if isinstance(result, Exception) and self._may_pass(spans[number].address, result)
+        ]:
+            last, error = failed[-1]
+            self._pause_or_give_up(spans[last].address, error, tries := tries + 1)
+            again = self._try_reading([spans[number] for number, _ in failed])
+            for (number, _), result in zip(failed, again, strict=True):
+                results[number] = result
+        return results
 
-    def _answers(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
-        """One try. An answer that is in doubt is compared with what the file now says of itself."""
+    def _try_reading(self, spans: Sequence[Span]) -> Iterator[bytes | Exception]:
+        """An answer that needs a check is compared with what its file now says of itself."""
         signed = spans
         if self._secret.origin or self._rows:
             signed = [span._replace(address=self._signed(span.address)) for span in spans]
-        pairs = [*zip(spans, self.backend.read_many(signed), strict=True)]
-        doubts = [self._is_in_doubt(*pair) for pair in pairs]
-        asked = [*{span.address: None for span in itertools.compress(spans, doubts)}]
+        answers = self.backend.read_many(signed)
+        checks = [*map(self._needs_check, spans, answers)]
+        asked = [*{span.address: None for span in itertools.compress(spans, checks)}]
         entries = dict(zip(asked, self.each(self.look_up, asked), strict=True)) if asked else {}
-        return [
-            _judged(span, answer, entries[span.address]) if doubt else self._cleaned(span, answer)
-            for (span, answer), doubt in zip(pairs, doubts, strict=True)
-        ]
+        for span, answer, needs_check in zip(spans, answers, checks, strict=True):
+            if needs_check:
+                yield _checked(span, answer, entries[span.address])
+            elif isinstance(answer, Exception):
+                yield self._without_secrets(span.address, answer)
+            else:
+                yield answer
 
-    def _is_in_doubt(self, span: Span, answer: bytes | Exception) -> bool:
+    def _needs_check(self, span: Span, answer: bytes | Exception) -> bool:
         if isinstance(answer, Exception) or not self.is_remote:
             return isinstance(answer, UnsureAnswerError)
         if span.expected not in (None, len(answer)):
             return True
         is_kept_unchecked = span.expected is None and self.caches.are_on
-        return not self.backend._checks_answers and (span.pin is not None or is_kept_unchecked)
-
-    def _cleaned(self, span: Span, answer: bytes | Exception) -> bytes | Exception:
-        if isinstance(answer, Exception):
-            return self._without_secrets(span.address, answer)
-        return answer
+        return not self.checks_answers and (span.pin is not None or is_kept_unchecked)
 
     def _list_lazily(self, address: str) -> Iterator[Entry]:
         """A caller may want only the first few of a million. After a failure it goes on."""
@@ -329,34 +326,19 @@ class Store(Storage):
     def _signed(self, address: str) -> str:
         """Only the backend ever sees the result."""
         if self._rows and is_parted(address):
-            address = _entering(self._rows.restored(address))
+            address = _normalised(self._rows.restored(address))
         return self._secret.added_to(address)
 
     def _without_secrets(self, address: str, error: Exception) -> Exception:
-        """A backend's error, made anew: it, or the one that it came from, may quote its request."""
         if not self.is_remote and self.root[0] == "/":
             return error
         _, login, query = without_secret(self._signed(address))[1]
-        password = login.partition(":")[2]
-        given = {*secret_values(self.cfg.options), login, password, query}
-        secrets = [spelt for own in given if len(own) > 3 for spelt in _spellings(own)]
-        if not secrets:
-            return error
-        longest_first = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
-        cause = re.sub(longest_first, HIDDEN, summarise(error))
-        if isinstance(error, TaskdataError):
-            return type(error)(cause)
-        if not isinstance(error, OSError):
-            return DataError(f"{address}: {cause}")
-        kinds = (*NO_SUCH_FILE, PermissionError, TimeoutError, ConnectionError, OSError)
-        return next(kind for kind in kinds if isinstance(error, kind))(error.errno or 0, cause)
+        secrets = {*secret_values(self.cfg.options), login, login.partition(":")[2], query}
+        return scrubbed(error, address, secrets)
 
 
-def _spellings(secret: str) -> set[str]:
-    return {secret, secret.strip() or secret, unquote(secret)}
-
-
-def _judged(span: Span, answer: bytes | Exception, entry: Entry | None) -> bytes | Exception:
+def _checked(span: Span, answer: bytes | Exception, entry: Entry | None) -> bytes | Exception:
+    """The answer's bytes if `entry` bears them out, and else what is wrong."""
     data = answer.data if isinstance(answer, UnsureAnswerError) else answer
     if entry is None:
         return FileNotFoundError(errno.ENOENT, "No such file")
@@ -364,14 +346,12 @@ def _judged(span: Span, answer: bytes | Exception, entry: Entry | None) -> bytes
         is_file = span.pin or extension_of(span.address.rpartition("/")[2])
         return ConnectionError("it sent a page, not the file") if is_file or data is None else data
     if not span.fits(entry.size, entry.version):
-        return _replaced(span.address)
+        return ReplacedError(
+            f"{span.address} has changed since it was indexed. Run again to index it anew."
+        )
     if isinstance(data, bytes) and len(data) == span.length_in(entry.size):
         return data
-    return answer if isinstance(answer, Exception) else ConnectionError("the answer was cut short")
-
-
-def _replaced(address: str) -> ReplacedError:
-    return ReplacedError(f"{address} has changed since it was indexed. Run again to index it anew.")
+    return answer if isinstance(answer, Exception) else ConnectionError(CUT_SHORT)
 
 
 def _cause(error: Exception) -> str:

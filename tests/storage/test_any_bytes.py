@@ -12,7 +12,7 @@ from taskdata.corpus.file_index import FileKind
 from taskdata.corpus.formats.parquet import ParquetList
 from taskdata.corpus.patterns import matches
 from taskdata.storage.base import Entry
-from taskdata.storage.link_pages import LinkPage
+from taskdata.storage.web import LinkPage
 from tests.support.damage import damaged
 
 
