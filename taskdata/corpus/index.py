@@ -21,12 +21,30 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from taskdata import keys
 from taskdata.errors import DataError, OutageError, summarise
-from taskdata.system.cache_folder import cache_folder, close_files, draft_in, make_private
+from taskdata.system.cache_folder import cache_folder, close_files, make_private, private_folder
+from taskdata.system.files import sync
 from taskdata.system.locks import locked
 from taskdata.system.memory_map import is_mapped, let_go, map_file
 
+FORMAT_VERSION = 5
 PAGE_BYTES = 1 << 14
 _PAGES_AT_ONCE = 16
+#: A file up to this size is checked whole at each start, which takes about a millisecond.
+SMALL_BYTES = 1 << 22
+_UNUSED_SECONDS = 30 * 24 * 3600
+_CONTENTS, _SUMS, _STAMPS, _DISCARDED = "index.json", "checksums", "stamps.json", "discarded"
+# A start does not read these, so it need not check them. Tokens are checked by the page as they are
+# read. The columns only lead to a sample's bytes, which are then compared with the index.
+_TOKEN_SUFFIXES = (".bin", ".idx")
+_READ_BY_ROW = frozenset(
+    {"names", "name_starts", "name_ends", "bytes", "checksums", "versions", "times"}
+    | {"offset", "stored", "method", "crc", "place", "group", "row"}
+)
+_OUT_OF_RESOURCES = {
+    errno.EMFILE: "Raise the limit with ulimit -n.",
+    errno.ENFILE: "The machine has too many files open.",
+    errno.ENOMEM: "Raise the job's limit on memory, or the machine's vm.max_map_count.",
+}
 
 
 def page_sums(path: Path) -> np.ndarray:
@@ -63,25 +81,6 @@ class Pages:
                     return False
                 is_checked[page] = 1
         return True
-
-
-FORMAT_VERSION = 5
-#: A file up to this size is checked whole at each start, which takes about a millisecond.
-SMALL_BYTES = 1 << 22
-_UNUSED_SECONDS = 30 * 24 * 3600
-_CONTENTS, _SUMS, _STAMPS, _DISCARDED = "index.json", "checksums", "stamps.json", "discarded"
-# A start does not read these, so it need not check them. Tokens are checked by the page as they are
-# read. The columns only lead to a sample's bytes, which are then compared with the index.
-_TOKEN_SUFFIXES = (".bin", ".idx")
-_READ_BY_ROW = frozenset(
-    {"names", "name_starts", "name_ends", "bytes", "checksums", "versions", "times"}
-    | {"offset", "stored", "method", "crc", "place", "group", "row"}
-)
-_OUT_OF_RESOURCES = {
-    errno.EMFILE: "Raise the limit with ulimit -n.",
-    errno.ENFILE: "The machine has too many files open.",
-    errno.ENOMEM: "Raise the job's limit on memory, or the machine's vm.max_map_count.",
-}
 
 
 class DamagedIndex(OutageError):
@@ -269,7 +268,7 @@ def _build(home: Path, build: Callable[[Path], dict[str, Any]]) -> Index:
             if time.time() - old.stat().st_mtime > _UNUSED_SECONDS:
                 shutil.rmtree(old, ignore_errors=True)
     folder = home / f"built-{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-    with draft_in(home) as draft:
+    with private_folder(folder) as draft:
         facts, by_row = {}, []
         for name, value in build(draft).items():
             if isinstance(value, ReadByRow):
@@ -280,7 +279,6 @@ def _build(home: Path, build: Callable[[Path], dict[str, Any]]) -> Index:
             else:
                 facts[name] = value
         _seal(draft, facts, by_row)
-        draft.rename(folder)
     return Index(folder)
 
 
@@ -290,11 +288,10 @@ def _seal(draft: Path, facts: dict[str, Any], by_row: list[str]) -> None:
     (draft / _SUMS).write_bytes(sums)
     contents = {"facts": facts, "files": sizes, "by_row": by_row, _SUMS: checksum(sums)}
     (draft / _CONTENTS).write_bytes(_sealed(json.dumps(contents).encode(), draft))
-    close_files(draft)
+    close_files(draft)  # Before the stamps, which it changes.
     if large := [name for name, size in sizes.items() if size > SMALL_BYTES]:
         for name in [*large, _SUMS]:  # A crash could leave zeros in a file, with its times as is.
-            with open(draft / name, "rb") as file:
-                os.fsync(file.fileno())
+            sync(draft / name)
         _write_stamps(draft, {name: stamp_of(draft / name) for name in large})
 
 

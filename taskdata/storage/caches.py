@@ -12,8 +12,8 @@ from taskdata.storage.base import Span
 from taskdata.storage.disk_cache import DiskCache
 from taskdata.storage.memcached import Memcached
 
-# Pieces can be large, and each is locked and in memory while it is fetched.
-_SHARED_PIECES_AT_ONCE = 8
+# Blocks can be large, and each is locked and in memory while it is fetched.
+_SHARED_BLOCKS_AT_ONCE = 8
 
 
 class CacheBlock(NamedTuple):
@@ -25,9 +25,9 @@ class CacheBlock(NamedTuple):
     is_shared: bool = False
 
 
-#: `length` bytes of a piece from `start`, or all that follow.
+#: `length` bytes of a block from `start`, or all that follow.
 BlockRange = tuple[CacheBlock, int, int | None]
-#: Whether the bytes of the part with this number are as they were indexed.
+#: Whether the bytes of the range with this number are as they were indexed.
 Check = Callable[[int, bytes], bool]
 Fetch = Callable[[Sequence[Span]], Sequence[bytes | Exception]]
 
@@ -39,58 +39,62 @@ class Caches:
         self.are_on = bool(self.disk or self.memcached)
 
     def read(
-        self, parts: Sequence[BlockRange], fetch: Fetch, is_sound: Check = lambda number, data: True
+        self,
+        ranges: Sequence[BlockRange],
+        fetch: Fetch,
+        is_intact: Check = lambda number, data: True,
     ) -> list[bytes | Exception]:
-        """What fails `is_sound` is neither kept, nor taken from a cache."""
+        """What fails `is_intact` is neither kept, nor taken from a cache."""
         found: dict[int, bytes | Exception] = {}
         wanted: dict[CacheBlock, list[int]] = defaultdict(list)
 
         def is_on_disk(number: int) -> bool:
-            piece, start, length = parts[number]
-            data = self.disk.get(piece.key, start, length) if self.disk else None
-            if data is None or not is_sound(number, data):
+            block, start, length = ranges[number]
+            data = self.disk.get(block.key, start, length) if self.disk else None
+            if data is None or not is_intact(number, data):
                 return False
             found[number] = data
             return True
 
-        def share_out(piece: CacheBlock, data: bytes | Exception) -> bool:
-            is_whole = isinstance(data, bytes) and piece.span.expected in (None, len(data))
-            for number in wanted[piece]:
-                _, start, length = parts[number]
+        def distribute(block: CacheBlock, data: bytes | Exception) -> bool:
+            is_whole = isinstance(data, bytes) and block.span.expected in (None, len(data))
+            for number in wanted[block]:
+                _, start, length = ranges[number]
                 end = None if length is None else start + length
-                found[number] = own = data if isinstance(data, Exception) else data[start:end]
-                is_whole &= isinstance(own, bytes) and is_sound(number, own)
+                found[number] = part = data if isinstance(data, Exception) else data[start:end]
+                is_whole &= isinstance(part, bytes) and is_intact(number, part)
             return is_whole
 
-        for number, (piece, _, _) in enumerate(parts):
-            if piece in wanted or not is_on_disk(number):
-                wanted[piece].append(number)
-        shared = [piece for piece in wanted if piece.is_shared]
-        starts = range(0, len(shared), _SHARED_PIECES_AT_ONCE)
-        rounds = [shared[start : start + _SHARED_PIECES_AT_ONCE] for start in starts]
-        for pieces in filter(None, [[piece for piece in wanted if not piece.is_shared], *rounds]):
-            claims = self.disk and pieces[0].is_shared and self.disk.claimed(p.key for p in pieces)
-            with claims or nullcontext():
-                if claims:  # Whoever had them before us may have fetched them.
-                    pieces = [p for p in pieces if not all(map(is_on_disk, wanted[p]))]
-                self._bring(pieces, fetch, share_out)
-        return [found[number] for number in range(len(parts))]
+        for number, (block, _, _) in enumerate(ranges):
+            if block in wanted or not is_on_disk(number):
+                wanted[block].append(number)
+        shared = [block for block in wanted if block.is_shared]
+        starts = range(0, len(shared), _SHARED_BLOCKS_AT_ONCE)
+        rounds = [shared[start : start + _SHARED_BLOCKS_AT_ONCE] for start in starts]
+        for blocks in filter(None, [[block for block in wanted if not block.is_shared], *rounds]):
+            lock = self.disk and blocks[0].is_shared and self.disk.locked(b.key for b in blocks)
+            with lock or nullcontext():
+                if lock:  # Whoever had them before us may have fetched them.
+                    blocks = [b for b in blocks if not all(map(is_on_disk, wanted[b]))]
+                self._load(blocks, fetch, distribute)
+        return [found[number] for number in range(len(ranges))]
 
-    def _bring(
+    def _load(
         self,
-        pieces: Sequence[CacheBlock],
+        blocks: Sequence[CacheBlock],
         fetch: Fetch,
-        share_out: Callable[[CacheBlock, bytes | Exception], bool],
+        distribute: Callable[[CacheBlock, bytes | Exception], bool],
     ) -> None:
-        """`share_out` takes each piece, and says whether it was fit to keep."""
-        held = self.memcached.get([piece.key for piece in pieces]) if self.memcached else {}
-        kept = {p.key: held[p.key] for p in pieces if p.key in held and share_out(p, held[p.key])}
-        missing = [piece for piece in pieces if piece.key not in kept]
-        answers = fetch([piece.span for piece in missing]) if missing else []
+        """`distribute` takes each block, and says whether it was fit to keep."""
+        cached = self.memcached.get([block.key for block in blocks]) if self.memcached else {}
+        usable = (b.key for b in blocks if b.key in cached and distribute(b, cached[b.key]))
+        kept = {key: cached[key] for key in usable}
+        missing = [block for block in blocks if block.key not in kept]
+        answers = fetch([block.span for block in missing]) if missing else []
         fetched = {
-            piece.key: data
-            for piece, data in zip(missing, answers, strict=True)
-            if share_out(piece, data) and isinstance(data, bytes)
+            block.key: data
+            for block, data in zip(missing, answers, strict=True)
+            if distribute(block, data) and isinstance(data, bytes)
         }
         if self.memcached:
             self.memcached.put(fetched)

@@ -40,15 +40,15 @@ class DiskCache:
             os.path.abspath(os.path.expanduser(folder)), f"taskdata-v{FORMAT_VERSION}"
         )
         self.max_bytes = max_bytes
-        self._usual_folder, self._is_claimed = self.folder, False
+        self._usual_folder, self._has_folder = self.folder, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DiskCache, (os.path.dirname(self.folder), self.max_bytes)
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
-            if not self._is_claimed:
-                self._claim_folder()
+            if not self._has_folder:
+                self._make_folder()
             path = self._path(key)
             with open(path, "rb", buffering=0) as file:
                 data = _read_checked(file.fileno(), key, start, length)
@@ -74,12 +74,12 @@ class DiskCache:
             self._warn(f"max_size is too small for a piece of {size:,} bytes")
             return
         try:
-            self._claim_folder()  # Again, since it may have been deleted.
+            self._make_folder()  # Again, since it may have been deleted.
             path = self._path(key)
             draft = f"{path}.{uuid.uuid4().hex[:8]}"
             os.makedirs(os.path.dirname(path), _FOLDER_MODE, exist_ok=True)
             with ExitStack() as stack:
-                with self._room_for(size):
+                with self._reserve(size):
                     file = stack.enter_context(open(draft, "wb", opener=_open_privately))
                     file.truncate(size)  # From here on, a count of the folder takes it in.
                 file.write(head)
@@ -93,11 +93,11 @@ class DiskCache:
                 os.unlink(draft)
 
     @contextmanager
-    def claimed(self, keys: Iterable[str]) -> Iterator[None]:
-        """Others who claim one of these keys wait, so that a node fetches each piece once."""
+    def locked(self, keys: Iterable[str]) -> Iterator[None]:
+        """Others who lock one of these keys wait, so that a node fetches each block once."""
         with ExitStack() as stack:
             try:
-                self._claim_folder()
+                self._make_folder()
                 os.makedirs(f"{self.folder}/locks", _FOLDER_MODE, exist_ok=True)
                 for stripe in sorted({key[:2] for key in keys}):  # In one order: no deadlock.
                     path = f"{self.folder}/locks/{stripe}"
@@ -108,7 +108,7 @@ class DiskCache:
                 self._warn(summarise(error))
             yield
 
-    def _claim_folder(self) -> None:
+    def _make_folder(self) -> None:
         """It holds copies of private data, and is believed. So each user has their own."""
         for folder in (self._usual_folder, f"{self._usual_folder}-{os.geteuid()}"):
             if not os.path.lexists(folder):
@@ -116,12 +116,12 @@ class DiskCache:
             if os.lstat(folder).st_uid == os.geteuid():
                 if os.stat(folder).st_mode & 0o077:
                     os.chmod(folder, _FOLDER_MODE)
-                self.folder, self._is_claimed = folder, True
+                self.folder, self._has_folder = folder, True
                 return
         raise PermissionError(errno.EACCES, "it belongs to another user")
 
     @contextmanager
-    def _room_for(self, size: int) -> Iterator[None]:
+    def _reserve(self, size: int) -> Iterator[None]:
         """The ledger is raised before a write, so a kill can only leave it too high."""
         ledger = _open_privately(f"{self.folder}/ledger", os.O_RDWR | os.O_CREAT)
         try:

@@ -23,7 +23,7 @@ _CHUNK = 500_000  # Under memcached's largest slab, so that it stores each in on
 _MAX_CHUNKS = 2048
 _HEAD = struct.Struct("<II")  # The number of chunks, and a checksum of the key and all of them.
 _TIMEOUT_SECONDS = 2.0
-_REST_SECONDS = 30.0
+_DOWN_SECONDS = 30.0
 _warned: set[tuple[str, ...]] = set()
 # By process and server, or each sub-task would keep sockets of its own.
 _shared_clients: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
@@ -36,17 +36,17 @@ class Memcached:
         self._library()
         self.servers = tuple(sorted(servers))
         self._clients: dict[tuple[int, str], Any] = {}
-        self._resting_until: dict[str, float] = {}
+        self._down_until: dict[str, float] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memcached, (self.servers,)
 
     def get(self, keys: Sequence[str]) -> dict[str, bytes]:
         found = {}
-        for server, own in self._by_server(keys).items():
-            with self._talking_to(server) as client:
-                firsts = client.get_many([_name(key, 0) for key in own])
-                for key in own:
+        for server, group in self._by_server(keys).items():
+            with self._client_of(server) as client:
+                firsts = client.get_many([_name(key, 0) for key in group])
+                for key in group:
                     first = firsts.get(_name(key, 0))
                     if first is not None and (value := self._join(client, key, first)) is not None:
                         found[key] = value
@@ -54,10 +54,10 @@ class Memcached:
 
     def put(self, values: Mapping[str, bytes]) -> None:
         fitting = [key for key, value in values.items() if len(value) <= _CHUNK * _MAX_CHUNKS]
-        for server, own in self._by_server(fitting).items():
-            chunks = {name: chunk for key in own for name, chunk in _split(key, values[key])}
+        for server, group in self._by_server(fitting).items():
+            chunks = {name: chunk for key in group for name, chunk in _split(key, values[key])}
             # A server that is full can still answer with what it has, so it gets no rest.
-            with self._talking_to(server, self._library().MemcacheServerError) as client:
+            with self._client_of(server, self._library().MemcacheServerError) as client:
                 if client.set_many(chunks, noreply=False):
                     self._warn(f"{server} did not store a value")
 
@@ -78,24 +78,24 @@ class Memcached:
         groups, now = defaultdict(list), time.monotonic()
         for key in keys:
             server = self.servers[int(key[:8], 16) % len(self.servers)]
-            if self._resting_until.get(server, 0) <= now:
+            if self._down_until.get(server, 0) <= now:
                 groups[server].append(key)
         return groups
 
     @contextmanager
-    def _talking_to(self, server: str, mild: Any = ()) -> Iterator[Any]:
-        library, own = self._library(), (os.getpid(), server)
-        if own not in self._clients:
+    def _client_of(self, server: str, mild: Any = ()) -> Iterator[Any]:
+        library, key = self._library(), (os.getpid(), server)
+        if key not in self._clients:
             new = library.PooledClient(
                 server, connect_timeout=_TIMEOUT_SECONDS, timeout=_TIMEOUT_SECONDS, no_delay=True
             )
             weakref.finalize(new, new.client_pool.clear)
-            self._clients[own] = _shared_clients.setdefault(own, new)
+            self._clients[key] = _shared_clients.setdefault(key, new)
         try:
-            yield self._clients[own]
+            yield self._clients[key]
         except Exception as error:
             if type(error) is not mild:
-                self._resting_until[server] = time.monotonic() + _REST_SECONDS
+                self._down_until[server] = time.monotonic() + _DOWN_SECONDS
             self._warn(f"{server}: {summarise(error)}")
 
     def _warn(self, cause: str) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import BinaryIO, cast
 
 
-class _Ranges(io.RawIOBase):
+class _RangedFile(io.RawIOBase):
     def __init__(self, read: Callable[[int, int], bytes], size: int, least: int, most: int) -> None:
         self._read_range, self._size = read, size
         self._ahead, self._most = least, most
-        self._place = self._held_from = 0
-        self._held = b""
+        self._position = self._buffer_start = 0
+        self._buffer = b""
 
     def readable(self) -> bool:
         return True
@@ -21,28 +21,27 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        place = offset + (0, self._place, self._size)[whence]
-        if place < 0:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
             raise OSError(22, "Invalid argument")
-        self._place = place
-        return place
-
-    def tell(self) -> int:
-        return self._place
+        self._position = position
+        return position
 
     def read(self, size: int | None = -1) -> bytes:
-        start = self._place
+        start = self._position
         end = self._size if size is None or size < 0 else min(start + size, self._size)
         if start >= end:
             return b""
-        if start < self._held_from or end > self._held_from + len(self._held):
-            kept = self._held[start - self._held_from :] if start >= self._held_from else b""
+        offset = start - self._buffer_start
+        if offset < 0 or end > self._buffer_start + len(self._buffer):
+            kept = self._buffer[offset:] if offset >= 0 else b""
             first = start + len(kept)
             last = min(max(end, first + self._ahead), self._size)
-            self._held, self._held_from = kept + self._read_range(first, last - first), start
+            self._buffer = kept + self._read_range(first, last - first)
+            self._buffer_start = start
             self._ahead = min(self._ahead * 4, self._most)
-        data = self._held[start - self._held_from : end - self._held_from]
-        self._place += len(data)
+        data = self._buffer[start - self._buffer_start : end - self._buffer_start]
+        self._position += len(data)
         return data
 
     def readinto(self, buffer: bytearray) -> int:  # type: ignore[override]
@@ -53,4 +52,4 @@ class _Ranges(io.RawIOBase):
 
 def ranged_file(read: Callable[[int, int], bytes], size: int, least: int, most: int) -> BinaryIO:
     """`read(start, length)` is asked for `least` bytes at first, and later for up to `most`."""
-    return cast(BinaryIO, _Ranges(read, size, least, most))
+    return cast(BinaryIO, _RangedFile(read, size, least, most))

@@ -19,6 +19,8 @@ from taskdata.storage.file_systems import RemoteStorage as RemoteStorage
 
 _Info = dict[str, Any]
 _Paths = list[str]
+#: Makes a request, as often as it takes.
+_Retried = Callable[[Request], Awaitable[Any]]
 
 
 @register_storage("s3")
@@ -176,9 +178,7 @@ async def _read_key(files: Any, span: Span, path: str) -> bytes:
     return data
 
 
-async def _list_prefix(
-    files: Any, prefix: str, retried: Callable[[Request], Awaitable[Any]]
-) -> AsyncIterator[_Info]:
+async def _list_prefix(files: Any, prefix: str, retried: _Retried) -> AsyncIterator[_Info]:
     bucket, key = _split(files, prefix)
     arguments = {"Bucket": bucket, "Prefix": key, "Delimiter": "/"}
     while True:

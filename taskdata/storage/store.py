@@ -90,11 +90,8 @@ def _backend(scheme: str, options: dict[str, Any], settings: StorageConfig) -> S
         return build_component(STORAGE, scheme)
     from taskdata.storage.file_systems import RemoteSettings, RemoteStorage
 
-    cls = (
-        _backend_for_fsspec(scheme)
-        if _is_known_to_fsspec_alone(scheme)
-        else STORAGE.buildable(scheme)
-    )
+    is_fsspecs = _is_known_to_fsspec_alone(scheme)
+    cls = _backend_for_fsspec(scheme) if is_fsspecs else STORAGE.buildable(scheme)
     if issubclass(cls, RemoteStorage):
         return cls(
             RemoteSettings(options, settings.timeout, settings.concurrency, settings.retries)

@@ -9,7 +9,6 @@ import socket
 import stat
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -18,6 +17,7 @@ from pathlib import Path
 import psutil
 
 from taskdata import keys
+from taskdata.system.files import draft_name
 
 _OURS = re.compile(r".+-v\d+-[0-9a-f]{16}|demo-corpus-v\d+(\.\w+)*")
 _DRAFT = re.compile(r"draft-(?P<host>[0-9a-f]{16})-(?P<process>\d+)-[0-9a-f]{32}")
@@ -55,8 +55,12 @@ def _close_old_entries(folder: Path) -> None:
 
 
 @contextmanager
-def draft_in(home: Path) -> Iterator[Path]:
-    """A folder that no other builder writes in, even one whose lock this host cannot see."""
+def private_folder(target: Path) -> Iterator[Path]:
+    """A draft that becomes `target` once it is whole.
+
+    No other builder writes in it, even one whose lock this host cannot see.
+    """
+    home = target.parent
     for old in home.glob("draft-*"):
         with suppress(OSError):
             if _is_abandoned(old):
@@ -66,6 +70,8 @@ def draft_in(home: Path) -> Iterator[Path]:
     draft.mkdir(0o700)
     try:
         yield draft
+        close_files(draft)
+        draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -82,7 +88,7 @@ def _close(path: Path) -> None:
 
 
 def _draft_name() -> str:
-    return f"draft-{_host()}-{os.getpid()}-{uuid.uuid4().hex}"
+    return draft_name(f"draft-{_host()}-{os.getpid()}-")
 
 
 def _host() -> str:

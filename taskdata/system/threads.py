@@ -1,4 +1,4 @@
-"""Work in threads that ends promptly: a thread that waits for a store can be called off."""
+"""Work in threads that ends promptly: a thread that waits for a store can be cancelled."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ _Result = TypeVar("_Result")
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
-class CalledOff(BaseException):
+class Cancelled(BaseException):
     """Nobody wants this thread's result any more. No handler of errors may take it for one."""
 
 
-class _Orders(threading.local):
-    called_off = threading.Event()
+class _ThreadState(threading.local):
+    cancelled = threading.Event()
     cores: threading.Semaphore | None = None
     has_core = False
 
 
-_orders = _Orders()
+_thread = _ThreadState()
 
 
 class Pool(ThreadPoolExecutor):
@@ -39,43 +39,39 @@ class Pool(ThreadPoolExecutor):
     """
 
     def __init__(self, count: int, name: str = "taskdata-reader", cores: int = 0) -> None:
-        self._called_off = threading.Event()
-        orders = self._called_off, threading.Semaphore(cores) if cores else None
-        super().__init__(count, name, _take_orders, orders)
+        super().__init__(count, name)
+        self._cancelled = threading.Event()
+        self._cores = threading.Semaphore(cores) if cores else None
 
-    def submit(
-        self, job: Callable[..., _Result], /, *args: Any, **keywords: Any
-    ) -> Future[_Result]:
-        return super().submit(_freeing_core, partial(job, *args, **keywords))
+    def submit(self, job: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
+        return super().submit(_run, partial(job, *args, **kwargs), self._cancelled, self._cores)
 
     def call_off(self, wait: bool = True) -> None:
-        self._called_off.set()
+        self._cancelled.set()
         self.shutdown(wait, cancel_futures=True)
 
 
-def _take_orders(called_off: threading.Event, cores: threading.Semaphore | None) -> None:
-    _orders.called_off, _orders.cores = called_off, cores
-
-
-def _freeing_core(job: Callable[[], _Result]) -> _Result:
+def _run(
+    job: Callable[[], _Result], cancelled: threading.Event, cores: threading.Semaphore | None
+) -> _Result:
+    _thread.cancelled, _thread.cores, _thread.has_core = cancelled, cores, False
     try:
         return job()
     finally:
-        if _orders.cores and _orders.has_core:
-            _orders.has_core = False
-            _orders.cores.release()
+        if cores and _thread.has_core:
+            cores.release()
 
 
 def claim_core() -> None:
     """This job has done its waiting, and computes from here to its end."""
-    if _orders.cores and not _orders.has_core:
-        _orders.has_core = _orders.cores.acquire()
+    if _thread.cores and not _thread.has_core:
+        _thread.has_core = _thread.cores.acquire()
         pause(0)
 
 
 def pause(seconds: float) -> None:
-    if _orders.called_off.wait(seconds):
-        raise CalledOff
+    if _thread.cancelled.wait(seconds):
+        raise Cancelled
 
 
 def result_of(future: Future[_Result], seconds: float = math.inf) -> _Result:

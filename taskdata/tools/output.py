@@ -1,24 +1,34 @@
-"""Puts a set of files into a folder, so that no reader finds a part of the set."""
+"""Puts a set of files into a folder, so that no reader finds a part of the set.
+
+A ledger says which files taskdata wrote there. It is kept in the cache, so that the folder holds
+just what fairseq's tools would write. A lost ledger loses no file: those that it would have vouched
+for are kept aside instead of deleted.
+"""
 
 from __future__ import annotations
 
 import filecmp
+import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import Timeout
 
+from taskdata import keys
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.system.files import in_the_way, keep_aside, sha256_of
+from taskdata.system.cache_folder import cache_folder, close_files, make_private
+from taskdata.system.files import in_the_way, keep_aside, sha256_of, sync, write_atomically
 from taskdata.system.locks import claim
-from taskdata.tools.ledger import Checksums, read_ledger, write_ledger
 
 _DRAFT = ".taskdata-draft"
+_LEDGER_VERSION = 1
+#: By a file's name, the SHA-256s that it may have if it is ours. None if only its form says so.
+Checksums = Mapping[str, Collection[str] | None]
 
 
 class FileSet(NamedTuple):
@@ -34,14 +44,14 @@ class FileSet(NamedTuple):
     may_be_users: str = ""
 
 
-class Earlier(NamedTuple):
+class ExistingFiles(NamedTuple):
     """The files of a set that are in a folder already."""
 
     ours: Checksums
     users: list[str]
 
 
-def find_earlier(folder: Path, files: FileSet) -> Earlier:
+def find_earlier(folder: Path, files: FileSet) -> ExistingFiles:
     names = os.listdir(folder) if folder.is_dir() else []
     names = sorted(name for name in names if re.fullmatch(files.names, name))
 
@@ -53,10 +63,10 @@ def find_earlier(folder: Path, files: FileSet) -> Earlier:
             if (checksums := known[path.name]) is None or sha256_of(path) in checksums
         }
 
-    ours = as_in(read_ledger(folder))
+    ours = as_in(_read_ledger(folder))
     if names and files.keystone not in ours:
         ours = {**as_in(files.recognise(folder)), **ours}
-    return Earlier(ours, [name for name in names if name not in ours])
+    return ExistingFiles(ours, [name for name in names if name not in ours])
 
 
 @contextmanager
@@ -89,44 +99,64 @@ def drafting(folder: Path, files: FileSet, force: bool) -> Iterator[Path]:
                 folder.rmdir()  # Only if nothing came of it.
 
 
-def _replaceable(folder: Path, files: FileSet, force: bool) -> Earlier:
-    earlier = find_earlier(folder, files)
-    for name in earlier.users:
+def _replaceable(folder: Path, files: FileSet, force: bool) -> ExistingFiles:
+    existing = find_earlier(folder, files)
+    for name in existing.users:
         if not re.fullmatch(files.may_be_users, name):
             raise in_the_way(folder / name, "--out")
-    if earlier.ours and not force:
+    if existing.ours and not force:
         raise ConfigError(
-            f"{folder / min(earlier.ours)} exists. Pass --force to replace it, or choose another "
+            f"{folder / min(existing.ours)} exists. Pass --force to replace it, or choose another "
             "--out."
         )
-    return earlier
+    return existing
 
 
-def _publish(draft: Path, files: FileSet, earlier: Earlier) -> None:
+def _publish(draft: Path, files: FileSet, existing: ExistingFiles) -> None:
     folder, new = draft.parent, {}
     for path in sorted(draft.iterdir(), key=lambda path: path.name == files.keystone):
-        if path.name not in earlier.users:
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
+        if path.name not in existing.users:
+            sync(path)
             new[path.name] = [sha256_of(path)]
         elif not _is_same(path, folder / path.name):
             raise in_the_way(folder / path.name, "--out")
-    ledger = read_ledger(folder)
-    others = {name: own for name, own in ledger.items() if not re.fullmatch(files.names, name)}
+    ledger = _read_ledger(folder)
+    others = {name: sums for name, sums in ledger.items() if not re.fullmatch(files.names, name)}
     # Wherever a kill comes, the ledger knows each file that is there, be it old or new.
     both: dict[str, Collection[str] | None] = {**new}
-    for name, checksums in earlier.ours.items():
+    for name, checksums in existing.ours.items():
         both[name] = None if checksums is None else [*checksums, *new.get(name, ())]
-    write_ledger(folder, {**others, **both})
-    for name in sorted(earlier.ours, key=lambda name: name != files.keystone):
-        if earlier.ours[name] is None and not _is_same(draft / name, folder / name):
+    _write_ledger(folder, {**others, **both})
+    for name in sorted(existing.ours, key=lambda name: name != files.keystone):
+        if existing.ours[name] is None and not _is_same(draft / name, folder / name):
             keep_aside(folder / name)
         else:
             (folder / name).unlink()
     for name in new:
         (draft / name).rename(folder / name)
-    write_ledger(folder, {**others, **new})
+    _write_ledger(folder, {**others, **new})
 
 
 def _is_same(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _read_ledger(folder: Path) -> Checksums:
+    with suppress(AttributeError, OSError, TypeError, ValueError):
+        listed = json.loads(_ledger_path(folder).read_bytes())
+        return {name: None if sums is None else list(sums) for name, sums in listed.items()}
+    return {}
+
+
+def _write_ledger(folder: Path, checksums: Checksums) -> None:
+    with suppress(OSError):
+        path = _ledger_path(folder)
+        make_private(cache_folder())
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(checksums))
+        close_files(path.parent)
+
+
+def _ledger_path(folder: Path) -> Path:
+    digest = keys.digest(str(os.geteuid()), os.fsencode(folder.resolve()))
+    return cache_folder() / f"ledger-v{_LEDGER_VERSION}-{digest}" / "sha256.json"

@@ -76,7 +76,7 @@ def test_tokens_that_rot_with_their_times_unchanged_are_never_served(tmp_path, c
 
 
 @pytest.mark.parametrize("damage", ["zeros", "cut off"])
-@pytest.mark.parametrize("victim", ["text.bin", "headers.npy"])
+@pytest.mark.parametrize("victim", ["text.bin", "*headers.npy"])
 def test_damage_under_a_running_job_stops_it(corpus, cache, monkeypatch, victim, damage):
     monkeypatch.setattr(mapping, "_MOST_COPIED_BYTES", 0)
     expected = epoch(task := mixed(corpus))

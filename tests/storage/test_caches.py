@@ -154,7 +154,7 @@ if sys.argv[2:]:
 for turn in range(10**9):
     number = random.SystemRandom().randrange(200)
     key, data = f"{number:040x}"[::-1], random.Random(number).randbytes(500 * number)
-    with cache.claimed([key]):
+    with cache.locked([key]):
         if (found := cache.get(key)) is None:
             cache.put(key, data)
     assert found in (None, data)

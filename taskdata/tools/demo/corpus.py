@@ -11,7 +11,7 @@ from PIL import Image
 
 from taskdata import keys
 from taskdata.errors import DataError, summarise
-from taskdata.system.cache_folder import close_files, draft_in, make_private
+from taskdata.system.cache_folder import make_private, private_folder
 from taskdata.system.locks import locked
 
 _SIDE = 96
@@ -33,16 +33,10 @@ def ensure_corpus(folder: Path) -> None:
     """Write the corpus, unless it is there. Any number of ranks may ask at once."""
     try:
         make_private(folder.parent)
-        with locked(Path(f"{folder}.lock")), draft_in(folder.parent) as draft:
-            if folder.exists():
-                return
-            for split, size in _SPLIT_SIZES.items():
-                random = keys.generator(keys.derive("demo", split))
-                _write_melodies(draft / "audio" / split, 24 * size, random)
-                _write_patterns(draft / "image" / split, 48 * size, random)
-                _write_stories(draft / "text" / f"{split}.txt", 150 * size, random)
-            close_files(draft)
-            draft.rename(folder)
+        with locked(Path(f"{folder}.lock")):
+            if not folder.exists():
+                with private_folder(folder) as draft:
+                    _write_splits(draft)
     except OSError as error:
         if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and folder.is_dir():
             return  # A node whose lock this one cannot see was first.
@@ -50,6 +44,14 @@ def ensure_corpus(folder: Path) -> None:
             f"Cannot write the demo corpus to {folder}: {summarise(error)}. "
             "Set TASKDATA_CACHE to a writable folder."
         ) from error
+
+
+def _write_splits(folder: Path) -> None:
+    for split, size in _SPLIT_SIZES.items():
+        random = keys.generator(keys.derive("demo", split))
+        _write_melodies(folder / "audio" / split, 24 * size, random)
+        _write_patterns(folder / "image" / split, 48 * size, random)
+        _write_stories(folder / "text" / f"{split}.txt", 150 * size, random)
 
 
 def _write_melodies(folder: Path, count: int, random: np.random.RandomState) -> None:

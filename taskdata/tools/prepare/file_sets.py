@@ -13,8 +13,7 @@ from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.system.files import head_of
-from taskdata.tools.ledger import Checksums
-from taskdata.tools.output import FileSet
+from taskdata.tools.output import Checksums, FileSet
 
 _SPLITS = ("train", "valid", "test")
 _AUDIO_MANIFEST = re.compile(rb"(/|\w+://)[^\t\r\n]*\n[^\t\r\n]+\t\d+\n")
