@@ -3,32 +3,38 @@
 import io
 from contextlib import suppress
 
+import numpy as np
 import pyarrow.parquet
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from PIL import Image
 
 from taskdata import TaskdataError, open_storage
-from taskdata.corpus.file_index import FileKind
-from taskdata.corpus.formats.parquet import ParquetList
 from taskdata.corpus.patterns import matches
-from taskdata.storage.base import Entry
 from taskdata.storage.web import LinkPage
 from tests.support.damage import damaged
+from tests.support.loading import make_task
 
 
 def small_table():
-    table = pyarrow.table({"image": [{"bytes": b"abc", "path": "a"}] * 3, "label": [1, 2, 1]})
+    Image.new("L", (1, 1)).save(image := io.BytesIO(), "PNG")
+    cell = {"bytes": image.getvalue(), "path": "a"}
+    table = pyarrow.table({"image": [cell] * 3, "label": [1, 2, 1]})
     pyarrow.parquet.write_table(table, file := io.BytesIO(), 2, store_schema=False)
     return file.getvalue()
 
 
 @given(damaged(small_table()))
-def test_any_bytes_give_parquet_rows_or_our_error(tmp_path, data):
-    (tmp_path / "a").write_bytes(data)
-    shard, kind = Entry(f"{tmp_path}/a", False, len(data)), FileKind("image", (), lambda file: ())
-    with suppress(TaskdataError):
-        scan = ParquetList.scan(open_storage("/"), shard, kind, (None, None))
-        assert len(scan.names) == len(scan.labels)
+@example(small_table())
+def test_any_bytes_give_parquet_rows_or_our_error(tmp_path_factory, data):
+    (path := tmp_path_factory.mktemp("table") / "a.parquet").write_bytes(data)
+    try:
+        dataset = make_task("mae_image_pretraining", f"task.data={path}").dataset("train")
+    except TaskdataError:
+        assert data != small_table()
+    else:
+        labels = dataset.labels(np.arange(len(dataset)))
+        assert labels is None or len(labels) == len(dataset)
 
 
 @given(

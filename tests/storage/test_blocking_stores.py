@@ -9,7 +9,7 @@ import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 
-from taskdata import open_storage, testing
+from taskdata import ConfigError, Entry, open_storage, testing
 from taskdata.errors import OutageError
 from taskdata.storage.base import Span
 from tests.support import ftp as ftp_servers
@@ -35,6 +35,22 @@ def test_ftp_gives_the_local_batches(ftp, batches_of, expected, mode, path):
 def test_a_server_without_machine_listings_does_too(ftp, batches_of, expected):
     ftp.fault = lambda line: "500 What?" if line.startswith("MLS") else None
     assert batches_of("image", f"{ftp.url}/image") == expected("image")
+
+
+def test_an_old_servers_550_is_an_empty_folder_or_a_dead_link(ftp):
+    store = open_storage(ftp.url, {"retries": 0})
+    replies = {"MLSD": "500 What?", "SIZE /a.tar": "550 No such file"}
+    ftp.fault = replies.get
+    assert Entry("a.tar", False) in store.list(store.root)
+    replies["NLST"] = "550 No files found"
+    assert store.list(store.root) == []
+
+
+def test_a_scheme_whose_package_is_missing_says_so_at_the_first_request():
+    fsspec.register_implementation("absent", "no_such_package.Files", True, "Install it")
+    store = open_storage("absent://host/a")
+    with pytest.raises(ConfigError, match="absent:// needs more: Install it"):
+        store.stat(store.root)
 
 
 @pytest.mark.slow
