@@ -51,7 +51,7 @@ class Secret(NamedTuple):
         """What tells apart the files that one address gives with different queries."""
         if not self.query:
             return ""
-        kept = "&".join(own for own in self.query.split("&") if own and not _SIGNING.match(own))
+        kept = "&".join(arg for arg in self.query.split("&") if arg and not _SIGNING.match(arg))
         return kept and hashlib.sha256(kept.encode(errors="replace")).hexdigest()[:16]
 
 
@@ -92,7 +92,7 @@ def public(value: str) -> str:
     if "://" not in value or not ("@" in value or "?" in value):
         return value
     pieces = _NEXT_IN_LIST.split(value)
-    return "".join(_public(own, is_last=n == len(pieces)) for n, own in enumerate(pieces, 1))
+    return "".join(_public(url, is_last=n == len(pieces)) for n, url in enumerate(pieces, 1))
 
 
 def public_name(url: str) -> str:
@@ -157,16 +157,16 @@ def _login_ends(rest: str, scheme: str) -> list[int]:
         hosts = hosts or dict.fromkeys(later[-1:])  # type: ignore[assignment]
     if len(hosts) < 2:
         return [next(iter(hosts), usual)]
-    (first, own), *others = hosts.items()
-    if _likeness(own) == 2:
+    (first, first_host), *others = hosts.items()
+    if (likeness := _likeness(first_host)) == 2:
         return [first]
-    query = rest.find("?", own.end()) if _likeness(own) else -1
+    query = rest.find("?", first_host.end()) if likeness else -1
     # Else it is part of a query, or of a file's name, as in icon@2x.png.
     others = [
         (n, h) for n, h in others if not 0 <= query < n and (h[2] or rest[h.end() :][:1] == "/")
     ]
     sure = [n for n, host in others if _likeness(host) == 2]
-    return sure[:1] or [first, *(n for n, host in others if _likeness(host) >= _likeness(own))]
+    return sure[:1] or [first, *(n for n, host in others if _likeness(host) >= likeness)]
 
 
 def _likeness(host: re.Match[str]) -> int:

@@ -132,9 +132,9 @@ def _glob(store: Store, pattern: str) -> Iterator[Entry]:
         folder = folders.pop()
         listed = [entry for entry in store.list(folder.name) if not is_litter(entry.name)]
         # A name with brackets means itself, where there is one.
-        own = [entry for entry in listed if entry.name == last]
-        own = own or [entry for entry in listed if fnmatch.fnmatchcase(entry.name, last)]
-        found = [entry._replace(name=child(folder.name, entry.name)) for entry in own]
+        matching = [entry for entry in listed if entry.name == last]
+        matching = matching or [entry for entry in listed if fnmatch.fnmatchcase(entry.name, last)]
+        found = [entry._replace(name=child(folder.name, entry.name)) for entry in matching]
         if last != "**":
             yield from found
             continue

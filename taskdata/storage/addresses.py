@@ -8,14 +8,14 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote, unquote
 
-from taskdata.urls import WEB
+from taskdata.urls import SCHEME, WEB
 
-_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+._-]*)://")
+_SCHEME = re.compile(SCHEME)
 
 
 def scheme_of(address: str) -> str:
     scheme = _SCHEME.match(address)
-    return scheme[1].lower() if scheme else "file"
+    return scheme[0][:-3].lower() if scheme else "file"
 
 
 def is_absolute(address: str) -> bool:

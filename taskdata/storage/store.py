@@ -133,7 +133,7 @@ class Store(Storage):
         return store.with_rows(self._rows) if self._rows else store
 
     def with_rows(self, rows: SignedRows) -> Store:
-        """This store, able to read the rows of a manifest that were parted from their secrets."""
+        """This store, able to read the rows of a manifest that are indexed without secrets."""
         store = copy.copy(self)
         store._rows = rows
         return store

@@ -1,8 +1,4 @@
-"""Maps a file into memory without holding it open.
-
-Before Python 3.13, `mmap.mmap` and `np.memmap` keep a descriptor for each map, and a process often
-has only 1,024.
-"""
+"""Maps a file into memory without holding it open."""
 
 from __future__ import annotations
 
@@ -39,7 +35,11 @@ class _Map:
 
 
 def map_file(path: str | os.PathLike[str], start: int = 0, size: int | None = None) -> np.ndarray:
-    """A file's bytes, read-only. `start` is a multiple of `mmap.ALLOCATIONGRANULARITY`."""
+    """A file's bytes, read-only. `start` is a multiple of `mmap.ALLOCATIONGRANULARITY`.
+
+    It does not hold the file open. Before Python 3.13, `mmap.mmap` and `np.memmap` keep a
+    descriptor for each map, and a process often has only 1,024.
+    """
     with open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size - start if size is None else size
         if size <= _MOST_COPIED_BYTES:

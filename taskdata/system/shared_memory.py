@@ -1,8 +1,4 @@
-"""A file in memory that a node's processes share, and that goes when the last of them does.
-
-On Linux it is a memfd, which others open through /proc: unlike /dev/shm, that is not limited to
-64 MB in a container, and a kill leaves nothing behind. Elsewhere it is a temporary file.
-"""
+"""A file in memory that a node's processes share."""
 
 from __future__ import annotations
 
@@ -45,7 +41,7 @@ class _Memfd:
         weakref.finalize(self, os.close, descriptor)
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
         #: Whether this process made it, and so is the only one that may add to it.
-        self.is_own = False
+        self.is_creator = False
         self.filling = threading.Lock()
 
 
@@ -54,7 +50,12 @@ _memfds: weakref.WeakValueDictionary[tuple[int, str], _Memfd] = weakref.WeakValu
 
 
 class SharedFile:
-    """Pickled as a path of this process's own, so that a worker maps the same memory."""
+    """A file in memory that goes when the last process that uses it does.
+
+    On Linux it is a memfd, which others open through /proc: unlike /dev/shm, that is not limited to
+    64 MB in a container, and a kill leaves nothing behind. Elsewhere it is a temporary file. It is
+    pickled as a path of this process's own, so that a worker maps the same memory.
+    """
 
     def __init__(self, path: str, start: int, size: int) -> None:
         self._memfd = _opened(path) if _HAS_MEMFD else None
@@ -71,21 +72,21 @@ def shared_file(key: str, fill: Callable[[BinaryIO], None]) -> SharedFile:
 
     `fill` writes from where the file stands.
     """
-    home = _meeting_place()
+    home = _links_folder()
     with locked(home / f"{key}.lock"):
         for link in home.glob(f"{key}-*"):
             with suppress(OSError, ValueError):
                 _, process, name, first, length, _ = link.name.split("-")
-                is_held = _name_at(link) == name if _HAS_MEMFD else psutil.pid_exists(int(process))
-                if is_held:
-                    return _hold(str(link), int(first), int(length), home, key)
+                is_alive = _name_at(link) == name if _HAS_MEMFD else psutil.pid_exists(int(process))
+                if is_alive:
+                    return _attach(str(link), int(first), int(length), home, key)
             link.unlink(missing_ok=True)
-        with _room(home) as file:
+        with _file_to_fill(home) as file:
             start = file.tell()
             fill(file)
             size = file.seek(0, os.SEEK_END) - start
             file.flush()
-            return _hold(file.name, start, size, home, key)
+            return _attach(file.name, start, size, home, key)
 
 
 def free_bytes() -> int:
@@ -93,12 +94,12 @@ def free_bytes() -> int:
     free = [psutil.virtual_memory().available]
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, own = line.split(":", 2)
+            _, controller, group = line.split(":", 2)
             if controller in _CGROUPS:
-                top, *names = _CGROUPS[controller]
-                for folder in (Path(own), *Path(own).parents):
+                top, limit, used, caches = _CGROUPS[controller]
+                for folder in (Path(group), *Path(group).parents):
                     with suppress(OSError, ValueError):
-                        free.append(_left_in(Path(f"{top}/{folder}"), *names))  # type: ignore[arg-type]
+                        free.append(_left_in(Path(f"{top}/{folder}"), limit, used, caches))
     return min(free)
 
 
@@ -108,7 +109,7 @@ def _left_in(group: Path, limit: str, used: str, caches: tuple[str, ...]) -> int
     return int((group / limit).read_text()) - int((group / used).read_text()) + cached
 
 
-def _meeting_place() -> Path:
+def _links_folder() -> Path:
     home = Path(tempfile.gettempdir()) / f"taskdata-preload-{os.getuid()}"
     home.mkdir(0o700, exist_ok=True)
     status = home.lstat()
@@ -118,7 +119,7 @@ def _meeting_place() -> Path:
 
 
 @contextmanager
-def _room(home: Path) -> Iterator[Any]:
+def _file_to_fill(home: Path) -> Iterator[Any]:
     """A file that stands at its end, where it can be mapped from."""
     if not _HAS_MEMFD:
         with tempfile.NamedTemporaryFile(dir=home) as temporary:
@@ -140,13 +141,13 @@ def _room(home: Path) -> Iterator[Any]:
 
 def _memfd_to_fill() -> _Memfd:
     """A new one, so that its memory goes when its data does, unless there are many already."""
-    held = [memfd for (process, _), memfd in list(_memfds.items()) if process == os.getpid()]
-    for memfd in reversed(held) if len(held) >= _MANY_MEMFDS else ():
-        if memfd.is_own and memfd.filling.acquire(blocking=False):
+    memfds = [memfd for (process, _), memfd in list(_memfds.items()) if process == os.getpid()]
+    for memfd in reversed(memfds) if len(memfds) >= _MANY_MEMFDS else ():
+        if memfd.is_creator and memfd.filling.acquire(blocking=False):
             return memfd
     name = uuid.uuid4().hex
     memfd = _memfds[os.getpid(), name] = _Memfd(os.memfd_create(name))
-    memfd.is_own = memfd.filling.acquire()
+    memfd.is_creator = memfd.filling.acquire()
     return memfd
 
 
@@ -164,7 +165,7 @@ def _name_at(path: str | Path) -> str:
     return target.removeprefix("/memfd:").removesuffix(" (deleted)")
 
 
-def _hold(path: str, start: int, size: int, home: Path, key: str) -> SharedFile:
+def _attach(path: str, start: int, size: int, home: Path, key: str) -> SharedFile:
     """Each holder has a link of its own, so that others still find the copy when its maker ends."""
     name = _name_at(path) if _HAS_MEMFD else ""
     link = home / f"{key}-{os.getpid()}-{name}-{start}-{size}-{uuid.uuid4().hex}"
