@@ -25,7 +25,7 @@ class AccuracyEvaluator(Evaluator):
 
     def evaluate(self, results: Results) -> dict[str, Any]:
         lines = itertools.compress(results, scored := in_a_class(results))
-        figures = accuracies((class_of(line, results), _place_of_label(line)) for line in lines)
+        figures = accuracies((class_of(line, results), _rank_of_label(line)) for line in lines)
         return {**figures, **unscored(scored)}
 
 
@@ -53,23 +53,23 @@ def class_of(line: Mapping[str, Any], results: Results) -> str:
     return results.classes[int(label)] if is_named else str(label)
 
 
-def place_among(scores: np.ndarray, column: int) -> int | None:
+def rank_among(scores: np.ndarray, column: int) -> int | None:
     """How many classes come before this one, or None if it has no score. Ties go to the first."""
-    own = scores[column]
-    if not np.isfinite(own):
+    score = scores[column]
+    if not np.isfinite(score):
         return None
-    return int((scores[:column] >= own).sum() + (scores[column:] > own).sum())
+    return int((scores[:column] >= score).sum() + (scores[column:] > score).sum())
 
 
-def accuracies(places: Iterable[tuple[str, int | None]]) -> dict[str, Any]:
-    """From each sample's class, and that class's place among the predictions."""
+def accuracies(ranks: Iterable[tuple[str, int | None]]) -> dict[str, Any]:
+    """From each sample's class, and that class's rank among the predictions."""
     counts: Counter[str] = Counter()
     firsts: Counter[str] = Counter()
     in_top5 = 0
-    for name, place in places:
+    for name, rank in ranks:
         counts[name] += 1
-        firsts[name] += place == 0
-        in_top5 += place is not None and place < 5
+        firsts[name] += rank == 0
+        in_top5 += rank is not None and rank < 5
     per_class = {name: firsts[name] / counts[name] for name in sorted(counts)}
     return {
         "top1": firsts.total() / counts.total(),
@@ -79,7 +79,7 @@ def accuracies(places: Iterable[tuple[str, int | None]]) -> dict[str, Any]:
     }
 
 
-def _place_of_label(line: Mapping[str, Any]) -> int | None:
+def _rank_of_label(line: Mapping[str, Any]) -> int | None:
     label, logits = line["label"], line["logits"]
     if not isinstance(logits, list) or not all(isinstance(x, int | float | None) for x in logits):
         raise DataError(f"the logits of {line['address']} are not one number for each class.")
@@ -88,4 +88,4 @@ def _place_of_label(line: Mapping[str, Any]) -> int | None:
             f"{line['address']} has the label {label!r}, but there are logits for 0 to "
             f"{len(logits) - 1}. Use data with the classes that the model was trained on."
         )
-    return place_among(np.array(logits, float), label)
+    return rank_among(np.array(logits, float), label)

@@ -22,6 +22,9 @@ from taskdata.loading.dataset import Dataset
 from taskdata.loading.fetcher import Batch
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 
+#: The keys that each line has, whatever the results are.
+SAMPLE_KEYS = ("subtask", "id", "address")
+
 
 def plain_value(value: Any, keep_nan: bool = False) -> Any:
     """Numbers, text, lists and dicts. JSON has no NaN or infinity, so those become None."""
@@ -42,7 +45,7 @@ def plain_value(value: Any, keep_nan: bool = False) -> Any:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(plain_value(key)): plain_value(own, keep_nan) for key, own in value.items()}
+        return {str(plain_value(key)): plain_value(each, keep_nan) for key, each in value.items()}
     raise PluginError(
         f"a {type(value).__name__} has no plain form. Give numbers, text, tensors or arrays, or "
         "lists and dicts of them."
@@ -52,8 +55,8 @@ def plain_value(value: Any, keep_nan: bool = False) -> Any:
 def rows_of(value: Any, count: int) -> list[Any]:
     """A plain value for each of a batch's samples. A dict is split key by key."""
     if isinstance(value, Mapping):
-        columns = {str(key): rows_of(own, count) for key, own in value.items()}
-        return [{key: own[row] for key, own in columns.items()} for row in range(count)]
+        columns = {str(key): rows_of(column, count) for key, column in value.items()}
+        return [{key: columns[key][row] for key in columns} for row in range(count)]
     rows = plain_value(value)
     if not isinstance(rows, list) or len(rows) != count:
         found = f"{len(rows)} entries" if isinstance(rows, list) else "one value"
@@ -77,9 +80,6 @@ def feature_rows(features: Any, count: int) -> np.ndarray:
             "such as its mean over positions."
         )
     return rows
-
-
-_OWN_KEYS = ("subtask", "id", "address")
 
 
 class ResultDump:
@@ -126,7 +126,7 @@ class ResultDump:
         subtask, ids = batch["subtask"], batch["id"].tolist()
         if not isinstance(results, Mapping):
             raise PluginError(f"A batch's results are a dict, not a {type(results).__name__}.")
-        for key in filter(results.__contains__, _OWN_KEYS):
+        for key in filter(results.__contains__, SAMPLE_KEYS):
             raise PluginError(f'The key "{key}" of results is the dump\'s own. Rename yours.')
         columns = {"id": ids, "address": self._batches.addresses(batch)}
         if (labels := labels_in(batch, self._plan.datasets[subtask])) is not None:
@@ -138,7 +138,7 @@ class ResultDump:
         with writing_in(self._path.parent):
             offset = self._spool.tell()
             for row, index in enumerate(ids):
-                line = {"subtask": subtask, **{key: own[row] for key, own in columns.items()}}
+                line = {"subtask": subtask, **{key: columns[key][row] for key in columns}}
                 size = self._spool.write(json_line(line) + features[row].tobytes())
                 self._index.extend((self._places[subtask], index, offset, size))
                 offset += size
@@ -170,7 +170,7 @@ class ResultDump:
             "about": self._about,
             "subtasks": subtasks,
             "widths": self._widths,
-            "skipped": [own for own in self._batches.skipped if self._is_in_the_split(own)],
+            "skipped": list(filter(self._is_in_the_split, self._batches.skipped)),
         }
 
     def _is_in_the_split(self, skipped: Mapping[str, Any]) -> bool:

@@ -21,10 +21,11 @@ from taskdata.system.files import atomic_write, head_of, in_the_way
 
 _CHECKSUM_BYTES = 65
 _CHUNK_BYTES = 1 << 16
+_SAME_ON_ALL_RANKS = ("world_size", "about", "subtasks")
 
 
-class Record(NamedTuple):
-    """Records sort in the data's order."""
+class DumpedSample(NamedTuple):
+    """They sort in the data's order."""
 
     subtask: int
     id: int
@@ -33,13 +34,16 @@ class Record(NamedTuple):
 
 
 def write_rank_file(path: Path, header: Mapping[str, Any], records: Iterable[bytes]) -> None:
+    """A header, the samples in the data's order, and a SHA-256 of all that.
+
+    The header is a line of JSON. So is each sample, followed by the raw float32 of its features.
+    """
     hasher = hashlib.sha256()
+    first = results.json_line({"version": results.FORMAT_VERSION, **header})
     with atomic_write(path) as file:
-        for part in itertools.chain(
-            [results.json_line({"version": results.FORMAT_VERSION, **header})], records
-        ):
-            hasher.update(part)
-            file.write(part)
+        for chunk in itertools.chain([first], records):
+            hasher.update(chunk)
+            file.write(chunk)
         file.write(f"{hasher.hexdigest()}\n".encode())
 
 
@@ -73,8 +77,8 @@ class RankFile:
         if not is_whole:
             raise StateError(f"{path} is torn: it fails its checksum. Dump the results again.")
 
-    def __iter__(self) -> Iterator[Record]:
-        places = {own["name"]: place for place, own in enumerate(self.header["subtasks"])}
+    def __iter__(self) -> Iterator[DumpedSample]:
+        places = {each["name"]: place for place, each in enumerate(self.header["subtasks"])}
         widths, offset = self.header["widths"], self._start
         while offset < self._end:
             records = []
@@ -84,12 +88,11 @@ class RankFile:
                 while offset < stop:
                     result = json.loads(line := file.readline())
                     features = file.read(4 * widths[result["subtask"]])
-                    records.append(Record(places[result["subtask"]], result["id"], line, features))
+                    records.append(
+                        DumpedSample(places[result["subtask"]], result["id"], line, features)
+                    )
                     offset += len(line) + len(features)
             yield from records
-
-
-_SHARED = ("world_size", "about", "subtasks")
 
 
 def merge_results(folder: str | os.PathLike[str]) -> None:
@@ -99,8 +102,8 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
     header, checksum = ranks[0].header, keys.digest(*(rank.checksum for rank in ranks))
     earlier = _earlier_contents(folder)
     with results.writing_in(folder):
-        widths = (own for rank in ranks for own in rank.header["widths"].items())
-        require_room(folder, {name for name, width in widths if width})
+        widths = (rank.header["widths"] for rank in ranks)
+        require_room(folder, {name for each in widths for name in each if each[name]})
         # The lines take their name first: until there are contents, they vouch for the arrays.
         with ExitStack() as drafts, atomic_write(folder / results.RESULTS) as lines:
             subtasks = {}
@@ -120,9 +123,7 @@ def merge_results(folder: str | os.PathLike[str]) -> None:
             for name in _with_features(earlier):
                 results.features_file(folder, name).unlink(missing_ok=True)
         contents = {"about": header["about"], "checksum": checksum, "subtasks": subtasks}
-        results.write_json(
-            folder / results.CONTENTS, {"version": results.FORMAT_VERSION, **contents}
-        )
+        results.write_summary(folder / results.CONTENTS, contents)
 
 
 def require_room(folder: Path, with_features: Iterable[str]) -> None:
@@ -142,7 +143,7 @@ def _earlier_contents(folder: Path) -> dict[str, Any]:
 
 
 def _with_features(contents: Mapping[str, Any]) -> list[str]:
-    return [name for name, own in contents.get("subtasks", {}).items() if own["feature_width"]]
+    return [name for name, each in contents.get("subtasks", {}).items() if each["feature_width"]]
 
 
 def _open_ranks(folder: Path) -> list[RankFile]:
@@ -151,7 +152,7 @@ def _open_ranks(folder: Path) -> list[RankFile]:
     others = (results.rank_file(folder, rank) for rank in range(1, first.header["world_size"]))
     ranks = [first, *map(RankFile, others)]
     for number, rank in enumerate(ranks):
-        differing = [key for key in _SHARED if rank.header[key] != first.header[key]]
+        differing = [key for key in _SAME_ON_ALL_RANKS if rank.header[key] != first.header[key]]
         if differing or rank.header["rank"] != number:
             raise StateError(
                 f'{rank.path} is left from another evaluation: its "{[*differing, "rank"][0]}" '
@@ -171,7 +172,11 @@ def _width(subtask: str, ranks: Sequence[RankFile]) -> int:
 
 
 def _copy(
-    subtask: str, records: Iterator[Record], lines: BinaryIO, array: BinaryIO | None, width: int
+    subtask: str,
+    records: Iterator[DumpedSample],
+    lines: BinaryIO,
+    array: BinaryIO | None,
+    width: int,
 ) -> dict[str, Any]:
     def start_array(rows: int) -> None:
         # NumPy leaves room in a header for the number of rows to grow.
@@ -201,9 +206,8 @@ def _complete(
 ) -> None:
     """Adds what the plan says of a sub-task, and refuses one that lacks samples."""
     name = planned["name"]
-    skipped = {
-        own["id"]: own for rank in ranks for own in rank.header["skipped"] if own["subtask"] == name
-    }
+    reported = (sample for rank in ranks for sample in rank.header["skipped"])
+    skipped = {sample["id"]: sample for sample in reported if sample["subtask"] == name}
     found = subtasks[name]["samples"] if name in subtasks else 0
     if not found or found + len(skipped) < planned["planned"]:
         raise StateError(

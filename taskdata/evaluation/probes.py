@@ -14,7 +14,7 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, import_extra
-from taskdata.evaluation.accuracy import accuracies, class_of, in_a_class, place_among, unscored
+from taskdata.evaluation.accuracy import accuracies, class_of, in_a_class, rank_among, unscored
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import Results
 from taskdata.registry import register_evaluator
@@ -39,21 +39,21 @@ class Probe(Evaluator):
     def evaluate(self, results: Results) -> dict[str, Any]:
         fit = results.fit
         assert fit is not None
-        fitted, scored = in_a_class(fit), in_a_class(results)
-        fit_names = [class_of(line, fit) for line in itertools.compress(fit, fitted)]
+        is_fitted, scored = in_a_class(fit), in_a_class(results)
+        fit_names = [class_of(line, fit) for line in itertools.compress(fit, is_fitted)]
         classes, codes = np.unique(fit_names, return_inverse=True)
         if len(classes) < 2:
             raise DataError(
                 f'all of "{self.fit_split}" has the class "{classes[0]}". A probe needs two.'
             )
-        known, asked = _finite_features(fit), _finite_features(results)
+        fitted, queries = _finite_features(fit), _finite_features(results)
         # Picking rows copies them, so the usual case keeps the mapped files.
-        known = known if fitted.all() else known[fitted]
-        asked = asked if scored.all() else asked[scored]
-        if known.shape[1] != asked.shape[1]:
+        fitted = fitted if is_fitted.all() else fitted[is_fitted]
+        queries = queries if scored.all() else queries[scored]
+        if fitted.shape[1] != queries.shape[1]:
             raise DataError(
-                f'there are {asked.shape[1]} features, but "{self.fit_split}" has '
-                f"{known.shape[1]}. Dump both splits with one model."
+                f'there are {queries.shape[1]} features, but "{self.fit_split}" has '
+                f"{fitted.shape[1]}. Dump both splits with one model."
             )
         columns = {name: column for column, name in enumerate(classes.tolist())}
         names = [class_of(line, results) for line in itertools.compress(results, scored)]
@@ -62,18 +62,18 @@ class Probe(Evaluator):
                 '%s: "%s" lacks %d of the classes, such as "%s". Their samples count as wrong',
                 *(results.subtask, self.fit_split, len(unseen), unseen[0]),
             )
-        rows = itertools.chain.from_iterable(self.scores(known, codes, asked))
+        rows = itertools.chain.from_iterable(self.scores(fitted, codes, queries))
         figures = accuracies(
-            (name, place_among(scores, columns[name]) if name in columns else None)
+            (name, rank_among(scores, columns[name]) if name in columns else None)
             for name, scores in zip(names, rows, strict=True)
         )
         return {**figures, "fit_samples": len(fit_names), **unscored(scored)}
 
     @abstractmethod
     def scores(
-        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
     ) -> Iterator[np.ndarray]:
-        """For each lot of the rows of `asked`, a score for each class. `codes` label `known`."""
+        """For each chunk of `queries`, a score for each class. `codes` label `fitted`."""
 
 
 @dataclass
@@ -87,16 +87,16 @@ class KnnEvaluator(Probe):
     """A weighted vote of the nearest samples, by cosine."""
 
     def scores(
-        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
     ) -> Iterator[np.ndarray]:
-        known, k, classes = _unit_rows(known), min(self.cfg.k, len(known)), codes.max() + 1
-        for lot in _in_lots(asked, len(known)):
-            cosines = _unit_rows(lot) @ known.T
+        fitted, k, classes = _unit_rows(fitted), min(self.cfg.k, len(fitted)), codes.max() + 1
+        for chunk in _in_chunks(queries, len(fitted)):
+            cosines = _unit_rows(chunk) @ fitted.T
             nearest = np.argpartition(cosines, -k, axis=1)[:, -k:]
             near = np.take_along_axis(cosines, nearest, axis=1).astype(np.float64)
             weights = np.exp((near - near.max(axis=1, keepdims=True)) / self.cfg.temperature)
-            votes = np.zeros((len(lot), classes))
-            np.add.at(votes, (np.arange(len(lot))[:, None], codes[nearest]), weights)
+            votes = np.zeros((len(chunk), classes))
+            np.add.at(votes, (np.arange(len(chunk))[:, None], codes[nearest]), weights)
             yield np.where(votes > 0, votes, -np.inf)  # A class with no vote is in no top 5.
 
 
@@ -115,7 +115,7 @@ class LinearProbeEvaluator(Probe):
         import_extra("sklearn", "probe", "linear_probe", "scikit-learn")  # Before any work is done.
 
     def scores(
-        self, known: np.ndarray, codes: np.ndarray, asked: np.ndarray
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
     ) -> Iterator[np.ndarray]:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
@@ -123,13 +123,14 @@ class LinearProbeEvaluator(Probe):
         from sklearn.preprocessing import StandardScaler
 
         regression = LogisticRegression(C=self.cfg.c, max_iter=self.cfg.max_iter)
+        probe = make_pipeline(StandardScaler(), regression)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
-            probe = make_pipeline(StandardScaler(), regression).fit(known.astype(np.float64), codes)
+            probe.fit(fitted.astype(np.float64), codes)
         if regression.n_iter_.max() >= self.cfg.max_iter:
             logger.warning("The probe has not converged. Raise evaluator.max_iter, or lower its c")
-        for lot in _in_lots(asked, max(asked.shape[1], len(regression.classes_))):
-            scores = probe.decision_function(lot.astype(np.float64))
+        for chunk in _in_chunks(queries, max(queries.shape[1], len(regression.classes_))):
+            scores = probe.decision_function(chunk.astype(np.float64))
             yield np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
 
 
@@ -144,7 +145,7 @@ def _finite_features(results: Results) -> np.ndarray:
     return features
 
 
-def _in_lots(rows: np.ndarray, numbers_for_each: int) -> Iterator[np.ndarray]:
+def _in_chunks(rows: np.ndarray, numbers_for_each: int) -> Iterator[np.ndarray]:
     step = max(_NUMBERS_AT_ONCE // numbers_for_each, 1)
     return (rows[start : start + step] for start in range(0, len(rows), step))
 

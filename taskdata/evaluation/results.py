@@ -10,9 +10,11 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
+from filelock import Timeout
 
-from taskdata.errors import StateError, require_version, summarise
+from taskdata.errors import ConfigError, StateError, require_version, summarise
 from taskdata.system.files import DRAFT, in_the_way, is_replaceable, left_overs, write_atomically
+from taskdata.system.locks import claim
 
 FORMAT_VERSION = 1
 RESULTS, CONTENTS, METRICS = "results.jsonl", "contents.json", "metrics.json"
@@ -25,6 +27,8 @@ _STARTS = {
     CONTENTS: _SUMMARY_START,
     METRICS: _SUMMARY_START,
 }
+_MERGE_AGAIN = 'Merge again, as "taskdata evaluate --rescore" does.'
+_DESCRIBED = {"samples", "bytes", "feature_width", "classes", "skipped"}
 
 
 def rank_file(folder: Path, rank: int) -> Path:
@@ -58,9 +62,9 @@ def json_line(record: Any) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def write_json(path: Path, record: Any) -> None:
+def write_summary(path: Path, record: Mapping[str, Any]) -> None:
     with writing_in(path.parent):
-        write_atomically(path, json.dumps(record, indent=1) + "\n")
+        write_atomically(path, json.dumps({"version": FORMAT_VERSION, **record}, indent=1) + "\n")
 
 
 @contextmanager
@@ -74,8 +78,18 @@ def writing_in(folder: Path) -> Iterator[None]:
         ) from error
 
 
-_MERGE_AGAIN = 'Merge again, as "taskdata evaluate --rescore" does.'
-_DESCRIBED = {"samples", "bytes", "feature_width", "classes", "skipped"}
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    with writing_in(out):
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = claim(out / ".evaluating", 1)
+        except Timeout:
+            raise ConfigError(
+                f"Another evaluation writes to {out}. Choose another --out."
+            ) from None
+    with lock:
+        yield
 
 
 class Results:
@@ -124,10 +138,8 @@ def read_contents(folder: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
         require_version(path, contents["version"], FORMAT_VERSION)
-        described = contents["subtasks"].values()
-        if isinstance(contents["about"], dict) and all(
-            own.keys() >= _DESCRIBED for own in described
-        ):
+        is_described = all(each.keys() >= _DESCRIBED for each in contents["subtasks"].values())
+        if isinstance(contents["about"], dict) and is_described:
             return contents
     except FileNotFoundError:
         raise StateError(

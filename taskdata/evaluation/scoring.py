@@ -15,12 +15,11 @@ from taskdata.evaluation.dump import plain_value
 from taskdata.evaluation.evaluators import Evaluator
 from taskdata.evaluation.results import (
     FIT,
-    FORMAT_VERSION,
     METRICS,
     Results,
     read_contents,
     require_ours,
-    write_json,
+    write_summary,
 )
 from taskdata.registry import EVALUATORS
 
@@ -66,7 +65,7 @@ def evaluate_results(
             figures[subtask]["skipped_samples"] = len(described["skipped"])
     about = {key: value for key, value in contents["about"].items() if key != "evaluator"}
     metrics = {"about": about, "evaluator": settings_of(evaluator), "subtasks": figures}
-    write_json(folder / METRICS, {"version": FORMAT_VERSION, **plain_value(metrics)})
+    write_summary(folder / METRICS, plain_value(metrics))
     return figures
 
 

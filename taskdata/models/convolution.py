@@ -22,7 +22,7 @@ def convolve(conv: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return conv(x).permute(0, 2, 3, 1)
 
 
-class ConvLayer(nn.Module):
+class ConvBlock(nn.Module):
     """Keeps the number of positions, and ends with a weightless layer norm and GELU."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Decoder(nn.Module):
         self.noise_std = noise_std
         inner = cfg.decoder_dim or width
         self.layers = nn.ModuleList(
-            ConvLayer(
+            ConvBlock(
                 inner if number else width, inner, cfg.decoder_kernel, cfg.decoder_groups, grid
             )
             for number in range(cfg.decoder_layers)

@@ -19,7 +19,7 @@ from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
 from taskdata.models.base import Loss, Model, sums_by_sample, take_from_data
 from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
-from taskdata.models.encoders.base import Encoder
+from taskdata.models.encoders.base import Encoder, run_frontend
 from taskdata.models.positions import (
     ArrayLike,
     find_visible,
@@ -30,7 +30,7 @@ from taskdata.models.positions import (
     padding_of,
 )
 from taskdata.models.teacher import Teacher
-from taskdata.models.transformer import Block, Blocks, call_module
+from taskdata.models.transformer import Block, BlockStack
 from taskdata.registry import ENCODERS, register_model
 from taskdata.tasks.base import Task
 
@@ -93,7 +93,7 @@ class Data2VecMultiModel(Model):
         super().__init__(cfg)
         encoders = {mode: _build_encoder(cfg, mode) for mode in cfg.supported_modalities}
         self.encoders = nn.ModuleDict(encoders)
-        self.blocks = Blocks(cfg, cfg.depth, cfg.layerdrop, "shared")
+        self.blocks = BlockStack(cfg, cfg.depth, cfg.layerdrop, "shared")
         self.teacher = Teacher(encoders, self.blocks)
         self._trained_mode: str | None = None
         self._collapsed_updates: Counter[str] = Counter()
@@ -111,7 +111,7 @@ class Data2VecMultiModel(Model):
         # Before any dropout, which takes from the same generator on a CPU but not on a GPU.
         mask_keys = _mask_keys(len(source)) if precomputed_mask is None else None
         recompute = self.cfg.checkpoint_activations
-        source, features, lengths = _run_frontend(encoder, source, padding_mask, recompute)
+        source, features, lengths = run_frontend(encoder, source, padding_mask, recompute)
         width = features.shape[1]
         padding = padding_of(lengths, width, device)
         targets = self.teacher(mode, cfg, source, features, padding)
@@ -157,7 +157,7 @@ class Data2VecMultiModel(Model):
         """The student's output `x` for the unmasked input, less CLS, and its `padding_mask`."""
         _, encoder = self._encoder(mode)
         recompute = self.cfg.checkpoint_activations
-        _, features, lengths = _run_frontend(encoder, source, padding_mask, recompute)
+        _, features, lengths = run_frontend(encoder, source, padding_mask, recompute)
         padding = padding_of(lengths, features.shape[1], source.device)
         x, _ = self.blocks(*encoder.context(features, padding), self.num_updates)
         return {"x": x[:, encoder.cfg.num_extra_tokens :], "padding_mask": padding}
@@ -224,31 +224,12 @@ def _build_encoder(cfg: Data2VecMultiConfig, mode: str) -> Encoder:
         return build_component(ENCODERS, cfg.modalities[mode], cfg)
 
 
-def _run_frontend(
-    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None, recompute: bool = False
-) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
-    """The source with its padding zeroed, its features, and how many of those each row has."""
-    source = source.float() if source.dtype == torch.float64 else source  # NumPy's default.
-    # A second run would move a batch norm's statistics again.
-    recompute = recompute and not any(
-        getattr(module, "track_running_stats", False) for module in encoder.frontend.modules()
-    )
-    if padding_mask is None:
-        features = call_module(encoder.frontend, source, recompute=recompute)
-        return source, features, np.full(len(source), features.shape[1])
-    lengths = lengths_of(source, padding_mask)
-    if (padding := padding_of(lengths, source.shape[1], source.device)) is not None:
-        source = source.masked_fill(padding.view(*padding.shape, *[1] * (source.ndim - 2)), 0)
-    features = call_module(encoder.frontend, source, recompute=recompute)
-    return source, features, encoder.count_positions(lengths)
-
-
 def masks_drawn_for(
     encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
 ) -> np.ndarray:
     """The masks that `forward` would draw now for a batch that brings none."""
     mask_keys = _mask_keys(len(source))
-    width = _run_frontend(encoder, source[:1], None)[1].shape[1]
+    width = run_frontend(encoder, source[:1], None)[1].shape[1]
     if padding_mask is None:
         return encoder.draw_masks(mask_keys, np.full(len(source), width), width)
     lengths = encoder.count_positions(lengths_of(source, padding_mask))

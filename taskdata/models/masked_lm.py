@@ -20,7 +20,13 @@ from taskdata.models.base import Loss, Model, required, sums_by_sample, take_fro
 from taskdata.models.encoders.text import EmbeddingConfig, TokenFrontend
 from taskdata.models.positions import ArrayLike, lengths_of, on_device, on_host, padding_of
 from taskdata.models.presets import TRANSFORMER_PRESETS, preset_for
-from taskdata.models.transformer import Blocks, TransformerConfig, linear, padding_bias, shared_bias
+from taskdata.models.transformer import (
+    BlockStack,
+    TransformerConfig,
+    linear,
+    padding_bias,
+    shared_bias,
+)
 from taskdata.registry import register_model
 from taskdata.tasks.base import Task
 
@@ -62,7 +68,7 @@ class MaskedLMModel(Model):
         width = cfg.embed_dim
         self._pad_index = PAD if cfg.pad_index is None else cfg.pad_index
         self.frontend = TokenFrontend(cfg, width)
-        self.blocks = Blocks(cfg, cfg.depth, cfg.layerdrop, "shared")
+        self.blocks = BlockStack(cfg, cfg.depth, cfg.layerdrop, "shared")
         self.head = nn.Sequential(linear(width, width), nn.GELU(), nn.LayerNorm(width))
         self.output_bias = nn.Parameter(torch.zeros(required(cfg, "vocab_size")))
 

@@ -11,13 +11,13 @@ from torch.nn import functional as F
 
 from taskdata.models.encoders.base import Encoder, EncoderConfig
 from taskdata.models.positions import mean_over_positions, zero_at
-from taskdata.models.transformer import Blocks
+from taskdata.models.transformer import BlockStack
 
 _EPSILON = 1e-5
 
 
 class Teacher(nn.Module):
-    def __init__(self, encoders: Mapping[str, Encoder], blocks: Blocks) -> None:
+    def __init__(self, encoders: Mapping[str, Encoder], blocks: BlockStack) -> None:
         super().__init__()
         self.blocks = copy.deepcopy(blocks)
         self.contexts, self.frontends = nn.ModuleDict(), nn.ModuleDict()
@@ -60,7 +60,7 @@ class Teacher(nn.Module):
 
     @torch.no_grad()
     def follow(
-        self, mode: str, encoder: Encoder, blocks: Blocks, decay: float, blocks_only: bool
+        self, mode: str, encoder: Encoder, blocks: BlockStack, decay: float, blocks_only: bool
     ) -> None:
         """Move towards the student, in the shared blocks and the one encoder that was used."""
         encoder_decay = 0.0 if blocks_only else decay

@@ -108,7 +108,7 @@ class Block(nn.Module):
         return self.norm2(x + F.dropout(mlp, cfg.post_mlp_drop, training)), mlp
 
 
-class Blocks(nn.ModuleList):
+class BlockStack(nn.ModuleList):
     def __init__(self, cfg: TransformerConfig, depth: int, layerdrop: float, name: str) -> None:
         super().__init__(Block(cfg) for _ in range(depth))
         self.layerdrop = layerdrop

@@ -12,6 +12,7 @@ from typing import Any
 import importlib_metadata
 import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
 from taskdata.config.saved import as_saved
 from taskdata.errors import ConfigError, blame, suggest
@@ -50,7 +51,8 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
         "modalities": sorted(modes - dropped),
         "providers": providers_of(cfg),
     }
-    (folder / CONFIG).write_text(json.dumps(_without_secrets(as_saved(cfg)), indent=1))
+    without_secrets = tree_map_only(str, public_setting, as_saved(cfg))
+    (folder / CONFIG).write_text(json.dumps(without_secrets, indent=1))
     for name, content in inputs.items():
         (folder / name).write_bytes(content)
     _write_weights(tensors, folder / WEIGHTS)
@@ -111,11 +113,3 @@ def _write_weights(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
         safetensors.torch.save_file(stored, path, {"aliases": json.dumps(aliases)})
     except safetensors.SafetensorError as error:
         raise OSError(None, str(error)) from error
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(entry) for entry in value]
-    return public_setting(value) if isinstance(value, str) else value

@@ -112,18 +112,18 @@ def _name_this_launch(store: dist.Store, rank: int, world_size: int, timeout: ti
     torchrun keeps its store over elastic restarts, with the addresses of the dead ranks in it. Its
     restart count will not do as a name: nodes count differently.
     """
-    own = uuid.uuid4().hex
+    token = uuid.uuid4().hex
     if rank:
-        store.set(f"taskdata/asks/{rank}", own)
-        name = store.get(f"taskdata/answer/{own}").decode()
+        store.set(f"taskdata/asks/{rank}", token)
+        name = store.get(f"taskdata/answer/{token}").decode()
         store.set(f"{name}/joined/{rank}", "")
         return name
     waiting, deadline = range(1, world_size), time.monotonic() + timeout.total_seconds()
-    while missing := [other for other in waiting if not store.check([f"{own}/joined/{other}"])]:
+    while missing := [other for other in waiting if not store.check([f"{token}/joined/{other}"])]:
         if time.monotonic() > deadline:
             raise ConfigError(f"Rank {missing[0]} never joined. Look at the log of its node.")
         for question in (f"taskdata/asks/{other}" for other in missing):
             if store.check([question]):
-                store.set(f"taskdata/answer/{store.get(question).decode()}", own)
+                store.set(f"taskdata/answer/{store.get(question).decode()}", token)
         time.sleep(0.02)
-    return own
+    return token

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
 from omegaconf import DictConfig
 
 from taskdata import keys
@@ -21,27 +20,12 @@ from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import leaves
 from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
-from taskdata.evaluation.merge import merge_results, require_room
-from taskdata.evaluation.results import (
-    CONTENTS,
-    FIT,
-    METRICS,
-    read_contents,
-    require_ours,
-    writing_in,
-)
+from taskdata.evaluation import results
+from taskdata.evaluation.merge import merge_results
 from taskdata.evaluation.scoring import build_evaluator, evaluate_results, settings_of
 from taskdata.registry import EVALUATORS, stored_names
+from taskdata.runs import saved_run
 from taskdata.runs.restore import checkpoint_model, find_checkpoint
-from taskdata.runs.saved_run import (
-    evaluation_config,
-    keep_samples_whole,
-    merged_evaluator,
-    read_run,
-    refuse_other_inputs,
-    with_runs_dictionary,
-)
-from taskdata.system.locks import claim
 from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
 from taskdata.tasks.multimodal import MultimodalPretrainingTask
@@ -65,14 +49,16 @@ class EvaluationOptions:
 
 
 def evaluate_run(options: EvaluationOptions, debug: bool) -> None:
-    node = evaluation_config(read_run(options.run_dir), options.overrides, options.split)
+    node = saved_run.evaluation_config(
+        saved_run.read_run(options.run_dir), options.overrides, options.split
+    )
     cfg: RunConfig = checked_object(node)
     joined = joined_ranks(cfg.distributed_training, cfg.common.cpu, False, debug)
     with joined as ranks, ExitStack() as stack:
         scorer, about = _prepare(options, node, ranks, stack)
         ranks.wait_for_all()
-        ranks.on_first(lambda: stack.enter_context(_claimed(options.out)))
-        ranks.on_first(lambda: _require_room(options.out, scorer))
+        ranks.on_first(lambda: stack.enter_context(results.claimed(options.out)))
+        ranks.on_first(lambda: scorer.require_room(options.out))
         scorer.score(options.out, about)
 
 
@@ -83,19 +69,19 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
         raise ConfigError(f"--rescore runs no model, so {group} has no effect. Set only evaluator.")
     if not out.is_dir():
         raise StateError(f"{out} is no folder. Give the --out of an earlier evaluation.")
-    with _claimed(out):
-        require_ours(out / METRICS)
+    with results.claimed(out):
+        results.require_ours(out / results.METRICS)
         if (out / "ranks").is_dir():
             merge_results(out)
         # The evaluator is the one that the results were dumped for, with the user's changes.
-        saved = read_contents(out)["about"].get("evaluator") or {}
-        chosen = merged_evaluator(saved, given.get("evaluator"))
+        saved = results.read_contents(out)["about"].get("evaluator") or {}
+        chosen = saved_run.merged_evaluator(saved, given.get("evaluator"))
         if chosen is not given.get("evaluator"):
-            with blame(str(out / CONTENTS)), stored_names():
+            with blame(str(out / results.CONTENTS)), stored_names():
                 saved_component(EVALUATORS, saved, "evaluator", "loss")
         evaluator = build_evaluator(chosen)
-        if evaluator.fit_split and (out / FIT / "ranks").is_dir():
-            merge_results(out / FIT)
+        if evaluator.fit_split and (out / results.FIT / "ranks").is_dir():
+            merge_results(out / results.FIT)
         evaluate_results(out, evaluator)
 
 
@@ -106,9 +92,9 @@ def _prepare(
     evaluator = build_component(EVALUATORS, cfg.evaluator)
     checkpoint = find_checkpoint(options.run_dir, ranks)
     given = dict(leaves(read_sources([], options.overrides)))
-    node = with_runs_dictionary(node, checkpoint, given)
+    node = saved_run.with_runs_dictionary(node, checkpoint, given)
     if options.features or tuple(evaluator.needs) != ("loss",):
-        keep_samples_whole(node, given)
+        saved_run.keep_samples_whole(node, given)
     task, model = setup_task(node), checkpoint_model(checkpoint)
     if options.untrained:
         seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
@@ -122,7 +108,7 @@ def _prepare(
     fit_batches = open_fit_split(task, evaluator, ranks, stack)
     if evaluator.fit_split == options.split:
         logger.warning('The evaluator is scored on "%s", which it is fitted on', options.split)
-    refuse_other_inputs(model, task)
+    saved_run.refuse_other_inputs(model, task)
     logger.info(
         'Evaluating %s on "%s", on %d x %s',
         "the untrained model" if options.untrained else checkpoint,
@@ -145,15 +131,6 @@ def _prepare(
     return scorer, about
 
 
-def _require_room(out: Path, scorer: Scorer) -> None:
-    """Found out before the long work, and before an earlier evaluation is touched."""
-    has_features = scorer.wants_features or "features" in scorer.evaluator.needs
-    with writing_in(out):
-        require_ours(out / METRICS)
-        for folder in [out] if scorer.fit_batches is None else [out, out / FIT]:
-            require_room(folder, scorer.batches.datasets if has_features else ())
-
-
 def _keep_subtasks(task: Task, names: Sequence[str]) -> None:
     """Turns off all others, if any is named."""
     subtasks = task.subtasks if isinstance(task, MultimodalPretrainingTask) else {task.name: task}
@@ -163,17 +140,3 @@ def _keep_subtasks(task: Task, names: Sequence[str]) -> None:
         )
     for name in set(subtasks) - set(names or subtasks):
         del subtasks[name]
-
-
-@contextmanager
-def _claimed(out: Path) -> Iterator[None]:
-    with writing_in(out):
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = claim(out / ".evaluating", 1)
-        except Timeout:
-            raise ConfigError(
-                f"Another evaluation writes to {out}. Choose another --out."
-            ) from None
-    with lock:
-        yield

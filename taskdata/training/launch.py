@@ -27,17 +27,10 @@ from taskdata.system.files import head_of, in_the_way, is_replaceable
 from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_validation, setup_task
+from taskdata.training import reporting
 from taskdata.training.optimizer import Optimizer, schedules_for
 from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.prefetcher import DevicePrefetcher
-from taskdata.training.reporting import (
-    LINE_START,
-    METRICS_FILE,
-    Reporter,
-    read_metrics,
-    summary_table,
-    summary_writer_class,
-)
 from taskdata.training.resume import Checkpointer, with_kept_encoders
 from taskdata.training.step import Stepper
 from taskdata.training.stopping import StopRequest, joined_ranks
@@ -49,7 +42,7 @@ logger = logging.getLogger(__name__)
 _NO_CONTENT = rb"\Z"
 #: How the files of a run start. A kill can cut a first line short, and a power cut leave zeros.
 _FILE_STARTS = {
-    METRICS_FILE: rb"\0|[^\n]*\Z|" + LINE_START,
+    reporting.METRICS_FILE: rb"\0|[^\n]*\Z|" + reporting.LINE_START,
     run_folder.SKIPPED_FILE: rb'\0|[^\n]*\Z|\{"subtask": ',
     run_folder.FINISHED_FILE: _NO_CONTENT,
 }
@@ -85,7 +78,7 @@ def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> b
         elif ranks.is_first:
             run_folder.record_finish(run_dir)
             logger.info("Finished after update %d. The run is in %s", update, run_dir)
-            print(f"\n{summary_table(read_metrics(run_dir))}", flush=True)
+            print(f"\n{reporting.summary_table(reporting.read_metrics(run_dir))}", flush=True)
     return finished
 
 
@@ -133,7 +126,9 @@ def _build_trainer(
 
     reporter = None
     if ranks.is_first:
-        reporter = stack.enter_context(Reporter(cfg.common, run_dir, progress, last_update))
+        reporter = stack.enter_context(
+            reporting.Reporter(cfg.common, run_dir, progress, last_update)
+        )
     prefetcher = DevicePrefetcher(batches, batches.endless(), ranks.device, model.host_inputs)
     stepper = Stepper(
         parallel, optimizer, prefetcher, ranks, stop, seed, cfg.optimization.clip_norm
@@ -166,7 +161,7 @@ def _check_run(cfg: RunConfig) -> None:
             "loss. Name another split, or hold one out with valid_fraction."
         )
     if cfg.common.tensorboard_logdir:
-        summary_writer_class()
+        reporting.summary_writer_class()
 
 
 def _is_sharded(cfg: RunConfig) -> bool:

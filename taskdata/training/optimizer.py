@@ -34,14 +34,16 @@ class CosineSchedule:
 
 
 def schedules_for(cfg: RunConfig, last_update: int) -> list[CosineSchedule]:
-    """The run's own schedule, then that of each of `optimizer.groups`."""
+    """The run's settings schedule, then that of each of `optimizer.groups`."""
     schedules = []
     for group in _all_groups(cfg.optimizer):
-        own = _overridden(cfg.lr_scheduler, group)
+        settings = _overridden(cfg.lr_scheduler, group)
         peak = cfg.optimization.lr[0] if group.lr is None else group.lr
-        length = own.max_update or cfg.optimization.max_update or last_update
-        warmup = length // 10 if own.warmup_updates is None else own.warmup_updates
-        schedules.append(CosineSchedule(peak, own.min_lr, warmup, length, own.warmup_init_lr))
+        length = settings.max_update or cfg.optimization.max_update or last_update
+        warmup = length // 10 if settings.warmup_updates is None else settings.warmup_updates
+        schedules.append(
+            CosineSchedule(peak, settings.min_lr, warmup, length, settings.warmup_init_lr)
+        )
     return schedules
 
 
@@ -49,13 +51,13 @@ class Optimizer:
     def __init__(self, model: nn.Module, cfg: OptimizerConfig, device: torch.device) -> None:
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         groups: list[dict[str, Any]] = []
-        members = _share_out(self._weights, cfg)
+        members = _weights_by_group(self._weights, cfg)
         for number, (group, weights) in enumerate(zip(_all_groups(cfg), members, strict=True)):
-            own = _overridden(cfg, group)
-            shared = {"schedule": number, "betas": own.adam_betas, "eps": own.adam_eps}
+            settings = _overridden(cfg, group)
+            shared = {"schedule": number, "betas": settings.adam_betas, "eps": settings.adam_eps}
             decayed = [weight for weight in weights if weight.ndim > 1 or cfg.decay_vectors]
             spared = [weight for weight in weights if weight.ndim <= 1 and not cfg.decay_vectors]
-            groups.append({**shared, "params": decayed, "weight_decay": own.weight_decay})
+            groups.append({**shared, "params": decayed, "weight_decay": settings.weight_decay})
             groups.append({**shared, "params": spared, "weight_decay": 0})
         fused = device.type in ("cpu", "cuda")
         self._adam = torch.optim.AdamW(groups, fused=fused, foreach=not fused)
@@ -70,9 +72,9 @@ class Optimizer:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Its state, by the names of the weights."""
         return {
-            f"{name}.{part}": tensor
+            f"{name}.{key}": tensor
             for name, weight in self._weights.items()
-            for part, tensor in self._adam.state[weight].items()
+            for key, tensor in self._adam.state[weight].items()
         }
 
     def gradient_norm(self) -> torch.Tensor:
@@ -104,7 +106,9 @@ def _overridden(settings: Any, group: ParameterGroupConfig) -> Any:
     return replace(settings, **{key: given[key] for key in given.keys() & vars(settings).keys()})
 
 
-def _share_out(weights: dict[str, nn.Parameter], cfg: OptimizerConfig) -> list[list[nn.Parameter]]:
+def _weights_by_group(
+    weights: dict[str, nn.Parameter], cfg: OptimizerConfig
+) -> list[list[nn.Parameter]]:
     """The weights of each of `_all_groups`. One that several groups name goes to the first."""
     left = dict(weights)
     members: list[list[nn.Parameter]] = []

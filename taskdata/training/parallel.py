@@ -21,6 +21,9 @@ from taskdata.loading.generators import seed_generators
 from taskdata.models.base import Loss, Model
 from taskdata.system.ranks import Ranks
 
+# Autocast runs these in bfloat16 whatever their weights are.
+_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
 
 class ParallelModel:
     """Both backends leave the mean over ranks in the gradients, and None where no rank had one."""
@@ -34,7 +37,7 @@ class ParallelModel:
         self._buffers = sorted(model.state_dict().keys() & dict(model.named_buffers()).keys())
         self._world_size = ranks.world_size
         if sharded:
-            shard(model, ranks, bf16)
+            _shard(model, ranks, bf16)
             return
         model.to(ranks.device)
         if ranks.world_size > 1:
@@ -93,11 +96,7 @@ def seed_with_device(key: int, device: torch.device) -> None:
         torch.cuda.manual_seed(key)
 
 
-# Autocast runs these in bfloat16 whatever their weights are.
-_MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-
-
-def shard(model: Model, ranks: Ranks, bf16: bool) -> None:
+def _shard(model: Model, ranks: Ranks, bf16: bool) -> None:
     """With `bf16`, weights are gathered in bfloat16. Shards and sums of gradients stay float32."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import (
@@ -139,8 +138,8 @@ def _in_dataclasses(output: Any, is_inside: bool = False) -> Iterator[torch.Tens
 def _widen_on_use(model: nn.Module) -> None:
     """Norms and the like compute in float32, as under DDP. Some refuse weights of another type."""
     for module in model.modules():
-        own = module.named_parameters(recurse=False)
-        names = [name for name, weight in own if weight.dtype == torch.float32]
+        weights = module.named_parameters(recurse=False)
+        names = [name for name, weight in weights if weight.dtype == torch.float32]
         if names and not isinstance(module, _MATRIX_LAYERS):
             module.register_forward_pre_hook(partial(_widen, names))
 

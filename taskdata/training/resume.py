@@ -208,7 +208,7 @@ class Checkpointer:
 
     def _dictionary(self) -> Dictionary | None:
         """Text sub-tasks share one."""
-        found = (getattr(each, "dictionary", None) for each in self.batches.datasets.values())
+        found = (each.input_field().dictionary for each in self.batches.datasets.values())
         return next((each for each in found if isinstance(each, Dictionary)), None)
 
 

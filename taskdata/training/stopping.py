@@ -21,8 +21,14 @@ from taskdata.config.groups import DistributedTrainingConfig
 from taskdata.errors import exit_code_for, summarise
 from taskdata.system.ranks import Ranks, join_ranks
 
+_KEY = "failure"
+_POLL_SECONDS = 0.5
+_exiting = threading.Lock()
+
 
 class StopRequest:
+    """Turns signals and the time limit into a wish to stop, which ranks act on together."""
+
     def __init__(self, hours: float) -> None:
         self._deadline = time.monotonic() + hours * 3600 if hours else float("inf")
         self._signal: int | None = None
@@ -43,11 +49,6 @@ class StopRequest:
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-
-
-_KEY = "failure"
-_POLL_SECONDS = 0.5
-_exiting = threading.Lock()
 
 
 @contextmanager
@@ -79,6 +80,7 @@ def _ending_after(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def _shared_failures(ranks: Ranks, heartbeat_timeout: float, debug: bool) -> Iterator[None]:
+    """Ends all ranks with the message of one that fails, or they would wait in a collective."""
     if ranks.store is None:
         yield
         return
@@ -100,12 +102,11 @@ def _shared_failures(ranks: Ranks, heartbeat_timeout: float, debug: bool) -> Ite
 
 
 def _report(store: dist.Store, rank: int, error: BaseException, debug: bool) -> NoReturn:
-    own = json.dumps([f"rank {rank}: {summarise(error)}", exit_code_for(error)])
-    first = own
+    first = failure = json.dumps([f"rank {rank}: {summarise(error)}", exit_code_for(error)])
     with suppress(RuntimeError):  # The first failure wins: later ones are mostly its effects.
-        first = store.compare_set(_KEY, "", own).decode()
-    is_bug = exit_code_for(error) == 1
-    trace = "".join(traceback.format_exception(error)) if first == own and (debug or is_bug) else ""
+        first = store.compare_set(_KEY, "", failure).decode()
+    is_traced = first == failure and (debug or exit_code_for(error) == 1)  # 1 means a bug.
+    trace = "".join(traceback.format_exception(error)) if is_traced else ""
     message, code = json.loads(first)
     _exit(message, code, trace)
 

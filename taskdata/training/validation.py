@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import DataError, PluginError
-from taskdata.evaluation.dump import ResultDump, labels_in
+from taskdata.evaluation.dump import SAMPLE_KEYS, ResultDump, labels_in
 from taskdata.evaluation.evaluators import Evaluator
-from taskdata.evaluation.merge import merge_results
-from taskdata.evaluation.results import FIT, clear_ranks
+from taskdata.evaluation.merge import merge_results, require_room
+from taskdata.evaluation.results import FIT, METRICS, clear_ranks, require_ours, writing_in
 from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
@@ -75,6 +75,10 @@ class Scorer:
     wants_features: bool = False
     shows_progress: bool = False
 
+    @property
+    def _dumps_features(self) -> bool:
+        return self.wants_features or "features" in self.evaluator.needs
+
     def validate(self, run_dir: Path) -> Figures | None:
         """Each sub-task's figures, or None if a rank was asked to stop meanwhile."""
         # Never the same name twice: a network file system may remember the last one's files.
@@ -87,6 +91,13 @@ class Scorer:
         for scratch in left_overs(run_dir, _SCRATCH) if self.ranks.is_first else ():
             shutil.rmtree(scratch, ignore_errors=True)
         return None if figures is None else dict(sorted(figures.items()))
+
+    def require_room(self, folder: Path) -> None:
+        """Found out before the long work, and before an earlier evaluation is touched."""
+        with writing_in(folder):
+            require_ours(folder / METRICS)
+            for each in [folder] if self.fit_batches is None else [folder, folder / FIT]:
+                require_room(each, self.batches.datasets if self._dumps_features else ())
 
     def score(self, folder: Path, about: Mapping[str, Any]) -> Figures:
         """All ranks dump. The first then merges and evaluates, and all get the figures."""
@@ -116,9 +127,8 @@ class Scorer:
         ranks.on_first(lambda: clear_ranks(folder))
         prefetcher = DevicePrefetcher(batches, iter(batches), ranks.device, model.host_inputs)
         hidden = None if self.shows_progress and ranks.is_first else True
-        bar = tqdm(
-            prefetcher, about.get("split"), len(batches), False, unit="batch", disable=hidden
-        )
+        title = about.get("split")
+        bar = tqdm(prefetcher, title, len(batches), leave=False, unit="batch", disable=hidden)
         with ResultDump(folder, batches, about) as dump, bar:
             for number, staged in enumerate(bar, 1):
                 batch = staged.batch
@@ -127,7 +137,7 @@ class Scorer:
                 prefetcher.stage_next()
                 dump.add(batch, results)
                 has_labels = labels_in(batch, datasets[batch["subtask"]]) is not None
-                given = [*results, "subtask", "id", "address", *["label"] * has_labels]
+                given = [*results, *SAMPLE_KEYS, *["label"] * has_labels]
                 require_needs(self.evaluator, batch["subtask"], given)
                 is_due = number % _BATCHES_BETWEEN_STOP_CHECKS == 0
                 if is_due and self.stop and any(ranks.gather(self.stop.reason)):
@@ -141,8 +151,8 @@ class Scorer:
         if wants_loss:
             results = _by_sample(self.parallel.loss(staged.net_input, key), len(batch["id"]))
         with self.parallel.computing(key):
-            is_wanted = self.wants_features or "features" in self.evaluator.needs
-            if is_wanted and (features := model.sample_features(staged.net_input)) is not None:
+            features = model.sample_features(staged.net_input) if self._dumps_features else None
+            if features is not None:
                 results["features"] = features
             chosen = self.task.sample_results(model, batch, results)
         if not isinstance(chosen, Mapping):

@@ -9,9 +9,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.distributed.checkpoint import Metadata
 
 import taskdata
-from taskdata.runs import tensor_files
 from tests.support import commands, files
 from tests.support.commands import differing_tensors, figures, read_metrics, saved_tensors
 
@@ -199,10 +199,14 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(train, small_run, ru
 
 def test_a_resume_parses_the_metadata_once(train, small_run, run, monkeypatch):
     saved_tensors(run)  # Whatever was read before is forgotten after a load.
-    unpickler = Mock(wraps=tensor_files._MetadataUnpickler)
-    monkeypatch.setattr(tensor_files, "_MetadataUnpickler", unpickler)
+    parsed = []
+
+    def unpickled(metadata, state):
+        parsed.append(vars(metadata).update(state))
+
+    monkeypatch.setattr(Metadata, "__setstate__", unpickled, raising=False)
     assert "Resuming" in train(*small_run).succeeded()
-    assert unpickler.call_count == 1
+    assert len(parsed) == 1
 
 
 def test_a_checkpoint_cannot_run_code(run, tmp_path):

@@ -10,7 +10,7 @@ import torch
 
 import taskdata
 from taskdata.config.groups import OptimizerConfig
-from taskdata.models.convolution import ConvLayer
+from taskdata.models.convolution import ConvBlock
 from taskdata.registry import MODELS
 from taskdata.system.ranks import Ranks
 from taskdata.training.optimizer import Optimizer
@@ -53,7 +53,7 @@ def test_bf16_stays_near_float32(corpus, tmp_path, on_cpu, cpu):
 
 def test_a_depthwise_convolution_in_bf16_is_not_channels_last():
     """That would hang on some CPUs, in a call that no signal ends."""
-    layer = ConvLayer(16, 16, 19, 16, None)
+    layer = ConvBlock(16, 16, 19, 16, None)
     plain = copy.deepcopy(layer)
 
     @layer.conv.register_forward_pre_hook

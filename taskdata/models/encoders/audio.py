@@ -17,7 +17,7 @@ from taskdata.modalities.audio.frames import (
     parse_feature_encoder_spec,
     receptive_field,
 )
-from taskdata.models.convolution import ConvLayer, DecoderConfig, convolve
+from taskdata.models.convolution import ConvBlock, DecoderConfig, convolve
 from taskdata.models.encoders.base import Encoder, EncoderConfig
 from taskdata.models.transformer import linear
 from taskdata.registry import register_encoder
@@ -112,7 +112,7 @@ class ConvPositions(nn.ModuleList):
     def __init__(self, cfg: AudioEncoderConfig, width: int) -> None:
         kernel = max(3, cfg.conv_pos_width // cfg.conv_pos_depth)
         layers = range(cfg.conv_pos_depth)
-        super().__init__(ConvLayer(width, width, kernel, cfg.conv_pos_groups, None) for _ in layers)
+        super().__init__(ConvBlock(width, width, kernel, cfg.conv_pos_groups, None) for _ in layers)
 
     def forward(self, x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
         for layer in self:

@@ -14,8 +14,15 @@ from torch.nn import functional as F
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.modalities.masking import MASK_METHOD_HELP, MaskMethod, draw_masks
 from taskdata.models.convolution import Decoder, DecoderConfig
-from taskdata.models.positions import Visible, zero_at
-from taskdata.models.transformer import Blocks, TransformerConfig, padding_bias, rate, shared_bias
+from taskdata.models.positions import ArrayLike, Visible, lengths_of, padding_of, zero_at
+from taskdata.models.transformer import (
+    BlockStack,
+    TransformerConfig,
+    call_module,
+    padding_bias,
+    rate,
+    shared_bias,
+)
 
 
 @dataclass
@@ -95,6 +102,25 @@ class Encoder(nn.Module, ABC):
         return True
 
 
+def run_frontend(
+    encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None, recompute: bool = False
+) -> tuple[torch.Tensor, torch.Tensor, np.ndarray]:
+    """The source with its padding zeroed, its features, and how many of those each row has."""
+    source = source.float() if source.dtype == torch.float64 else source  # NumPy's default.
+    # A second run would move a batch norm's statistics again.
+    recompute = recompute and not any(
+        getattr(module, "track_running_stats", False) for module in encoder.frontend.modules()
+    )
+    if padding_mask is None:
+        features = call_module(encoder.frontend, source, recompute=recompute)
+        return source, features, np.full(len(source), features.shape[1])
+    lengths = lengths_of(source, padding_mask)
+    if (padding := padding_of(lengths, source.shape[1], source.device)) is not None:
+        source = source.masked_fill(padding.view(*padding.shape, *[1] * (source.ndim - 2)), 0)
+    features = call_module(encoder.frontend, source, recompute=recompute)
+    return source, features, encoder.count_positions(lengths)
+
+
 class SinusoidalPositions(nn.Module):
     def forward(self, x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
         return sinusoids(torch.arange(x.shape[1], device=x.device), x.shape[2])
@@ -131,7 +157,7 @@ class ContextEncoder(nn.Module):
             self.alibi_scale = nn.Parameter(torch.ones(scales), cfg.learned_alibi_scale)
             self.register_buffer("slopes", alibi_slopes(shared.num_heads), persistent=False)
         self.norm = nn.LayerNorm(shared.embed_dim, shared.norm_eps) if has_norm else nn.Identity()
-        self.prenet = Blocks(shared, cfg.prenet_depth, cfg.prenet_layerdrop, str(cfg._name))
+        self.prenet = BlockStack(shared, cfg.prenet_depth, cfg.prenet_layerdrop, str(cfg._name))
 
     def forward(
         self,
