@@ -70,6 +70,8 @@ class Layout:
     keys: dict
     #: False where the last bits of its floats depend on the CPU.
     is_exact: bool = True
+    #: Whether its web server has a page of links for each folder.
+    is_listed: bool = True
 
     @property
     def is_served(self):
@@ -101,11 +103,11 @@ class KnownCorpus(Layout):
 LAYOUTS = {}
 
 
-def add(name, kinds, *groups, data="corpus", is_exact=True, **keys):
+def add(name, kinds, *groups, data="corpus", is_exact=True, is_listed=True, **keys):
     for kind in kinds.split():
         assert f"{kind}-{name}" not in LAYOUTS
         given = keys if data is None else {"data": data, **keys}
-        LAYOUTS[f"{kind}-{name}"] = Layout(kind, groups, given, is_exact)
+        LAYOUTS[f"{kind}-{name}"] = Layout(kind, groups, given, is_exact, is_listed)
 
 
 # Samples
@@ -273,6 +275,8 @@ add("loose_files_beside_held_out", "image text", FLAT, "corpus/val/{1,2}.X")
 add("wrappers", ALL, "corpus/v1/data/{train,valid}/{cat,dog}/{1,2}.X")
 add("splits_in_train", "image text", "corpus/train/{train,val}/{cat,dog}/{1,2}.X")
 add("splits_in_each_language", "audio text", "corpus/{de,en}/{train,dev}/{1,2}.X")
+add("extra_beside_splits", "image text", SPLITS, "corpus/extra/cat/{6,7}.X")
+add("copies_beside_splits", "image", "corpus/{all,cut/train,cut/val}/{1,2}.X", train_subset="train")
 add("folds", "image", "corpus/fold{1,2}/{train,val}/{1,2}.X")
 add("folds_joined", "image", "corpus/fold{1,2}/{train,val}/{1,2}.X", train_subset="train")
 add("parts", ALL, PARTS)
@@ -292,6 +296,7 @@ add("list", ALL, THREE, data=["two", "one"])
 add("list_of_splits", ALL, SPLITS, data=["corpus/val", "corpus/train"])
 add("list_with_subsets", "image text", THREE, data=["one", "two", "three"], valid_subset="two")
 add("list_of_corpora", "audio text", SPLITS, "more/{train,dev}/eel/{1,2}.X", data="more:corpus")
+add("list_preloaded", "image", THREE, data=["two", "one"], preload=True)
 add("colons", ALL, THREE, data="one:three:two")
 add("colon_in_a_name", "image", "a:b/{1,2,3,4}.X", data="a:b")
 add("glob_of_files", ALL, CLASSES, data="corpus/*/[12].X")
@@ -404,6 +409,13 @@ add(
     manifest="{split}.txt",
     train_subset="b,a",
     valid_subset="c",
+)
+add(
+    "manifests_of_numbers_beside_names",
+    "image",
+    CLASSES,
+    {"train.txt": labelled(_TRAIN), "val.txt": labelled(_VALID, "{} {number}")},
+    manifest="{split}.txt",
 )
 
 # Lists that lie beside the files
@@ -520,6 +532,7 @@ add("web_dataset_by_a_glob", "image", _SHARDS, data="corpus/*.tar")
 add("web_dataset_by_a_list", "image", _SHARDS, data=[*_SHARDS][::-1])
 add("web_dataset_by_colons", "audio", _SHARDS, data=":".join(_SHARDS))
 add("web_dataset_with_valid_fraction", "image", _SHARDS, valid_fraction=0.3)
+add("web_dataset_in_blocks", "image", _SHARDS, sampler={"_name": "block", "shard_size": 3})
 add(
     "web_dataset_with_splits",
     ALL,
@@ -835,6 +848,13 @@ add(
     {"corpus/train.csv": table("text", "topic"), "corpus/dev.csv": "text,topic\nw1,Law\nw2,sea\n"},
     **_TOPICS,
 )
+add(
+    "labels_from_several_sources",
+    "text",
+    {"a.csv": table("text", "topic"), "b.parquet": text_parquet("text", "topic")},
+    data=["b.parquet", "a.csv"],
+    **_TOPICS,
+)
 add_text("parquet", "a.parquet", text_parquet("text", "topic"))
 add_text("parquet_with_labels", "a.parquet", text_parquet("text", "topic"), **_TOPICS)
 add_text("parquet_with_a_split_column", "a.parquet", text_parquet(*_RECORDS[0]), **_TOPICS)
@@ -909,6 +929,21 @@ def data_bin(folder):
 add("own_dictionary", "text", _TEXTS, {"corpus/dict.txt": _DICTIONARY})
 add("chosen_dictionary", "text", _TEXTS, {"d.txt": "word,count\nw3,9\nw1,4\n"}, dictionary="d.txt")
 add("dictionary_in_a_folder", "text", _TEXTS, {"run/dict.txt": _DICTIONARY}, dictionary="run")
+add(
+    "dictionary_with_a_title",
+    "text",
+    _TEXTS,
+    {"corpus/dict.txt": "Our words, by count\nword\tcount\nw3\t9\nw1\t4\n"},
+)
+add(
+    "whole_words_from_a_dictionary",
+    "text",
+    {"corpus/train.txt": "un@@ do it\nre@@ do un@@ it it\n" * 4},
+    {"corpus/dict.txt": "un@@ 4\nre@@ 3\ndo 2\nit 1\n"},
+    mask_whole_words=True,
+    skip_masking=False,
+    mask_prob=0.4,
+)
 add("max_words", "text", _TEXTS, max_words=7)
 add("tokenizer", "text", _TEXTS, {"pieces.json": _TOKENIZER}, tokenizer="pieces.json")
 add(
@@ -985,6 +1020,29 @@ add(
     {"all.zip": zipped(_CLIPS), "corpus/train.tsv": zip_slices("/", "$URL/all.zip?token=secret")},
     data=_WEB,
 )
+add("http_signed_beside_a_folder", "image", THREE, data="$URL/one?token=a:/b:./two")
+add("http_unlisted_text", "text", _TEXTS, data=_WEB, is_listed=False)
+add("http_unlisted_binarised", "text", data_bin("corpus"), data=_WEB, is_listed=False)
+add("http_unlisted_range", "image", _SHARDS, data=_WEB + "/shard-{000..002}.tar", is_listed=False)
+add(
+    "http_unlisted_manifests",
+    "image",
+    CLASSES,
+    _LISTS,
+    data=_WEB,
+    manifest="meta/{split}.txt",
+    is_listed=False,
+)
+add_fairseq("http_unlisted", fairseq_manifests("../sounds"), data=_WEB, is_listed=False)
+add(
+    "http_shards_in_blocks",
+    "image",
+    _SHARDS,
+    data=_WEB,
+    sampler={"_name": "block", "shard_size": 3},
+    storage={"disk_cache": {"dir": "$ROOT/kept"}},
+)
+add("http_parquet_cached", "image", _HUB, data=_WEB, storage={"disk_cache": {"dir": "$ROOT/kept"}})
 
 # Several corpora in one task
 

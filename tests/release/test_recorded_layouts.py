@@ -109,7 +109,10 @@ def written(layout, folder):
         patch.setenv("TASKDATA_CACHE", str(folder / "cache"))
         patch.setenv("no_proxy", "127.0.0.1")
         patch.chdir(root)
-        url = stack.enter_context(WebServer(root)).url if layout.is_served else "$URL"
+        url = "$URL"
+        if layout.is_served:
+            server = stack.enter_context(WebServer(root))
+            url, server.has_listings = server.url, layout.is_listed
         layout.write(site := Site(layout.kind, root, url))
         yield site, json.loads(site.fill(json.dumps(layout.keys)))
 
@@ -169,17 +172,19 @@ def relative(address, site):
     return address.replace(f"{site.root}/", "").replace(site.url, "$URL")
 
 
-def observe(reader, site, is_exact, tell=lambda error: type(error).__name__):
-    """By split: what it gives, or what `tell` says of its refusal. Missing ones are left out."""
+def observe(reader, site, is_exact):
+    """By split: what it gives, or the public class of its refusal. Missing ones are left out."""
     seen = {}
     for split in SPLITS:
         try:
             seen[split] = observe_split(reader, split, site, is_exact)
         except taskdata.TaskdataError as error:
+            names = (cls.__name__ for cls in type(error).__mro__)
+            refusal = next(name for name in names if name in taskdata.__all__)
             if split == "train":
-                return {split: tell(error)}
-            if told := tell(error).removeprefix("MissingSplitError"):
-                seen[split] = told
+                return {split: refusal}
+            if not isinstance(error, taskdata.MissingSplitError):
+                seen[split] = refusal
     return seen
 
 
