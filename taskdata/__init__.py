@@ -11,14 +11,17 @@ from taskdata.config.schema import setting
 from taskdata.corpus.config import FileConfig
 from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataError
 from taskdata.loading.collators import Collator
-from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.dataset import Dataset, Draw, Lengths
 from taskdata.loading.fetcher import current_pass
+from taskdata.loading.field import Field
 from taskdata.loading.file_dataset import FileDataset
+from taskdata.loading.inspection import Inspection
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.planning.samplers.base import Sampler
+from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import (
     register_collator,
     register_dataset,
@@ -59,9 +62,13 @@ __all__ = [
     "EncoderConfig",
     "Entry",
     "Evaluator",
+    "Field",
     "FileConfig",
     "FileDataset",
     "GroupedEpochBatchIterator",
+    "Inspection",
+    "Lengths",
+    "Limits",
     "Loss",
     "MaskSettings",
     "MissingSplitError",

@@ -4,27 +4,36 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
 from taskdata import keys
 from taskdata.corpus.config import FileConfig
-from taskdata.corpus.digests import Digests
 from taskdata.corpus.file_corpus import FileCorpus, ManifestReader
 from taskdata.corpus.file_index import FileKind, unreadable
 from taskdata.corpus.index import Index, mapped
 from taskdata.corpus.splits.hold_out import held_out
 from taskdata.corpus.summary import Understood
 from taskdata.errors import SampleError
-from taskdata.loading.dataset import IndexedDataset
+from taskdata.loading.dataset import (
+    Dataset,
+    Draw,
+    ExtraFingerprints,
+    PreloadRequest,
+    SuspectIds,
+    overrides,
+    pickled_state,
+)
+from taskdata.loading.inspection import Inspection, content_digest, require_finite
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 
 _LOCAL_PRELOAD_THREADS = 8
 
 
-class FileDataset(IndexedDataset):
+class FileDataset(Dataset):
     """Finds, indexes, fetches and caches the files. A subclass probes, decodes and transforms."""
 
     #: In lower case, with the dot.
@@ -45,11 +54,11 @@ class FileDataset(IndexedDataset):
         self.files, labels, classes, summary, self._has_given_labels = corpus.open(
             subsets, self.class_folders
         )
-        self.is_remote = self.files.store.is_remote
+        self.load_traits = replace(self.load_traits, is_remote=self.files.store.is_remote)
         if cfg.valid_fraction and subsets.is_train:
             is_held = held_out(self.files.side_keys(), cfg.valid_fraction, corpus.address)
             self._keep(is_held if split != cfg.train_split else ~is_held)
-        if len(broken := self.unreadable_ids()) == len(self):
+        if len(broken := self.suspect_ids().unreadable) == len(self):
             self.load(broken[:1])
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
@@ -57,6 +66,9 @@ class FileDataset(IndexedDataset):
         self._understood = Understood(
             summary, classes, cfg.valid_fraction, split == cfg.train_split
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled_state(self, "ids")
 
     @staticmethod
     @abstractmethod
@@ -96,17 +108,42 @@ class FileDataset(IndexedDataset):
     def fingerprint(self) -> str:
         return self._fingerprint_with(b"" if self._labels is None else self._labels["values"])
 
-    def trial_ids(self) -> np.ndarray:
+    def extra_fingerprints(self) -> ExtraFingerprints:
+        return ExtraFingerprints(self.files.digests(), self._former_fingerprints())
+
+    def suspect_ids(self) -> SuspectIds:
         missing = np.array(self.files.index.facts.get("missing", []), np.int64)
-        return np.concatenate([super().trial_ids(), self._in_split(missing)])
+        broken = np.flatnonzero(self.files.index["is_broken"])
+        return SuspectIds(self._in_split(broken), self._in_split(missing))
 
-    def unreadable_ids(self) -> np.ndarray:
-        return self._in_split(np.flatnonzero(self.files.index["is_broken"]))
+    def inspect_samples(self, draw: Draw) -> list[Inspection]:
+        """Loads and transforms each file, and compares files by their bytes."""
+        if overrides(self, FileDataset, ["load"]):
+            return super().inspect_samples(draw)
+        self._transform_singly(self.load(draw.ids), draw)
 
-    def expect_runs(self, length: int) -> None:
-        self.files.run_length = length
+        def inspect(index: int) -> Inspection:
+            if isinstance(data := self.files.read([index])[0], Exception):
+                raise data
+            return Inspection(content_digest(data))
 
-    def preload(self, name: str, skips_errors: bool) -> None:
+        return self.each_file(draw.ids, inspect)
+
+    def _transform_singly(self, loaded: list[Any], draw: Draw) -> None:
+        """A dataset may leave decoding to `transform`, as for video, or run the user's code."""
+        waiting = iter(loaded)
+
+        def transform(index: int) -> None:
+            require_finite(self.transform([next(waiting)], draw.only(index)), self.address(index))
+
+        self.each_file(draw.ids, transform)
+
+    def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
+        if preload:
+            self._preload(*preload)
+        self.files.run_length = run_length
+
+    def _preload(self, name: str, skips_errors: bool) -> None:
         files, index = self.files, self.files.index
         if files.preloaded is not None:
             return
@@ -128,10 +165,12 @@ class FileDataset(IndexedDataset):
             len(files),
             key=keys.digest(str(index.folder), files.root, is_wanted, letters=32),
             name=name,
-            threads=files.store.cfg.concurrency if self.is_remote else _LOCAL_PRELOAD_THREADS,
+            threads=files.store.cfg.concurrency
+            if files.store.is_remote
+            else _LOCAL_PRELOAD_THREADS,
             total_bytes=int(index["bytes"][ids].sum()) if "bytes" in index else None,
         ).__getitem__
-        self.is_remote = False
+        self.load_traits = replace(self.load_traits, is_remote=False)
 
     def load(self, ids: np.ndarray) -> list[Any]:
         self.files.require_index_unchanged(ids.tolist())
@@ -179,9 +218,6 @@ class FileDataset(IndexedDataset):
 
     def _left_out(self) -> list[str]:
         return []
-
-    def _digests(self) -> Digests:
-        return self.files.digests()
 
     def _former_fingerprints(self) -> Iterator[str]:
         """Release 0.1.0 took wrappers and sentences for classes, and lost all to one loose file.

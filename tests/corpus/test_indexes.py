@@ -75,6 +75,6 @@ def test_a_mended_file_is_read_in_the_very_next_run(tmp_path, monkeypatch, keys)
     arguments = "audio_pretraining", f"task={{data: {tmp_path}{keys}}}", "dataset.on_error=skip"
     first, again = (make_task(*arguments) for _ in range(2))
     assert first.dataset("train").files.index.folder == again.dataset("train").files.index.folder
-    assert first.dataset("train").unreadable_ids().tolist() == [1]
+    assert first.dataset("train").suspect_ids().unreadable.tolist() == [1]
     files.write_audio(tmp_path / "b.wav", 900)
     assert [batch["nsentences"] for batch in iterator(make_task(*arguments))] == [2]
