@@ -1,7 +1,6 @@
 """Prints config.md from the dataclasses. `make docs` runs it."""
 
-from taskdata.config.describe import describe, describe_general_groups
-from taskdata.config.typed import component_node
+from taskdata.config.describe import describe_component, describe_general_groups
 from taskdata.registry import COLLATORS, EVALUATORS, MODELS, SAMPLERS, TASKS
 
 INTRODUCTION = """\
@@ -42,17 +41,17 @@ def sections():
     for name, keys in describe_general_groups():
         yield table(name, keys)
     for name in built_in(TASKS):
-        keys = describe(component_node(TASKS, {}, "task", name), "task")
+        keys = describe_component(TASKS, name, "task")
         if name in TASK_NOTES:
             keys = (key for key in keys if key.key.count(".") == 1 or "task.mix." in key.key)
         yield table(f"Task {name}", keys, TASK_NOTES.get(name))
     for registry in (SAMPLERS, COLLATORS, EVALUATORS):
         path = "evaluator" if registry is EVALUATORS else f"task.{registry.kind}"
         for name in built_in(registry):
-            if keys := list(describe(component_node(registry, {}, path, name), path)):
+            if keys := list(describe_component(registry, name, path)):
                 yield table(f"{registry.kind.title()} {name}", keys)
     for name in built_in(MODELS):
-        yield table(f"Model {name}", describe(component_node(MODELS, {}, "model", name), "model"))
+        yield table(f"Model {name}", describe_component(MODELS, name, "model"))
 
 
 if __name__ == "__main__":

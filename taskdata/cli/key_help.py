@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from taskdata.config.describe import KeyHelp, describe, describe_general_groups
 from taskdata.config.load import default_model, task_name
 from taskdata.config.sources import Tree
-from taskdata.config.typed import component_node
+from taskdata.config.typed import complete_component
 from taskdata.registry import MODELS, TASKS
 
 _KEY_COLUMN = 44
@@ -20,8 +20,8 @@ def task_help(given: Tree) -> str:
     if task_name(given) is None:
         parts = [f"tasks: {', '.join(TASKS.names())}\nAdd --task NAME to see that task's keys."]
     else:
-        node = component_node(TASKS, given["task"], "task", None)
-        parts = [section(f"keys of the task {node._name}", describe(node, "task"))]
+        tree = complete_component(TASKS, given["task"], "task", None)
+        parts = [section(f"keys of the task {tree['_name']}", describe(tree, "task"))]
     parts += [section(f"{name} keys", keys) for name, keys in describe_general_groups()]
     return "\n\n".join([*parts, "--help-model shows the model's keys."])
 
@@ -29,8 +29,8 @@ def task_help(given: Tree) -> str:
 def model_help(given: Tree) -> str:
     task = task_name(given)
     name = default_model(task) if task else "data2vec_multi"
-    node = component_node(MODELS, given.get("model") or {}, "model", name)
-    keys = section(f"keys of the model {node._name}", describe(node, "model"))
+    tree = complete_component(MODELS, given.get("model") or {}, "model", name)
+    keys = section(f"keys of the model {tree['_name']}", describe(tree, "model"))
     return f"{keys}\n\nmodel._name picks one of: {', '.join(MODELS.names())}"
 
 

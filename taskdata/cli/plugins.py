@@ -8,8 +8,7 @@ from typing import Any
 
 from taskdata.cli.key_help import section
 from taskdata.cli.user_dir import add_user_dir_flag
-from taskdata.config.describe import KeyHelp, describe
-from taskdata.config.typed import component_node
+from taskdata.config.describe import KeyHelp, describe_component
 from taskdata.errors import PluginError, suggest
 from taskdata.registry import REGISTRIES, STORAGE, Provider, Registry
 
@@ -69,7 +68,7 @@ def _details(registry: Registry, name: str) -> dict[str, Any]:
 
     found = registry.get(name)
     path = _PATHS.get(registry.kind, registry.kind).format(name=found.name)
-    keys = list(describe(component_node(registry, {}, path, name), path))
+    keys = list(describe_component(registry, name, path))
     if registry is STORAGE and issubclass(registry.buildable(name), RemoteStorage):
         keys = [KeyHelp(f"{path}.KEY", "VALUE", "Any option of its library, which gets it as is.")]
     return {

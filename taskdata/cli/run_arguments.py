@@ -6,8 +6,7 @@ import argparse
 import logging
 import re
 import sys
-
-from omegaconf import DictConfig
+from typing import Any
 
 from taskdata.cli.console import is_first_rank
 from taskdata.cli.start_up import importing_torch
@@ -49,7 +48,7 @@ def take_leftovers(
         arguments.overrides = [*arguments.overrides, word]
 
 
-def read_config(arguments: argparse.Namespace) -> DictConfig:
+def read_config(arguments: argparse.Namespace) -> Any:
     """The checked config, for `setup_task`. With no sub-task it is the demo's, data and all."""
     given = read_given(arguments)
     cfg = checked_config(given, arguments)
@@ -78,7 +77,7 @@ def read_given(arguments: argparse.Namespace) -> Tree:
     return given
 
 
-def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = False) -> DictConfig:
+def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = False) -> Any:
     """With `goes_on`, a run that is in `checkpoint.save_dir` keeps its values."""
     is_demo = recipe.is_demo(given)
     given = recipe.with_demo(given) if is_demo else given

@@ -6,13 +6,12 @@ import dataclasses
 import json
 import typing
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
-
-from omegaconf import DictConfig, OmegaConf
+from typing import Any, NamedTuple
 
 from taskdata.config.groups import RunConfig
-from taskdata.config.schema import Key, join, keys_of
-from taskdata.config.typed import component_node, typed_node
+from taskdata.config.schema import Key, TypedTree, as_plain, join, keys_of
+from taskdata.config.typed import complete, complete_component
+from taskdata.registry import Registry
 
 
 class KeyHelp(NamedTuple):
@@ -21,43 +20,39 @@ class KeyHelp(NamedTuple):
     help: str
 
 
-def describe(node: DictConfig, path: str) -> Iterator[KeyHelp]:
-    """Every key below `node`, including those of groups that are off by default."""
-    values: Any = OmegaConf.to_container(node, enum_to_str=True)
-    for name, key in keys_of(OmegaConf.get_type(node)).items():
-        key_path, value = join(path, name), values[name]
-        if name == "_name":
-            continue
-        if isinstance(value, dict) and value and key.registry and not _is_group(node[name]):
-            for entry in value:
-                yield from describe(node[name][entry], join(key_path, entry))
-        elif isinstance(value, dict) and _is_group(node[name]):
-            yield from describe(node[name], key_path)
-        else:
-            yield KeyHelp(key_path, _spell(value), _help(key))
+def describe(tree: TypedTree, path: str) -> Iterator[KeyHelp]:
+    """Every key below `tree`, including those of groups that are off by default."""
+    for name, key in keys_of(tree.schema).items():
+        key_path, value = join(path, name), tree[name]
+        if isinstance(value, TypedTree):
+            yield from describe(value, key_path)
+        elif value and key.registry:
+            for entry_name, entry in value.items():
+                yield from describe(entry, join(key_path, entry_name))
+        elif name != "_name":
+            yield KeyHelp(key_path, _spell(as_plain(value)), _help(key))
             if key.registry and key.name:
-                yield from describe(component_node(key.registry, {}, key_path, key.name), key_path)
-            elif not key.registry and dataclasses.is_dataclass(key.hint):
-                yield from describe(typed_node(key.hint, {}), key_path)
-            elif not key.registry and (entry_class := _entry_class(key.hint)):
-                yield from describe(typed_node(entry_class, {}), join(key_path, "NAME"))
+                yield from describe_component(key.registry, key.name, key_path)
+            elif not key.registry and typing.get_origin(key.hint) is dict:
+                yield from _describe_group(typing.get_args(key.hint)[-1], join(key_path, "NAME"))
+            elif not key.registry:
+                yield from _describe_group(key.hint, key_path)
+
+
+def describe_component(registry: Registry, name: str, path: str) -> Iterator[KeyHelp]:
+    return describe(complete_component(registry, {}, path, name), path)
 
 
 def describe_general_groups() -> Iterator[tuple[str, Iterator[KeyHelp]]]:
     """The groups that every run has, whatever its task and model."""
     for name, key in keys_of(RunConfig).items():
         if key.registry is None:
-            yield name, describe(typed_node(key.hint, {}), name)
+            yield name, _describe_group(key.hint, name)
 
 
-def _entry_class(hint: Any) -> Any:
-    """The dataclass of a mapping's entries, if they have one."""
-    entry = typing.get_args(hint)[-1] if typing.get_origin(hint) is dict else None
-    return entry if dataclasses.is_dataclass(entry) else None
-
-
-def _is_group(node: DictConfig) -> bool:
-    return dataclasses.is_dataclass(OmegaConf.get_type(node))
+def _describe_group(hint: Any, path: str) -> Iterator[KeyHelp]:
+    if dataclasses.is_dataclass(hint):
+        yield from describe(complete(hint, {}, path), path)
 
 
 def _spell(value: Any) -> str:
@@ -68,5 +63,5 @@ def _spell(value: Any) -> str:
 
 
 def _help(key: Key) -> str:
-    choices = typing.get_args(key.hint) if typing.get_origin(key.hint) is Literal else ()
-    return f"{key.help} One of: {', '.join(map(str, choices))}." if len(choices) > 1 else key.help
+    choices = ", ".join(map(str, key.choices))
+    return f"{key.help} One of: {choices}." if len(key.choices) > 1 else key.help

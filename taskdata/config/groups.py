@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.errors import ConfigError
@@ -144,11 +144,11 @@ class OptimizationConfig:
     def skipped_ranges(self) -> list[range]:
         """In order, with those that touch joined."""
         ranges: list[range] = []
-        for own in sorted(map(_range_of_updates, self.skip_updates), key=lambda own: own.start):
-            if ranges and own.start <= ranges[-1].stop:
-                ranges[-1] = range(ranges[-1].start, max(ranges[-1].stop, own.stop))
+        for new in sorted(map(_range_of_updates, self.skip_updates), key=lambda r: r.start):
+            if ranges and new.start <= ranges[-1].stop:
+                ranges[-1] = range(ranges[-1].start, max(ranges[-1].stop, new.stop))
             else:
-                ranges.append(own)
+                ranges.append(new)
         return ranges
 
     def check(self) -> None:
@@ -258,6 +258,12 @@ class DistributedTrainingConfig:
 
 
 @dataclass
+class ModelConfig(ComponentConfig):
+    #: The model masks its input itself, so text tasks do not apply BERT's masks.
+    draws_masks: ClassVar[bool] = False
+
+
+@dataclass
 class RunConfig:
     common: CommonConfig = setting(CommonConfig, "Seed, device and logging.")
     task: ComponentConfig = component(TASKS, ComponentConfig, "What to load.")
@@ -274,3 +280,5 @@ class RunConfig:
         EVALUATORS, ComponentConfig, "What turns a split's results into figures.", "loss"
     )
     model: ComponentConfig = component(MODELS, ComponentConfig, "What to train.")
+    #: The `TypedTree` that it was made of, whose interpolations are still as they were written.
+    written: Any = field(default=None, repr=False, compare=False, metadata={"is_key": False})

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from taskdata.config.expansion import require_bounded
 from taskdata.config.groups import RunConfig
+from taskdata.config.nodes import node_of, omegaconf_errors
+from taskdata.config.schema import TypedTree
 from taskdata.config.sources import Tree, merge, read_file, read_override, text_of
-from taskdata.config.typed import checked_object, typed_node
+from taskdata.config.typed import complete, conformed, instantiate
 from taskdata.errors import ConfigError, blame, suggest
 from taskdata.registry import TASKS
 
@@ -18,8 +25,24 @@ from taskdata.registry import TASKS
 def load_config(
     path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()
 ) -> DictConfig:
-    """The typed, checked config of a run: defaults, then the YAML file, then KEY=VALUE in order."""
-    return config_from(read_sources([] if path is None else [path], overrides))
+    """The typed, checked config of a run: defaults, then the YAML file, then KEY=VALUE in order.
+
+    It is OmegaConf's, so keys may be changed or merged in. `setup_task` checks it again.
+    """
+    cfg = config_from(read_sources([] if path is None else [path], overrides))
+    with omegaconf_errors(""):
+        return node_of(cfg.written)
+
+
+def as_run_config(cfg: DictConfig | RunConfig) -> RunConfig:
+    """A copy that shares nothing with `cfg`."""
+    if isinstance(cfg, RunConfig):
+        return copy.deepcopy(cfg)
+    if not isinstance(cfg, DictConfig) or OmegaConf.get_type(cfg) is not RunConfig:
+        raise ConfigError(
+            f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."
+        )
+    return conformed(cfg, "")
 
 
 def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[str]) -> Tree:
@@ -28,13 +51,20 @@ def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[st
     return merge(*map(read_file, paths), *map(read_override, overrides))
 
 
-def config_from(given: Tree) -> DictConfig:
-    cfg = unchecked_config(given)
-    checked_object(cfg)
-    return cfg
+def config_from(given: Tree) -> RunConfig:
+    return _run_config(complete_run(given))
 
 
-def unchecked_config(given: Tree) -> DictConfig:
+def with_changes(cfg: RunConfig, changes: Mapping[tuple[str, ...], Any]) -> RunConfig:
+    """`cfg` as if those keys had been given these values."""
+    written = copy.deepcopy(cfg.written)
+    for (*groups, name), value in changes.items():
+        literal = value.replace("${", "\\${") if isinstance(value, str) else value
+        functools.reduce(operator.getitem, groups, written)[name] = literal
+    return _run_config(written) if changes else cfg
+
+
+def complete_run(given: Tree) -> TypedTree:
     """Its keys are known and typed, but their values may not go together."""
     require_bounded(given)
     task = task_name(given)
@@ -44,7 +74,7 @@ def unchecked_config(given: Tree) -> DictConfig:
         )
     defaults = {"evaluator": {}, "model": {"_name": default_model(task)}}
     filled = {name: group for name, group in given.items() if group is not None}
-    return typed_node(RunConfig, {**given, **merge(defaults, filled)})
+    return complete(RunConfig, {**given, **merge(defaults, filled)}, "")
 
 
 def task_name(given: Tree) -> str | None:
@@ -55,4 +85,9 @@ def task_name(given: Tree) -> str | None:
 
 def default_model(task: str) -> str:
     with blame("task._name"):
-        return getattr(TASKS.get(task).cls, "default_model", "data2vec_multi")
+        TASKS.get(task)
+    return TASKS.buildable(task).default_model
+
+
+def _run_config(written: TypedTree) -> RunConfig:
+    return replace(instantiate(written), written=written)

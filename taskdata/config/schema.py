@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from taskdata.config.signatures import MISSING as MISSING
 from taskdata.config.signatures import config_from_signature
 from taskdata.errors import ConfigError, blame, excerpt, suggest
 from taskdata.registry import DATASETS, Registry
@@ -51,6 +53,31 @@ def _field(default: Any, metadata: dict[str, Any]) -> Any:
 class ComponentConfig:
     _name: str | None = setting(None, "The registered name of the component.")
 
+    @classmethod
+    def with_implied_keys(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`given`, still as it was typed, with the defaults that follow from it."""
+        return given
+
+
+class TypedTree(dict[str, Any]):
+    """All the keys of the dataclass `schema`, before an instance is made of them."""
+
+    def __init__(self, schema: Any, values: Mapping[Any, Any]) -> None:
+        super().__init__(values)
+        self.schema = schema
+
+    def is_a(self, schema: type) -> bool:
+        return issubclass(self.schema, schema)
+
+
+def as_plain(value: Any) -> Any:
+    """A tree as YAML and JSON can hold it."""
+    if isinstance(value, dict):
+        return {as_plain(name): as_plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_plain, value))
+    return value.name if isinstance(value, enum.Enum) else value
+
 
 @dataclass(frozen=True)
 class Key:
@@ -63,23 +90,27 @@ class Key:
     registry: Registry | None = None
     name: str | None = None
 
+    @property
+    def choices(self) -> tuple[Any, ...]:
+        return typing.get_args(self.hint) if typing.get_origin(self.hint) is Literal else ()
 
-def keys_of(cls: Any) -> dict[str, Key]:
+
+def keys_of(cls: Any) -> Mapping[str, Key]:
     """The keys of a config class. A subclass that only changes a default keeps help and bounds."""
-    return dict(_declared_keys(cls))
+    return _declared_keys(cls)
 
 
 @functools.cache
-def _declared_keys(cls: Any) -> dict[str, Key]:
+def _declared_keys(cls: Any) -> Mapping[str, Key]:
     hints = typing.get_type_hints(cls)
     keys = {}
-    for own in dataclasses.fields(cls):
+    for name in (f.name for f in dataclasses.fields(cls) if f.metadata.get("is_key", True)):
         metadata: dict[str, Any] = {}
         for base in reversed(cls.__mro__):
-            if declared := vars(base).get("__dataclass_fields__", {}).get(own.name):
+            if declared := vars(base).get("__dataclass_fields__", {}).get(name):
                 metadata.update(declared.metadata)
-        ours = {name: metadata[name] for name in metadata.keys() & Key.__annotations__}
-        keys[own.name] = Key(*without_none(hints[own.name]), **ours)
+        ours = {entry: metadata[entry] for entry in metadata.keys() & Key.__annotations__}
+        keys[name] = Key(*without_none(hints[name]), **ours)
     return keys
 
 
@@ -100,11 +131,11 @@ def without_none(hint: Any) -> tuple[Any, bool]:
 def config_class_for(registry: Registry, name: str) -> type:
     """The dataclass that holds a component's `_name` and its own keys."""
     found = registry.get(name)
-    own = found.config_class or getattr(found.cls, "config_class", None)
-    if own is None and registry is DATASETS:
-        own = config_from_signature(found.cls)
-    own = own or ComponentConfig
-    return own if issubclass(own, ComponentConfig) else _with_name(own)
+    schema = found.config_class or getattr(found.cls, "config_class", None)
+    if schema is None and registry is DATASETS:
+        schema = config_from_signature(found.cls)
+    schema = schema or ComponentConfig
+    return schema if issubclass(schema, ComponentConfig) else _with_name(schema)
 
 
 def build_component(registry: Registry, cfg: Any, *arguments: Any) -> Any:
@@ -134,14 +165,10 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
     """Check the bounds of every key below `value`, and call each dataclass's own `check`."""
     if dataclasses.is_dataclass(value):
         for name, key in keys_of(type(value)).items():
-            own = getattr(value, name)
-            choices = typing.get_args(key.hint) if typing.get_origin(key.hint) is Literal else ()
-            if choices and own is not None and own not in choices:
-                nearest = suggest(str(own), map(str, choices))
-                raise ConfigError(
-                    f'{join(path, name)}: "{excerpt(own)}" is not a choice. {nearest}'
-                )
-            check_values(own, join(path, name), key.bounds)
+            entry = getattr(value, name)
+            if key.choices and entry is not None and entry not in key.choices:
+                raise not_a_choice(join(path, name), str(entry), map(str, key.choices))
+            check_values(entry, join(path, name), key.bounds)
         if callable(check := getattr(value, "check", None)):
             with blame(path):
                 check()
@@ -158,6 +185,10 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
             raise ConfigError(
                 f"{path}: {excerpt(value)} is out of range. Give a number that is {wanted}."
             )
+
+
+def not_a_choice(where: str, text: str, choices: Iterable[str]) -> ConfigError:
+    return ConfigError(f'{where}: "{excerpt(text)}" is not a choice. {suggest(text, choices)}')
 
 
 def join(path: str, name: str) -> str:

@@ -8,9 +8,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
+from taskdata.config.groups import RunConfig
+from taskdata.config.schema import as_plain
 from taskdata.config.sources import leaves
+from taskdata.config.typed import resolve
 from taskdata.urls import HIDDEN, public_setting
 
 # Any option could be a secret, so only those that are known not to be are shown.
@@ -22,12 +25,15 @@ FROM_ENVIRONMENT = re.compile(r"\$\{oc\.env:\w+\}")
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|user", re.IGNORECASE)
 
 
-def public_yaml(cfg: DictConfig) -> str:
-    """The config with its interpolations resolved, but for those that fetch a secret."""
-    resolved, written = (
-        OmegaConf.to_container(cfg, resolve=resolve, enum_to_str=True) for resolve in (True, False)
-    )
-    return OmegaConf.to_yaml(_public(resolved, written, ()))
+def public_yaml(cfg: Any, group: str = "") -> str:
+    """The config, or one group, with interpolations resolved but for those that fetch a secret."""
+    if not isinstance(cfg, RunConfig):
+        from taskdata.config.nodes import tree_of
+
+        raw = OmegaConf.to_container(cfg) if OmegaConf.is_config(cfg) else None
+        return OmegaConf.to_yaml(_public(as_plain(tree_of(cfg)), raw, ()))
+    written = cfg.written[group] if group else cfg.written
+    return OmegaConf.to_yaml(_public(as_plain(resolve(cfg.written, group=group)), written, ()))
 
 
 def secret_values(options: Mapping[str, Any]) -> list[str]:
@@ -38,9 +44,9 @@ def secret_values(options: Mapping[str, Any]) -> list[str]:
 
 def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
     if isinstance(value, dict):
-        own = written if isinstance(written, dict) else {}
-        return {key: _public(entry, own.get(key), (*path, key)) for key, entry in value.items()}
-    if isinstance(value, (list, tuple)):
+        written = written if isinstance(written, dict) else {}
+        return {key: _public(entry, written.get(key), (*path, key)) for key, entry in value.items()}
+    if isinstance(value, list):
         return [_public(entry, None, path) for entry in value]
     if isinstance(value, os.PathLike):  # YAML would tag it as a Python object.
         value = os.fspath(value)

@@ -10,10 +10,14 @@ import typing
 from contextlib import suppress
 from typing import Any
 
-from omegaconf import MISSING
-
+MISSING = "???"  # Stands for the value of a key that must be given, here as in OmegaConf.
 _SIMPLE = (bool, int, float, str)
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+@dataclasses.dataclass
+class ArgumentsConfig:
+    """The base of a config whose keys are a class's arguments."""
 
 
 def takes_config(cls: type) -> bool:
@@ -31,16 +35,14 @@ def config_from_signature(cls: type) -> type | None:
     with suppress(Exception):  # Annotations may name what only a type checker imports.
         hints = typing.get_type_hints(cls.__init__)  # type: ignore[misc]
     if takes_config(cls):
-        own = hints.get(next(iter(_parameters(cls))))
-        return own if isinstance(own, type) and dataclasses.is_dataclass(own) else None
+        hint = hints.get(next(iter(_parameters(cls))))
+        return hint if isinstance(hint, type) and dataclasses.is_dataclass(hint) else None
     fields = [
         (name, _hint(hints.get(name), parameter.default), _default(parameter))
         for name, parameter in _parameters(cls).items()
         if name != "split"
     ]
-    made = dataclasses.make_dataclass(f"{cls.__name__}Config", fields)
-    made.holds_arguments = True  # type: ignore[attr-defined]
-    return made
+    return dataclasses.make_dataclass(f"{cls.__name__}Config", fields, bases=(ArgumentsConfig,))
 
 
 def build_from_arguments(cls: type, cfg: Any, split: str) -> Any:

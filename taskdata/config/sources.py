@@ -5,7 +5,7 @@ Only a key's type can say whether `007` is a folder or a number, so nothing is c
 
 from __future__ import annotations
 
-import io
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,7 @@ from typing import Any
 
 import yaml
 
-from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.system.text import read_text
+from taskdata.errors import ConfigError, summarise
 
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000  # Counted with aliases expanded.
@@ -41,14 +40,11 @@ def read_file(path: str | os.PathLike[str]) -> Tree:
     try:
         with open(name, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for.
-        if len(data) > MAX_FILE_BYTES:
-            raise ConfigError(f"{name}: a config may be at most 1 MB. Is this the right file?")
-        text = "".join(read_text(io.BytesIO(data), name))
     except OSError as error:
         raise ConfigError(f"{name}: {summarise(error)}. Check the config's path.") from None
-    except DataError as error:
-        raise ConfigError(str(error)) from None
-    tree = _parse(text, name, is_file=True)
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{name}: a config may be at most 1 MB. Is this the right file?")
+    tree = _parse(_decode(data, name), name, is_file=True)
     if not isinstance(tree, dict | None):
         raise ConfigError(f'{name}: expected groups of keys, such as "task: {{_name: masked_lm}}".')
     return tree or {}
@@ -103,6 +99,32 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{name}", value
 
 
+def place_of(value: Any) -> str:
+    """Where a value was written, as a prefix for a message."""
+    first = next(leaves({"": value}), ("", None))[1]
+    if isinstance(first, list) and first:
+        return place_of(first[0])
+    return f"{first.place}: " if isinstance(first, Scalar) and first.place else ""
+
+
+def has_interpolation(value: Any) -> bool:
+    return "${" in repr(value)
+
+
+def _decode(data: bytes, name: str) -> str:
+    """Text in any encoding that an editor saves, with a line feed after each line."""
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        text = error.object[: error.start].decode(error.encoding, "replace") + "\0"
+    text = re.sub(r"\r\n?", "\n", text)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{name}:{line}: this is not UTF-8 text. Save it as UTF-8.")
+    return text.removesuffix("\n") + "\n"
+
+
 class _Loader(yaml.SafeLoader):
     """Takes a tab or a no-break space for a space, and stops as soon as it is past a limit."""
 
@@ -153,7 +175,7 @@ def _parse(text: str, name: str, is_file: bool) -> Any:
 
     def convert_mapping(node: yaml.MappingNode, depth: int) -> Tree:
         inherited: Tree = {}
-        own: Tree = {}
+        written: Tree = {}
         for key, value in node.value:
             converted = convert(value, depth + 1)
             if key.tag == _MERGE_TAG:
@@ -163,11 +185,11 @@ def _parse(text: str, name: str, is_file: bool) -> Any:
                     inherited = {**parent, **inherited}
             elif not isinstance(key, yaml.ScalarNode):
                 raise ConfigError(f"{place(key.start_mark)}: a key must be a plain name.")
-            elif key.value in own:
+            elif key.value in written:
                 raise ConfigError(f'{place(key.start_mark)}: "{key.value}" is set twice. Keep one.')
             else:
-                own[key.value] = converted
-        return {**inherited, **own}
+                written[key.value] = converted
+        return {**inherited, **written}
 
     indents = {found[0]: found.start() for found in reversed(list(_INDENT.finditer(text)))}
     if {indent[0] for indent in indents} == {" ", "\t"} or any(" \t" in i for i in indents):

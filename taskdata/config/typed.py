@@ -1,30 +1,39 @@
-"""Turns a tree of text into a typed OmegaConf node, picking components by `_name` on the way."""
+"""From what was given to checked dataclasses, picking components by `_name` on the way.
+
+`complete` fills in the defaults and gives each value its key's type. Only then can an interpolation
+find what it refers to, so `instantiate` resolves those, and makes the dataclasses.
+"""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
+import enum
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Any, Literal
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf import AnyNode, DictConfig
 
-from taskdata.config.nodes import item_hints, member_for, node_of, object_of, set_key
+from taskdata.config.nodes import node_of, omegaconf_errors, tree_of
 from taskdata.config.schema import (
+    MISSING,
+    ComponentConfig,
     Key,
+    TypedTree,
     check_values,
     config_class_for,
     join,
     keys_of,
+    not_a_choice,
+    union_members,
     without_none,
 )
-from taskdata.config.sources import Scalar, leaves, text_of
+from taskdata.config.sources import Scalar, has_interpolation, place_of, text_of
 from taskdata.errors import ConfigError, blame, excerpt, suggest, summarise
 from taskdata.registry import Registry
 
@@ -35,36 +44,67 @@ _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
 _NOT_FINITE = re.compile(r"\.(?=inf$|nan$)", re.IGNORECASE)  # YAML writes .inf and .nan.
 
 
-def typed_node(schema: Any, given: Mapping[str, Any], path: str = "") -> DictConfig:
-    """The defaults of `schema`, a dataclass or an instance of one, with `given` laid over them."""
-    cls = schema if isinstance(schema, type) else type(schema)
-    keys = keys_of(cls)
-    if expand := getattr(cls, "expand", None):
+def parse_config(schema: type, given: Mapping[str, Any], path: str) -> Any:
+    """A checked instance of the dataclass `schema`. `path` is its key, for errors."""
+    return instantiate(complete(schema, tree_of(given), path), path)
+
+
+def component_config(registry: Registry, given: Any, path: str, name: str | None = None) -> Any:
+    """`parse_config` for the component that `given` names, or else `name`."""
+    return instantiate(complete_component(registry, tree_of(given), path, name), path)
+
+
+def conformed(cfg: Any, path: str) -> Any:
+    """A config from a user's code as dataclasses: a part of `load_config`'s, or one made by hand.
+
+    One made by hand gets its paths as text, and its dicts as the dataclasses meant.
+    """
+    if isinstance(cfg, DictConfig):
+        return _checked(_from_node(cfg, path), path)
+    if not dataclasses.is_dataclass(cfg) or isinstance(cfg, type):
+        return cfg
+    changes = {}
+    for name, key in keys_of(type(cfg)).items():
+        value = new = getattr(cfg, name)
+        key_path = join(path, name)
+        if isinstance(value, os.PathLike) and str in (key.hint, *typing.get_args(key.hint)):
+            new = os.fspath(value)
+        elif isinstance(value, list | tuple) and list[str] in typing.get_args(key.hint):
+            new = list(map(os.fspath, value))
+        elif dataclasses.is_dataclass(key.hint) and isinstance(value, dict | str):
+            new = instantiate(_convert_key(key, tree_of(value), key_path), key_path)
+        elif dataclasses.is_dataclass(key.hint):
+            new = conformed(value, key_path)
+        if new is not value:
+            changes[name] = new
+    return dataclasses.replace(cfg, **changes) if changes else cfg
+
+
+def complete(schema: Any, given: Mapping[str, Any], path: str, defaults: Any = None) -> TypedTree:
+    """`given`, typed and laid over `defaults`, which are by default those of `schema`."""
+    keys, tree = keys_of(schema), TypedTree(schema, defaults or _defaults(schema))
+    if issubclass(schema, ComponentConfig) and not isinstance(given, TypedTree):
         with blame(path):
-            given = expand(given)
-    with _our_errors(path):
-        node = node_of(schema)
-    for name, value in given.items():
+            given = getattr(schema, "expand", schema.with_implied_keys)(given)
+    for name, value in {**given, **{n: v for n, v in tree.items() if n not in given}}.items():
         key_path = join(path, name)
         if name not in keys:
-            unknown, nearest = join(path, excerpt(name)), _suggest_key(name, cls, path)
-            raise ConfigError(f'{_place(value)}unknown key "{unknown}". {nearest}')
+            unknown, nearest = join(path, excerpt(name)), _suggest_key(name, schema, path)
+            raise ConfigError(f'{place_of(value)}unknown key "{unknown}". {nearest}')
         key = keys[name]
         if value is None and not key.optional:
-            if dataclasses.is_dataclass(key.hint) or typing.get_origin(key.hint) is dict:
-                continue  # A group left empty in YAML.
-            raise ConfigError(f"{key_path} needs a value. Give one, or leave the key out.")
-        converted = _convert_key(key, value, key_path, _default_instance(schema, name))
-        with _our_errors(_place(value) + key_path):
-            set_key(node, name, converted)
-    return node
+            if not dataclasses.is_dataclass(key.hint) and typing.get_origin(key.hint) is not dict:
+                raise ConfigError(f"{key_path} needs a value. Give one, or leave the key out.")
+            value = tree[name]  # A group left empty in YAML.
+        tree[name] = _convert_key(key, value, key_path, tree[name])
+    return tree
 
 
-def component_node(registry: Registry, given: Any, path: str, name: str | None) -> DictConfig:
-    """The typed config of one component. A bare name stands for `{_name: name}`."""
-    if isinstance(given, (Scalar, str)):
-        given = {"_name": given}
-    given = _mapping(given, path)
+def complete_component(registry: Registry, given: Any, path: str, name: str | None) -> TypedTree:
+    """A bare name stands for `{_name: name}`."""
+    if isinstance(given, TypedTree):
+        return complete(given.schema, given, path)
+    given = {"_name": given} if isinstance(given, Scalar | str) else _mapping(given, path)
     if given.get("_name") is not None:
         name = text_of(given["_name"])
     if name is None:
@@ -72,48 +112,69 @@ def component_node(registry: Registry, given: Any, path: str, name: str | None) 
             f"{path}._name is missing: say which {registry.kind} this is. "
             f"{suggest('', registry.names())}"
         )
-    with blame(f"{_place(given.get('_name'))}{path}._name"):
-        cls = config_class_for(registry, name)
-    return typed_node(cls, {**given, "_name": name}, path)
+    with blame(f"{place_of(given.get('_name'))}{path}._name"):
+        schema = config_class_for(registry, name)
+    return complete(schema, {**given, "_name": name}, path)
 
 
-def component_config(registry: Registry, given: Any, path: str, name: str | None = None) -> Any:
-    """`component_node` as checked dataclasses, for a component outside of a run's config."""
-    return checked_object(component_node(registry, given, path, name), path)
+def resolve(tree: TypedTree, path: str = "", group: str = "") -> TypedTree:
+    """`tree`, or one group of it, with its interpolations resolved."""
+    if not has_interpolation(wanted := tree[group] if group else tree):
+        return wanted
+    with omegaconf_errors(path):
+        node = node_of(tree)
+        return _from_node(node[group] if group else node, join(path, group) if group else path)
 
 
-def checked_object(node: DictConfig, path: str = "") -> Any:
-    """The node as plain dataclasses of its own, with interpolations resolved and values checked."""
-    with _our_errors(path):
-        built = object_of(node, path)
-    check_values(built, path)
-    return built
+def instantiate(tree: TypedTree, path: str = "", group: str = "") -> Any:
+    """`tree`, or one group of it, as checked dataclasses."""
+    return _checked(resolve(tree, path, group), join(path, group) if group else path)
 
 
-def conformed(cfg: Any, path: str) -> Any:
-    """A config made by hand, with its paths as text and its dicts as the dataclasses meant."""
-    if isinstance(cfg, DictConfig):
-        return checked_object(cfg, path)
-    if not dataclasses.is_dataclass(cfg) or isinstance(cfg, type):
-        return cfg
-    changes = {}
-    for name, key in keys_of(type(cfg)).items():
-        value = new = getattr(cfg, name)
-        if isinstance(value, os.PathLike) and str in (key.hint, *typing.get_args(key.hint)):
-            new = os.fspath(value)
-        elif isinstance(value, list | tuple) and list[str] in typing.get_args(key.hint):
-            new = list(map(os.fspath, value))
-        elif dataclasses.is_dataclass(key.hint):
-            is_raw = isinstance(value, (dict, str))
-            node = _convert_key(key, value, join(path, name), None) if is_raw else value
-            new = conformed(node, join(path, name))
-        if new is not value:
-            changes[name] = new
-    return dataclasses.replace(cfg, **changes) if changes else cfg
+def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
+    """Text as it was typed, or a value of Python's, as the type `hint`."""
+    hint, optional = without_none(hint)
+    if value is None and not optional:
+        raise ConfigError(f"{path} needs a value. Give one.")
+    if isinstance(value, Scalar) and "${" in value.text:
+        with omegaconf_errors(place_of(value) + path):
+            AnyNode(value.text)  # Checks its syntax, while its place is known.
+        return value.text
+    if value is None or (isinstance(value, str) and (value == MISSING or "${" in value)):
+        return value
+    hint = _member_for(hint, value)
+    origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
+    is_group = dataclasses.is_dataclass(hint)
+    if isinstance(value, TypedTree) and (hint is Any or (is_group and value.is_a(hint))):
+        return complete(value.schema, value, path)
+    if is_group and isinstance(default, TypedTree):  # It may differ from its class's defaults.
+        return complete(default.schema, _mapping(value, path), path, default)
+    if is_group:
+        return complete(hint, _mapping(value, path), path)
+    if origin is dict or (hint is Any and isinstance(value, dict)):
+        name_hint, member = members or (Any, Any)
+        return {
+            convert(name_hint, name, path): convert(member, entry, join(path, name))
+            for name, entry in _mapping(value, path).items()
+        }
+    if origin in (list, tuple) or (hint is Any and isinstance(value, list)):
+        items = value if isinstance(value, list | tuple) else [value]
+        if origin is not tuple or not members or members[-1] is Ellipsis:
+            members = (members[0] if members else Any,) * len(items)
+        if len(members) != len(items):
+            raise ConfigError(f"{place_of(value)}{path}: expected a list of {len(members)} values.")
+        converted = [convert(*pair, path) for pair in zip(members, items, strict=True)]
+        return tuple(converted) if origin is tuple else converted
+    if isinstance(value, dict | list):
+        raise ConfigError(
+            f"{place_of(value)}{path} takes one value, not a list or keys. "
+            "If the brackets are part of it, put it in quotes."
+        )
+    return _convert_scalar(hint, value, place_of(value) + path)
 
 
 def truth_of(value: Any) -> bool | None:
-    """Whether a given flag or number is on, for an `expand`. None if that is not yet known."""
+    """Whether a given flag or number is on. None if that is not yet known."""
     text = text_of(value).strip().lower()
     try:
         return bool(float(text))
@@ -121,67 +182,74 @@ def truth_of(value: Any) -> bool | None:
         return _BOOLEANS.get(text)
 
 
-def _convert_key(key: Key, value: Any, path: str, default: Any) -> Any:
+def _defaults(schema: Any) -> TypedTree:
+    tree = TypedTree(schema, {})
+    for name in keys_of(schema):
+        field = schema.__dataclass_fields__[name]
+        if dataclasses.is_dataclass(factory := field.default_factory):
+            tree[name] = _defaults(factory)
+        elif callable(factory):
+            tree[name] = tree_of(field.default_factory())
+        else:
+            tree[name] = MISSING if field.default is dataclasses.MISSING else tree_of(field.default)
+    return tree
+
+
+def _convert_key(key: Key, value: Any, path: str, default: Any = None) -> Any:
     if value is None:
         return None
     if key.registry is None:
-        return _convert(key.hint, value, path, default)
+        return convert(key.hint, value, path, default)
     if typing.get_origin(key.hint) is not dict:
-        return component_node(key.registry, value, path, key.name)
-    known = key.registry.names()
+        return complete_component(key.registry, value, path, key.name)
+    entries = _mapping(value, path)
+    known = key.registry.names() if entries else []
     return {
-        name: component_node(key.registry, entry, join(path, name), name if name in known else None)
-        for name, entry in _mapping(value, path).items()
+        name: complete_component(
+            key.registry, entry, join(path, name), name if name in known else None
+        )
+        for name, entry in entries.items()
         if entry is not None
     }
 
 
-def _convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
-    hint = member_for(without_none(hint)[0], value)
-    origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if value is None or (isinstance(value, Scalar) and "${" in value.text):
-        return value and value.text
-    if dataclasses.is_dataclass(hint):
-        return typed_node(default or hint, _mapping(value, path), path)
-    if origin is dict or (hint is Any and isinstance(value, dict)):
-        key, member = members or (Any, Any)
-        return {
-            _convert_name(key, name, path): _convert(member, entry, join(path, name))
-            for name, entry in _mapping(value, path).items()
-        }
-    if origin in (list, tuple) or (hint is Any and isinstance(value, list)):
-        items = value if isinstance(value, (list, tuple)) else [value]
-        members = item_hints(hint, len(items), _place(value) + path)
-        return [_convert(member, item, path) for member, item in zip(members, items, strict=True)]
-    if isinstance(value, (dict, list)):
-        raise ConfigError(
-            f"{_place(value)}{path} takes one value, not a list or keys. "
-            "If the brackets are part of it, put it in quotes."
-        )
-    if isinstance(value, Scalar):
-        return _convert_scalar(hint, value, path)
-    return copy.deepcopy(value) if OmegaConf.is_config(value) else value  # It is the caller's.
+def _member_for(hint: Any, value: Any) -> Any:
+    """Of a union such as `str | list[str]`, the one member that `value` can be meant as."""
+
+    def shape(kind: Any) -> Any:
+        kind = typing.get_origin(kind) or kind
+        return {dict: dict, TypedTree: dict, list: list, tuple: list}.get(kind)
+
+    fitting = [member for member in union_members(hint) if shape(member) is shape(type(value))]
+    return fitting[0] if len(fitting) == 1 or (fitting and shape(type(value))) else hint
 
 
-def _convert_name(hint: Any, name: Any, path: str) -> Any:
-    """A mapping's keys are text in YAML as we read it, and in JSON."""
-    return (
-        _convert_scalar(hint, Scalar(name), path) if hint in _WANTED and type(name) is str else name
-    )
+def _convert_scalar(hint: Any, value: Any, where: str) -> Any:
+    kinds = union_members(hint) or (hint,)
+    if isinstance(value, Scalar) and (hint is Any or len(kinds) > 1):
+        is_text = value.quoted or [kind for kind in kinds if not typing.get_origin(kind)] == [str]
+        value = value.text if is_text else _guess(value.text)
+    if hint is Any or type(value) in kinds:
+        return value
+    if len(kinds) > 1:
+        for kind in kinds:
+            with suppress(ConfigError):
+                return _convert_scalar(kind, value, where)
+    elif isinstance(value, Scalar | str | int | float | os.PathLike | enum.Enum):
+        return _parse_text(hint, _spell(value), where)
+    elif isinstance(hint, type) and isinstance(value, hint):
+        return value
+    wanted = hint.__name__ if type(hint) is type else hint
+    raise ConfigError(f"{where}: expected {wanted}, found a {type(value).__name__}.")
 
 
-def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
-    text = value.text
-    if typing.get_origin(hint) is Literal:
-        choices = {
-            str(own).lower() if isinstance(own, bool) else str(own): own
-            for own in typing.get_args(hint)
-        }
+def _parse_text(hint: Any, text: str, where: str) -> Any:
+    if typing.get_origin(hint) is Literal or isinstance(hint, enum.EnumMeta):
+        choices = {_spell(choice): choice for choice in typing.get_args(hint) or hint}
+        if isinstance(hint, enum.EnumMeta):
+            text = text.removeprefix(f"{hint.__name__}.")
         if text not in choices:
-            nearest = suggest(text, choices)
-            raise ConfigError(
-                f'{_place(value)}{path}: "{excerpt(text)}" is not a choice. {nearest}'
-            )
+            raise not_a_choice(where, text, choices)
         return choices[text]
     try:
         if hint is bool:
@@ -191,12 +259,19 @@ def _convert_scalar(hint: Any, value: Scalar, path: str) -> Any:
         if hint is int:
             return _whole_number(text)
     except (KeyError, ValueError):
-        raise ConfigError(
-            f'{_place(value)}{path}: expected {_WANTED[hint]}, found "{excerpt(text)}".'
-        ) from None
-    scalars = [member for member in typing.get_args(hint) if not typing.get_origin(member)]
-    is_text = scalars == [str] or (isinstance(hint, type) and hint is not Any)
-    return text if value.quoted or is_text else _guess(text)
+        raise ConfigError(f'{where}: expected {_WANTED[hint]}, found "{excerpt(text)}".') from None
+    if hint is str or (isinstance(hint, type) and issubclass(hint, PurePath)):
+        return hint(text)
+    raise ConfigError(f"{where}: its type, {hint}, cannot be given in a config. Declare another.")
+
+
+def _spell(value: Any) -> str:
+    """A value of Python's as a config file would give it."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value).lower() if isinstance(value, bool) else text_of(value)
 
 
 def _whole_number(text: str) -> int:
@@ -218,50 +293,55 @@ def _guess(text: str) -> Any:
         return text
 
 
-def _default_instance(schema: Any, name: str) -> Any:
-    """The dataclass instance that a group defaults to, which may differ from its class's."""
-    if not isinstance(schema, type):
-        default = getattr(schema, name)
-    else:
-        factory = schema.__dataclass_fields__[name].default_factory  # type: ignore[attr-defined]
-        default = factory() if callable(factory) and not isinstance(factory, type) else None
-    return default if dataclasses.is_dataclass(default) else None
-
-
 def _mapping(value: Any, path: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise ConfigError(f"{_place(value)}{path} is a group. Set its keys, as {path}.KEY=VALUE.")
+        raise ConfigError(f"{place_of(value)}{path} is a group. Set its keys, as {path}.KEY=VALUE.")
     return value
 
 
-def _suggest_key(name: str, cls: type, path: str) -> str:
+def _suggest_key(name: str, schema: type, path: str) -> str:
     """Compares last names only: a shared prefix would make every key look near."""
-    keys = keys_of(cls)
+    keys = keys_of(schema)
     for group, key in keys.items():
         if dataclasses.is_dataclass(key.hint) and name in keys_of(key.hint) and name != "_name":
             return f'Did you mean "{join(path, group)}.{name}"?'
     return suggest(name, keys, prefix=join(path, ""))
 
 
-def _place(value: Any) -> str:
-    """Where a value was written, as a prefix for a message."""
-    first = next(leaves({"": value}), ("", None))[1]
-    if isinstance(first, list) and first:
-        return _place(first[0])
-    return f"{first.place}: " if isinstance(first, Scalar) and first.place else ""
+def _from_node(node: DictConfig, path: str) -> Any:
+    with omegaconf_errors(path):
+        return convert(Any, tree_of(node), path)
 
 
-@contextmanager
-def _our_errors(path: str) -> Iterator[None]:
+def _checked(tree: Any, path: str) -> Any:
+    cfg = _instance_of(tree, path)
+    check_values(cfg, path)
+    return cfg
+
+
+def _instance_of(value: Any, path: str) -> Any:
+    if isinstance(value, str) and value == MISSING:
+        raise ConfigError(f"{path} has no default. Set it, as {path}=VALUE.")
+    if type(value) in (list, tuple):
+        return type(value)(_instance_of(item, path) for item in value)
+    if not isinstance(value, TypedTree):
+        is_dict = isinstance(value, dict)
+        return {n: _instance_of(v, join(path, n)) for n, v in value.items()} if is_dict else value
+    late = {field.name for field in dataclasses.fields(value.schema) if not field.init}
+    entries = _instance_of({n: v for n, v in value.items() if n not in late or v != MISSING}, path)
     try:
-        yield
-    except MissingMandatoryValue as error:
-        key = error.full_key
-        raise ConfigError(f"{key} has no default. Set it, as {key}=VALUE.") from None
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        raise ConfigError(f"{path or error.full_key}: {cause.rstrip('.')}.") from None
+        instance = value.schema(**{n: entry for n, entry in entries.items() if n not in late})
     except ConfigError:
         raise
-    except ValueError as error:  # From a plugin's own __post_init__.
+    except (TypeError, ValueError) as error:  # From a plugin's own __post_init__.
         raise ConfigError(f"{path or 'The config'}: {summarise(error)}.") from error
+    for name in entries.keys() & late:
+        setattr(instance, name, entries[name])
+    return instance
+
+
+typed_node = parse_config
+
+
+def checked_object(cfg: Any, path: str = "") -> Any:
+    return conformed(cfg, path) if isinstance(cfg, DictConfig) else cfg

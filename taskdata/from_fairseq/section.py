@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -11,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from taskdata.config.schema import join
-from taskdata.config.sources import MAX_DEPTH, Scalar, Tree, leaves, text_of
-from taskdata.config.typed import checked_object, typed_node
+from taskdata.config.sources import MAX_DEPTH, Scalar, Tree, place_of, text_of
+from taskdata.config.typed import convert
 from taskdata.errors import ConfigError, blame
 
 _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
@@ -116,11 +114,9 @@ class Section:
         if isinstance(default, list) and (text := text_of(value)).startswith(("(", "[")):
             # fairseq's users write lists as text too, such as "(0.9, 0.98)".
             value = value if isinstance(value, list) else [*map(Scalar, text[1:-1].split(","))]
-        if type(value) is type(default) and not isinstance(value, list):
-            return value
         kind: Any = type(default[0] if isinstance(default, list) else default)
-        holder = _holder(name, kind, isinstance(default, list))
-        return getattr(checked_object(typed_node(holder, {name: value}, self.path)), name)
+        hint = list[kind] if isinstance(default, list) else kind
+        return convert(hint, value, join(self.path, name))
 
     def carry(self, defaults: Mapping[str, Any]) -> Tree:
         """Keys that mean the same here, with fairseq's defaults for those left out."""
@@ -169,15 +165,7 @@ class Section:
         return {}
 
     def _where(self, name: str) -> str:
-        first = next(leaves({name: self.values.get(name)}), (name, None))[1]
-        place = f"{first.place}: " if isinstance(first, Scalar) and first.place else ""
-        return place + join(self.path, name)
-
-
-@functools.cache
-def _holder(name: str, kind: Any, is_list: bool) -> type:
-    """A dataclass of one key, so that text is converted as in our own configs."""
-    return dataclasses.make_dataclass("Holder", [(name, list[kind] if is_list else kind)])
+        return place_of(self.values.get(name)) + join(self.path, name)
 
 
 def _spell(value: Any) -> str:

@@ -10,18 +10,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from taskdata.config.load import unchecked_config
-from taskdata.config.sources import Tree, merge, read_file, text_of
-from taskdata.config.typed import checked_object
+from taskdata.config.load import complete_run, with_changes
+from taskdata.config.schema import TypedTree
+from taskdata.config.sources import Tree, has_interpolation, merge, read_file, text_of
+from taskdata.config.typed import instantiate
 from taskdata.errors import ConfigError
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
 from taskdata.models.data2vec_config import SHARED_KEYS
 from taskdata.runs.checkpoints import is_readable, peek_newest, read_state
 from taskdata.runs.export_folder import find_export, read_record
-from taskdata.runs.preprocessing_files import without_counting
 from taskdata.runs.run_folder import CONFIG_FILE
+from taskdata.runs.saved_run import counted_texts, dictionary_changes
 from taskdata.urls import HIDDEN
 
 logger = logging.getLogger(__name__)
@@ -34,8 +33,8 @@ _NOT_FROM_DATA = frozenset({*SHARED_KEYS, "decoder_dim", "embed_dim", "loss_scal
 
 def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
     """`given`, with saved values for the kept keys that it leaves out."""
-    node = _as_far_as_known(given)
-    cfg = checked_object(node.checkpoint, "checkpoint")
+    known = _as_far_as_known(given)
+    cfg = instantiate(known, group="checkpoint")
     run_dir, source = Path(cfg.save_dir).expanduser(), cfg.finetune_from_model
     if source and is_fairseqs(source):  # Whichever model the task has by default.
         own = {**given, "model": given.get("model") or {}}
@@ -43,28 +42,28 @@ def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
     if goes_on and (checkpoint := peek_newest(run_dir)):
         if (run_dir / CONFIG_FILE).exists():
             saved = read_file(run_dir / CONFIG_FILE).get("task")
-            given = merge({"task": _kept_of_task(saved, _plain(node.task))}, given)
+            given = merge({"task": _kept_of_task(saved, known["task"])}, given)
         return _with_model(given, read_state(checkpoint)["model"])
     model = source and _model_in(source)
     return _with_model(given, model) if model else given
 
 
-def with_learned_dictionary(node: DictConfig, run_dir: Path) -> DictConfig:
+def with_learned_dictionary(cfg: Any, run_dir: Path) -> Any:
     """Not to be saved: it may name a checkpoint, which will be pruned."""
-    source = node.checkpoint.finetune_from_model
+    source = cfg.checkpoint.finetune_from_model
     folder = peek_newest(run_dir) or (source and _folder_with_dictionary(source))
-    if not folder or (kept := without_counting(node, folder)) == node:
-        return node
+    if not folder or not (changes := dictionary_changes(counted_texts(cfg), folder)):
+        return cfg
     logger.info("Text keeps the dictionary of %s, so none is counted", folder)
-    return kept
+    return with_changes(cfg, changes)
 
 
-def _as_far_as_known(given: Tree) -> DictConfig:
+def _as_far_as_known(given: Tree) -> TypedTree:
     """`save_dir` may refer to the model's keys, but these may be of a model yet to be named."""
     try:
-        return unchecked_config(given)
+        return complete_run(given)
     except ConfigError:
-        return unchecked_config({**given, "model": None})
+        return complete_run({**given, "model": None})
 
 
 def _folder_with_dictionary(path: str) -> Path | None:
@@ -104,7 +103,7 @@ def _with_model(given: Tree, saved: Tree) -> Tree:
     if "preset" in own and text_of(own.pop("preset")) != saved.get("preset"):
         return given
     own = _without_empty_groups(own, {"modalities": saved.get("modalities")})
-    kept = _kept_of_model(saved, _plain(unchecked_config({**given, "model": own}).model))
+    kept = _kept_of_model(saved, complete_run({**given, "model": own})["model"])
     for encoder in kept.get("modalities", {}).values():
         for key in encoder.keys() & SHARED_KEYS:
             # A saved model has the shared value in each encoder, where it would hide a new one.
@@ -137,8 +136,4 @@ def _kept_of_model(saved: Any, now: Mapping[str, Any]) -> Tree:
 
 def _is_data(value: Any) -> bool:
     """A saved interpolation could read the environment, and a hidden secret is of no use."""
-    return "${" not in repr(value) and HIDDEN not in repr(value)
-
-
-def _plain(node: DictConfig) -> Any:
-    return OmegaConf.to_container(node)
+    return not has_interpolation(value) and HIDDEN not in repr(value)

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from taskdata.config.load import config_from, read_sources
+from taskdata.config.groups import RunConfig
+from taskdata.config.load import config_from, read_sources, with_changes
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, leaves, merge, text_of
-from taskdata.errors import ConfigError, StateError
+from taskdata.errors import ConfigError, StateError, TaskdataError
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
+from taskdata.modalities.text.dictionary_choice import given_dictionary
+from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE
 from taskdata.models.base import Model
 from taskdata.runs.checkpoints import MANIFEST
-from taskdata.runs.preprocessing_files import with_kept_dictionary
 from taskdata.runs.run_folder import CONFIG_FILE
 from taskdata.tasks.base import Task
+from taskdata.tasks.config import TaskContext
 from taskdata.urls import HIDDEN
 
 logger = logging.getLogger(__name__)
 
+KeyPath = tuple[str, ...]
 _FOR_TRAINING = ("model", "optimization", "optimizer", "lr_scheduler", "checkpoint")
 #: Keys that say how the run's data is laid out, or which of it to take, with their defaults.
 _OF_THE_DATA = {
@@ -51,7 +57,7 @@ def read_run(run_dir: Path) -> Tree:
     return read_saved_config(folder / CONFIG_FILE)
 
 
-def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> DictConfig:
+def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> Any:
     given = read_sources([], overrides)
     for group in filter(given.__contains__, _FOR_TRAINING):
         raise ConfigError(
@@ -86,20 +92,59 @@ def merged_evaluator(saved: Any, given: Any) -> Any:
     return merge({"evaluator": saved}, {"evaluator": given})["evaluator"]
 
 
-def with_runs_dictionary(node: DictConfig, checkpoint: Path, given: Collection[str]) -> DictConfig:
-    """`given` are the keys that the user set."""
-    kept = with_kept_dictionary(node, checkpoint)
-    for key in given:
-        if OmegaConf.select(kept, key) != OmegaConf.select(node, key):
-            raise ConfigError(f"{key} cannot be set here: text gets the run's own dictionary.")
-    return kept
+def with_runs_dictionary(cfg: Any, checkpoint: Path, given: Collection[str]) -> Any:
+    """Text, wherever it is now, gets the ids that the model learned. The user set `given`."""
+    changes = dictionary_changes(_text_configs(cfg.task), checkpoint)
+    for key in (key for key in given if tuple(key.split(".")) in changes):
+        raise ConfigError(f"{key} cannot be set here: text gets the run's own dictionary.")
+    return with_changes(cfg, changes)
 
 
-def keep_samples_whole(node: DictConfig, given: Collection[str]) -> None:
+def with_whole_samples(cfg: RunConfig, given: Collection[str]) -> RunConfig:
     """Cropping to a batch's shortest would make a sample's features depend on its neighbours."""
-    for key, _ in list(leaves(node.task, "task.")):
-        if key.endswith(".enable_padding") and key not in given:
-            OmegaConf.update(node, key, True)
+    keys = (key for key, _ in leaves(cfg.written["task"], "task.") if key not in given)
+    padded = (tuple(key.split(".")) for key in keys if key.endswith(".enable_padding"))
+    return with_changes(cfg, dict.fromkeys(padded, True))
+
+
+def keep_samples_whole(cfg: Any, given: Collection[str]) -> None:
+    vars(cfg).update(vars(with_whole_samples(cfg, given)))
+
+
+def dictionary_changes(
+    texts: Iterable[tuple[KeyPath, TextCorpusConfig]], checkpoint: Path
+) -> dict[KeyPath, Any]:
+    """The keys to change so that `texts` use the checkpoint's dictionary or tokenizer."""
+    has_dictionary, has_tokenizer = (
+        (checkpoint / name).is_file() for name in (DICTIONARY_FILE, TOKENIZER_FILE)
+    )
+    changes: dict[KeyPath, Any] = {}
+    for path, text in texts if has_dictionary or has_tokenizer else ():
+        tokenizes = has_tokenizer and (text.tokenizer or not has_dictionary)
+        wanted: Tree = dict.fromkeys(("tokenizer", "dictionary", "max_words"))
+        wanted["tokenizer" if tokenizes else "dictionary"] = str(checkpoint.absolute())
+        changes |= {(*path, key): new for key, new in wanted.items() if new != getattr(text, key)}
+    return changes
+
+
+def counted_texts(cfg: RunConfig) -> Iterator[tuple[KeyPath, TextCorpusConfig]]:
+    """The text whose dictionary would be counted. Text that comes after a dictionary shares it."""
+    context = TaskContext(dataset=cfg.dataset, storage=cfg.storage)
+    for path, text in _text_configs(cfg.task):
+        if text.dictionary or text.tokenizer:
+            return
+        with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
+            if given_dictionary(TextCorpus(context.own_split(text, "train")[0])) is not None:
+                return
+        yield path, text
+
+
+def _text_configs(cfg: Any, path: KeyPath = ("task",)) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(cfg, TextCorpusConfig):
+        yield path, cfg
+    entries = vars(cfg) if dataclasses.is_dataclass(cfg) else cfg
+    for name, entry in entries.items() if isinstance(entries, dict) else ():
+        yield from _text_configs(entry, (*path, name))
 
 
 def refuse_other_inputs(model: Model, task: Task) -> None:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
-
-from omegaconf import DictConfig
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
-from taskdata.config.typed import checked_object
+from taskdata.config.typed import conformed
 from taskdata.corpus.config import Data, DefaultName
 from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import COLLATORS, SAMPLERS
@@ -69,9 +67,14 @@ class TaskContext:
     #: For a sub-task, all that are on, by name. None for a task that stands alone.
     subtasks: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
+    @property
+    def model_draws_masks(self) -> bool:
+        """Whether the model masks its input itself."""
+        return getattr(self.model, "draws_masks", False)
+
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
         """A dataset's config with the run's storage and split names, and its name for `split`."""
-        cfg = checked_object(cfg, self.key) if isinstance(cfg, DictConfig) else cfg
+        cfg = cfg if is_dataclass(cfg) else conformed(cfg, self.key)
         if getattr(cfg, "storage", "") is None:
             cfg = replace(cfg, storage=self.storage)
         if not hasattr(cfg, "train_subset") or not hasattr(cfg, "valid_subset"):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from taskdata.config.schema import ComponentConfig, build_component, component, setting
-from taskdata.config.signatures import build_from_arguments, takes_split
+from taskdata.config.signatures import ArgumentsConfig, build_from_arguments, takes_split
 from taskdata.config.sources import Scalar, merge, text_of
 from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError
@@ -43,8 +43,8 @@ class GenericConfig(TaskConfig):
     )
     splits: dict[str, SplitConfig] = setting({}, "What differs in each split, by its name.")
 
-    @staticmethod
-    def expand(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    @classmethod
+    def with_implied_keys(cls, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """A split's component takes the task's keys, unless it is another component."""
         if not isinstance(splits := given.get("splits"), Mapping):
             return given
@@ -94,9 +94,9 @@ class GenericTask(Task):
     def _build(self, cfg: Any, split: str, key: str, is_the_splits_own: Any = False) -> Any:
         if cfg is None:
             raise MissingSplitError(f'There is no "{split}" split. Set {key}.dataset.')
-        if not getattr(cfg, "holds_arguments", False):
-            return build_component(DATASETS, *self.context.own_split(cfg, split))
         cls = DATASETS.get(cfg._name).cls
+        if not isinstance(cfg, ArgumentsConfig):
+            return build_component(DATASETS, *self.context.own_split(cfg, split))
         if not (
             takes_split(cls) or is_the_splits_own or split == self.context.dataset.train_subset
         ):

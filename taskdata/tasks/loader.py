@@ -12,8 +12,7 @@ import numpy as np
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, OptimizationConfig
 from taskdata.config.schema import keys_of
-from taskdata.config.sources import Scalar
-from taskdata.config.typed import checked_object, component_config, typed_node
+from taskdata.config.typed import component_config, parse_config
 from taskdata.errors import ConfigError, suggest
 from taskdata.loading.collators import FunctionCollator, FunctionCollatorConfig
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -29,7 +28,7 @@ _INSTEAD = {
     "collate_fn": "Pass the function as collator.",
     "drop_last": "skip_remainder_batch drops an incomplete update.",
 }
-# OmegaConf makes an object of each entry, which is too slow for a weight per sample.
+# Each entry of a list is converted by itself, which is too slow for a weight per sample.
 _LONGEST_LIST = 1000
 
 
@@ -125,11 +124,11 @@ def _is_long(value: Any) -> bool:
 
 
 def _checked(schema: type, given: Mapping[str, Any]) -> Any:
-    return checked_object(typed_node(schema, _as_written(given), "build_loader"), "build_loader")
+    return parse_config(schema, _as_written(given), "build_loader")
 
 
 def _as_written(value: Any) -> Any:
-    """Python's values as a config file would give them, so that they get the same checks."""
+    """Arrays, ranges and paths as the lists and text that a config holds."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -137,6 +136,4 @@ def _as_written(value: Any) -> Any:
     if isinstance(value, (list, tuple, range)):
         # A row of booleans is a mask, to be used as weights.
         return [_as_written(int(entry) if isinstance(entry, bool) else entry) for entry in value]
-    if isinstance(value, (str, os.PathLike)):
-        return Scalar(os.fspath(value), quoted=True)
-    return Scalar(str(value)) if isinstance(value, (int, float)) else value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from taskdata.config.groups import DatasetConfig, RunConfig
-from taskdata.config.typed import checked_object
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.config.groups import DatasetConfig
+from taskdata.config.load import as_run_config
+from taskdata.errors import DataError, summarise
 from taskdata.tasks.base import Task, build_task
 from taskdata.tasks.config import TaskContext
 
 
-def setup_task(cfg: DictConfig) -> Task:
+def setup_task(cfg: Any) -> Task:
     """The task of a config from `load_config`. Later changes to `cfg` do not reach it."""
-    if not isinstance(cfg, DictConfig) or OmegaConf.get_type(cfg) is not RunConfig:
-        raise ConfigError(
-            f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."
-        )
-    run: RunConfig = checked_object(cfg)
+    run = as_run_config(cfg)
     context = TaskContext(
         seed=run.common.seed,
         dataset=run.dataset,

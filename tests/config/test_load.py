@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 import taskdata
 from taskdata import TaskdataError, load_config
+from taskdata.config.load import config_from, read_sources
 from taskdata.config.saved import as_saved, saved_component
 from taskdata.config.secrets import public_yaml
 from taskdata.registry import TASKS
@@ -257,7 +258,7 @@ def test_a_plugins_key_comes_back_from_a_run_and_a_checkpoint(from_yaml, hint, t
     own = [("own", hint, field(default_factory=lambda: value))]
     keys = make_dataclass("Keys", own, bases=(taskdata.TaskConfig,))
     taskdata.register_task("typed", dataclass=keys)(type("Typed", (taskdata.Task,), {}))
-    cfg = load_config(None, ["task._name=typed", f"task.own={text}"])
+    cfg = config_from(read_sources([], ["task._name=typed", f"task.own={text}"]))
     built = taskdata.setup_task(from_yaml(public_yaml(cfg))).cfg
     assert repr(built.own) == repr(value)
     assert saved_component(TASKS, as_saved(built), "task") == built

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from taskdata.config.load import config_from
 from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError
 from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
 from taskdata.training.optimizer import schedules_for
@@ -112,7 +111,7 @@ def recipe(corpus, tmp_path, monkeypatch):
 
 def translated(path, *overrides):
     tree, remarks = translate_recipe(read_recipe([path], overrides))
-    return checked_object(config_from(tree)), remarks
+    return config_from(tree), remarks
 
 
 @pytest.mark.parametrize("text", [SPEECH, WORDS, EVERYTHING], ids=["speech", "words", "all"])

@@ -6,7 +6,6 @@ import yaml
 import taskdata
 from taskdata.config.saved import as_saved
 from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("presets.yaml").read_text())
 
@@ -15,7 +14,7 @@ def model_keys(*keys):
     cfg = taskdata.load_config(
         None, ["task._name=multimodal_pretraining", "task.text.data=x", *keys]
     )
-    return as_saved(checked_object(cfg.model))
+    return as_saved(cfg.model)
 
 
 @pytest.mark.parametrize("preset", ["base", "large"])
