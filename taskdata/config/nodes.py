@@ -7,20 +7,23 @@ knows only the simple types, and whatever comes back from one is converted again
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from taskdata.config.schema import MISSING, TypedTree, keys_of
+from taskdata.config.schema import MISSING, Key, TypedTree, keys_of
 from taskdata.errors import ConfigError
 
 # OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
 _NO_COPIES = "no_deepcopy_set_nodes"
+_SCALARS = (int, float, str, bytes, Path, enum.Enum)
 
 
 def node_of(value: Any) -> Any:
@@ -72,11 +75,16 @@ def omegaconf_errors(path: str) -> Iterator[None]:
 @functools.cache
 def _simplified(schema: type) -> type:
     """With its type, `${oc.env:STEPS}` reads as a number, and an assignment is checked at once."""
-    fields = []
-    for name, key in keys_of(schema).items():
-        is_list = typing.get_origin(key.hint) is list
-        item = typing.get_args(key.hint)[0] if is_list and typing.get_args(key.hint) else key.hint
-        is_simple = isinstance(item, type) and not dataclasses.is_dataclass(item)
-        is_simple = is_simple and not key.registry and item not in (Any, tuple)
-        fields.append((name, (key.hint | None if key.optional else key.hint) if is_simple else Any))
+    fields = [(name, _simple_hint(key)) for name, key in keys_of(schema).items()]
     return dataclasses.make_dataclass(schema.__name__, fields)
+
+
+def _simple_hint(key: Key) -> Any:
+    """The key's type if that is a scalar, or a container of scalars. Otherwise `Any`."""
+    hint, origin = key.hint, typing.get_origin(key.hint)
+    items = set(typing.get_args(hint)) - {Ellipsis} if origin in (list, tuple, dict) else {hint}
+    if not all(isinstance(item, type) and issubclass(item, _SCALARS) for item in items):
+        return Any
+    if origin is tuple:  # Its length is checked later, with a better message.
+        hint = tuple[items.pop() if len(items) == 1 else Any, ...]  # type: ignore[misc]
+    return hint | None if key.optional else hint
