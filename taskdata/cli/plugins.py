@@ -64,7 +64,7 @@ def _having(name: str, registries: list[Registry]) -> list[Registry]:
 
 
 def _details(registry: Registry, name: str) -> dict[str, Any]:
-    from taskdata.storage.remote import RemoteStorage
+    from taskdata.storage.file_systems import RemoteStorage
 
     found = registry.get(name)
     path = _PATHS.get(registry.kind, registry.kind).format(name=found.name)

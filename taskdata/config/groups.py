@@ -261,6 +261,8 @@ class DistributedTrainingConfig:
 class ModelConfig(ComponentConfig):
     #: The model masks its input itself, so text tasks do not apply BERT's masks.
     draws_masks: ClassVar[bool] = False
+    #: Its keys that a key of the same name in `modalities.MODE` overrides.
+    shared_keys: ClassVar[tuple[str, ...]] = ()
 
 
 @dataclass

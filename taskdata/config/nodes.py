@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskdata.config.schema import MISSING, Key, TypedTree, keys_of
+from taskdata.config.sources import Scalar
 from taskdata.errors import ConfigError
 
 # OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
@@ -50,7 +51,7 @@ def tree_of(value: Any) -> Any:
         return TypedTree(schema, entries) if dataclasses.is_dataclass(schema) else entries
     if OmegaConf.is_config(value):
         return [tree_of(item) for item in value]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Scalar):
         names = keys_of(type(value))
         return TypedTree(type(value), {name: tree_of(getattr(value, name)) for name in names})
     return _map_entries(tree_of, value)
