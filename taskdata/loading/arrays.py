@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache
 from typing import Any
 
@@ -37,6 +37,17 @@ def as_arrays(value: Any) -> Any:
 def with_own_arrays(value: Any) -> Any:
     """So that work on a batch, in place, cannot reach an array that its dataset keeps."""
     return _converted(value, _copy)
+
+
+def nested(values: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    """Dicts within dicts, from the path of keys to each value."""
+    root: dict[str, Any] = {}
+    for (*above, key), value in values.items():
+        group = root
+        for name in above:
+            group = group.setdefault(name, {})
+        group[key] = value
+    return root
 
 
 def is_numeric_array(value: Any) -> bool:

@@ -57,6 +57,10 @@ class Fetched(NamedTuple):
     broken: tuple[BrokenSample, ...] = ()
 
 
+#: Waits for a batch that has been started.
+Job = Callable[[], Fetched]
+
+
 @dataclass
 class EchoCache:
     """What was loaded for a batch that echoes. Its first echo fills it, and the others wait."""
@@ -77,53 +81,53 @@ class Fetcher:
     #: The ids that are never to be read.
     excluded: np.ndarray | None = None
 
-    def without_excluded(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
-
-    def make_batch(self, order: FetchRequest, held: EchoCache | None = None) -> Fetched:
-        ids, key, echo, pass_number = order
+    def make_batch(self, request: FetchRequest, cache: EchoCache | None = None) -> Fetched:
+        ids, key, echo, pass_number = request
         shape = self.batch_shape(ids, key, self.training) if self.batch_shape else None
         outer = _pass_number.set(pass_number if self.training else 0)
         try:
             if self.echoes:
-                return self._echo(ids, key, echo, shape, held or EchoCache())
+                return self._echo(ids, key, echo, shape, cache or EchoCache())
 
-            def read(own: np.ndarray) -> Batch:
-                return self._completed(self.dataset.read(Draw(own, key, self.training, shape)), own)
+            def read(kept: np.ndarray) -> Batch:
+                dataset, draw = self.dataset, Draw(kept, key, self.training, shape)
+                return self._completed(dataset.transform(dataset.load_for(draw), draw), kept)
 
-            return self._surviving(ids, read)
+            return self._unless_broken(ids, read)
         finally:
             _pass_number.reset(outer)
 
+    def without_excluded(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
+
+    def load_singly(self, ids: np.ndarray) -> None:
+        """Raises an error that names the first of these samples that cannot be loaded."""
+        each_sample(ids, lambda index: self.dataset.load(np.array([index])), self.dataset.address)
+
     def _echo(
-        self, ids: np.ndarray, key: int, echo: int, shape: tuple[int, int] | None, held: EchoCache
+        self, ids: np.ndarray, key: int, echo: int, shape: tuple[int, int] | None, cache: EchoCache
     ) -> Fetched:
         draw = partial(Draw, training=self.training, shape=shape)
 
         def key_of(number: int) -> int:
             return keys.derive(key, "echo", number) if number else key
 
-        def load(own: np.ndarray) -> Any:
-            return self.dataset.load_for_echoes(draw(own, key), [*map(key_of, range(self.echoes))])
+        def load(kept: np.ndarray) -> Any:
+            return self.dataset.load_for(draw(kept, key), [*map(key_of, range(self.echoes))])
 
-        def transform(own: np.ndarray) -> Batch:
+        def transform(kept: np.ndarray) -> Batch:
             # A copy, so that neither a transform nor the caller can change what later echoes get.
-            value = copy.deepcopy(loaded.value) if own is loaded.ids else load(own)
-            own_key = key_of(echo)
-            return self._completed(self.dataset.transform(value, draw(own, own_key)), own)
+            value = copy.deepcopy(loaded.value) if kept is loaded.ids else load(kept)
+            return self._completed(self.dataset.transform(value, draw(kept, key_of(echo))), kept)
 
-        with held.lock:
-            loaded = held.loaded = held.loaded or self._surviving(ids, load)
+        with cache.lock:
+            loaded = cache.loaded = cache.loaded or self._unless_broken(ids, load)
         if not len(loaded.ids):
             return loaded
-        made = self._surviving(loaded.ids, transform)
-        return made._replace(broken=loaded.broken + made.broken)
+        fetched = self._unless_broken(loaded.ids, transform)
+        return fetched._replace(broken=loaded.broken + fetched.broken)
 
-    def load_singly(self, ids: np.ndarray) -> None:
-        """Raises an error that names the first of these samples that cannot be loaded."""
-        each_sample(ids, lambda index: self.dataset.load(np.array([index])), self.dataset.address)
-
-    def _surviving(self, ids: np.ndarray, work: Callable[[np.ndarray], Any]) -> Fetched:
+    def _unless_broken(self, ids: np.ndarray, work: Callable[[np.ndarray], Any]) -> Fetched:
         """`work` on all of `ids` or, where errors are skipped, on those that it can do alone."""
         try:
             return Fetched(ids, self._blaming(ids, work))
@@ -201,5 +205,5 @@ class Fetcher:
     def _are_same_ids(self, given: Any, ids: np.ndarray) -> bool:
         if np.array_equal(given, ids):
             return True
-        is_row = self.dataset._may_reorder and np.shape(given) == ids.shape
+        is_row = self.dataset.load_traits.may_reorder and np.shape(given) == ids.shape
         return is_row and np.array_equal(np.sort(np.asarray(given)), np.sort(ids))

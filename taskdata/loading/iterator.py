@@ -9,40 +9,36 @@ import logging
 import operator
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from taskdata.config.groups import OptimizationConfig
+import numpy as np
+
+from taskdata import keys
+from taskdata.config.groups import DatasetConfig, OptimizationConfig
 from taskdata.config.schema import check_values
-from taskdata.corpus.digests import agree, as_text
-from taskdata.errors import ConfigError, DataError, SampleError, StateError, blame
-from taskdata.loading.accumulation import AccumulationCheck
+from taskdata.errors import ConfigError, DataError, StateError, blame
 from taskdata.loading.arrays import as_tensors
 from taskdata.loading.dataset import Dataset
-from taskdata.loading.fetcher import Batch, Fetched, Fetcher
-from taskdata.loading.flattened_state import is_partial, whole_state
-from taskdata.loading.shards import (
-    Shard,
-    read_too_early,
-    refuse_dataloader_workers,
-    require_known_share,
-    shard_of_group,
-    shard_of_launch,
-)
-from taskdata.loading.skipping import Skipped
-from taskdata.loading.workers.prefetch import Lookahead, Prefetch
-from taskdata.planning.passes import EvaluationPasses
-from taskdata.planning.schedule import Delivery, Position, Schedule
-from taskdata.planning.state import restore_position, save_position
-from taskdata.planning.steering import describe_epoch
+from taskdata.loading.fetcher import Batch
+from taskdata.loading.shards import Shard, read_too_early, require_readable
+from taskdata.loading.skipping import SkippedSamples
+from taskdata.loading.state import SubtaskData, whole_state
+from taskdata.loading.workers.pool import Prefetcher
+from taskdata.planning.mix import describe_mix
+from taskdata.planning.schedule import Schedule
+from taskdata.planning.state import Restored, restore_position, save_position, unpacked
+from taskdata.planning.updates import Delivery, Position
 from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_UPDATE = 1000
 _BURST = 64
+# A gradient scaler or a non-finite loss skips a step now and then, but not in a steady rhythm.
+_STEADY_STEPS = 3
 
 
 class EvaluationPlan(NamedTuple):
@@ -55,7 +51,7 @@ class EvaluationPlan(NamedTuple):
     fingerprints: Mapping[str, str]
 
 
-class _Start(NamedTuple):
+class StartPoint(NamedTuple):
     """Where the caller put the iterator: at a state, else after `update`, else at an epoch."""
 
     epoch: int = 1
@@ -72,36 +68,31 @@ class GroupedEpochBatchIterator:
 
     def __init__(
         self,
-        fetchers: Mapping[str, Fetcher],
-        fingerprints: Mapping[str, str],
-        is_former: Mapping[str, Callable[[str], bool]],
+        subtasks: Mapping[str, SubtaskData],
         schedule: Schedule,
         shard: Shard,
         epoch: int,
-        prefetch: Prefetch,
-        skipped: Skipped,
+        cfg: DatasetConfig,
         for_evaluation: Callable[[], GroupedEpochBatchIterator] | None,
     ) -> None:
-        # The second has the values that the run began with, once a state has said so.
-        self._configured_fetchers = self._fetchers = fetchers
-        self.fingerprints, self._is_former = fingerprints, is_former
-        # The second also knows where the mix last changed, once a state has said so.
-        self._configured = self.schedule = schedule
-        self._shard = shard
-        # Kept as it was given: the place that it stands for depends on the number of ranks.
-        self._start = _Start(epoch)
-        self._has_delivered = self._has_told_length = False
-        self._made_in = os.getpid()
-        self._prefetch = prefetch
-        self._skipped = skipped
+        """`for_evaluation` makes one that reads the data as validation does, unless this does."""
+        self._subtasks, self._shard, self._cfg = subtasks, shard, cfg
         self._for_evaluation = for_evaluation
         self._evaluation: GroupedEpochBatchIterator | None = None
+        self._skipped = SkippedSamples(cfg.max_errors)
+        self._creator_pid = os.getpid()
+        # The second also knows where the mix last changed, once a state has said so.
+        self._configured = self.schedule = schedule
+        # Kept as it was given: the place that it stands for depends on the number of ranks.
+        self.start_point = StartPoint(epoch)
         self.position = schedule.start_of(epoch)
         self._epoch = epoch
-        self._updates_delivered = 0
-        self._lookahead: Lookahead | None = None
+        self._has_delivered = self._has_told_length = False
+        self._updates_delivered = self._round_reported = 0
+        self._prefetcher: Prefetcher | None = None
         self._deliveries: Iterator[Delivery] | None = None
-        self._round_reported = 0
+        # Only while the shard is a guess: a process group may start between any two batches.
+        self._has_group: Callable[[], bool] | None = None
 
     @property
     def epoch(self) -> int:
@@ -129,9 +120,9 @@ class GroupedEpochBatchIterator:
 
     def __len__(self) -> int:
         """The number of this rank's batches in the whole epoch that the next loop runs."""
-        self._follow_ranks()
+        self.follow_ranks()
         self._has_told_length = True
-        return self._length()
+        return self.epoch_length()
 
     def __iter__(self) -> EpochLoop:
         return self.next_epoch_itr()
@@ -155,9 +146,9 @@ class GroupedEpochBatchIterator:
             return self._evaluation.next_epoch_itr()
         if self._for_evaluation is None and self._has_delivered:
             # A loop that was broken off, as by a sanity check, must not shorten the next.
-            self._start, self._has_delivered = _Start(self.position.epoch), False
+            self.start_point, self._has_delivered = StartPoint(self.position.epoch), False
             self._move_to(self.schedule.start_of(self.position.epoch))
-        self._follow_ranks()
+        self.follow_ranks()
         self._epoch = self.position.epoch
         return EpochLoop(self)
 
@@ -168,32 +159,13 @@ class GroupedEpochBatchIterator:
     def seek(self, update: int) -> None:
         """Go to where a run of this layout is after `update` updates. No sample is read."""
         check_values(update := operator.index(update), "seek", {"at_least": 0})
-        self._go_to(_Start(update=update))
+        self._go_to(StartPoint(update=update))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as JSON. It is the same on all ranks."""
-        self._follow_ranks()
-        fetchers = self._fetchers.items()
-        lasting = {
-            name: fetcher.dataset._lasting_settings()
-            for name, fetcher in fetchers
-            if fetcher.training
-        }
-        # Runs keep a digest of validation's state, which must be the same in any storage.
-        is_training = self._for_evaluation is not None
-        known = self.digests if is_training else {}
-        return save_position(self.position, self.schedule, self.fingerprints, lasting, known)
-
-    @cached_property
-    def digests(self) -> dict[str, str]:
-        fetchers = self._configured_fetchers.items()
-        return {name: as_text(fetcher.dataset._digests()) for name, fetcher in fetchers}
-
-    def _is_same_data(self, subtask: str, saved: Mapping[str, Any]) -> bool:
-        fingerprint = saved["fingerprint"]
-        if fingerprint != self.fingerprints[subtask] and not self._is_former[subtask](fingerprint):
-            return False
-        return "digests" not in saved or agree(saved["digests"], self.digests[subtask])
+        self.follow_ranks()
+        data = {name: subtask.record() for name, subtask in self._subtasks.items()}
+        return save_position(self.position, self.schedule, data)
 
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
         """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
@@ -202,28 +174,41 @@ class GroupedEpochBatchIterator:
         saved under shares knows it. One that was saved under ratios only gives an estimate.
         """
         check_values(update, "update", {"at_least": 0})
-        if is_partial(state):
-            state = whole_state(state, self._fits)
-        self._go_to(_Start(update=None if update is None else int(update), state=state or {}))
+        state = whole_state(state, self._fits) or {}
+        self._go_to(StartPoint(update=None if update is None else int(update), state=state))
 
     def check_accumulation(self, optimizer: Any) -> None:
         """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
-        check = AccumulationCheck(
-            lambda: (self.position, self.update_freq, self._updates_delivered)
-        )
+        steps = deque([self._updates_delivered], _STEADY_STEPS + 1)
+
+        def check(*hook_arguments: Any) -> None:
+            steps.append(self._updates_delivered)
+            gap, *others = (after - before for before, after in itertools.pairwise(steps))
+            if self.position.open_update is not None:
+                fault = "in the middle of an update"
+            elif gap > 1 and others == [gap] * (_STEADY_STEPS - 1):
+                fault = f"only once in {gap} updates"
+            else:
+                return
+            raise ConfigError(
+                f"The optimizer steps {fault}, so its steps mix sub-tasks. The loop must "
+                f"accumulate exactly optimization.update_freq ({self.update_freq}) batches: step "
+                'when batch["ends_update"] is true.'
+            )
+
         # Accelerate and Lightning wrap the optimizer, and step the inner one.
         getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)
 
     def addresses(self, batch: Batch) -> list[str]:
         """Where each sample of a batch came from."""
-        address = self._fetchers[batch["subtask"]].dataset.address
+        address = self._subtasks[batch["subtask"]].fetcher.dataset.address
         return [public(address(index)) for index in batch["id"].tolist()]
 
     def close(self) -> None:
         """End all threads and processes. The position stays, and a later loop starts new ones."""
         self._deliveries = None
-        if self._lookahead is not None:
-            self._lookahead = None
+        if self._prefetcher is not None:
+            self._prefetcher = None
             self._close_workers()
         if self._evaluation is not None:
             self._evaluation.close()
@@ -236,23 +221,50 @@ class GroupedEpochBatchIterator:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as `mp.spawn` hands each rank, starts workers of its own."""
-        running = dict.fromkeys(["_lookahead", "_deliveries", "_evaluation", "_close_workers"])
+        running = dict.fromkeys(["_prefetcher", "_deliveries", "_evaluation", "_close_workers"])
         return {**vars(self), **running}
 
-    # From here on, what the trainer and the tools use. It is no part of the public surface.
+    # What the trainer and the tools use, beside `schedule` and `position`. None of it is public.
+
+    @property
+    def rank(self) -> int:
+        return self._shard.rank
 
     @property
     def datasets(self) -> dict[str, Dataset]:
-        return {name: fetcher.dataset for name, fetcher in self._fetchers.items()}
+        return {name: subtask.fetcher.dataset for name, subtask in self._subtasks.items()}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: subtask.fingerprint for name, subtask in self._subtasks.items()}
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {name: subtask.digests for name, subtask in self._subtasks.items()}
+
+    def state_digest(self) -> str:
+        """Of an iterator for evaluation, a text that changes when its batches would."""
+        # Unpacked, since runs have the digest of that form on record.
+        return keys.digest(json.dumps(unpacked(self.state_dict()), sort_keys=True))
+
+    def sample_counts(self) -> dict[str, int]:
+        """How many samples each sub-task has in a loop for evaluation, over all ranks."""
+        self.follow_ranks()
+        if self._for_evaluation is not None:
+            raise ConfigError(
+                "These batches are for training, which may repeat samples. Get them with "
+                "get_batch_iterator(..., evaluation=True)."
+            )
+        return {name: s.passes.sample_count(0) for name, s in self.schedule.streams.items()}
 
     def skip_updates(self, count: int) -> None:
         """Moves on from the end of an update. No sample is read."""
-        self._restore(self.schedule, self.schedule.skip(self.position, count))
+        self._restart_at(self.schedule.skip(self.position, count))
 
     def count_updates_from(self, update: int) -> None:
         """Its data starts afresh in a run that has made this many updates, which shares go by."""
         tally = self.position.tally._replace(updates=update)
-        self._restore(self.schedule, self.position._replace(tally=tally))
+        self._restart_at(self.position._replace(tally=tally))
 
     def last_update(self, cfg: OptimizationConfig, update: int) -> int:
         """Where a run ends that has come here in `update` updates."""
@@ -263,14 +275,19 @@ class GroupedEpochBatchIterator:
 
     def describe_epoch(self) -> list[str]:
         """A line for each sub-task about what comes next, and one for each change of shares."""
-        counts = {name: len(dataset) for name, dataset in self.datasets.items()}
-        return describe_epoch(self.schedule, self.position, counts)
+        datasets, phrases = self.datasets, self.schedule.describe(self.position)
+        lines = [f"{name}: {len(datasets[name]):,} samples; {phrases[name]}" for name in phrases]
+        _, *later = self.schedule.mixes_from(self.position.tally.updates)
+        return [*lines, *map(describe_mix, later)]
 
     def try_loading(self) -> None:
         """Finds now, not when its turn comes, that a sub-task's files are not where it says."""
-        for fetcher in self._fetchers.values():
+        for fetcher in (subtask.fetcher for subtask in self._subtasks.values()):
             if not fetcher.skips_errors:
-                fetcher.load_singly(fetcher.without_excluded(fetcher.dataset.trial_ids()))
+                dataset = fetcher.dataset
+                first = 0 if dataset.ids is None else int(dataset.ids[0])
+                ids = np.append(first, dataset.suspect_ids().missing)
+                fetcher.load_singly(fetcher.without_excluded(ids))
 
     def watch_skipping(
         self, on_new: Callable[[dict[str, Any]], None], *others: GroupedEpochBatchIterator
@@ -281,149 +298,128 @@ class GroupedEpochBatchIterator:
             other._skipped = self._skipped
 
     def evaluation_plan(self) -> EvaluationPlan:
-        self._follow_ranks()
-        counts = {}
-        for name, stream in self.schedule.streams.items():
-            if not isinstance(stream.passes, EvaluationPasses):
-                raise ConfigError(
-                    "These batches are for training, which may repeat samples. Get them with "
-                    "get_batch_iterator(..., evaluation=True)."
-                )
-            counts[name] = stream.passes.sample_count
-        world_size = self.schedule.world_size
-        return EvaluationPlan(self.rank, world_size, self.datasets, counts, self.fingerprints)
+        counts, size = self.sample_counts(), self.schedule.world_size
+        return EvaluationPlan(self.rank, size, self.datasets, counts, self.fingerprints)
 
-    @property
-    def rank(self) -> int:
-        return self._shard.rank
+    # What a loop over it uses, beside `start_point`.
 
-    def _length(self) -> int:
+    def epoch_length(self) -> int:
         return self.schedule.epoch_updates(self.position) * self.update_freq
 
-    def _latest_shard(self) -> Shard:
-        return (shard_of_group() or shard_of_launch()) if self._shard.is_guess else self._shard
-
-    def _follow_ranks(self, is_mid_loop: bool = False) -> None:
+    def follow_ranks(self, is_mid_loop: bool = False) -> None:
         """Deals the batches anew, if the ranks have become known since the iterator was made."""
-        was, now = self._shard, self._latest_shard()
+        was, now = self._shard, self._shard.refreshed()
         if (was.world_size, was.rank) == (now.world_size, now.rank):
             self._shard = now
             return
         # Validation begins again with each loop, so that what it read earlier does no harm.
         if self._has_delivered and (is_mid_loop or self._for_evaluation is not None):
             raise read_too_early(was, now)
-        length = self._length()
-        self._go_to(self._start)
-        if self._has_told_length and self._length() != length and now.rank == 0:
+        length = self.epoch_length()
+        self._go_to(self.start_point)
+        if self._has_told_length and self.epoch_length() != length and now.rank == 0:
             logger.warning(
                 "len(batches) was %d before the ranks were known, and is %d on %d of them",
-                *(length, self._length(), now.world_size),
+                *(length, self.epoch_length(), now.world_size),
             )
 
-    def _go_to(self, start: _Start) -> None:
-        shard, schedule = self._latest_shard(), self._configured
-        if shard.world_size != schedule.world_size:
-            schedule = replace(schedule, world_size=shard.world_size)
-        configured = schedule
-        changes: list[str] = []
-        lasting: dict[str, dict[str, Any]] = {}
-        if start.state is not None:
-            schedule, position, changes, lasting = restore_position(
-                start.state, schedule, self._is_same_data, start.update
-            )
-        else:
-            position = schedule.skip(schedule.start_of(start.epoch), start.update or 0)
-        self._shard, self._configured, self._start = shard, configured, copy.deepcopy(start)
-        self._restore(schedule, position)
-        self._go_on_with(lasting)
-        if changes and self.rank == 0:
-            logger.warning("The mix has changed: %s", "; ".join(changes))
+    def begin_loop(self) -> None:
+        import torch.distributed as distributed
 
-    def _fits(self, state: Mapping[str, Any]) -> bool:
+        require_readable(self._shard, self._creator_pid)
+        may_change = self._shard.is_guess and distributed.is_available()
+        self._has_group = distributed.is_initialized if may_change else None
+
+    def next_batch(self, epoch: int) -> Batch | None:
+        """None once that epoch is over."""
+        if self._has_group and self._has_group():
+            self.follow_ranks(is_mid_loop=True)
+            self._has_group = None
+        if self.position.epoch != epoch:
+            return None
         try:
-            restore_position(state, self._configured, self._is_same_data)
-        except StateError:
-            return False
-        return True
-
-    def _restore(self, schedule: Schedule, position: Position) -> None:
-        self._move_to(position)
-        self.schedule = schedule
-        self._epoch, self._has_delivered = position.epoch, False
-
-    def _go_on_with(self, lasting: Mapping[str, Mapping[str, Any]]) -> None:
-        fetchers = dict(self._configured_fetchers)
-        for name, fetcher in fetchers.items():
-            if fetcher.training and name in lasting:
-                fetchers[name] = replace(
-                    fetcher, dataset=fetcher.dataset._going_on_with(lasting[name])
-                )
-            was, now = (own[name].dataset._lasting_settings() for own in (self._fetchers, fetchers))
-            if now != was:
-                self.close()  # The workers hold the other dataset.
-                if name in lasting and self.rank == 0:
-                    kept = ", ".join(f"{key}={json.dumps(value)}" for key, value in now.items())
-                    logger.warning("%s: the run keeps %s, as its saved state has it", name, kept)
-        self._fetchers = fetchers
-
-    def _move_to(self, position: Position) -> None:
-        if self._lookahead:
-            self.close()
-        self.position, self._deliveries, self._round_reported = position, None, 0
-
-    def _next_batch(self) -> Batch | None:
-        try:
-            if self._lookahead is None:
-                self._lookahead = Lookahead(self._fetchers, self._prefetch)
-                self._close_workers = weakref.finalize(self, self._lookahead.workers.close)
+            if (prefetcher := self._prefetcher) is None:
+                fetchers = {name: subtask.fetcher for name, subtask in self._subtasks.items()}
+                prefetcher = self._prefetcher = Prefetcher(fetchers, self._cfg)
+                self._close_workers = weakref.finalize(self, prefetcher.workers.close)
             if self._deliveries is None:
                 updates = self.schedule.updates(self.position)
                 self._deliveries = _in_bursts(self.schedule.deliveries(updates, self.rank))
             if self._round_reported != self.position.round:
                 self._report_dropped()
-            if (taken := self._lookahead.take(self._deliveries)) is None:
+            if (taken := prefetcher.take(self._deliveries)) is None:
                 # Fractional ratios can leave an epoch with no batch.
-                self._move_to(self.schedule.start_of(self.position.epoch + 1))
+                self._move_to(self.schedule.start_of(epoch + 1))
                 return None
             delivery, wait = taken
             try:
-                made, filler = wait(), delivery.filler
-                if made.broken:
-                    made, filler = self._without_broken(made, delivery, self._lookahead)
+                planned = fetched = wait()
+                if planned.broken:
+                    others = map(prefetcher.start, self.schedule.substitutes(delivery))
+                    fetched = self._skipped.first_readable(delivery.subtask, planned, others)
             except DataError:
                 with blame(f'In "{delivery.subtask}"'):
                     raise
         except BaseException:
             self.close()  # The position has not moved, so a later loop tries this batch again.
             raise
-        if delivery.after.epoch != self.position.epoch:
+        if delivery.after.epoch != epoch:
             self._deliveries = None
         self.position, self._has_delivered = delivery.after, True
         self._updates_delivered += delivery.ends_update
-        batch = as_tensors(made.value)
-        batch["subtask"], batch["filler"] = delivery.subtask, filler
+        batch = as_tensors(fetched.value)
+        batch["subtask"] = delivery.subtask
+        batch["filler"] = delivery.filler or fetched is not planned
         batch["ends_update"] = delivery.ends_update
         return batch
 
-    def _without_broken(
-        self, made: Fetched, delivery: Delivery, lookahead: Lookahead
-    ) -> tuple[Fetched, bool]:
-        """The batch or, if nothing is left of it, a readable one. Also whether it is a filler."""
-        others = (lookahead.start(other)() for other in self.schedule.substitutes(delivery))
-        for tried in itertools.chain([made], others):
-            self._skipped.add(delivery.subtask, tried.broken)
-            if len(tried.ids):
-                return tried, delivery.filler or tried is not made
-        _, address, cause = made.broken[0]
-        raise SampleError(f"{address}: {cause}. No other sample can be read either.")
+    def _go_to(self, start: StartPoint) -> None:
+        shard = self._shard.refreshed()
+        schedule = replace(self._configured, world_size=shard.world_size)
+        if start.state is None:
+            position = schedule.skip(schedule.start_of(start.epoch), start.update or 0)
+            found = Restored(schedule, position)
+        else:
+            found = restore_position(start.state, schedule, self._is_same_data, start.update)
+        self._shard, self._configured, self.start_point = shard, schedule, copy.deepcopy(start)
+        self.schedule = found.schedule
+        self._restart_at(found.position)
+        for name, subtask in self._subtasks.items():
+            if subtask.adopt_settings(found.lasting.get(name)):
+                self.close()  # The workers hold the other dataset.
+                if name in found.lasting and self.rank == 0:
+                    settings = subtask.lasting_settings.items()
+                    kept = ", ".join(f"{key}={json.dumps(value)}" for key, value in settings)
+                    logger.warning("%s: the run keeps %s, as its saved state has it", name, kept)
+        if found.changes and self.rank == 0:
+            logger.warning("The mix has changed: %s", "; ".join(found.changes))
+
+    def _is_same_data(self, subtask: str, fingerprint: str, digests: str) -> bool:
+        return self._subtasks[subtask].matches(fingerprint, digests)
+
+    def _fits(self, state: Mapping[str, Any]) -> bool:
+        try:
+            restore_position(state, self._configured, self._is_same_data, None)
+        except StateError:
+            return False
+        return True
+
+    def _restart_at(self, position: Position) -> None:
+        self._move_to(position)
+        self._epoch, self._has_delivered = position.epoch, False
+
+    def _move_to(self, position: Position) -> None:
+        if self._prefetcher and self._prefetcher.pending:
+            self.close()
+        self.position, self._deliveries, self._round_reported = position, None, 0
 
     def _report_dropped(self) -> None:
         self._round_reported = self.position.round
-        for name, share in self.schedule.rest_of_round(self.position).items():
-            if share.dropped and self.rank == 0:
+        for name, totals in self.schedule.rest_of_round(self.position).items():
+            if totals.dropped and self.rank == 0:
                 logger.warning(
                     "%s: skip_remainder_batch drops %d of the %d batches left in epoch %d",
-                    *(name, share.dropped, share.batches, self.position.epoch),
+                    *(name, totals.dropped, totals.batches, self.position.epoch),
                 )
 
 
@@ -433,9 +429,8 @@ class EpochLoop:
     def __init__(self, batches: GroupedEpochBatchIterator) -> None:
         self._batches = batches
         self._has_begun = False
-        # Only while the shard is a guess: a process group may start between any two batches.
-        self._has_group: Callable[[], bool] | None = None
-        self._aim()
+        self._start: StartPoint | None = None
+        self._catch_up()
 
     def __len__(self) -> int:
         self._catch_up()
@@ -445,14 +440,11 @@ class EpochLoop:
         return self
 
     def __next__(self) -> Batch:
-        batches = self._batches
         if not self._has_begun:
-            self._begin()
-        elif self._has_group and self._has_group():
-            batches._follow_ranks(is_mid_loop=True)
-            self._has_group = None
-        batch = batches._next_batch() if batches.position.epoch == self._epoch else None
-        if batch is None:
+            self._catch_up()
+            self._batches.begin_loop()
+            self._has_begun = True
+        if (batch := self._batches.next_batch(self._epoch)) is None:
             raise StopIteration
         return batch
 
@@ -460,28 +452,13 @@ class EpochLoop:
         self._catch_up()
         return self._batches.position.epoch == self._epoch
 
-    def _aim(self) -> None:
-        batches = self._batches
-        self._start, self._epoch, self._length = batches._start, batches.epoch, batches._length()
-
     def _catch_up(self) -> None:
         """A trainer may take its loop first, and only then start its ranks or load a state."""
-        batches = self._batches
         if not self._has_begun:
-            batches._follow_ranks()
-            if self._start is not batches._start:
-                self._aim()
-
-    def _begin(self) -> None:
-        import torch.distributed as distributed
-
-        self._catch_up()
-        shard = self._batches._shard
-        refuse_dataloader_workers(shard, self._batches._made_in)
-        require_known_share(shard)
-        if shard.is_guess and distributed.is_available():
-            self._has_group = distributed.is_initialized
-        self._has_begun = True
+            (batches := self._batches).follow_ranks()
+            if self._start is not batches.start_point:
+                self._start = batches.start_point
+                self._epoch, self._length = batches.epoch, batches.epoch_length()
 
 
 def _in_bursts(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:

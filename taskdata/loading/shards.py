@@ -36,6 +36,10 @@ class Shard(NamedTuple):
     def is_guess(self) -> bool:
         return self.source not in ("caller", "group")
 
+    def refreshed(self) -> Shard:
+        """Itself, or in place of a guess, what is known by now."""
+        return _of_process() if self.is_guess else self
+
 
 def find_shard(num_shards: int | None, shard_id: int | None, mesh: Any) -> Shard:
     if mesh is not None:
@@ -43,7 +47,7 @@ def find_shard(num_shards: int | None, shard_id: int | None, mesh: Any) -> Shard
             raise ConfigError("mesh decides num_shards and shard_id. Pass it or them, not both.")
         return _of_mesh(mesh)
     if num_shards is None and shard_id is None:
-        return shard_of_group() or shard_of_launch()
+        return _of_process()
     if shard_id is None and num_shards != 1:
         raise ConfigError(f"num_shards is {num_shards}, so pass this rank's shard_id too.")
     num_shards, shard_id = 1 if num_shards is None else num_shards, shard_id or 0
@@ -55,15 +59,11 @@ def find_shard(num_shards: int | None, shard_id: int | None, mesh: Any) -> Shard
     return Shard(operator.index(num_shards), operator.index(shard_id), "caller")
 
 
-def shard_of_group() -> Shard | None:
+def _of_process() -> Shard:
+    """What the process group says, or else what it will most likely say, if one starts."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return Shard(distributed.get_world_size(), distributed.get_rank(), "group")
-    return None
-
-
-def shard_of_launch() -> Shard:
-    """What the process group will most likely say, if one starts."""
     world_size, rank = _number("WORLD_SIZE"), _number("RANK")
     if world_size is not None and rank is not None:
         if rank >= world_size:
@@ -105,16 +105,6 @@ def _of_mesh(mesh: Any) -> Shard:
     return Shard(int(np.prod(sizes)), int(rank), "group")
 
 
-def require_known_share(shard: Shard) -> None:
-    """Such tasks may as well be a sweep's, each of which needs all the data, as ranks of a run."""
-    if shard.source == "launcher":
-        raise ConfigError(
-            f"This is task {shard.rank} of several that srun or mpirun started, and there is no "
-            "process group to say whether they share the data. Start the group before reading a "
-            f"batch, or {_PASS_THEM}."
-        )
-
-
 def read_too_early(was: Shard, now: Shard) -> ConfigError:
     return ConfigError(
         f"This process is rank {now.rank} of {now.world_size}, but before that was known it read "
@@ -123,13 +113,21 @@ def read_too_early(was: Shard, now: Shard) -> ConfigError:
     )
 
 
-def refuse_dataloader_workers(shard: Shard, made_in: int) -> None:
-    """Each reads a copy of an iterator that the process `made_in` made, and no copy moves it."""
+def require_readable(shard: Shard, creator_pid: int) -> None:
+    """Refuses a process that would read the wrong batches of an iterator."""
     data = sys.modules.get("torch.utils.data")
-    if data is None or (worker := data.get_worker_info()) is None:
-        return
-    if made_in != os.getpid() or (worker.num_workers > 1 and shard.source != "caller"):
+    # Each worker reads a copy of the iterator, and no copy moves the original.
+    if (worker := data and data.get_worker_info()) and (
+        creator_pid != os.getpid() or (worker.num_workers > 1 and shard.source != "caller")
+    ):
         raise ConfigError(
             "A DataLoader's workers each read a copy of the iterator, and so would repeat batches. "
             "Set its num_workers to 0: the iterator has its own, which dataset.num_workers sets."
+        )
+    # Such tasks may as well be a sweep's, each of which needs all the data, as ranks of a run.
+    if shard.source == "launcher":
+        raise ConfigError(
+            f"This is task {shard.rank} of several that srun or mpirun started, and there is no "
+            "process group to say whether they share the data. Start the group before reading a "
+            f"batch, or {_PASS_THEM}."
         )

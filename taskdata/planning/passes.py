@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from taskdata.planning.samplers.base import Sampler
 from taskdata.planning.samplers.batching import Batches
 
 # An update can straddle two passes.
-_PASSES_HELD = 2
+_PASSES_CACHED = 2
 # Batches are worked out about this many samples at a time.
 _STRETCH_SAMPLES = 8192
 _PIECE_SAMPLES = 1 << 16
@@ -38,7 +39,7 @@ class Passes:
         self.sampler = sampler
         self._key = key
         self._rebuild_batches = rebuild_batches
-        self._held: dict[int, Batches] = {}
+        self._cached: dict[int, Batches] = {}
         self._stretch: tuple[int, range, np.ndarray, list[int]] = -1, range(0), np.empty(0), []
         self._counts: dict[int, int] = {}
         #: The number of batches in each pass, if it is known to be the same in all.
@@ -52,6 +53,9 @@ class Passes:
         if pass_number not in self._counts:
             self._counts[pass_number] = len(self._pass(pass_number))
         return self._counts[pass_number]
+
+    def sample_count(self, pass_number: int) -> int:
+        return len(self._pass(pass_number).ids)
 
     def ids(self, cursor: Cursor) -> np.ndarray:
         pass_number, numbers, ids, bounds = self._stretch
@@ -67,10 +71,10 @@ class Passes:
     def cursor_after(self, passes: Fraction) -> Cursor:
         """The place after this many passes, rounded up to a batch."""
         whole, part = divmod(passes, 1)
-        start = Cursor(int(whole), 0)
-        return (
-            self.advance(start, math.ceil(part * self.count(start.pass_number))) if part else start
-        )
+        return self.advance(Cursor(whole, 0), math.ceil(part * self.count(whole)) if part else 0)
+
+    def passes_before(self, cursor: Cursor) -> Fraction:
+        return cursor.pass_number + Fraction(cursor.batch, self.count(cursor.pass_number))
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         pass_number, batch = cursor.pass_number, cursor.batch + batches
@@ -113,11 +117,11 @@ class Passes:
 
     def _pass(self, number: int) -> Batches:
         number = number if self._rebuild_batches else 0
-        if number not in self._held:
-            if len(self._held) == _PASSES_HELD:
-                del self._held[next(iter(self._held))]
-            self._held[number] = self.sampler.batches(keys.derive(self._key, number))
-        return self._held[number]
+        if number not in self._cached:
+            if len(self._cached) == _PASSES_CACHED:
+                del self._cached[next(iter(self._cached))]
+            self._cached[number] = self.sampler.batches(keys.derive(self._key, number))
+        return self._cached[number]
 
 
 class EvaluationPasses(Passes):
@@ -127,10 +131,67 @@ class EvaluationPasses(Passes):
         super().__init__(sampler, key)
         self._batches = sampler.evaluation_batches()
         self.fixed_count = len(self._batches)
-        self.sample_count = len(self._batches.ids)
 
     def ids(self, cursor: Cursor) -> np.ndarray:
         return self._batches[cursor.batch].astype(np.int64)
 
     def sample_key(self, pass_number: int) -> int:
         return keys.derive(self._key, "evaluation")
+
+    def _pass(self, number: int) -> Batches:
+        return self._batches
+
+
+class Origin(NamedTuple):
+    """Where a sub-task was when the mix last changed, and that round's bounds in passes."""
+
+    round: int
+    cursor: Cursor
+    began: Fraction
+    end: Fraction
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A sub-task, as planning sees it. `settings` are what its batches depend on."""
+
+    passes: Passes
+    ratio: float = 1
+    echo: int = 1
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    def passes_by(self, round_number: int) -> Fraction:
+        """How many are made when this round ends."""
+        if self.origin is None:
+            return round_number * self.exact_ratio
+        later = round_number - self.origin.round
+        return self.origin.began if later < 0 else self.origin.end + later * self.exact_ratio
+
+    def start_of(self, round_number: int) -> Cursor:
+        """Where the mix changed in this round, sub-tasks are interleaved afresh from there."""
+        if self.origin and self.origin.round == round_number:
+            return self.origin.cursor
+        return self.end_of(round_number - 1)
+
+    def end_of(self, round_number: int) -> Cursor:
+        return self.passes.cursor_after(self.passes_by(round_number))
+
+    def new_origin(self, was: Stream | None, number: int, cursor: Cursor, echoing: int) -> Origin:
+        """For a mix that changes in round `number`, with `echoing` batches begun at `cursor`.
+
+        The round has `ratio` passes, and those count that it has made as the stream that it `was`.
+        """
+        began = self.passes.passes_before(cursor) if was is None else was.passes_by(number - 1)
+        if was is not None and was.ratio == self.ratio:
+            return Origin(number, cursor, began, was.passes_by(number))
+        end = began + self.exact_ratio
+        least = self.passes.passes_before(self.passes.advance(cursor, echoing))
+        if self.exact_ratio.denominator == 1:  # So that later rounds are whole passes again.
+            end, least = Fraction(math.floor(end)), Fraction(math.ceil(least))
+        return Origin(number, cursor, began, max(end, least))
+
+    @cached_property
+    def exact_ratio(self) -> Fraction:
+        # As a fraction, ten rounds of 0.1 or three of 1/3 end exactly on a pass.
+        return Fraction(self.ratio).limit_denominator(10**12)

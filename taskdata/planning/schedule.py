@@ -6,140 +6,29 @@ A round is `ratio` passes of each sub-task. It is an epoch, unless epochs have a
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from fractions import Fraction
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from math import ceil, floor
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from taskdata.errors import ConfigError
-from taskdata.planning.grouping import EchoGroup, Lane, Share
-from taskdata.planning.interleaving import done_later, next_due
-from taskdata.planning.passes import Cursor, Passes
+from taskdata.planning.mix import Mix, done_later, next_due
+from taskdata.planning.passes import Cursor, Origin, Stream
+from taskdata.planning.updates import Delivery, Lane, OpenUpdate, Place, Position, Totals, Update
 
 MAX_RATIO = 1_000_000
-
-
-class Origin(NamedTuple):
-    """Where a sub-task was when the mix last changed, and that round's bounds in passes."""
-
-    round: int
-    cursor: Cursor
-    began: Fraction
-    end: Fraction
-
-
-@dataclass(frozen=True)
-class Stream:
-    """A sub-task, as planning sees it. `settings` are what its batches depend on."""
-
-    passes: Passes
-    ratio: float = 1
-    echo: int = 1
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    origin: Origin | None = None
-
-    def passes_by(self, round_number: int) -> Fraction:
-        """How many are made when this round ends."""
-        if self.origin is None:
-            return round_number * self.exact_ratio
-        later = round_number - self.origin.round
-        return self.origin.began if later < 0 else self.origin.end + later * self.exact_ratio
-
-    def start_of(self, round_number: int) -> Cursor:
-        """Where the mix changed in this round, sub-tasks are interleaved afresh from there."""
-        if self.origin and self.origin.round == round_number:
-            return self.origin.cursor
-        return self.end_of(round_number - 1)
-
-    def end_of(self, round_number: int) -> Cursor:
-        return self.passes.cursor_after(self.passes_by(round_number))
-
-    @cached_property
-    def exact_ratio(self) -> Fraction:
-        # As a fraction, ten rounds of 0.1 or three of 1/3 end exactly on a pass.
-        return Fraction(self.ratio).limit_denominator(10**12)
-
-
-class OpenUpdate(NamedTuple):
-    """An update of `width` batches, of which the first `delivered` are out, over all ranks."""
-
-    subtask: str
-    width: int
-    delivered: int
-
-
-class Place(NamedTuple):
-    """A sub-task's next batch, or the first of the group that it is echoing."""
-
-    cursor: Cursor
-    group: EchoGroup | None = None
-
-
-class Tally(NamedTuple):
-    """Kept only under shares: the run's updates, and each sub-task's since the shares changed."""
-
-    updates: int
-    turns: Mapping[str, int]
-
-
-class Position(NamedTuple):
-    """All that says where a run is. Places move when an update is complete."""
-
-    epoch: int
-    updates: int  # Completed in this epoch.
-    round: int
-    places: Mapping[str, Place]
-    open_update: OpenUpdate | None = None
-    tally: Tally = Tally(0, {})
-
-
-class Update(NamedTuple):
-    """`width` slots, of which the first `real` hold a group's deliveries from the `first` on.
-
-    The group is `size` batches from `start`, one after another, as many times as they echo.
-    """
-
-    subtask: str
-    start: Cursor
-    size: int
-    first: int
-    real: int
-    width: int
-    before: Position
-    after: Position
-
-
-class Delivery(NamedTuple):
-    """One batch for one rank, and the position once it is delivered."""
-
-    subtask: str
-    ids: np.ndarray
-    sample_key: int
-    echo: int
-    cursor: Cursor
-    group_start: Cursor
-    filler: bool
-    ends_update: bool
-    after: Position
-
-
-class Leg(NamedTuple):
-    """Updates that were stepped over at once: how many each sub-task had, and where they end."""
-
-    turns: Mapping[str, int]
-    after: Position
+#: Updates that were stepped over at once: how many each sub-task had, and where they end.
+Leg = tuple[Mapping[str, int], Position]
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """Goes by ratios. `ShareSchedule` is the other kind."""
+
     streams: Mapping[str, Stream]
-    world_size: int = 1
     update_freq: Sequence[int] = (1,)
     skip_remainder: bool = False
     updates_per_epoch: int | None = None
+    world_size: int = 1
     #: What the state keeps of sub-tasks that have left the mix, in case they come back.
     dropped: Mapping[str, Any] = field(default_factory=dict)
 
@@ -149,6 +38,24 @@ class Schedule:
 
     def width(self, epoch: int) -> int:
         return self.steps(epoch) * self.world_size
+
+    def mix(self, updates: int) -> Mix:
+        """The mix once this many updates are made."""
+        return Mix("ratio", {name: float(stream.ratio) for name, stream in self.streams.items()})
+
+    def mixes_from(self, updates: int) -> list[dict[str, Any]]:
+        """As JSON, the mix once this many updates are made, and each later one."""
+        return [self.mix(updates).as_json(updates)]
+
+    def describe(self, position: Position) -> dict[str, str]:
+        """A phrase for each sub-task about what comes next."""
+        whole = "a round of its passes" if self.updates_per_epoch else f"epoch {position.epoch}"
+        if any(s.origin and s.origin.round == position.round for s in self.streams.values()):
+            whole = f"since the mix changed, {whole}"
+        return {
+            name: f"{whole} has {batches:,} batches and {fillers:,} fillers in {updates:,} updates"
+            for name, (batches, updates, fillers, _) in self._whole_round(position).items()
+        }
 
     def start_of(self, epoch: int) -> Position:
         if self.updates_per_epoch is None:
@@ -164,11 +71,8 @@ class Schedule:
             lanes[name] = Lane(batches, group, width, stream.echo, self.skip_remainder)
         return lanes
 
-    def rest_of_round(self, position: Position) -> dict[str, Share]:
-        return {name: lane.share() for name, lane in self.lanes(position).items()}
-
-    def whole_round(self, position: Position) -> dict[str, Share]:
-        return self.rest_of_round(position._replace(places=self._places_before(position.round)))
+    def rest_of_round(self, position: Position) -> dict[str, Totals]:
+        return {name: lane.totals() for name, lane in self.lanes(position).items()}
 
     def updates_through(self, last_epoch: int, position: Position) -> int:
         if position.epoch > last_epoch:
@@ -185,11 +89,11 @@ class Schedule:
         return self.updates_per_epoch or position.updates + self._updates_left(position)
 
     def refuse_to_drop_a_subtask(self, position: Position) -> None:
-        for name, share in self.rest_of_round(position).items():
-            if share.dropped and not share.updates and self._is_unbegun(name, position):
+        for name, totals in self.rest_of_round(position).items():
+            if totals.dropped and not totals.updates and self._is_unbegun(name, position):
                 raise ConfigError(
                     f'skip_remainder_batch would drop all of "{name}" in epoch {position.epoch}: '
-                    f"it has {share.batches // self.streams[name].echo} batches and an update "
+                    f"it has {totals.batches // self.streams[name].echo} batches and an update "
                     f"takes {self.width(position.epoch)}. Set "
                     "optimization.skip_remainder_batch=false, or give it a higher ratio or "
                     "smaller batches."
@@ -200,7 +104,9 @@ class Schedule:
         assert position.open_update
         name, width, delivered = position.open_update
         lane = self.lanes(position)[name]
-        return width == lane.width and lane.share().updates > 0 and delivered % self.world_size == 0
+        return (
+            width == lane.width and lane.totals().updates > 0 and delivered % self.world_size == 0
+        )
 
     def cut_short(self, position: Position) -> Place:
         """The place of the open update's sub-task, should the update end here."""
@@ -211,27 +117,68 @@ class Schedule:
 
     def settled(self, position: Position) -> Position:
         """Moved on to the next round or epoch, if a resume has left nothing of its own."""
-        is_over = not any(share.batches for share in self.rest_of_round(position).values())
+        is_over = not any(totals.batches for totals in self.rest_of_round(position).values())
         return self._moved(position, 0, None if is_over else dict(position.places))
+
+    def resumed(self, position: Position) -> Position:
+        """Where a run goes on from a position between two updates, under the mix that it had."""
+        return position
+
+    def estimate_updates(self, epoch: int, updates_in_epoch: int) -> int:
+        """For the tally of a position that was saved without one. Ratios have no use for it."""
+        return 0
+
+    def steered(
+        self, position: Position, was: Mix, origins: Mapping[str, Origin]
+    ) -> tuple[Schedule, Position]:
+        """This mix starts at `position`, which the mix that `was` reached from these `origins`."""
+        number, new = position.round if self.updates_per_epoch else position.epoch, {}
+        for name, stream in self.streams.items():
+            (cursor, group), before = position.places[name], None
+            if was.kind == "ratio" and name in was.amounts:
+                before = replace(stream, ratio=was.amounts[name], origin=origins.get(name))
+            new[name] = stream.new_origin(before, number, cursor, group.size if group else 0)
+        return self.with_origins(new), position._replace(round=number)
+
+    def with_origins(self, origins: Mapping[str, Origin]) -> Schedule:
+        streams = {name: replace(s, origin=origins.get(name)) for name, s in self.streams.items()}
+        return replace(self, streams=streams)
+
+    def is_in_round(self, name: str, position: Position) -> bool:
+        """Whether a sub-task's place, with all that it has begun, lies in the position's round."""
+        stream, number, opened = self.streams[name], position.round, position.open_update
+        cursor, group = position.places[name]
+        begun = group.size if group else int(bool(opened and opened.subtask == name))
+        return (
+            (not stream.origin or stream.origin.round <= number)
+            and stream.start_of(number) <= cursor <= stream.end_of(number)
+            and stream.passes.distance(cursor, stream.end_of(number)) >= begun
+        )
 
     def skip(self, position: Position, updates: int) -> Position:
         """The position after this many more updates."""
+        for leg in self.legs(position, updates):
+            _, position = leg
+        return position
+
+    def legs(self, position: Position, updates: int) -> Iterator[Leg]:
+        """The way through this many more updates, in few steps."""
         while updates:
             turns, position = self.leg(position, updates)
             updates -= sum(turns.values())
-        return position
+            yield turns, position
 
     def leg(self, position: Position, most: int) -> Leg:
         """Up to `most` updates from the end of one: whole rounds, or what is left of this one."""
         self.refuse_to_drop_a_subtask(position)
         if self.updates_per_epoch and position.epoch < len(self.update_freq):
             most = min(most, self.updates_per_epoch - position.updates)  # The width changes.
-        rest = {name: share.updates for name, share in self.rest_of_round(position).items()}
+        rest = {name: totals.updates for name, totals in self.rest_of_round(position).items()}
         if (left := sum(rest.values())) <= most:
-            return self._rounds(position, most) or Leg(rest, self._moved(position, left, None))
+            return self._rounds(position, most) or (rest, self._moved(position, left, None))
         done, total = self._progress(position)
         turns = {name: count - done[name] for name, count in done_later(done, total, most).items()}
-        return Leg(turns, self._moved(position, most, self._places_after(position, turns)))
+        return turns, self._moved(position, most, self._places_after(position, turns))
 
     def updates(self, position: Position) -> Iterator[Update]:
         """The rest of the epoch. The position after its last update is the next epoch's start."""
@@ -289,10 +236,10 @@ class Schedule:
 
     def substitutes(self, delivery: Delivery) -> Iterator[Delivery]:
         """Fillers to try in place of a batch with nothing readable: the others of its pass."""
-        passes, (pass_number, own) = self.streams[delivery.subtask].passes, delivery.cursor
+        passes, (pass_number, batch) = self.streams[delivery.subtask].passes, delivery.cursor
         count = passes.count(pass_number)
         for step in range(1, count):
-            cursor = Cursor(pass_number, (own + step) % count)
+            cursor = Cursor(pass_number, (batch + step) % count)
             yield delivery._replace(ids=passes.ids(cursor), cursor=cursor, filler=True)
 
     def _is_unbegun(self, name: str, position: Position) -> bool:
@@ -304,15 +251,18 @@ class Schedule:
     def _places_before(self, round_number: int) -> dict[str, Place]:
         return {name: Place(s.start_of(round_number)) for name, s in self.streams.items()}
 
+    def _whole_round(self, position: Position) -> dict[str, Totals]:
+        return self.rest_of_round(position._replace(places=self._places_before(position.round)))
+
     def _updates_left(self, position: Position) -> int:
-        return sum(share.updates for share in self.rest_of_round(position).values())
+        return sum(totals.updates for totals in self.rest_of_round(position).values())
 
     def _progress(self, position: Position) -> tuple[dict[str, int], dict[str, int]]:
         """Each sub-task's updates in the round so far, and in all of it."""
-        whole, rest = self.whole_round(position), self.rest_of_round(position)
+        whole, rest = self._whole_round(position), self.rest_of_round(position)
         total = {name: max(whole[name].updates, min(rest[name].updates, 1)) for name in whole}
         # Counted back from the end, so that earlier widths need not be known.
-        return {name: total[name] - share.updates for name, share in rest.items()}, total
+        return {name: total[name] - totals.updates for name, totals in rest.items()}, total
 
     def _turns(self, position: Position) -> Iterator[str]:
         """The sub-task of each update left in the round."""
@@ -340,20 +290,22 @@ class Schedule:
                 return None
             batches = stream.exact_ratio * count
             lengths[name] = [lane._replace(batches=n) for n in (floor(batches), ceil(batches))]
-            if any(own.batches and not own.share().updates for own in lengths[name]):
+            if any(each.batches and not each.totals().updates for each in lengths[name]):
                 return None  # One of the rounds may have to be refused.
-        rounds = most // sum(long.share().updates for _, long in lengths.values())
+        rounds = most // sum(long.totals().updates for _, long in lengths.values())
         if rounds < 2:
             return None
         places, turns = self._places_before(number + rounds), {}
         for name, (short, long) in lengths.items():
             start, end = position.places[name].cursor, places[name].cursor
             longer = self.streams[name].passes.distance(start, end) - rounds * short.batches
-            turns[name] = (rounds - longer) * short.share().updates + longer * long.share().updates
+            turns[name] = (
+                rounds - longer
+            ) * short.totals().updates + longer * long.totals().updates
         before_last = position._replace(round=number + rounds - 1)
         if not self.updates_per_epoch:
             before_last = before_last._replace(epoch=before_last.round)
-        return Leg(turns, self._moved(before_last, sum(turns.values()), None))
+        return turns, self._moved(before_last, sum(turns.values()), None)
 
     def _places_after(self, position: Position, turns: Mapping[str, int]) -> dict[str, Place]:
         return {

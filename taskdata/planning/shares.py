@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from taskdata.planning.grouping import Lane, Share
-from taskdata.planning.interleaving import done_later, next_due
-from taskdata.planning.passes import Cursor
-from taskdata.planning.schedule import Leg, Place, Position, Schedule, Tally, Update
+from taskdata.planning.mix import Mix, done_later, next_due
+from taskdata.planning.passes import Cursor, Origin
+from taskdata.planning.schedule import Leg, Schedule
+from taskdata.planning.updates import Lane, Place, Position, Tally, Totals, Update
 
 _ENDLESS = 2**62
 #: The smallest weight, as a part of the largest.
@@ -38,27 +38,31 @@ class Phase(NamedTuple):
         scale = math.lcm(*(part.denominator for part in parts.values()))
         return cls(after, {name: int(part * scale) for name, part in parts.items()})
 
-    @property
-    def shares(self) -> dict[str, float]:
-        whole = sum(self.weights.values())
-        return {name: weight / whole for name, weight in self.weights.items()}
-
 
 @dataclass(frozen=True)
 class ShareSchedule(Schedule):
     #: In order. The first is after 0 updates, and each differs from the one before.
     phases: Sequence[Phase] = ()
 
-    def phase(self, updates: int) -> Phase:
-        """That of the update which follows this many."""
-        return self.phases[self._phases_begun(updates) - 1]
+    def mix(self, updates: int) -> Mix:
+        weights = self._phase(updates).weights
+        whole = sum(weights.values())
+        return Mix("share", {name: weight / whole for name, weight in weights.items()})
 
-    def no_turns(self) -> dict[str, int]:
-        return dict.fromkeys(self.streams, 0)
+    def mixes_from(self, updates: int) -> list[dict[str, Any]]:
+        later = (phase.after for phase in self.phases if phase.after > updates)
+        return [self.mix(after).as_json(after) for after in (updates, *later)]
+
+    def describe(self, position: Position) -> dict[str, str]:
+        mix = self.mix(position.tally.updates)
+        return {
+            name: f"a pass has {stream.passes.count(0):,} batches, and it gets {mix.describe(name)}"
+            for name, stream in self.streams.items()
+        }
 
     def start_of(self, epoch: int) -> Position:
         places = dict.fromkeys(self.streams, Place(Cursor(0, 0)))
-        first = Position(1, 0, 1, places, None, Tally(0, self.no_turns()))
+        first = Position(1, 0, 1, places, None, self._new_tally(0))
         listed = min(epoch, len(self.update_freq))
         before = sum(map(self.updates_in, range(1, listed)))
         return self.skip(first, before + (epoch - listed) * self.updates_in(epoch))
@@ -67,23 +71,37 @@ class ShareSchedule(Schedule):
         """By default, as many as one pass of each sub-task makes."""
         width = self.width(epoch)
         passes = (
-            Lane(stream.passes.count(0), None, width, stream.echo, self.skip_remainder).share()
+            Lane(stream.passes.count(0), None, width, stream.echo, self.skip_remainder).totals()
             for stream in self.streams.values()
         )
-        return self.updates_per_epoch or max(sum(share.updates for share in passes), 1)
+        return self.updates_per_epoch or max(sum(totals.updates for totals in passes), 1)
 
     def epoch_updates(self, position: Position) -> int:
         return self.updates_in(position.epoch)
 
-    def rest_of_round(self, position: Position) -> dict[str, Share]:
+    def rest_of_round(self, position: Position) -> dict[str, Totals]:
         return {}  # So nothing is ever left over, or dropped.
 
     def settled(self, position: Position) -> Position:
-        if self.phase(made := position.tally.updates).after == made:
-            position = position._replace(tally=Tally(made, self.no_turns()))
+        if self._phase(made := position.tally.updates).after == made:
+            position = position._replace(tally=self._new_tally(made))
         if position.updates < self.epoch_updates(position):
             return position
         return position._replace(epoch=position.epoch + 1, updates=0)
+
+    def resumed(self, position: Position) -> Position:
+        return self.settled(position)  # At another width, the epoch has another length.
+
+    def estimate_updates(self, epoch: int, updates_in_epoch: int) -> int:
+        return (epoch - 1) * self.updates_in(epoch) + updates_in_epoch
+
+    def steered(
+        self, position: Position, was: Mix, origins: Mapping[str, Origin]
+    ) -> tuple[Schedule, Position]:
+        return self, position._replace(tally=self._new_tally(position.tally.updates))
+
+    def is_in_round(self, name: str, position: Position) -> bool:
+        return True
 
     def leg(self, position: Position, most: int) -> Leg:
         made, done = position.tally
@@ -92,17 +110,17 @@ class ShareSchedule(Schedule):
             most = min(most, self.phases[begun].after - made)
         if position.epoch < len(self.update_freq):
             most = min(most, length - position.updates)  # The width changes.
-        later = done_later(done, self.phase(made).weights, most)
+        later = done_later(done, self._phase(made).weights, most)
         turns = {name: count - done[name] for name, count in later.items()}
         places = self._places_after(position, turns)
-        return Leg(turns, self._later(position, most, length, places, later))
+        return turns, self._later(position, most, length, places, later)
 
     def updates(self, position: Position) -> Iterator[Update]:
         epoch, lanes = position.epoch, self.lanes(position)
         width, length = self.width(epoch), self.epoch_updates(position)
         while position.epoch == epoch:
             (made, turns), opened = position.tally, position.open_update
-            name = opened.subtask if opened else next_due(turns, self.phase(made).weights)
+            name = opened.subtask if opened else next_due(turns, self._phase(made).weights)
             lane = lanes[name]
             lanes[name] = rest = lane.after(1)
             places = {**position.places, name: self._place(name, position, lane, rest)}
@@ -120,6 +138,13 @@ class ShareSchedule(Schedule):
     def _phases_begun(self, updates: int) -> int:
         return bisect.bisect(self.phases, updates, key=lambda phase: phase.after)
 
+    def _phase(self, updates: int) -> Phase:
+        """That of the update which follows this many."""
+        return self.phases[self._phases_begun(updates) - 1]
+
+    def _new_tally(self, updates: int) -> Tally:
+        return Tally(updates, dict.fromkeys(self.streams, 0))
+
     def _later(
         self,
         position: Position,
@@ -130,5 +155,5 @@ class ShareSchedule(Schedule):
     ) -> Position:
         epochs, done = divmod(position.updates + updates, length)
         made = position.tally.updates + updates
-        tally = Tally(made, self.no_turns() if self.phase(made).after == made else turns)
+        tally = self._new_tally(made) if self._phase(made).after == made else Tally(made, turns)
         return Position(position.epoch + epochs, done, position.round, places, None, tally)

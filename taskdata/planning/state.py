@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from taskdata.errors import StateError, require_version
-from taskdata.planning.grouping import EchoGroup
-from taskdata.planning.passes import Cursor
-from taskdata.planning.schedule import (
-    MAX_RATIO,
-    OpenUpdate,
-    Origin,
-    Place,
-    Position,
-    Schedule,
-    Tally,
-)
-from taskdata.planning.shares import ShareSchedule
-from taskdata.planning.steering import Amount, describe_changes, mix_of, steer, with_origins
+from taskdata.planning.mix import Mix
+from taskdata.planning.passes import Cursor, Origin
+from taskdata.planning.schedule import MAX_RATIO, Schedule
+from taskdata.planning.updates import EchoGroup, OpenUpdate, Place, Position, Tally
 
 FORMAT_VERSION = 2
 #: All that a state has. torch.distributed.checkpoint loads only the keys that a new iterator has,
 #: and refuses a checkpoint that lacks one. So they never vary, and version 1 has them too.
 FIXED_KEYS = frozenset({"version", "epoch", "updates_in_epoch", "round"})
-#: From a sub-task and its part of a state.
-IsSameData = Callable[[str, Mapping[str, Any]], bool]
+#: From a sub-task, and the fingerprint and digests that a state has of it.
+IsSameData = Callable[[str, str, str], bool]
+
+
+class DataRecord(NamedTuple):
+    """What a state keeps of a sub-task's data."""
+
+    fingerprint: str
+    digests: str
+    #: Unlike a stream's `settings`, these do not bear on the order, and may change.
+    lasting: Mapping[str, Any]
 
 
 class Restored(NamedTuple):
@@ -36,35 +36,31 @@ class Restored(NamedTuple):
 
     schedule: Schedule
     position: Position
-    changes: list[str]
-    #: By sub-task. Unlike its `settings`, these do not bear on the order, and may change.
-    lasting: dict[str, dict[str, Any]]
+    changes: Sequence[str] = ()
+    #: By sub-task, as in its `DataRecord`.
+    lasting: Mapping[str, Mapping[str, Any]] = {}
 
 
 def save_position(
-    position: Position,
-    schedule: Schedule,
-    fingerprints: Mapping[str, str],
-    lasting: Mapping[str, Mapping[str, Any]],
-    digests: Mapping[str, str],
+    position: Position, schedule: Schedule, data: Mapping[str, DataRecord]
 ) -> dict[str, Any]:
-    has_shares, subtasks = isinstance(schedule, ShareSchedule), {}
-    for name, amount in mix_of(schedule, position.tally.updates).items():
-        stream = schedule.streams[name]
+    (kind, amounts), subtasks = schedule.mix(position.tally.updates), {}
+    for name, amount in amounts.items():
+        stream, (fingerprint, digests, lasting) = schedule.streams[name], data[name]
         subtasks[name] = {
             **_saved_place(position.places[name]),
-            amount.kind: amount.value,
-            **({"turns": position.tally.turns[name]} if has_shares else {}),
+            kind: amount,
+            **({"turns": position.tally.turns[name]} if kind == "share" else {}),
             **({"origin": _saved_origin(stream.origin)} if stream.origin else {}),
-            "fingerprint": fingerprints[name],
-            **({"digests": digests[name]} if digests.get(name) else {}),
+            "fingerprint": fingerprint,
+            **({"digests": digests} if digests else {}),
             "settings": dict(stream.settings),
-            **({"lasting": dict(lasting[name])} if lasting.get(name) else {}),
+            **({"lasting": dict(lasting)} if lasting else {}),
         }
     opened = position.open_update
     within_round = {
         "round": position.round,
-        **({"updates": position.tally.updates} if has_shares else {}),
+        **({"updates": position.tally.updates} if kind == "share" else {}),
         "open_update": opened
         and {**opened._asdict(), "cut_short": _saved_place(schedule.cut_short(position))},
         "subtasks": subtasks,
@@ -85,14 +81,14 @@ def unpacked(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def restore_position(
-    state: Mapping[str, Any],
-    schedule: Schedule,
-    is_same_data: IsSameData,
-    updates: int | None = None,
+    state: Mapping[str, Any], schedule: Schedule, is_same_data: IsSameData, updates: int | None
 ) -> Restored:
     """`updates` is how many the run has made, if the caller knows."""
     try:
-        return _restore(unpacked(state), schedule, is_same_data, updates)
+        state = unpacked(state)
+        saved = {**state.get("dropped", {}), **state["subtasks"]}
+        _refuse_other_data(saved, schedule, is_same_data)
+        return _restore(state, saved, schedule, updates)
     except StateError:
         raise
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -102,46 +98,37 @@ def restore_position(
         ) from None
 
 
-def saved_mix(state: Mapping[str, Any]) -> dict[str, Amount]:
-    kind = "share" if "updates" in state else "ratio"
-    mix = {name: Amount(kind, saved[kind]) for name, saved in state["subtasks"].items()}
-    for amount in mix.values():
-        if type(amount.value) not in (int, float) or not 0 <= amount.value <= MAX_RATIO:
-            raise ValueError(f"{kind} is {amount.value!r}")
-    return mix
-
-
 def _restore(
-    state: Mapping[str, Any],
-    schedule: Schedule,
-    is_same_data: IsSameData,
-    updates: int | None,
+    state: Mapping[str, Any], saved: Mapping[str, Any], schedule: Schedule, updates: int | None
 ) -> Restored:
-    saved = {**state.get("dropped", {}), **state["subtasks"]}
-    _refuse_other_data(saved, schedule, is_same_data)
-    position, was = _read_position(state, saved, schedule, updates), saved_mix(state)
-    origins = {name: _read_origin(own["origin"]) for name, own in saved.items() if "origin" in own}
-    if changes := describe_changes(was, mix_of(schedule, position.tally.updates)):
+    """`saved` has the sub-tasks of the state, with those that it has dropped."""
+    position, was = _read_position(state, saved, schedule, updates), _read_mix(state)
+    origins = {name: _read_origin(of["origin"]) for name, of in saved.items() if "origin" in of}
+    if changes := schedule.mix(position.tally.updates).changes_since(was):
         position = _cut_short(position, state)
-        places = position.places
-        schedule, position = steer(schedule, position, was, origins)
+    # Each sub-task keeps its place, and a new one has its first.
+    places, first = position.places, Place(Cursor(0, 0))
+    position = position._replace(
+        places={name: places.get(name, first) for name in schedule.streams}
+    )
+    if changes:
+        schedule, position = schedule.steered(position, was, origins)
     else:
-        schedule, places = with_origins(schedule, origins), position.places
-        position = position._replace(places={name: places[name] for name in schedule.streams})
+        schedule = schedule.with_origins(origins)
     _require_possible(position, schedule)
-    if position.open_update and not schedule.can_finish(position):
+    if position.open_update is None:
+        position = schedule.settled(position) if changes else schedule.resumed(position)
+    elif not schedule.can_finish(position):
         position = _cut_short(position, state)
         _require_possible(position, schedule)
         position = schedule.settled(position)
-    elif changes or (isinstance(schedule, ShareSchedule) and not position.open_update):
-        position = schedule.settled(position)
     kept = "fingerprint", "digests", "settings", "lasting"
     dropped = {
-        name: {**_saved_place(places[name]), **{key: own[key] for key in kept if key in own}}
-        for name, own in saved.items()
+        name: {**_saved_place(places[name]), **{key: entry[key] for key in kept if key in entry}}
+        for name, entry in saved.items()
         if name not in schedule.streams
     }
-    lasting = {name: dict(own.get("lasting", {})) for name, own in saved.items()}
+    lasting = {name: dict(entry.get("lasting", {})) for name, entry in saved.items()}
     return Restored(replace(schedule, dropped=dropped), position, changes, lasting)
 
 
@@ -168,7 +155,7 @@ def _refuse_other_data(
         changes += [f'"{name}" is gone or off' for name in saved if name not in streams]
         changes += [f'"{name}" is new' for name in streams if name not in saved]
     for name in (name for name in streams if name in saved):
-        if not is_same_data(name, saved[name]):
+        if not is_same_data(name, saved[name]["fingerprint"], saved[name].get("digests", "")):
             changes.append(f'the data of "{name}" has changed')
         for key in {**streams[name].settings, **saved[name]["settings"]}:
             was, now = saved[name]["settings"].get(key), streams[name].settings.get(key)
@@ -208,13 +195,20 @@ def _read_position(
     has_shares = "updates" in state
     if updates >= length if length else not has_shares and number != epoch:
         raise ValueError(f"its place is not in epoch {epoch}")
-    if made is None and has_shares:
-        made = _count(state, "updates")
-    elif made is None and isinstance(schedule, ShareSchedule):
-        made = (epoch - 1) * schedule.updates_in(epoch) + updates  # Ratios keep no count.
+    if made is None:
+        made = _count(state, "updates") if has_shares else schedule.estimate_updates(epoch, updates)
     turns = {n: _count(own, "turns") if has_shares else 0 for n, own in state["subtasks"].items()}
     places = {name: _read_place(own) for name, own in saved.items()}
-    return Position(epoch, updates, number, places, opened, Tally(made or 0, turns))
+    return Position(epoch, updates, number, places, opened, Tally(made, turns))
+
+
+def _read_mix(state: Mapping[str, Any]) -> Mix:
+    kind: Literal["ratio", "share"] = "share" if "updates" in state else "ratio"
+    amounts = {name: saved[kind] for name, saved in state["subtasks"].items()}
+    for amount in amounts.values():
+        if type(amount) not in (int, float) or not 0 <= amount <= MAX_RATIO:
+            raise ValueError(f"{kind} is {amount!r}")
+    return Mix(kind, amounts)
 
 
 def _read_place(saved: Mapping[str, Any]) -> Place:
@@ -253,12 +247,5 @@ def _require_possible(position: Position, schedule: Schedule) -> None:
             or group.progress >= group.size * stream.echo
         ):
             raise ValueError(f'the echo of "{name}" is impossible')
-        if isinstance(schedule, ShareSchedule):
-            continue
-        number, opened = position.round, position.open_update
-        is_inside = (not stream.origin or stream.origin.round <= number) and (
-            stream.start_of(number) <= cursor <= stream.end_of(number)
-        )
-        needed = group.size if group else int(bool(opened and opened.subtask == name))
-        if not is_inside or stream.passes.distance(cursor, stream.end_of(number)) < needed:
+        if not schedule.is_in_round(name, position):
             raise ValueError(f'the place of "{name}" is not in epoch {position.epoch}')

@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.config.groups import DatasetConfig
-from taskdata.config.schema import build_component, check_values
-from taskdata.errors import ConfigError, DataError, SampleError, blame, suggest
-from taskdata.loading.dataset import Dataset
+from taskdata.config.schema import build_component
+from taskdata.errors import ConfigError, DataError, SampleError, blame
+from taskdata.loading.dataset import Dataset, PreloadRequest
 from taskdata.loading.fetcher import Fetcher
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.loading.shards import find_shard
-from taskdata.loading.skipping import Skipped
-from taskdata.loading.workers.prefetch import Prefetch
-from taskdata.planning.passes import EvaluationPasses, Passes
+from taskdata.loading.shards import Shard
+from taskdata.loading.state import SubtaskData
+from taskdata.planning.passes import EvaluationPasses, Passes, Stream
 from taskdata.planning.samplers.base import Sampler, Samples
 from taskdata.planning.samplers.batching import Limits
-from taskdata.planning.schedule import Schedule, Stream
-from taskdata.planning.shares import ShareSchedule
+from taskdata.planning.schedule import Schedule
 from taskdata.registry import SAMPLERS
-from taskdata.tasks.config import BatchingConfig
-from taskdata.tasks.mix import MixConfig
+from taskdata.tasks.config import BatchingConfig, TaskContext
+from taskdata.tasks.exclusions import ids_of
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, excluded_from
 
 logger = logging.getLogger(__name__)
@@ -36,250 +32,176 @@ logger = logging.getLogger(__name__)
 MAX_SIZE = MAX_SAMPLES = 2**32 - 1
 
 
-@dataclass(frozen=True)
-class IteratorOptions:
-    """The arguments of `get_batch_iterator`, with the configs that they fall back on."""
-
-    asked: BatchingConfig
-    task: BatchingConfig
-    defaults: DatasetConfig
-    max_positions: int | Sequence[int] | Mapping[str, int] | None
-    ignore_invalid: bool
-    seed: int
-    num_shards: int | None
-    shard_id: int | None
-    mesh: Any
-    num_workers: int
-    buffer_size: int
-    epoch: int
-    update_freq: Sequence[int]
-    skip_remainder: bool
-    mix: MixConfig | None
-    evaluation: bool
-    plans_only: bool
-    split: str
-
-    def batching(self, part: SubtaskSplit, key: str) -> Any:
-        own = None if part.cfg is self.task else part.cfg
-        layers = (own, self.asked, self.task, self.defaults)
-        return first_given(*(getattr(layer, key, None) for layer in layers))
-
-
 def first_given(*values: Any) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def assemble_iterator(
-    parts: Sequence[SubtaskSplit], request: IteratorOptions
-) -> GroupedEpochBatchIterator:
-    _check_arguments(parts, request)
-    shard = find_shard(request.num_shards, request.shard_id, request.mesh)
-    fetchers, streams, fingerprints, former = {}, {}, {}, {}
-    for part in parts:
-        dataset = as_dataset(part)
-        if not request.plans_only and shard.rank == 0:
-            logger.info("%s %s: %s", part.name, _list_split(request), dataset.describe())
-        limits = _limits(part, dataset, request)
-        excluded = np.array(sorted(excluded_from(part, dataset, _list_split(request))), np.int64)
-        subset = _usable_ids(part, dataset, excluded, limits, request)
+@dataclass(frozen=True)
+class IteratorBuilder:
+    """One call of `get_batch_iterator`."""
+
+    subtasks: Sequence[SubtaskSplit]
+    #: The names under which the task has loaded this data.
+    splits: Sequence[str]
+    #: The task's, with the caller's arguments in place of its keys.
+    context: TaskContext
+    #: The caller's limits, and then the task's. Those of a sub-task win over both.
+    limits: tuple[BatchingConfig, BatchingConfig]
+    max_positions: Mapping[str, int | None]
+    build_schedule: Callable[[Mapping[str, Stream]], Schedule]
+    shard: Shard
+    epoch: int
+    evaluation: bool
+
+    def build(self) -> GroupedEpochBatchIterator:
+        data, streams = {}, {}
+        for subtask in self.subtasks:
+            data[subtask.name], streams[subtask.name] = self._open(subtask)
+        schedule = Schedule(streams) if self.evaluation else self.build_schedule(streams)
+        schedule = replace(schedule, world_size=self.shard.world_size)
+        if schedule.skip_remainder:
+            for epoch in range(self.epoch, max(self.epoch, len(schedule.update_freq)) + 1):
+                schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
+        for_evaluation = None if self.evaluation else self._build_for_evaluation
+        return GroupedEpochBatchIterator(
+            data, schedule, self.shard, self.epoch, self.context.dataset, for_evaluation
+        )
+
+    def _build_for_evaluation(self) -> GroupedEpochBatchIterator:
+        return replace(self, shard=self.shard.refreshed(), evaluation=True).build()
+
+    def _open(self, subtask: SubtaskSplit) -> tuple[SubtaskData, Stream]:
+        dataset, cfg = as_dataset(subtask), self.context.dataset
+        # A dataset that was not loaded as a split is taken for the one that it is used as.
+        usual = cfg.valid_subset if self.evaluation else cfg.train_subset
+        split = usual if usual in self.splits or not self.splits else self.splits[0]
+        if not self.context.plans_only and self.shard.rank == 0:
+            logger.info("%s %s: %s", subtask.name, split, dataset.describe())
+        limits = self._limits(subtask, dataset)
+        excluded = np.array(sorted(excluded_from(subtask, dataset, split)), np.int64)
+        subset = _without(excluded, dataset, subtask.key)
+        subset = self._short_enough(subtask, dataset, subset, limits)
         count = len(dataset if subset is None else subset)
-        samples = Samples(count, dataset.sizes, subset, part.dataset)
-        chosen = part.cfg.sampler or ("random" if samples.sizes is None else "length")
+        samples = Samples(count, dataset.sizes, subset, subtask.dataset)
+        chosen = subtask.cfg.sampler or ("random" if samples.sizes is None else "length")
         sampler = build_component(SAMPLERS, chosen, samples, limits)
-        fetchers[part.name] = _fetcher(part, dataset, excluded, sampler, request)
-        streams[part.name] = _stream(part, sampler, limits, request)
-        fingerprints[part.name] = _fingerprint(dataset.fingerprint(), samples)
-        former[part.name] = partial(_is_former_fingerprint, dataset, samples)
-    schedule = _schedule(streams, shard.world_size, request)
-    if schedule.skip_remainder:
-        for epoch in range(request.epoch, max(request.epoch, len(request.update_freq)) + 1):
-            schedule.refuse_to_drop_a_subtask(schedule.start_of(epoch))
-    for_evaluation = partial(assemble_iterator, parts, replace(request, evaluation=True))
-    return GroupedEpochBatchIterator(
-        fetchers,
-        fingerprints,
-        former,
-        schedule,
-        shard,
-        request.epoch,
-        Prefetch(request.num_workers, request.defaults.worker_type, request.buffer_size),
-        Skipped(request.defaults.max_errors),
-        None if request.evaluation else for_evaluation,
-    )
+        fetcher = self._fetcher(subtask, dataset, excluded, sampler)
+        stream = self._stream(subtask, sampler, limits)
+        return SubtaskData(fetcher, samples), stream
 
+    def _setting(self, subtask: SubtaskSplit, key: str) -> Any:
+        asked, task = self.limits
+        layers = (None if subtask.cfg is task else subtask.cfg, asked, task, self.context.dataset)
+        return first_given(*(getattr(layer, key, None) for layer in layers))
 
-def _schedule(streams: Mapping[str, Stream], world_size: int, request: IteratorOptions) -> Schedule:
-    if request.evaluation:
-        return Schedule(streams, world_size)
-    grouping = (
-        tuple(request.update_freq),
-        request.skip_remainder,
-        request.defaults.updates_per_epoch,
-    )
-    if request.mix is None:
-        return Schedule(streams, world_size, *grouping)
-    return ShareSchedule(streams, world_size, *grouping, phases=request.mix.phases(streams))
+    def _limits(self, subtask: SubtaskSplit, dataset: Dataset) -> Limits:
+        max_tokens, batch_size, multiple = (
+            self._setting(subtask, key)
+            for key in ("max_tokens", "batch_size", "required_batch_size_multiple")
+        )
+        if dataset.sizes is None and max_tokens is not None:
+            if subtask.cfg.max_tokens is not None:
+                raise ConfigError(
+                    f"{subtask.key}.max_tokens: these samples have no sizes to count. "
+                    f"Set {subtask.key}.batch_size instead."
+                )
+            if batch_size is None:
+                logger.warning(
+                    "%s: max_tokens does not apply to samples without sizes; using batch_size=%s",
+                    *(subtask.name, dataset.default_limits.batch_size),
+                )
+            max_tokens = None
+        if max_tokens is None and batch_size is None:
+            return replace(dataset.default_limits, multiple=multiple)
+        return Limits(max_tokens, batch_size, multiple)
 
-
-def _check_arguments(parts: Sequence[SubtaskSplit], request: IteratorOptions) -> None:
-    check_values(request.asked, "get_batch_iterator")
-    check_values(request.epoch, "epoch", {"at_least": 1})
-    check_values(request.num_workers, "num_workers", {"at_least": 0})
-    check_values(request.buffer_size, "data_buffer_size", {"at_least": 0})
-    if not any(part.ratio for part in parts):
-        raise ConfigError("task.ratio is 0, which leaves nothing to load. Make it positive.")
-    if isinstance(request.max_positions, Mapping):
-        names = [part.name for part in parts]
-        for name in request.max_positions.keys() - names:
-            raise ConfigError(f'max_positions: no sub-task is "{name}". {suggest(name, names)}')
-
-
-def _list_split(request: IteratorOptions) -> str:
-    """A dataset that was not loaded as a split is taken for the one that it is used as."""
-    usual = request.defaults.valid_subset if request.evaluation else request.defaults.train_subset
-    splits = request.split.split(", ")
-    return usual if usual in splits or not request.split else splits[0]
-
-
-def _fetcher(
-    part: SubtaskSplit,
-    dataset: Dataset,
-    excluded: np.ndarray,
-    sampler: Sampler,
-    request: IteratorOptions,
-) -> Fetcher:
-    training, skips = not request.evaluation, request.defaults.on_error == "skip"
-    echoes = part.cfg.echo if training and part.cfg.echo > 1 else 0
-    fetcher = Fetcher(dataset, part.mode, training, sampler.batch_shape, echoes, skips, excluded)
-    if request.plans_only:
-        return fetcher
-    with blame(part.key):
-        if not skips:
-            try:
-                fetcher.load_singly(fetcher.without_excluded(dataset.unreadable_ids())[:1])
-            except SampleError as error:
-                error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
-                raise
-        if part.cfg.preload:
-            dataset.preload(f"{part.name} {request.split}".strip(), skips or bool(len(excluded)))
-    dataset.expect_runs(sampler.run_length)
-    return fetcher
-
-
-def _limits(part: SubtaskSplit, dataset: Dataset, request: IteratorOptions) -> Limits:
-    max_tokens = request.batching(part, "max_tokens")
-    batch_size = request.batching(part, "batch_size")
-    if dataset.sizes is None and max_tokens is not None:
-        if part.cfg.max_tokens is not None:
-            raise ConfigError(
-                f"{part.key}.max_tokens: these samples have no sizes to count. "
-                f"Set {part.key}.batch_size instead."
-            )
-        if batch_size is None:
+    def _short_enough(
+        self, subtask: SubtaskSplit, dataset: Dataset, subset: np.ndarray | None, limits: Limits
+    ) -> np.ndarray | None:
+        """Those of `subset` that fit a batch. None stands for all of 0 to len - 1."""
+        if dataset.sizes is None:
+            return subset
+        key, sizes = subtask.key, dataset.sizes if subset is None else dataset.sizes[subset]
+        if sizes.dtype.kind not in "iu" or sizes.min() < 0:
+            raise DataError(f"{key}: the dataset's sizes must be integers of at least 0.")
+        most, limit = min(
+            (limits.max_tokens or MAX_SIZE + 1, "max_tokens"),
+            (self.max_positions.get(subtask.name) or MAX_SIZE + 1, "max_positions"),
+            (MAX_SIZE, "the largest size supported"),
+        )
+        if sizes.max() <= most:
+            return subset
+        ids = np.arange(len(dataset), dtype=np.uint32) if subset is None else subset
+        fitting, longest = ids[sizes <= most], int(sizes.argmax())
+        too_long = len(ids) - len(fitting)
+        if self.context.dataset.ignore_invalid_inputs and len(fitting):
             logger.warning(
-                "%s: max_tokens does not apply to samples without sizes; using batch_size=%s",
-                *(part.name, dataset.default_limits.batch_size),
+                "%s: filtered %d of %d samples over %s (%d)",
+                *(subtask.name, too_long, len(ids), limit, most),
             )
-        max_tokens = None
-    if max_tokens is None and batch_size is None:
-        max_tokens, batch_size = (
-            dataset.default_limits.max_tokens,
-            dataset.default_limits.batch_size,
-        )
-    return Limits(max_tokens, batch_size, request.batching(part, "required_batch_size_multiple"))
-
-
-def _usable_ids(
-    part: SubtaskSplit,
-    dataset: Dataset,
-    excluded: np.ndarray,
-    limits: Limits,
-    request: IteratorOptions,
-) -> np.ndarray | None:
-    """None where all of 0 to len - 1 are."""
-    if not 0 < len(dataset) <= MAX_SAMPLES:
-        raise DataError(
-            f"{part.key} has {len(dataset):,} samples, and needs from 1 to {MAX_SAMPLES:,}. "
-            "Check its data."
-        )
-    subset = dataset.ids
-    if len(excluded):
-        subset = np.arange(len(dataset), dtype=np.uint32) if subset is None else subset
-        if not len(subset := subset[~np.isin(subset, excluded)]):
-            raise DataError(f"{part.key}.exclude leaves out every sample. Shorten the list.")
-    if dataset.sizes is None:
-        return subset
-    sizes = dataset.sizes if subset is None else dataset.sizes[subset]
-    if sizes.dtype.kind not in "iu" or sizes.min() < 0:
-        raise DataError(f"{part.key}: the dataset's sizes must be integers of at least 0.")
-    most, limit_name = min(
-        (limits.max_tokens or MAX_SIZE + 1, "max_tokens"),
-        (_max_positions(part, request) or MAX_SIZE + 1, "max_positions"),
-        (MAX_SIZE, "the largest size supported"),
-    )
-    if sizes.max() <= most:
-        return subset
-    ids = np.arange(len(dataset), dtype=np.uint32) if subset is None else subset
-    fits = sizes <= most
-    too_long, longest = len(ids) - int(fits.sum()), int(sizes.argmax())
-    if not request.ignore_invalid or too_long == len(ids):
-        own = f"{part.key}.max_tokens" if limit_name == "max_tokens" else limit_name
-        ways = [f"Raise {own} to {sizes[longest]}", dataset.too_long_advice.format(key=part.key)]
-        if too_long < len(ids):
+            return fitting
+        to_raise = f"{key}.max_tokens" if limit == "max_tokens" else limit
+        ways = [f"Raise {to_raise} to {sizes[longest]}", dataset.too_long_advice.format(key=key)]
+        if len(fitting):
             ways.append("set dataset.ignore_invalid_inputs=true to leave them out")
         raise DataError(
-            f"{dataset.address(int(ids[longest]))} has size {sizes[longest]}, over {limit_name} "
+            f"{dataset.address(int(ids[longest]))} has size {sizes[longest]}, over {limit} "
             f"({most}). Samples that are too long: {too_long} of {len(ids)}. "
             f"{', or '.join(filter(None, ways))}."
         )
-    logger.warning(
-        "%s: filtered %d of %d samples over %s (%d)",
-        part.name,
-        too_long,
-        len(ids),
-        limit_name,
-        most,
-    )
-    return ids[fits]
+
+    def _fetcher(
+        self, subtask: SubtaskSplit, dataset: Dataset, excluded: np.ndarray, sampler: Sampler
+    ) -> Fetcher:
+        training, skips = not self.evaluation, self.context.dataset.on_error == "skip"
+        mode, echoes = subtask.mode, subtask.cfg.echo if training and subtask.cfg.echo > 1 else 0
+        fetcher = Fetcher(dataset, mode, training, sampler.batch_shape, echoes, skips, excluded)
+        if self.context.plans_only:
+            return fetcher
+        label = f"{subtask.name} {', '.join(self.splits)}".strip()
+        preload = PreloadRequest(label, skips or bool(len(excluded)))
+        with blame(subtask.key):
+            try:
+                if not skips:
+                    broken = fetcher.without_excluded(dataset.suspect_ids().unreadable)
+                    fetcher.load_singly(broken[:1])
+            except SampleError as error:
+                error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
+                raise
+            dataset.expect_reads(sampler.run_length, preload if subtask.cfg.preload else None)
+        return fetcher
+
+    def _stream(self, subtask: SubtaskSplit, sampler: Sampler, limits: Limits) -> Stream:
+        key, echo = keys.derive(self.context.seed, subtask.name), subtask.cfg.echo
+        settings: dict[str, Any] = {
+            "evaluation": self.evaluation,
+            "seed": int(self.context.seed),
+            "sampler": sampler.fingerprint(not self.evaluation),
+            "max_tokens": limits.max_tokens and int(limits.max_tokens),
+            "batch_size": limits.batch_size and int(limits.batch_size),
+            "required_batch_size_multiple": int(limits.multiple),
+        }
+        if self.evaluation:
+            return Stream(EvaluationPasses(sampler, key), settings=settings)
+        rebuild = first_given(self._setting(subtask, "rebuild_batches"), True)
+        settings["rebuild_batches"] = rebuild
+        if echo > 1:
+            settings["echo"] = echo
+        if length := self.context.dataset.updates_per_epoch:
+            settings["updates_per_epoch"] = length
+        return Stream(Passes(sampler, key, rebuild), subtask.ratio, echo, settings)
 
 
-def _max_positions(part: SubtaskSplit, request: IteratorOptions) -> int | None:
-    limit = request.max_positions
-    if isinstance(limit, Mapping):
-        return limit.get(part.name)
-    return limit[0] if isinstance(limit, Sequence) else limit
-
-
-def _stream(
-    part: SubtaskSplit, sampler: Sampler, limits: Limits, request: IteratorOptions
-) -> Stream:
-    key = keys.derive(request.seed, part.name)
-    rebuild = first_given(request.batching(part, "rebuild_batches"), True)
-    settings: dict[str, Any] = {
-        "evaluation": request.evaluation,
-        "seed": int(request.seed),
-        "sampler": sampler.fingerprint(not request.evaluation),
-        "max_tokens": limits.max_tokens and int(limits.max_tokens),
-        "batch_size": limits.batch_size and int(limits.batch_size),
-        "required_batch_size_multiple": int(limits.multiple),
-    }
-    if request.evaluation:
-        return Stream(EvaluationPasses(sampler, key), settings=settings)
-    settings["rebuild_batches"] = rebuild
-    if part.cfg.echo > 1:
-        settings["echo"] = part.cfg.echo
-    if request.defaults.updates_per_epoch:
-        settings["updates_per_epoch"] = request.defaults.updates_per_epoch
-    return Stream(Passes(sampler, key, rebuild), part.ratio, part.cfg.echo, settings)
-
-
-def _is_former_fingerprint(dataset: Dataset, samples: Samples, saved: str) -> bool:
-    return any(_fingerprint(own, samples) == saved for own in dataset._former_fingerprints())
-
-
-def _fingerprint(of_dataset: str, samples: Samples) -> str:
-    arrays = (
-        b"" if array is None else array.astype("<u4", copy=False)
-        for array in (samples.subset, samples.sizes)
-    )
-    return keys.digest(of_dataset, str(samples.count), *arrays)
+def _without(excluded: np.ndarray, dataset: Dataset, key: str) -> np.ndarray | None:
+    """The split's other ids, or None where those are all of 0 to len - 1."""
+    if not 0 < len(dataset) <= MAX_SAMPLES:
+        raise DataError(
+            f"{key} has {len(dataset):,} samples, and needs from 1 to {MAX_SAMPLES:,}. "
+            "Check its data."
+        )
+    if not len(excluded):
+        return dataset.ids
+    ids = ids_of(dataset)
+    if not len(ids := ids[~np.isin(ids, excluded)]):
+        raise DataError(f"{key}.exclude leaves out every sample. Shorten the list.")
+    return ids

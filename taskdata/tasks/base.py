@@ -5,19 +5,23 @@ from __future__ import annotations
 import copy
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from taskdata.config.schema import check_values
 from taskdata.config.typed import conformed
-from taskdata.errors import ConfigError, PluginError
+from taskdata.errors import ConfigError, PluginError, suggest
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.loading.shards import find_shard
+from taskdata.planning.passes import Stream
+from taskdata.planning.schedule import Schedule
 from taskdata.registry import TASKS, short_name
-from taskdata.tasks.assembly import IteratorOptions, assemble_iterator, first_given
+from taskdata.tasks.assembly import IteratorBuilder, first_given
 from taskdata.tasks.config import BatchingConfig, TaskConfig, TaskContext
 from taskdata.tasks.fairseq_hooks import refuse_task_hooks
-from taskdata.tasks.mix import MixConfig
 from taskdata.tasks.subtask_split import SubtaskSplit
 
 _Task = TypeVar("_Task", bound="Task")
@@ -88,9 +92,9 @@ class Task:
         """For each modality, the keys of the model's encoder that the loaded data decides."""
         settings: dict[str, dict[str, Any]] = {mode: {} for mode in self.supported_modalities}
         for dataset in self.datasets.values():
-            for part in self.subtask_splits(dataset):
-                if isinstance(part.dataset, Dataset):
-                    _join_settings(settings.setdefault(part.mode, {}), part)
+            for subtask in self.subtask_splits(dataset):
+                if isinstance(subtask.dataset, Dataset):
+                    _join_settings(settings.setdefault(subtask.mode, {}), subtask)
         return settings
 
     def sample_results(
@@ -141,47 +145,56 @@ class Task:
         `update_epoch_batch_itr`: `rebuild_batches` decides. `grouped_shuffling`: batches are always
         grouped into updates.
         """
-        context, defaults = self.context, self.context.dataset
+        subtasks, cfg = self.subtask_splits(dataset), self.context.dataset
         splits = [split for split, loaded in self.datasets.items() if loaded is dataset]
-        if evaluation is None:
-            evaluation = bool(splits) and defaults.train_subset not in splits
         asked = BatchingConfig(None, max_tokens, max_sentences, required_batch_size_multiple)
-        request = IteratorOptions(
-            asked=asked,
-            task=self.cfg,
-            defaults=defaults,
-            max_positions=max_positions,
-            ignore_invalid=first_given(ignore_invalid_inputs, defaults.ignore_invalid_inputs),
-            seed=first_given(seed, context.seed),
-            num_shards=num_shards,
-            shard_id=shard_id,
-            mesh=mesh,
-            num_workers=first_given(num_workers, defaults.num_workers),
-            buffer_size=first_given(data_buffer_size, defaults.data_buffer_size),
-            epoch=operator.index(epoch) or 1,  # fairseq's multimodal task passes 0 for the first.
-            update_freq=self._update_freq(),
-            skip_remainder=first_given(skip_remainder_batch, context.skip_remainder_batch),
-            mix=self._mix(),
-            evaluation=evaluation,
-            plans_only=context.plans_only,
-            split=", ".join(splits),
+        epoch = operator.index(epoch) or 1  # fairseq's multimodal task passes 0 for the first.
+        cfg = _with_given(
+            cfg,
+            ignore_invalid_inputs=ignore_invalid_inputs,
+            num_workers=num_workers,
+            data_buffer_size=data_buffer_size,
         )
-        return assemble_iterator(self.subtask_splits(dataset), request)
+        check_values(asked, "get_batch_iterator")
+        check_values(epoch, "epoch", {"at_least": 1})
+        check_values(cfg.num_workers, "num_workers", {"at_least": 0})
+        check_values(cfg.data_buffer_size, "data_buffer_size", {"at_least": 0})
+        if not any(subtask.ratio for subtask in subtasks):
+            raise ConfigError("task.ratio is 0, which leaves nothing to load. Make it positive.")
+        context = _with_given(
+            self.context, dataset=cfg, seed=seed, skip_remainder_batch=skip_remainder_batch
+        )
+        return IteratorBuilder(
+            subtasks,
+            splits,
+            context,
+            (asked, self.cfg),
+            _by_subtask(max_positions, [subtask.name for subtask in subtasks]),
+            partial(self.build_schedule, context),
+            find_shard(num_shards, shard_id, mesh),
+            epoch,
+            first_given(evaluation, bool(splits) and cfg.train_subset not in splits),
+        ).build()
 
-    def _update_freq(self) -> Sequence[int]:
-        return self.context.update_freq
+    # What a task that is made of sub-tasks overrides. It is no subtask of the public surface.
 
-    def _mix(self) -> MixConfig | None:
-        return None
+    def build_schedule(self, context: TaskContext, streams: Mapping[str, Stream]) -> Schedule:
+        """How training takes turns among these sub-tasks. `context` has the caller's arguments."""
+        length = context.dataset.updates_per_epoch
+        return Schedule(streams, context.update_freq, context.skip_remainder_batch, length)
+
+    def subtask_names(self) -> list[str]:
+        return [self.name]
+
+    def keep_subtasks(self, names: Collection[str]) -> None:
+        """Turns the others off, so that no later split loads them."""
 
     def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
-        own_mode = dataset.mode if isinstance(dataset, Dataset) else None
-        mode = str(own_mode or self.supported_modalities[0])
+        """What each sub-task has of one of this task's `datasets`."""
+        mode = (isinstance(dataset, Dataset) and dataset.mode) or self.supported_modalities[0]
         ratio = first_given(self.cfg.ratio, 1)
-        context = self.context
-        splits = context.dataset.train_subset, context.dataset.valid_subset
-        own = self.name, context.key, dataset, mode, ratio, self.cfg, context.storage
-        return [SubtaskSplit(*own, splits, self._split_aside)]
+        known = self.name, dataset, str(mode), ratio, self.cfg, self.context
+        return [SubtaskSplit(*known, self._split_aside)]
 
     def _split_aside(self, split: str) -> Any:
         """Any split, without its being added to `datasets`."""
@@ -204,13 +217,26 @@ def build_task(cfg: Any, context: TaskContext, default_name: str | None = None) 
     return task
 
 
-def _join_settings(settings: dict[str, Any], part: SubtaskSplit) -> None:
+def _with_given(cfg: Any, **arguments: Any) -> Any:
+    return replace(cfg, **{key: value for key, value in arguments.items() if value is not None})
+
+
+def _by_subtask(max_positions: Any, names: list[str]) -> Mapping[str, int | None]:
+    if not isinstance(max_positions, Mapping):
+        limit = max_positions[0] if isinstance(max_positions, Sequence) else max_positions
+        return dict.fromkeys(names, limit)
+    for name in max_positions.keys() - names:
+        raise ConfigError(f'max_positions: no sub-task is "{name}". {suggest(name, names)}')
+    return max_positions
+
+
+def _join_settings(settings: dict[str, Any], subtask: SubtaskSplit) -> None:
     """All data of one modality goes through one encoder, so it must agree, maxima aside."""
-    for key, value in part.dataset.encoder_settings().items():
+    for key, value in subtask.dataset.encoder_settings().items():
         if key.startswith("max_"):
             settings[key] = max(value, settings.get(key, value))
         elif settings.setdefault(key, value) != value:
             raise ConfigError(
-                f"{part.key} has {key} {value}, but other {part.mode} data has {settings[key]}. "
-                "They share an encoder, so give them the same."
+                f"{subtask.key} has {key} {value}, but other {subtask.mode} data has "
+                f"{settings[key]}. They share an encoder, so give them the same."
             )

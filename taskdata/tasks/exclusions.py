@@ -120,7 +120,7 @@ def match_entries(
 
 def _matches(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, list[int]]:
     """By line, the split's ids that an entry names, if there are any."""
-    ids = _ids(dataset)
+    ids = ids_of(dataset)
     data = _digest(dataset) if any(entry.data for entry in entries.values()) else None
 
     def is_at_its_id(entry: Exclusion) -> bool:
@@ -161,9 +161,9 @@ def _held_nowhere(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[in
 
 
 def _is_same(dataset: Dataset, other: Dataset) -> bool:
-    ids = _ids(dataset)
+    ids = ids_of(dataset)
     if not (
-        dataset.fingerprint() == other.fingerprint() != "" and np.array_equal(ids, _ids(other))
+        dataset.fingerprint() == other.fingerprint() != "" and np.array_equal(ids, ids_of(other))
     ):
         return False
     return dataset.address(int(ids[0])) == other.address(int(ids[0]))
@@ -173,7 +173,7 @@ def _plain(split: str) -> str:
     return re.sub(r"^\W+|\W+$", "", unicodedata.normalize("NFKC", split[:200]).casefold())
 
 
-def _ids(dataset: Dataset) -> np.ndarray:
+def ids_of(dataset: Dataset) -> np.ndarray:
     return np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
 
 
@@ -185,7 +185,7 @@ def _digest(dataset: Dataset) -> str:
 
 def _holders(dataset: Dataset, names: Iterable[str | None]) -> dict[str | None, list[int]]:
     holders: dict[str | None, list[int]] = {name: [] for name in names}
-    for index in map(int, _ids(dataset)) if holders else ():
+    for index in map(int, ids_of(dataset)) if holders else ():
         if (name := dataset.sample_name(index)) in holders:
             holders[name].append(index)
     return holders

@@ -1,9 +1,9 @@
-"""The task whose sub-tasks take turns, one for each update."""
+"""The task whose sub-tasks take turns, one for each update, by their ratios or by shares."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,18 +11,112 @@ from typing import Any
 from taskdata.config.groups import MAX_UPDATE_FREQ
 from taskdata.config.schema import component, setting
 from taskdata.config.typed import conformed
-from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
-from taskdata.planning.schedule import MAX_RATIO
+from taskdata.errors import ConfigError, DataError, MissingSplitError, blame, suggest
+from taskdata.planning.passes import Stream
+from taskdata.planning.schedule import MAX_RATIO, Schedule
+from taskdata.planning.shares import FINEST_WEIGHT, Phase, ShareSchedule
 from taskdata.registry import TASKS, register_task
 from taskdata.tasks.assembly import first_given
 from taskdata.tasks.base import Task, build_task
-from taskdata.tasks.config import BatchingConfig, TaskConfig
-from taskdata.tasks.mix import MixConfig
+from taskdata.tasks.config import BatchingConfig, TaskConfig, TaskContext
 from taskdata.tasks.subtask_split import SubtaskSplit
 
 logger = logging.getLogger(__name__)
 
 _BUILT_IN = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
+
+
+@dataclass
+class SharesConfig:
+    weights: dict[str, float] = setting(
+        {}, "Each sub-task's share of the updates, as NAME: WEIGHT, with any sum.", at_least=0
+    )
+    temperature: float | None = setting(
+        None, "Or shares in proportion to (batches in a pass) ** (1 / this).", above=0
+    )
+
+    def check(self) -> None:
+        if self.weights and self.temperature is not None:
+            raise ConfigError("weights and temperature are both given. Keep one.")
+        if self.weights and not any(self.weights.values()):
+            raise ConfigError("all weights are zero. Make one positive.")
+
+    def weights_of(self, streams: Mapping[str, Stream]) -> dict[str, float]:
+        if self.weights:
+            return {name: self.weights[name] for name in streams}
+        # An echo takes an update too, so at temperature 1 all sub-tasks make passes at one pace.
+        sizes = {name: stream.passes.count(0) * stream.echo for name, stream in streams.items()}
+        largest, power = max(sizes.values()), 1 / (self.temperature or 1)
+        return {
+            name: max((n / largest) ** power, float(FINEST_WEIGHT)) for name, n in sizes.items()
+        }
+
+
+@dataclass
+class MixChangeConfig(SharesConfig):
+    update: int = setting(0, "The first update with these shares.", at_least=0)
+
+    def check(self) -> None:
+        super().check()
+        if not self.update or not (self.weights or self.temperature):
+            raise ConfigError(
+                "each entry needs an update, counted from 1, and weights or a temperature, as in "
+                "{update: 9000, temperature: 2}."
+            )
+
+
+@dataclass
+class MixConfig(SharesConfig):
+    schedule: list[MixChangeConfig] = setting(
+        [], "Later shares, as [{update: N, weights: {...}}, {update: M, temperature: T}]."
+    )
+
+    def check(self) -> None:
+        super().check()
+        updates = [change.update for change in self.schedule]
+        if updates != sorted(set(updates)):
+            raise ConfigError(f"the updates of schedule are {updates}. Make each above the last.")
+        if updates[:1] == [1] and (self.weights or self.temperature):
+            raise ConfigError(
+                "schedule starts at update 1, so the shares beside it would never hold. Keep one."
+            )
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.weights or self.temperature or self.schedule)
+
+    def check_names(self, names: Collection[str]) -> None:
+        """`names` are those of all sub-tasks."""
+        for after, shares in self._stages().items():
+            key = "mix.weights" if shares is self else f"mix.schedule, at update {after + 1},"
+            for name, weight in shares.weights.items():
+                if weight and name not in names:
+                    raise ConfigError(
+                        f'{key} has "{name}", which is no sub-task. {suggest(name, names)}'
+                    )
+            for name in names if shares.weights else ():
+                if name not in shares.weights:
+                    raise ConfigError(f'{key} leaves out "{name}". Give it a weight, or 0.')
+
+    def ever_has(self, name: str) -> bool:
+        return any(shares.weights.get(name, 1) for shares in self._stages().values())
+
+    def phases(self, streams: Mapping[str, Stream]) -> list[Phase]:
+        phases: list[Phase] = []
+        for after, shares in self._stages().items():
+            if not any((weights := shares.weights_of(streams)).values()):
+                raise ConfigError(
+                    f"task.mix has no weight for any of {', '.join(streams)} at update "
+                    f"{after + 1}, and no other sub-task has this split."
+                )
+            phase = Phase.of(after, weights)
+            if not phases or phase.weights != phases[-1].weights:
+                phases.append(phase)
+        return phases
+
+    def _stages(self) -> dict[int, SharesConfig]:
+        """By the number of updates that come before each."""
+        return {0: self, **{change.update - 1: change for change in self.schedule}}
 
 
 def _subtask(name: str) -> Any:
@@ -67,10 +161,7 @@ class MultimodalPretrainingConfig(BatchingConfig):
             yield name, f"extra.{name}", cfg, cfg.ratio
 
     def check(self) -> None:
-        for name, cfg in [
-            *((name, getattr(self, name)) for name in _BUILT_IN),
-            *self.extra.items(),
-        ]:
+        for name, cfg in [*((n, getattr(self, n)) for n in _BUILT_IN), *self.extra.items()]:
             if cfg is not None and not isinstance(cfg, TaskConfig):
                 raise ConfigError(
                     f'"{name}" cannot be a sub-task: its config does not derive from '
@@ -178,20 +269,28 @@ class MultimodalPretrainingTask(Task):
     ) -> Mapping[str, Any]:
         return self.subtasks[batch["subtask"]].sample_results(model, batch, results)
 
-    def _update_freq(self) -> Sequence[int]:
-        return self.cfg.update_freq or self.context.update_freq
+    def build_schedule(self, context: TaskContext, streams: Mapping[str, Stream]) -> Schedule:
+        update_freq = tuple(self.cfg.update_freq or context.update_freq)
+        grouping = update_freq, context.skip_remainder_batch, context.dataset.updates_per_epoch
+        if self.cfg.mix.is_given:
+            return ShareSchedule(streams, *grouping, phases=self.cfg.mix.phases(streams))
+        return Schedule(streams, *grouping)
 
-    def _mix(self) -> MixConfig | None:
-        return self.cfg.mix if self.cfg.mix.is_given else None
+    def subtask_names(self) -> list[str]:
+        return list(self.subtasks)
+
+    def keep_subtasks(self, names: Collection[str]) -> None:
+        for name in self.subtasks.keys() - names:
+            del self.subtasks[name]
 
     def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
         if not isinstance(dataset, MultimodalDataset):
             raise ConfigError('Pass one of this task\'s own datasets, as task.dataset("train").')
         return [
-            replace(part, name=name, ratio=ratio)
+            replace(split, name=name, ratio=ratio)
             for name, _, _, ratio in self.cfg.subtasks()
             if name in dataset.datasets
-            for part in self.subtasks[name].subtask_splits(dataset.datasets[name])
+            for split in self.subtasks[name].subtask_splits(dataset.datasets[name])
         ]
 
 

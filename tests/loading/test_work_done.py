@@ -15,7 +15,8 @@ import torch
 from taskdata import open_storage
 from taskdata.corpus import file_list, folders
 from taskdata.corpus.formats.fairseq_manifest_file import read_manifest
-from taskdata.loading.workers.process import pack_feed
+from taskdata.loading.dataset import LoadTraits
+from taskdata.loading.workers.process import pack_fetcher
 from taskdata.planning.samplers import base as samplers
 from taskdata.storage.local import LocalStorage
 from tests.support import commands, files
@@ -106,8 +107,8 @@ def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
         (tmp_path / "a.tsv").write_text("/root\n" + "".join(f"{n}.wav\t9\n" for n in range(lines)))
         keys = [f"task.audio={{data: {tmp_path}/a.tsv, valid_fraction: 0.1}}"]
         keys += [f"task.text={{data: {tmp_path}/a.txt, sample_break_mode: eos}}"]
-        fetchers = iterator(make_task("multimodal_pretraining", *keys))._fetchers
-        return sum(len(pack_feed(name, fetcher)) for name, fetcher in fetchers.items())
+        subtasks = iterator(make_task("multimodal_pretraining", *keys))._subtasks
+        return sum(len(pack_fetcher(name, data.fetcher)) for name, data in subtasks.items())
 
     assert bytes_sent(50_000) - bytes_sent(500) < 100
 
@@ -174,7 +175,7 @@ def test_process_workers_put_nothing_in_shared_memory(corpus):
 
 def test_instant_batches_leave_the_whole_buffer_to_those_that_take_work():
     class Instant(Numbers):
-        is_instant = True
+        load_traits = LoadTraits(is_instant=True)
 
         def load(self, ids):
             made_at_once.append(threading.current_thread())

@@ -15,7 +15,7 @@ import torch
 from taskdata import TaskdataError
 from taskdata.loading.fetcher import Fetcher, FetchRequest
 from taskdata.loading.workers import pool as workers
-from taskdata.loading.workers.process import WorkerProcess, pack_feed
+from taskdata.loading.workers.process import WorkerProcess, pack_fetcher
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
@@ -197,7 +197,7 @@ def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
     try:
         (pid,) = running()[1] - before
         os.kill(pid, signal.SIGTERM)
-        packed = pack_feed("numbers", fetchers["numbers"])
+        packed = pack_fetcher("numbers", fetchers["numbers"])
         made, _ = worker.load("numbers", packed, FetchRequest(np.arange(4), 0), None)
         assert made.value["nsentences"] == 4
     finally:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskdata import ConfigError, TaskdataError
-from taskdata.tasks.mix import MixChangeConfig, MixConfig
+from taskdata.tasks.multimodal import MixChangeConfig, MixConfig
 from tests.support.loading import entries, frozen, iterator, numbers_task
 from tests.support.worlds import (
     LAYOUT,

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from taskdata.planning.interleaving import done_later, next_due
+from taskdata.planning.mix import done_later, next_due
 from tests.support.loading import entries
 from tests.support.worlds import World, quick_task
 

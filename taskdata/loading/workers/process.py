@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import pickle
@@ -26,53 +27,7 @@ from taskdata.loading.dataset import is_packing_for_worker
 from taskdata.loading.fetcher import EchoCache, Fetched, Fetcher, FetchRequest
 from taskdata.registry import STORAGE
 
-Message = list[memoryview]
-
-
-def encode(value: Any) -> Message:
-    buffers: list[pickle.PickleBuffer] = []
-    pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
-    return [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
-
-
-def send(channel: socket.socket, message: Message) -> None:
-    channel.sendall(np.array([len(message), *map(len, message)], np.int64).data)
-    for part in filter(len, message):
-        channel.sendall(part)
-
-
-def receive(channel: socket.socket) -> Any:
-    (count,) = _read(channel, 8).view(np.int64)
-    pickled, *buffers = (_read(channel, size) for size in _read(channel, 8 * count).view(np.int64))
-    return pickle.loads(pickled.data, buffers=buffers)
-
-
-def _read(channel: socket.socket, size: int) -> np.ndarray:
-    data = np.empty(size, np.uint8)
-    rest = data.data
-    while rest:
-        if not (received := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise EOFError
-        rest = rest[received:]
-    return data
-
-
-class RegisteredBackends:
-    """Unpickling one makes them known. Each is itself unpickled only if it is asked for."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        packed = {}
-        for name, provider in STORAGE.providers():
-            if not provider.version:
-                with suppress(Exception):  # It must not stop datasets that do not use it.
-                    packed[name] = cloudpickle.dumps(STORAGE.get(name))
-        return _inherit, (packed,)
-
-
-def _inherit(packed: dict[str, bytes]) -> None:
-    STORAGE.inherited.update({name: partial(pickle.loads, data) for name, data in packed.items()})
-
-
+_Message = list[memoryview]
 # A scheduler signals every process of a job, and a parent needs its workers to finish its update.
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTING = -2
@@ -86,28 +41,40 @@ class WorkerTraceback(Exception):
     """Carries a worker's traceback, as the cause of the error that its parent raises."""
 
 
-class CannotCross(ConfigError):
-    def __init__(self, subtask: str, cause: str) -> None:
-        super().__init__(
-            f'The dataset of "{subtask}" cannot be copied to a worker process: {cause}. '
+class NotPicklable(ConfigError):
+    @classmethod
+    def of(cls, subtask: str, error: Exception) -> NotPicklable:
+        return cls(
+            f'The dataset of "{subtask}" cannot be copied to a worker process: {summarise(error)}. '
             "Have it open its files and clients on first use, from a module that can be imported."
         )
 
 
-def pack_feed(subtask: str, fetcher: Fetcher) -> bytes:
-    outer = is_packing_for_worker.set(True)
+def pack_fetcher(subtask: str, fetcher: Fetcher) -> bytes:
+    """With the storage backends that this program has registered, each in a pickle of its own."""
+    outer, backends = is_packing_for_worker.set(True), {}
     try:
-        return cloudpickle.dumps((RegisteredBackends(), fetcher))
+        for name, provider in STORAGE.providers():
+            if not provider.version:
+                with suppress(Exception):  # It must not stop datasets that do not use it.
+                    backends[name] = partial(pickle.loads, cloudpickle.dumps(STORAGE.get(name)))
+        return pickle.dumps(backends) + cloudpickle.dumps(fetcher)
     except Exception as error:
-        raise CannotCross(subtask, summarise(error)) from error
+        raise NotPicklable.of(subtask, error) from error
     finally:
         is_packing_for_worker.reset(outer)
+
+
+def _unpack_fetcher(packed: bytes) -> Fetcher:
+    stream = io.BytesIO(packed)
+    STORAGE.inherited.update(pickle.load(stream))
+    return pickle.load(stream)
 
 
 class WorkerProcess:
     def __init__(self, fetchers: Mapping[str, Fetcher]) -> None:
         self._fetchers = fetchers
-        self._feeds_sent: set[str] = set()
+        self._fetchers_sent: set[str] = set()
         self._death: SampleError | None = None
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):
@@ -125,22 +92,21 @@ class WorkerProcess:
             )
 
     def load(
-        self, subtask: str, packed: bytes, order: FetchRequest, loaded: Fetched | None
+        self, subtask: str, packed: bytes, request: FetchRequest, loaded: Fetched | None
     ) -> tuple[Fetched, Fetched | None]:
         """A batch, and what was loaded for it if it echoes and that was not given."""
         if self._death:
             raise self._death
-        news = None if subtask in self._feeds_sent else packed
+        unsent = None if subtask in self._fetchers_sent else packed
         try:
-            send(self._socket, encode((subtask, news, order, loaded)))
-            outcome, result, trace = receive(self._socket)
+            _send(self._socket, _encode((subtask, unsent, request, loaded)))
+            result, trace = _receive(self._socket)
         except (EOFError, OSError):
-            self._death = self._explain_death(self._fetchers[subtask], order.ids)
+            self._death = self._explain_death(self._fetchers[subtask], request.ids)
             raise self._death from None
-        if outcome == "cannot cross":
-            raise CannotCross(subtask, result) from WorkerTraceback(trace)
-        self._feeds_sent.add(subtask)
-        if outcome == "error":
+        if not isinstance(result, NotPicklable):
+            self._fetchers_sent.add(subtask)
+        if trace:
             raise result from WorkerTraceback(trace)
         return result
 
@@ -187,21 +153,49 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
     fetchers: dict[str, Fetcher] = {}
 
     def answer(
-        subtask: str, packed: bytes | None, order: FetchRequest, loaded: Fetched | None
-    ) -> Message:
+        subtask: str, packed: bytes | None, request: FetchRequest, loaded: Fetched | None
+    ) -> _Message:
         try:
             if packed is not None:
-                _, fetchers[subtask] = pickle.loads(packed)
+                fetchers[subtask] = _unpack_fetcher(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
-            made = fetchers[subtask].make_batch(order, held := EchoCache(loaded))
-            made = made._replace(value=as_arrays(made.value))
-            return encode(("batch", (made, None if loaded else held.loaded), ""))
+            fetched = fetchers[subtask].make_batch(request, cache := EchoCache(loaded))
+            fetched = fetched._replace(value=as_arrays(fetched.value))
+            return _encode(((fetched, None if loaded else cache.loaded), ""))
         except tracing.OUR_OWN as error:
             kind = next(kind for kind in tracing.OUR_OWN if isinstance(error, kind))
-            return encode(("error", kind(str(error)), traceback.format_exc()))
+            return _encode((kind(str(error)), traceback.format_exc()))
         except Exception as error:
-            return encode(("cannot cross", summarise(error), traceback.format_exc()))
+            return _encode((NotPicklable.of(subtask, error), traceback.format_exc()))
 
     with suppress(EOFError, ConnectionError):
         while True:
-            send(parent, answer(*receive(parent)))
+            _send(parent, answer(*_receive(parent)))
+
+
+def _encode(value: Any) -> _Message:
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
+
+
+def _send(channel: socket.socket, message: _Message) -> None:
+    channel.sendall(np.array([len(message), *map(len, message)], np.int64).data)
+    for part in filter(len, message):
+        channel.sendall(part)
+
+
+def _receive(channel: socket.socket) -> Any:
+    (count,) = _read(channel, 8).view(np.int64)
+    pickled, *buffers = (_read(channel, size) for size in _read(channel, 8 * count).view(np.int64))
+    return pickle.loads(pickled.data, buffers=buffers)
+
+
+def _read(channel: socket.socket, size: int) -> np.ndarray:
+    data = np.empty(size, np.uint8)
+    rest = data.data
+    while rest:
+        if not (received := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
+            raise EOFError
+        rest = rest[received:]
+    return data

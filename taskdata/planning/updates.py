@@ -1,12 +1,17 @@
-"""How what one sub-task has left of a round falls into updates.
+"""How a sub-task's batches fall into updates, and how a run's place among them is told.
 
-Its batches are taken `width` at a time, and each such group is delivered `echo` times, as that many
+Batches are taken `width` at a time, and each such group is delivered `echo` times, as that many
 updates. So a batch keeps its slot, and its rank, through all of its echoes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
+
+import numpy as np
+
+from taskdata.planning.passes import Cursor
 
 
 class EchoGroup(NamedTuple):
@@ -17,7 +22,7 @@ class EchoGroup(NamedTuple):
     progress: int
 
 
-class Share(NamedTuple):
+class Totals(NamedTuple):
     """What a sub-task has in a round, or in the rest of one. Each echo counts as a batch."""
 
     batches: int
@@ -27,7 +32,7 @@ class Share(NamedTuple):
 
 
 class Lane(NamedTuple):
-    """`batches` are left, counting those of the `group` that has begun, if one has."""
+    """What a sub-task has left: `batches`, counting those of a `group` that has begun."""
 
     batches: int
     group: EchoGroup | None
@@ -35,7 +40,7 @@ class Lane(NamedTuple):
     echo: int
     skip_remainder: bool
 
-    def share(self) -> Share:
+    def totals(self) -> Totals:
         updates, batches, deliveries = 0, self.batches, self.batches * self.echo
         if self.group:
             size, _, updates = self._open_group(self.group)
@@ -43,7 +48,7 @@ class Lane(NamedTuple):
         groups, remainder = divmod(batches, self.width)
         dropped = remainder * self.echo if self.skip_remainder else 0
         updates += (groups + bool(remainder and not dropped)) * self.echo
-        return Share(deliveries, updates, updates * self.width - deliveries + dropped, dropped)
+        return Totals(deliveries, updates, updates * self.width - deliveries + dropped, dropped)
 
     def next(self) -> tuple[int, int, int]:
         """The next update's group size, its first delivery in that group, and how many it has."""
@@ -80,6 +85,68 @@ class Lane(NamedTuple):
 
         At another width, what is left of it is regrouped.
         """
-        size = group.size
-        step = size if group.width == self.width else self.width
-        return size, step, -(-(size * self.echo - group.progress) // step)
+        step = group.size if group.width == self.width else self.width
+        return group.size, step, -(-(group.size * self.echo - group.progress) // step)
+
+
+class OpenUpdate(NamedTuple):
+    """An update of `width` batches, of which the first `delivered` are out, over all ranks."""
+
+    subtask: str
+    width: int
+    delivered: int
+
+
+class Place(NamedTuple):
+    """A sub-task's next batch, or the first of the group that it is echoing."""
+
+    cursor: Cursor
+    group: EchoGroup | None = None
+
+
+class Tally(NamedTuple):
+    """Kept only under shares: the run's updates, and each sub-task's since the shares changed."""
+
+    updates: int
+    turns: Mapping[str, int]
+
+
+class Position(NamedTuple):
+    """All that says where a run is. Places move when an update is complete."""
+
+    epoch: int
+    updates: int  # Completed in this epoch.
+    round: int
+    places: Mapping[str, Place]
+    open_update: OpenUpdate | None = None
+    tally: Tally = Tally(0, {})
+
+
+class Update(NamedTuple):
+    """`width` slots, of which the first `real` hold a group's deliveries from the `first` on.
+
+    The group is `size` batches from `start`, one after another, as many times as they echo.
+    """
+
+    subtask: str
+    start: Cursor
+    size: int
+    first: int
+    real: int
+    width: int
+    before: Position
+    after: Position
+
+
+class Delivery(NamedTuple):
+    """One batch for one rank, and the position once it is delivered."""
+
+    subtask: str
+    ids: np.ndarray
+    sample_key: int
+    echo: int
+    cursor: Cursor
+    group_start: Cursor
+    filler: bool
+    ends_update: bool
+    after: Position

@@ -1,8 +1,46 @@
-"""Whose turn it is: the rule that keeps each sub-task within one update of its share."""
+"""How much of each sub-task a run has, and the rule that keeps each within one update of that."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+
+class Mix(NamedTuple):
+    """Each sub-task's passes in a round, or its share of the updates."""
+
+    kind: Literal["ratio", "share"]
+    amounts: Mapping[str, float]
+
+    def describe(self, name: str) -> str:
+        if self.kind == "share":
+            return f"{self.amounts[name] * 100:.3g}% of the updates"
+        return f"ratio {self.amounts[name]:g}"
+
+    def changes_since(self, was: Mix) -> list[str]:
+        changes = [f'"{name}" is dropped' for name in was.amounts if name not in self.amounts]
+        for name, amount in self.amounts.items():
+            if name not in was.amounts:
+                changes.append(f'"{name}" is added with {self.describe(name)}')
+            elif was.kind != self.kind or not math.isclose(was.amounts[name], amount):
+                changes.append(
+                    f'"{name}" had {was.describe(name)} and now has {self.describe(name)}'
+                )
+        return changes
+
+    def as_json(self, updates: int) -> dict[str, Any]:
+        """For forecasts and records of a run, where it holds once this many updates are made."""
+        return {"update": updates + 1, f"{self.kind}s": dict(self.amounts)}
+
+
+def describe_mix(mix: Mapping[str, Any]) -> str:
+    """Of what `Mix.as_json` gave."""
+    if "shares" in mix:
+        parts = [f"{name} {share * 100:.3g}%" for name, share in mix["shares"].items()]
+    else:
+        parts = [f"{name} at ratio {ratio:g}" for name, ratio in mix["ratios"].items()]
+    return f"From update {mix['update']:,}: {', '.join(parts)}"
 
 
 def next_due(done: Mapping[str, int], weights: Mapping[str, int]) -> str:
