@@ -1,188 +1,256 @@
-"""The rows of a table, whether its writer quoted cells or took a quote for any other character."""
+"""The one reader of tables in text files: CSV with any delimiter, JSON Lines, and plain lists.
+
+A file is a heading, which may be empty, and then rows. A heading has titles and perhaps a header,
+and joined files repeat it. A format says only where its rows start: by a column that the header
+names (`Table.find_header`), or by what a row looks like (`Table.opening`). Most need only
+`read_records`.
+"""
 
 from __future__ import annotations
 
+import itertools
+import json
+import logging
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-from taskdata.errors import DataError
-from taskdata.system.text import csv
+from taskdata.corpus.quoting import (
+    BYTE_ORDER_MARK,
+    MAX_RECORD_CHARACTERS,
+    NO_DELIMITER,
+    Line,
+    Row,
+    split_leniently,
+    split_rows,
+)
+from taskdata.errors import DataError, suggest
+from taskdata.system.compression import unpacked
+from taskdata.system.text import read_lines
+from taskdata.urls import foreign
 
-MAX_RECORD_CHARACTERS = 1 << 25
-#: For a table of one column.
-NO_DELIMITER = "\uffff"
-#: Joined files keep theirs.
-BYTE_ORDER_MARK = "\ufeff"
-# Text seldom holds these, so most of their writers never quote.
-_RARE_DELIMITERS = ("\t", "|")
-_JUDGED_CHARACTERS = 1 << 22
-_LINE_OVERHEAD = 32  # Each line costs memory too.
-_NUMBER = re.compile(r" *-?\d+(?:\.\d*)? *")
+logger = logging.getLogger(__name__)
 
-#: A line's number and its text.
-Line = tuple[int, str]
-#: The number of a row's first line, and its cells.
-Row = tuple[int, list[str]]
+DELIMITERS = "\t;,|"
+#: What spreadsheets fill up a short or empty row with.
+PADDING = " \t,;"
+OPENING_LINES = 20
+_MOST_BLANKS_KEPT = 10_000
+_LONGEST_HEADER = 1 << 16
+_JSON = re.compile(r"""\s*(?:\{\s*(?:["'}]|$)|\[\s*(?:\{|$))""")
+_LOOSE_CELL = re.compile(rf'[^{DELIMITERS}"{{}}]+')
 
-
-class _Habits(NamedTuple):
-    """What a table's opening shows of its writer. One made by hand may show both."""
-
-    quotes_cells: bool
-    leaves_quotes_bare: bool
-
-
-def read_rows(lines: Iterator[Line], name: str, delimiter: str, width: int) -> Iterator[Row]:
-    """Rows that are not blank. `width` is how many cells they should have."""
-    table = _Table(lines, delimiter, width)
-    habits = _Table(iter(table.opening()), delimiter, width).habits()
-    return (row for row in table.rows(name, habits) if any(map(str.strip, row[1])))
+#: The number of a row's first line, and its cells by their columns' names.
+Record = tuple[int, dict[Any, Any]]
 
 
-def without_repeats(header: Sequence[str], rows: Iterable[Row]) -> Iterator[Row]:
+class Header(NamedTuple):
+    """A table's columns. For a table that has no header, a format may state them."""
+
+    names: Sequence[str]
+    delimiter: str
+    #: The rows are below this line.
+    line: int = 0
+
+    def places(self, column: str) -> list[int]:
+        """Of the columns with this name or, if there is none, with it in another case."""
+        exact = [n for n, name in enumerate(self.names) if name == column]
+        return exact or [n for n, name in enumerate(self.names) if name.lower() == column.lower()]
+
+
+def read_records(file: BinaryIO, name: str, column: str, key: str = "column") -> Iterator[Record]:
+    """Streams JSON Lines, or a table whose header names `column`, which the config's `key` sets.
+
+    >>> for line, record in read_records(file, "train.tsv", "path"):
+    ...     clips[record["path"]] = record["sentence"]
+
+    A file that is neither raises a `DataError` with `name` and the line.
+    """
+    table = Table(lines_of(file, name), name)
+    if table.is_json() or not table.opening:
+        return table.json_records()
+    return table.records(table.require_header(column, key))
+
+
+def lines_of(file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS) -> Iterator[Line]:
+    """Of a seekable file, which may be compressed."""
+    return enumerate(read_lines(unpacked(file, name), name, longest), 1)
+
+
+class Table:
+    """A file's `opening`, to look at, and its rows, which one method may then read, once."""
+
+    def __init__(self, lines: Iterator[Line], name: str) -> None:
+        self.name = name
+        #: The first lines that are not blank.
+        self.opening: list[Line] = []
+        seen: list[Line] = []
+        while len(self.opening) < OPENING_LINES and (line := next(lines, None)):
+            text = line[1].removeprefix(BYTE_ORDER_MARK)
+            if is_filled := text.strip().strip(PADDING):
+                self.opening.append((line[0], text))
+            if is_filled or len(seen) < _MOST_BLANKS_KEPT:  # A quoted cell may hold blank lines.
+                seen.append(line)
+        self._lines = itertools.chain(seen, lines)
+        filled = [(n, text[:_LONGEST_HEADER]) for n, text in seen if text.strip()]
+        # Where a header is looked for. A row of empty cells shows the table's width too.
+        self._top = [line for line in filled if line[0] < filled[0][0] + OPENING_LINES]
+
+    def is_json(self) -> bool:
+        return any(_JSON.match(text) for _, text in self.opening)
+
+    def find_header(self, column: str) -> Header | None:
+        """The first line that names `column`, if those above it can be titles."""
+        for index, (number, text) in enumerate(self._top):
+            for delimiter in sorted(DELIMITERS, key=text.count, reverse=True):
+                names = _names(text, delimiter)
+                header = Header(names, delimiter if delimiter in text else NO_DELIMITER, number)
+                if not (places := header.places(column)):
+                    continue
+                if len(places) > 1:
+                    raise DataError(
+                        f'{self.name}:{number}: two columns are named "{column}". Rename one.'
+                    )
+                # A line as full as this one is a row of data, and then this one is too.
+                fullest = max((len(_names(t, delimiter)) for _, t in self._top[:index]), default=0)
+                if fullest < len(names) or fullest == 1:
+                    log_titles(self.name, [line for line in self.opening if line[0] < number][-1:])
+                    return header
+        return None
+
+    def require_header(self, column: str, key: str) -> Header:
+        if header := self.find_header(column):
+            return header
+        number, text = self.opening[0]
+        names = _names(text, max(DELIMITERS, key=text.count))
+        raise missing_column(f"{self.name}:{number}", column, names, key)
+
+    def header_at(self, index: int) -> Header | None:
+        """This line of the opening as a header, if it shares a delimiter with the next."""
+        lines = self.opening[index : index + 2]
+        counts = {mark: min(text.count(mark) for _, text in lines) for mark in DELIMITERS}
+        delimiter = max(counts, key=counts.__getitem__)
+        if not counts[delimiter]:
+            return None
+        ((_, names),) = split_rows(iter(lines[:1]), self.name, delimiter, 1)
+        return Header([name.strip() for name in names], delimiter, lines[0][0])
+
+    def numbered_header(self, least_width: int) -> Header:
+        """For a table with no header: its columns are "1", "2" and so on."""
+        delimiter, width = _even_layout([text for _, text in self._top])
+        return Header([str(n + 1) for n in range(max(width, least_width))], delimiter)
+
+    def rows(self, header: Header, fill: bool = False, cut: bool = False) -> Iterator[Row]:
+        """A row with too few cells is refused unless `fill`, and one with too many unless `cut`."""
+        width = len(header.names)
+        below = itertools.dropwhile(lambda line: line[0] <= header.line, self._lines)
+        rows = split_rows(below, self.name, header.delimiter, width)
+        for number, cells in _without_repeats(header.names, rows) if header.line else rows:
+            if not any(map(str.strip, cells)):
+                continue
+            if len(cells) != width:
+                is_long = any(map(str.strip, cells[width:]))
+                if (len(cells) < width and not fill) or (is_long and not cut):
+                    raise DataError(
+                        f"{self.name}:{number}: expected {width} columns, found {len(cells)}. Put "
+                        "double quotes around a text that holds the delimiter or a line break."
+                    )
+                cells = cells[:width] + [""] * (width - len(cells))
+            yield number, cells
+
+    def records(self, header: Header, fill: bool = False, cut: bool = False) -> Iterator[Record]:
+        """`rows` by their columns' names, without white space around a cell."""
+        for number, cells in self.rows(header, fill, cut):
+            yield number, dict(zip(header.names, map(str.strip, cells), strict=True))
+
+    def json_records(self) -> Iterator[Record]:
+        decode = json.JSONDecoder(strict=False).decode
+        for number, text in self._lines:
+            if not (text := text.removeprefix(BYTE_ORDER_MARK).strip()):
+                continue
+            if text.startswith("["):
+                raise DataError(
+                    f"{self.name}:{number}: this is a JSON array, which is not read. Put one "
+                    """object on each line, as "jq -c '.[]'" does."""
+                )
+            try:
+                record, cause = decode(text), "not an object"
+            except (ValueError, RecursionError) as error:
+                record, cause = None, getattr(error, "msg", "nested too deeply, or a huge number")
+            if not isinstance(record, dict):
+                raise DataError(
+                    f"{self.name}:{number}: broken JSON ({cause}). "
+                    "Put one whole object on each line."
+                )
+            yield number, record
+
+    def lines(self, heading: Iterable[Line]) -> Iterator[Line]:
+        """For a list with no columns: its lines but for `heading`, without white space around."""
+        stripped = ((n, text.removeprefix(BYTE_ORDER_MARK).strip()) for n, text in self._lines)
+        return without_heading(stripped, [(n, text.strip()) for n, text in heading])
+
+
+def without_heading(lines: Iterable[Line], heading: Iterable[Line] = ()) -> Iterator[Line]:
+    """Leaves out blank lines, and those of `heading` wherever they stand."""
+    left_out = {"", *(text.rstrip(PADDING) for _, text in heading)}
+    for line in lines:
+        if line[1].removeprefix(BYTE_ORDER_MARK).rstrip(PADDING) not in left_out:
+            yield line
+
+
+def loose_cells(text: str) -> list[str]:
+    """The filled cells of a line of any table or of JSON, whatever parts them."""
+    return list(filter(None, map(str.strip, _LOOSE_CELL.findall(text))))
+
+
+def log_titles(name: str, titles: Iterable[Line]) -> None:
+    for number, text in titles:
+        logger.info("%s:%d: passed over the title %s", name, number, shown(text))
+
+
+def shown(text: str) -> str:
+    """A line, for a message."""
+    text = foreign(text)
+    return repr(text if len(text) <= 80 else text[:77] + "...")
+
+
+def missing_column(place: str, column: str, names: Iterable[str], key: str) -> DataError:
+    some = [name[:40] for name in itertools.islice(names, 30)]
+    return DataError(f'{place}: there is no column "{column}". Set {key}. {suggest(column, some)}')
+
+
+def _names(text: str, delimiter: str) -> list[str]:
+    """The cells of one line, without the empty ones that spreadsheets put at its end."""
+    text = text[:_LONGEST_HEADER].removeprefix(BYTE_ORDER_MARK).rstrip(f"{delimiter} \t")
+    (cells,) = split_leniently([text], delimiter)
+    return [cell.strip() for cell in cells]
+
+
+def _even_layout(lines: list[str]) -> tuple[str, int]:
+    """The delimiter that gives every row as many cells, and how many. Prose has commas: last."""
+    for delimiter in "\t;|,":
+        quoted = list(map(len, split_leniently(lines, delimiter)))
+        bare = [line.count(delimiter) + 1 for line in lines]
+        # The last row may be cut off, and a lone quote may have swallowed all the others.
+        for widths in (quoted[:-1], bare, quoted):
+            if len(set(widths)) == 1 and widths[0] > 1:
+                return delimiter, widths[0]
+    # Rows of several widths are then refused by line, and not taken whole for texts.
+    if lines and all("\t" in line for line in lines):
+        return "\t", lines[0].count("\t") + 1
+    return NO_DELIMITER, 1
+
+
+def _without_repeats(header: Sequence[str], rows: Iterable[Row]) -> Iterator[Row]:
     """Joined tables repeat their header. Cells come in the first one's order of columns."""
-    names = [name.strip().lower() for name in header]
+    names = [name.lower() for name in header]
     known, places = {*names, ""}, None
     for number, cells in rows:
         if cells[0].strip().lower() in known:
-            own = [cell.strip().lower() for cell in cells]
-            if sorted(filter(None, own)) == sorted(filter(None, names)):
-                places = None if own == names else [own.index(n) for n in names if n in own]
+            found = [cell.strip().lower() for cell in cells]
+            if sorted(filter(None, found)) == sorted(filter(None, names)):
+                places = None if found == names else [found.index(n) for n in names if n in found]
                 continue
         if places and len(places) == len(names) <= len(cells):
             cells = [cells[place] for place in places] + cells[len(names) :]
         yield number, cells
-
-
-def unquoted(cell: str) -> str:
-    """Without the quotes around it, if any inside are doubled as a writer doubles them."""
-    quote, inside = cell[:1], cell[1:-1]
-    if len(cell) > 1 and quote == cell[-1] and quote in "\"'":
-        is_escaped = quote == "'" or quote not in inside.replace(quote * 2, "")
-        return inside.replace(quote * 2, quote) if is_escaped else cell
-    return cell
-
-
-class _Table:
-    def __init__(self, lines: Iterator[Line], delimiter: str, width: int) -> None:
-        self._lines, self._delimiter, self._width = lines, delimiter, width
-        self._blanks = " \t".replace(delimiter, "")
-        self._ahead: deque[Line] = deque()
-        self._is_too_long = False
-        own = re.escape(delimiter)
-        self._quoted_cell = re.compile(rf'(?<![^{own}]) *"[^"]*(?:""[^"]*)*"(?![^{own}])')
-
-    def opening(self) -> list[Line]:
-        size = 0
-        while size < _JUDGED_CHARACTERS and (line := next(self._lines, None)):
-            self._ahead.append(line)
-            size += len(line[1]) + _LINE_OVERHEAD
-        return list(self._ahead)
-
-    def habits(self) -> _Habits:
-        quotes_cells = leaves_quotes_bare = False
-        while line := self._next_row():
-            if '"' not in line[1]:
-                continue
-            cells, taken = self._as_quoted(line)
-            if cells is None or not self._fits(cells):
-                # The opening may end within a cell, and so may a file that is cut off.
-                leaves_quotes_bare |= bool(self._ahead) or self._are_rows(taken)
-                self._put_back(taken)
-                continue
-            quotes_cells |= not self._are_rows(taken)
-            if len(taken) == 1:
-                rest = self._quoted_cell.sub("", line[1])
-                leaves_quotes_bare |= '"' in rest
-                quotes_cells |= '"' not in rest and any('"' in cell for cell in cells)
-        return _Habits(quotes_cells, leaves_quotes_bare)
-
-    def rows(self, name: str, habits: _Habits) -> Iterator[Row]:
-        while line := self._next_row():
-            number, text = line
-            if '"' not in text:
-                yield number, self._split(text)
-                continue
-            cells, taken = self._as_quoted(line)
-            if self._is_bare(cells, taken, habits):
-                self._put_back(taken)
-                yield number, self._split(text)
-            elif cells is not None:
-                yield number, cells
-            elif self._is_too_long:
-                raise DataError(
-                    f"{name}:{number}: a row may have {MAX_RECORD_CHARACTERS:,} characters. "
-                    "Look for a quote that is not closed."
-                )
-            else:
-                raise DataError(
-                    f"{name}:{number}: a quote in this row is not closed, or text follows it. "
-                    'Inside a quoted text, write a quote as "".'
-                )
-
-    def _is_bare(self, cells: list[str] | None, taken: list[Line], habits: _Habits) -> bool:
-        """Whether the quotes in the first of these lines are part of its text."""
-        is_rare = self._delimiter in _RARE_DELIMITERS
-        never_quotes = habits.leaves_quotes_bare and not habits.quotes_cells
-        if cells is None:
-            if is_rare or self._delimiter == NO_DELIMITER:
-                return not self._is_too_long or (is_rare and self._are_rows(taken))
-            return not habits.quotes_cells and self._are_rows(taken)
-        if not self._are_rows(taken):
-            return False
-        if is_rare and (never_quotes or not self._fits(cells)):
-            return True
-        if len(taken) == 1:
-            return False
-        # One row with line breaks in a cell, or several. Several have numbers in one column.
-        rows = [self._split(text) for _, text in taken if text.strip()]
-        numeric = [n for n, cell in enumerate(cells[: self._width]) if _NUMBER.fullmatch(cell)]
-        if numeric and not any(all(re.search(r"\d", row[n]) for row in rows) for n in numeric):
-            return False
-        if is_rare:
-            return not habits.quotes_cells or habits.leaves_quotes_bare or self._width > 2
-        return never_quotes or (bool(numeric) and not habits.quotes_cells)
-
-    def _as_quoted(self, first: Line) -> tuple[list[str] | None, list[Line]]:
-        """The row that starts here as CSV has it, or None, and the lines that this took."""
-        taken = [first]
-        self._is_too_long = False
-
-        def texts() -> Iterator[str]:
-            size = len(first[1])
-            yield first[1] + "\n"
-            while line := self._next_line():
-                taken.append(line)
-                size += len(line[1]) + _LINE_OVERHEAD
-                if size > MAX_RECORD_CHARACTERS:
-                    self._is_too_long = True
-                    return
-                yield line[1].rstrip(self._blanks) + "\n"
-
-        reader = csv.reader(texts(), delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        try:
-            return next(reader), taken
-        except csv.Error:
-            return None, taken
-
-    def _are_rows(self, lines: list[Line]) -> bool:
-        return all(self._fits(text.split(self._delimiter)) for _, text in lines if text.strip())
-
-    def _fits(self, cells: list[str]) -> bool:
-        return len(cells) >= self._width and not any(map(str.strip, cells[self._width :]))
-
-    def _split(self, text: str) -> list[str]:
-        return [cell.lstrip(" ") for cell in text.split(self._delimiter)]
-
-    def _next_line(self) -> Line | None:
-        return self._ahead.popleft() if self._ahead else next(self._lines, None)
-
-    def _next_row(self) -> Line | None:
-        line = self._next_line()
-        return line and (line[0], line[1].removeprefix(BYTE_ORDER_MARK).rstrip(self._blanks))
-
-    def _put_back(self, taken: list[Line]) -> None:
-        """All but the first."""
-        self._ahead.extendleft(reversed(taken[1:]))

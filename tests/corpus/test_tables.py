@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskdata.corpus.delimited import read_records
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.formats.records import read_csv, read_json_lines
 from taskdata.errors import DataError
@@ -109,6 +110,28 @@ def test_a_repeated_header_is_no_row_in_any_reader(tmp_path):
     write_audio(tmp_path / "a.wav", 700)
     (tmp_path / "a.tsv").write_text(f"\ufeff{tmp_path}\npath\tframes\na.wav\t700\n" * 2)
     assert dataset(AUDIO, tmp_path / "a.tsv").sizes.tolist() == [700, 700]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Clips\npath,sentence\na.wav,"Yes, ""go"""\n,\npath,sentence\nb.wav, No\n',
+        'Clips\npath\tsentence\na.wav\tYes, "go"\n\n\ufeffsentence\tpath\nNo\tb.wav',
+        '\n\n{"path": "a.wav", "sentence": "Yes, \\"go\\""}\n\n\n{"path":"b.wav","sentence":"No"}',
+    ],
+)
+def test_any_table_gives_whole_records_with_their_lines(text):
+    file = io.BytesIO(gzip.compress(text.encode("utf-16")))
+    assert list(read_records(file, "a", "path")) == [
+        (3, {"path": "a.wav", "sentence": 'Yes, "go"'}),
+        (6, {"path": "b.wav", "sentence": "No"}),
+    ]
+
+
+def test_a_manifests_only_row_needs_no_line_end(tmp_path):
+    write_audio(tmp_path / "a.wav", 700)
+    (tmp_path / "a.tsv").write_text(f"{tmp_path}\npath\tframes\na.wav\t700")
+    assert dataset(AUDIO, tmp_path / "a.tsv").sizes.tolist() == [700]
 
 
 def test_a_null_is_not_an_empty_text():

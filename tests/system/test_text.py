@@ -10,12 +10,12 @@ from PIL import Image, PngImagePlugin
 from taskdata.corpus.formats.records import read_csv
 from taskdata.errors import DataError
 from taskdata.modalities.image.decoding import decode
-from taskdata.system import text as encodings
+from taskdata.system import text as text_files
 from tests.support.damage import damaged
 
 
 def lines_of(data):
-    return list(encodings.read_lines(io.BytesIO(data), "file"))
+    return list(text_files.read_lines(io.BytesIO(data), "file"))
 
 
 @given(
@@ -28,7 +28,7 @@ def lines_of(data):
 def test_any_saved_form_gives_the_same_lines(lines, end, encoding, last_end, chunk):
     text = end.join(lines) + (end if last_end and lines else "")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(encodings, "_CHUNK_BYTES", chunk)
+        patch.setattr(text_files, "_CHUNK_SIZE", chunk)
         assert lines_of(text.encode(encoding)) == lines
 
 
@@ -57,9 +57,17 @@ def test_other_bytes_are_refused_with_their_line(data):
         lines_of(data)
 
 
+def test_the_file_stays_open():
+    file = io.BytesIO(b"a\nb")
+    assert next(text_files.read_lines(file, "file")) == "a"
+    assert not file.closed
+
+
 def test_reading_changes_no_limit_of_the_users_process(tmp_path):
     field_limit = csv.field_size_limit()
     Image.new("RGB", (3, 2)).save(tmp_path / "a.png", icc_profile=bytes(2 << 20))
     assert decode(str(tmp_path / "a.png")).shape == (2, 3, 3)
     assert list(read_csv(io.BytesIO(b"text\n" + b"a" * 200_000), "a", "text")) == ["a" * 200_000]
+    long = "a\n" * 100_000
+    assert list(read_csv(io.BytesIO(f'text\n"{long}"\nb'.encode()), "a", "text")) == [long, "b"]
     assert (csv.field_size_limit(), PngImagePlugin.MAX_TEXT_CHUNK) == (field_limit, 1 << 20)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections.abc import Collection
@@ -10,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskdata.corpus.delimited import BYTE_ORDER_MARK, unquoted
+from taskdata.corpus.delimited import PADDING, Table, log_titles, shown
+from taskdata.corpus.quoting import BYTE_ORDER_MARK, Line, unquoted
 from taskdata.corpus.segments import NOT_READ_YET, refuse_kaldi_list
 from taskdata.errors import DataError
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Storage
 from taskdata.system.compression import unpacked
 from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS, read_text
-from taskdata.urls import foreign
-
-logger = logging.getLogger(__name__)
 
 #: A row for a part of a file: its path, offset and length.
 SLICE = re.compile(r"(.+):([0-9]{1,18}):([0-9]{1,18})")
@@ -33,7 +30,6 @@ _SIGNS_OF_LOOSE_ROWS = ('"', "'\t", "\\", " \t", "\n ", BYTE_ORDER_MARK)
 _SEGMENT = re.compile(r"""\.[a-zA-Z]\w{1,4}["']?(?:[ \t,;]+["']?[0-9.]+["']?){2}(?:[\t,;]|$)""")
 _FILE_NAME = re.compile(r"""\.[a-zA-Z]\w{1,4}(?::\d+:\d+)?["']?$""")
 _FOLDER = re.compile(r"\.{1,2}$|\.{0,2}/|~|\w+:/|\S+/\S*$")
-_ROOT_WITHIN = 20  # Lines.
 _LONGEST_LOOSE_ROW = 8192
 _TAB, _LINE_FEED = 9, 10
 
@@ -51,96 +47,88 @@ class Manifest(NamedTuple):
 
 def read_manifest(storage: Storage, address: str, extensions: Collection[str]) -> Manifest:
     root: str | None = None
-    pieces, next_line, heading = [], 1, set[str]()
+    pieces, size, next_line, heading = [], 0, 1, list[Line]()
     with storage.open(address) as file:
         for text in read_text(unpacked(file, address), address, MAX_MANIFEST_LINE_CHARACTERS):
             first_line, next_line = next_line, next_line + text.count("\n")
             if root is None:
-                if not text.strip():
+                if not (opening := _table(text, address, first_line).opening):
                     continue
-                root, heading, rows = _take_root(text, address, first_line, extensions)
-                first_line, text = next_line - rows.count("\n"), rows
+                root, heading, start = _read_heading(opening, address, extensions)
+                first_line, text = start, text.split("\n", start - first_line)[-1]
             plain = not any(mark in f"\n{text}" for mark in _SIGNS_OF_LOOSE_ROWS)
             piece = _parse_strictly(text) if plain else None
-            if piece := piece or _parse_strictly(_tidy(text, address, first_line, heading)):
-                pieces.append(piece)
+            if piece := piece or _parse_strictly(_tidy(_table(text, address, first_line), heading)):
+                names, starts, ends, frames = piece
+                pieces.append((names, starts + size, ends + size, frames))
+                size += len(names)
     if root is None or not pieces:
         raise DataError(
             f'{address} lists no files. Write a root folder, then "path<TAB>frames" lines, as '
             '"taskdata prepare audio" does.'
         )
-    offsets = np.cumsum([0] + [len(piece[0]) for piece in pieces])
-    manifest = Manifest(
-        root,
-        np.concatenate([piece[0] for piece in pieces]),
-        np.concatenate([piece[1] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
-        np.concatenate([piece[2] + offset for piece, offset in zip(pieces, offsets, strict=False)]),
-        np.concatenate([piece[3] for piece in pieces]),
-    )
-    _refuse_a_total(manifest, address, extensions)
+    names, starts, ends, frames = map(np.concatenate, zip(*pieces, strict=True))
+    manifest = Manifest(root, names, starts, ends, frames)
+    # A spreadsheet's last row would pass for one very long recording.
+    is_sum = frames[-1] == frames[:-1].sum() and "." not in (last := manifest.name(-1))
+    if is_sum and _names_audio(manifest.name(0), extensions):
+        raise DataError(
+            f"{address}: its last row, {shown(last)}, is the sum of the others. Remove it."
+        )
     return manifest
 
 
-def _refuse_a_total(manifest: Manifest, address: str, extensions: Collection[str]) -> None:
-    """A spreadsheet's last row would pass for one very long recording."""
-    frames, last = manifest.frames, manifest.name(-1)
-    if (
-        frames[-1] == frames[:-1].sum()
-        and _names_audio(manifest.name(0), extensions)
-        and "." not in last
-    ):
-        raise DataError(
-            f"{address}: its last row, {_excerpt(last)}, is the sum of the others. Remove it."
-        )
+def _table(text: str, address: str, first_line: int) -> Table:
+    return Table(enumerate(text.split("\n"), first_line), address)
 
 
-def _take_root(
-    text: str, address: str, first_line: int, extensions: Collection[str]
-) -> tuple[str, set[str], str]:
-    """The root, all lines above the rows, and the rows. Titles and a header may be among those."""
-    *lines, rest = text.split("\n", _ROOT_WITHIN + text[: -len(text.lstrip())].count("\n"))
-    refuse_kaldi_list(address, enumerate(lines, first_line))
-    filled = [(n, own) for n, line in enumerate(lines) if (own := line.strip().strip(" \t,;"))]
-    # A row that has lost its frames is still one, but a root may end as a file's name does.
-    rows = (
-        n
-        for n, line in filled
-        if _is_row(line) or (n > filled[0][0] and _names_audio(line, extensions))
-    )
-    end = next(rows, filled[0][0] + 1 if filled else 0)
-    end = _first_bare_row(filled, end)
-    above = [(n, line) for n, line in filled if n < end]
-    heading = {line for _, line in above}
+def _read_heading(
+    opening: list[Line], address: str, extensions: Collection[str]
+) -> tuple[str, list[Line], int]:
+    """The root, all lines above the rows, and the number of the line that those start at."""
+    refuse_kaldi_list(address, opening)
+    opening = [(number, line.strip().strip(PADDING)) for number, line in opening]
+    start = _first_row(opening, extensions)
+    above = heading = [(number, line) for number, line in opening if number < start]
     if above and _HEADER_ROW.fullmatch(above[-1][1]) and (above[1:] or "\t" in above[0][1]):
-        above.pop()
+        above = above[:-1]
     roots = [(n, line) for n, line in above if not above[1:] or _FOLDER.match(_unquote(line))]
     # fairseq takes a blank first line for no root.
-    if not end or (above and (len(roots) != 1 or "\t" in roots[0][1])):
-        number, line = (roots[1:] or above or [(0, lines[0])])[0]
+    if start == 1 or (above and (len(roots) != 1 or "\t" in roots[0][1])):
+        number, line = (roots[1:] or opening)[0]
         raise DataError(
-            f"{address}:{first_line + number}: expected the root folder alone, found "
-            f"{_excerpt(line)}. Put the folder that the paths start from on the first line."
+            f"{address}:{number}: expected the root folder alone, found {shown(line)}. "
+            "Put the folder that the paths start from on the first line."
         )
-    for number, line in (title for title in above if title not in roots):
-        logger.info("%s:%d: passed over the title %s", address, first_line + number, _excerpt(line))
-    return _unquote(roots[0][1]) if roots else ".", heading, "\n".join([*lines[end:], rest])
+    log_titles(address, (title for title in above if title not in roots))
+    return _unquote(roots[0][1]) if roots else ".", heading, start
 
 
-def _first_bare_row(filled: list[tuple[int, str]], end: int) -> int:
-    """Below the root, a name with no extension and a number are a row, though a title may be so."""
-    above = [(n, line) for n, line in filled if n < end]
+def _first_row(opening: list[Line], extensions: Collection[str]) -> int:
+    top = opening[0][0]
+    # A row that has lost its frames is still one, but a root may end as a file's name does.
+    rows = (
+        n for n, line in opening if _is_row(line) or (n > top and _names_audio(line, extensions))
+    )
+    start = next(rows, top + 1)
+    above = [(n, line) for n, line in opening if n < start]
     # Else the root is the first line, even if that is blank.
-    root = next((n for n, line in above if _FOLDER.match(_unquote(line))), 0)
-    has_tabs = "\t" in dict(filled).get(end, "")
+    root = next((n for n, line in above if _FOLDER.match(_unquote(line))), 1)
+    has_tabs = "\t" in dict(opening).get(start, "")
+    # Below the root, a name with no extension and a number are a row, though a title may be so.
     for number, line in above:
-        row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+        row = _loose_row(line)
         if number > root and row and line[0] != "#" and not (has_tabs and " " in row[1]):
             return number
-    return end
+    return start
+
+
+def _loose_row(line: str) -> re.Match[str] | None:
+    return _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
 
 
 def _is_row(line: str) -> bool:
-    row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+    row = _loose_row(line)
     return row is not None and ("\t" in line or bool(_FILE_NAME.search(row[1])))
 
 
@@ -168,14 +156,11 @@ def _parse_strictly(text: str) -> tuple[np.ndarray, ...] | None:
     return data, starts, tabs, frames
 
 
-def _tidy(text: str, address: str, first_line: int, heading: set[str]) -> str:
+def _tidy(table: Table, heading: list[Line]) -> str:
     """Lines as people and spreadsheets write them, in the strict form."""
     rows = []
-    for number, line in enumerate(text.split("\n"), first_line):
-        line = line.removeprefix(BYTE_ORDER_MARK).strip().rstrip(" \t,;")
-        if not line or line in heading:  # Joined manifests repeat it.
-            continue
-        row = _LOOSE_ROW.fullmatch(line) if len(line) < _LONGEST_LOOSE_ROW else None
+    for number, line in table.lines(heading):
+        row = _loose_row(line := line.rstrip(PADDING))
         is_segment = len(line) < _LONGEST_LOOSE_ROW and _SEGMENT.search(line)
         if row is None or "\t" in row[1] or is_segment:
             advice = 'Mend the line. "taskdata prepare audio" writes this file.'
@@ -184,7 +169,7 @@ def _tidy(text: str, address: str, first_line: int, heading: set[str]) -> str:
             elif is_segment:
                 advice = NOT_READ_YET
             raise DataError(
-                f'{address}:{number}: expected "path<TAB>frames", found {_excerpt(line)}. {advice}'
+                f'{table.name}:{number}: expected "path<TAB>frames", found {shown(line)}. {advice}'
             )
         rows.append(f"{_unquote(row[1])}\t{round(float(row[2]))}\n")
     return "".join(rows)
@@ -192,8 +177,3 @@ def _tidy(text: str, address: str, first_line: int, heading: set[str]) -> str:
 
 def _unquote(cell: str) -> str:
     return unquoted(cell).replace("\\", "/")
-
-
-def _excerpt(line: str) -> str:
-    line = foreign(line)
-    return repr(line if len(line) <= 80 else line[:77] + "...")

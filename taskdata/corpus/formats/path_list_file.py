@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import json
 import logging
 import math
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from taskdata.corpus import segments
-from taskdata.corpus.delimited import BYTE_ORDER_MARK, Line, read_rows, unquoted, without_repeats
+from taskdata.corpus import delimited, segments
+from taskdata.corpus.delimited import DELIMITERS, PADDING, Record, Table, shown
+from taskdata.corpus.quoting import unquoted
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.storage.addresses import extension_of, is_absolute
 from taskdata.storage.signed_rows import SignedRows, parted
 from taskdata.storage.store import Store
-from taskdata.system.compression import unpacked
-from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS, read_lines
-from taskdata.urls import foreign
+from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +29,12 @@ _LABEL_COLUMNS = ("label", "class", "category", "target", "labels")
 _SPLIT_COLUMNS = ("split", "subset", "set", "partition", "data set", "dataset", "usage")
 _SENTENCE_COLUMNS = ("sentence", "text", "transcript", "transcription", "caption")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(?:train(?:ing)?|val(?:id(?:ation)?)?|dev|test|eval)(?![a-z])")
-_HEADER_WITHIN = 20  # Lines.
-_LONGEST_PATH = 1024
-_DELIMITERS = "\t;,|"
-_JSON = re.compile(r"""\s*(?:\{\s*(?:["'}]|$)|\[\s*(?:\{|$))""")
+_LONGEST_PATH, _MOST_CELLS = 1024, 20
 _ROOT = re.compile(r"\.|(?:\w:)?[/\\~][^\t,;]*|\w+://\S+")
 # No title or header starts with a file's name, or has a number for its last cell.
 _LIKE_A_ROW = re.compile(r"""^[^\s#,;]*\.[a-zA-Z]\w{1,4}["']?(?:[\s,;|]|$)|^[^#].*[\t,;|]-?\d+$""")
 _TWO_NUMBERS = re.compile(r"-?[\d.]+[\s,;|]+-?[\d.]+(?:[\s,;|]|$)")
+_DELIMITER = re.compile(f"[{DELIMITERS}]")
 _FIRST_WORD = re.compile(r"[^\s,;]+")
 _NO_VALUE = "NaN"  # As pandas and JSON write it. In lower case it is a language, and a bread.
 
@@ -98,7 +94,7 @@ class PathList(NamedTuple):
             if not row.path or (split in labelled and not label):
                 lacking = "a label, though other rows have one" if row.path else "a path"
                 raise DataError(f"{self.address}:{row.line}: this row lacks {lacking}. Mend it.")
-        paths = [parted(_tidy(row.path)) for row in rows]
+        paths = [parted(_normal_path(row.path)) for row in rows]
         numbers, stretches = [row.line for row in rows], None
         if any(row.stretch for row in rows):
             stretches = np.array([row.stretch or (math.nan, math.nan) for row in rows])
@@ -119,51 +115,47 @@ class PathList(NamedTuple):
         return SignedRows(self.address, self.identity(), self._written_paths)
 
     def _written_paths(self) -> Iterator[str]:
-        return (_tidy(row.path) for row in self._read_rows(None))
+        return (_normal_path(row.path) for row in self._read_rows(None))
 
     def _read_rows(self, is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
         try:
             with self.store.open(self.address) as file:
-                content = unpacked(file, self.address)
-                texts = read_lines(content, self.address, MAX_MANIFEST_LINE_CHARACTERS)
-                lines = enumerate((text.removeprefix(BYTE_ORDER_MARK) for text in texts), 1)
-                yield from self._rows((own for own in lines if own[1].strip(" \t,;")), is_file)
+                lines = delimited.lines_of(file, self.address, MAX_MANIFEST_LINE_CHARACTERS)
+                table = Table(delimited.without_heading(lines), self.address)
+                yield from self._rows(table, is_file) if table.opening else ()
         except OSError as error:
             raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
 
-    def _rows(self, lines: Iterator[Line], is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
-        opening = list(itertools.islice(lines, _HEADER_WITHIN))
-        if not opening:
-            return iter(())
-        segments.refuse_kaldi_list(self.address, opening)
-        if any(_JSON.match(line) for _, line in opening):
-            return self._json_rows(itertools.chain(opening, lines))
+    def _rows(self, table: Table, is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
+        segments.refuse_kaldi_list(self.address, table.opening)
+        if table.is_json():
+            return self._named_rows(table.json_records())
         endings = "|".join(map(re.escape, self.extensions))
         up_to_extension = re.compile(
             rf""".*(?:{endings})(?:\?[^\s,;"'?]*)?["']?(?=[\s,;|]|$)""", re.IGNORECASE
         )
-        first = self._first_row([line.strip() for _, line in opening], up_to_extension, is_file)
-        above, rows = opening[:first], itertools.chain(opening[first:], lines)
-        header = above[-1][1] if above else ""
-        if first == 1 and _ROOT.fullmatch(header.strip()):
+        opening = [line.strip() for _, line in table.opening]
+        first = self._first_row(opening, up_to_extension, is_file)
+        heading = table.opening[:first]
+        if first == 1 and _ROOT.fullmatch(opening[0]):
             raise DataError(
-                f"{self.address}:{above[0][0]}: this is a root folder, as in fairseq's audio "
+                f"{self.address}:{heading[0][0]}: this is a root folder, as in fairseq's audio "
                 "manifests. Point data at such a file, and leave manifest out."
             )
-        sample = opening[min(first, len(opening) - 1)][1]
-        delimiter = max(_DELIMITERS, key=lambda d: min(sample.count(d), header.count(d)))
-        is_table = delimiter in header and delimiter in sample
-        if titles := above[:-1] if is_table or self._is_header(header) else above:
-            number, line = titles[-1]
-            logger.info("%s:%d: passed over the title %r", self.address, number, foreign(line)[:80])
-        if is_table:
-            return self._table_rows(above[-1], rows, delimiter)
-        if self.columns[1] or (self.columns[0] and not self._is_header(header)):
+        header = table.header_at(first - 1) if first else None
+        has_header = header or (first and self._is_header(heading[-1][1]))
+        delimited.log_titles(self.address, heading[-2:-1] if has_header else heading[-1:])
+        if header:
+            # Further cells are the rest of a sentence that holds the delimiter.
+            cut = (
+                header.names[-1].lower() in _SENTENCE_COLUMNS
+                and header.names[-1] not in self.columns
+            )
+            rows = self._named_rows(table.records(header, fill=True, cut=cut), header.line)
+            return (r._replace(path=unquoted(r.path)) if r.path[:1] == '"' else r for r in rows)
+        if self.columns[1] or (self.columns[0] and not has_header):
             raise DataError(f"{self.address} has no header to pick a column from. Add one.")
-        repeats = {line.strip() for _, line in above}
-        return (
-            self._plain_row(*own, up_to_extension) for own in rows if own[1].strip() not in repeats
-        )
+        return (self._plain_row(*line, up_to_extension) for line in table.lines(heading))
 
     def _first_row(
         self,
@@ -190,7 +182,7 @@ class PathList(NamedTuple):
         return next(rows, known or 0)
 
     def _plain_row(self, number: int, line: str, up_to_extension: re.Pattern[str]) -> _Row:
-        line = line.strip().rstrip(" \t,;")
+        line = line.rstrip(PADDING)
         first_cell, tab, _ = line.partition("\t")
         found = up_to_extension.match(first_cell) or up_to_extension.match(line)
         word = found or (None if tab else _FIRST_WORD.match(line))
@@ -203,68 +195,37 @@ class PathList(NamedTuple):
             if self._has_time() and _TWO_NUMBERS.match(label):
                 advice = segments.NOT_READ_YET
             raise DataError(
-                f'{self.address}:{number}: expected "path label", found {foreign(line)[:80]!r}. '
-                f"{advice}"
+                f'{self.address}:{number}: expected "path label", found {shown(line)}. {advice}'
             )
         return _Row(number, unquoted(path), unquoted(label))
 
-    def _table_rows(self, header: Line, lines: Iterator[Line], delimiter: str) -> Iterator[_Row]:
-        ((_, names),) = list(read_rows(iter([header]), self.address, delimiter, 1)) or [(0, [""])]
-        names, columns = [name.strip() for name in names], None
-        width = len(names)
-        for number, cells in without_repeats(
-            names, read_rows(lines, self.address, delimiter, width)
-        ):
-            if names[-1].lower() in _SENTENCE_COLUMNS and names[-1] not in self.columns:
-                del cells[width:]  # The rest of a sentence that holds the delimiter.
-            if any(cells[width:]):
-                raise DataError(
-                    f"{self.address}:{number}: {len(cells)} columns, where the header has {width}. "
-                    "Put quotes around a cell that holds the delimiter."
-                )
-            record = dict(itertools.zip_longest(names, map(str.strip, cells), fillvalue=""))
-            columns = columns or self._pick_columns(header[0], record)
-            row = _row_of(number, record, columns)
-            yield row._replace(path=unquoted(row.path)) if row.path[:1] == '"' else row
-
-    def _json_rows(self, lines: Iterable[Line]) -> Iterator[_Row]:
+    def _named_rows(self, records: Iterator[Record], header_line: int = 0) -> Iterator[_Row]:
         first: _Columns | None = None
         by_keys: dict[tuple[str, ...], _Columns] = {}
-        for number, line in lines:
-            try:
-                record = dict(json.loads(line).items())
-            except (AttributeError, RecursionError, ValueError):
-                is_array = line.lstrip().startswith("[")
-                cause = "this is a JSON array, which is not read" if is_array else "broken JSON"
-                raise DataError(
-                    f"{self.address}:{number}: {cause}. Put one whole object on each line."
-                ) from None
-            first = first or self._pick_columns(number, record)
-            # Writers leave out a key that has no value, so the first row may lack any of them.
-            if (columns := by_keys.get(tuple(record))) is None:
-                columns = by_keys[tuple(record)] = self._beside(first.path, first.label, record)
-            label = record.get(columns.label)
-            if isinstance(label, list | dict) or not isinstance(record.get(first.path, ""), str):
+        for number, record in records:
+            first = first or self._pick_columns(header_line or number, record)
+            # JSON's writers leave out a key that has no value, so the first row may lack any.
+            if (columns := by_keys.get(keys := tuple(record))) is None:
+                columns = by_keys[keys] = self._columns_with(first.path, first.label, record)
+            path, label = record.get(columns.path, ""), record.get(columns.label)
+            if not isinstance(path, str) or isinstance(label, (list, dict)):
                 raise DataError(f"{self.address}:{number}: expected one path and one label.")
-            yield _row_of(number, record, columns)
+            stretch = segments.stretch_of(record, columns.times) if columns.times else None
+            yield _Row(number, _text(path), _text(label), _text(record.get(columns.split)), stretch)
 
     def _pick_columns(self, number: int, record: dict[str, Any]) -> _Columns:
         for key, chosen in zip(("column", "label_column"), self.columns, strict=True):
             if chosen and chosen not in record:
-                raise DataError(
-                    f'{self.address}:{number}: there is no {key} "{chosen}". '
-                    f"{suggest(chosen, record)}"
-                )
-        lower = {name.lower(): name for name in record}
+                raise delimited.missing_column(f"{self.address}:{number}", chosen, record, key)
         with_files = [n for n, cell in record.items() if extension_of(str(cell)) in self.extensions]
-        named = [lower[name] for name in _PATH_COLUMNS if name in lower]
-        paths = [self.columns[0]] if self.columns[0] else named[:1] or with_files
+        named = self.columns[0] or _first_named(_PATH_COLUMNS, record)
+        paths = [named] if named else with_files
         if len(paths) != 1:
             raise DataError(
                 f"{self.address}:{number}: which column has the paths? Set column. "
                 f"{suggest('', with_files or record)}"
             )
-        columns = self._beside(paths[0], self.columns[1], record)
+        columns = self._columns_with(paths[0], self.columns[1], record)
         used = {"", columns.path, columns.split, *columns.times.values()}
         if columns.label is None and (others := [name for name in record if name not in used]):
             logger.info(
@@ -273,53 +234,46 @@ class PathList(NamedTuple):
             )
         return columns
 
-    def _beside(self, path: str, label: str | None, names: Collection[str]) -> _Columns:
-        lower = {name.lower(): name for name in names}
-        label = label or next((lower[name] for name in _LABEL_COLUMNS if name in lower), None)
-        split = next((lower[name] for name in _SPLIT_COLUMNS if name in lower), None)
-        return _Columns(
-            path, label, split, segments.time_columns(names) if self._has_time() else {}
-        )
+    def _columns_with(self, path: str, label: str | None, names: Collection[str]) -> _Columns:
+        label = label or _first_named(_LABEL_COLUMNS, names)
+        times = segments.time_columns(names) if self._has_time() else {}
+        return _Columns(path, label, _first_named(_SPLIT_COLUMNS, names), times)
 
     def _has_time(self) -> bool:
         return ".wav" in self.extensions or ".mp4" in self.extensions
 
     def _is_header(self, line: str) -> bool:
         """Whether it names a column of paths. A title may have such a word among others."""
-        cells = re.split(r"[\t,;|]", line.strip().lower())
+        cells = _DELIMITER.split(line.strip().lower())
         cells = cells if len(cells) > 1 else cells[0].rsplit(None, 1)
         cells = [cell.strip(" \"'") for cell in cells]
         names = (*_PATH_COLUMNS, (self.columns[0] or "path").lower())
         return any(name in cells for name in names) and not _LIKE_A_ROW.search(line)
 
 
-def _tidy(path: str) -> str:
+def _first_named(usual: Collection[str], names: Collection[str]) -> str | None:
+    lower = {name.lower(): name for name in names}
+    return next((lower[name] for name in usual if name in lower), None)
+
+
+def _normal_path(path: str) -> str:
     path = path.replace("\\", "/")
     if path.startswith("~/"):
         return os.path.expanduser(path)
     return path if is_absolute(path) else posixpath.normpath(path)
 
 
-def _row_of(number: int, record: dict[str, Any], columns: _Columns) -> _Row:
-    def text(column: str | None) -> str:
-        cell = None if column is None else record.get(column)
-        is_null = cell is None or (isinstance(cell, float) and math.isnan(cell))
-        return "" if is_null or not str(cell).strip() else str(cell)
-
-    stretch = segments.stretch_of(record, columns.times) if columns.times else None
-    return _Row(number, text(columns.path), text(columns.label), text(columns.split), stretch)
+def _text(cell: object) -> str:
+    is_null = cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return "" if is_null or not (text := str(cell)).strip() else text
 
 
 def _possible_paths(line: str) -> set[str]:
     """Its cells, its first word, and all but its last."""
     line = line[:_LONGEST_PATH]
-    parts = [
-        line,
-        *re.split(r"[\t,;|]", line)[:_HEADER_WITHIN],
-        *line.split()[:1],
-        *line.rsplit(None, 1)[:1],
-    ]
-    paths = {_tidy(unquoted(part.strip())) for part in parts if part.strip()}
+    cells = _DELIMITER.split(line)[:_MOST_CELLS]
+    parts = [line, *cells, *line.split()[:1], *line.rsplit(None, 1)[:1]]
+    paths = {_normal_path(unquoted(part.strip())) for part in parts if part.strip()}
     return {path for path in paths if "://" not in path}
 
 

@@ -12,6 +12,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
+from taskdata.corpus.delimited import OPENING_LINES, lines_of, loose_cells
 from taskdata.corpus.labels.texts import plain
 from taskdata.corpus.splits.columns import SPLIT_COLUMNS
 from taskdata.corpus.splits.layout import SplitPart
@@ -26,8 +27,8 @@ from taskdata.corpus.splits.names import (
 )
 from taskdata.errors import DataError, summarise
 from taskdata.storage.addresses import extension_of
-from taskdata.system.compression import unpacked, without_suffix
-from taskdata.system.text import read_lines
+from taskdata.system.compression import without_suffix
+from taskdata.system.text import MAX_LINE_CHARACTERS
 
 #: How to open each list, by its path.
 Lists = Mapping[str, Callable[[], BinaryIO]]
@@ -35,9 +36,7 @@ Lists = Mapping[str, Callable[[], BinaryIO]]
 _TABLES = (".csv", ".tsv", ".jsonl")
 _EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
 _MOST_TABLES = 20
-_HEADER_WITHIN = 20  # Rows.
 _KALDIS = "wav.scp"
-_CELL = re.compile(r'[^\t,;|"{}]+')
 _JSON_ESCAPES = re.compile(r"(?:\\[\\/]|\\u[0-9a-fA-F]{4})+")
 _WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
 
@@ -54,7 +53,7 @@ def lists_among(others: Iterable[str], samples: Iterable[str]) -> list[str]:
             tables.append(path)
     stems = set(map(_stem, samples)) if named or tables else set()
     # test_01.txt beside test_01.jpg is a caption.
-    named, tables = ([p for p in own if _stem(p) not in stems] for own in (named, tables))
+    named, tables = ([p for p in kind if _stem(p) not in stems] for kind in (named, tables))
     return named + sorted(tables, key=lambda path: path.count("/"))[:_MOST_TABLES]
 
 
@@ -92,9 +91,8 @@ def rows_of(path: str, opener: Callable[[], BinaryIO]) -> Iterator[list[str]]:
     is_json = _is_json(path)
     try:
         with opener() as file:
-            for line in read_lines(unpacked(file, path), path):
-                text = _JSON_ESCAPES.sub(_unescaped, line) if is_json else line
-                if cells := [own for cell in _CELL.findall(text) if (own := cell.strip())]:
+            for _, line in lines_of(file, path, MAX_LINE_CHARACTERS):
+                if cells := loose_cells(_JSON_ESCAPES.sub(_unescaped, line) if is_json else line):
                     yield cells
     except OSError as error:
         raise DataError(f"{path}: {summarise(error)}. Make it readable.") from None
@@ -110,7 +108,7 @@ def _unescaped(escapes: re.Match[str]) -> str:
 
 def find_header(rows: Iterator[list[str]], columns: Sequence[str]) -> tuple[list[str], str]:
     """The first row with one of `columns`, which may be below a title, and that column's cell."""
-    for row in itertools.islice(rows, _HEADER_WITHIN):
+    for row in itertools.islice(rows, OPENING_LINES):
         cells = {column_key(cell): cell for cell in row}
         if column := next((cells[name] for name in columns if name in cells), ""):
             return row, column
@@ -144,17 +142,17 @@ class Finder:
         for cell in cells:
             words = cell.split()
             # "a b.jpg 3" is a name with a space and a label, and "1 a.jpg b.jpg" two names.
-            spellings = [cell], [cell.rsplit(None, 1)[0]], words
-            for names in spellings if len(words) > 1 else spellings[:1]:
-                own = [
+            readings = [cell], [cell.rsplit(None, 1)[0]], words
+            for names in readings if len(words) > 1 else readings[:1]:
+                files = [
                     file
                     for name in names
                     if "." in name and self._is_sample(name)
                     for file in self._called(_stem(name))
                     if extension_of(file) == extension_of(name)
                 ]
-                if own:
-                    found += own
+                if files:
+                    found += files
                     break
         first = cells[0]
         return found or self._called(first) or self._called(first.split()[0])
@@ -200,7 +198,7 @@ def _in_split_column(
         else:  # A cell is empty, or holds a delimiter.
             cells = [cell for cell in row if cell.lower() in SPLIT_OF_WORD]
         splits = {split_of(f"{plain(cell)}/") for cell in cells}
-        split = next((own for own in (TEST, VALID, TRAIN) if own in splits), None)
+        split = next((name for name in (TEST, VALID, TRAIN) if name in splits), None)
         if split and split not in named:
             yield from ((path, split, file) for file in finder.find(row))
 
@@ -215,7 +213,7 @@ def _regrouped(
         groups: dict[tuple[str | None, str], list[str]] = {}
         for file in part.files:
             groups.setdefault(sides.get(file, rest), []).append(file)
-        found += (part._replace(split=s, files=own, by=path) for (s, path), own in groups.items())
+        found += (part._replace(split=s, files=files, by=by) for (s, by), files in groups.items())
     if not any(part.split == TRAIN for part in found):
         raise DataError(
             f"{address}: {next(iter(sides.values()))[1]} holds out every file. {_WAYS_OUT}"

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import re
 from collections.abc import Iterable
 
-from taskdata.corpus.delimited import BYTE_ORDER_MARK, unquoted
+from taskdata.corpus.delimited import PADDING, log_titles, without_heading
+from taskdata.corpus.quoting import Line, unquoted
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import SPECIALS, Dictionary
-
-logger = logging.getLogger(__name__)
 
 DICTIONARY_FILE = "dict.txt"
 _OVERWRITE = "#fairseq:overwrite"
@@ -31,9 +29,10 @@ _LOST_COUNT = re.compile(
 
 
 def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
-    numbered = [(number, line.rstrip(_BLANKS)) for number, line in enumerate(lines, 1)]
-    rows = [(number, line) for number, line in numbered if line.strip(" \t,;")]
-    rows = _below_heading(rows, name)
+    rows = [(n, line.rstrip(_BLANKS)) for n, line in enumerate(lines, 1) if line.strip(PADDING)]
+    if heading := _heading(rows):
+        log_titles(name, heading[-1:])
+        rows = list(without_heading(rows, heading))
     if not rows:
         raise DataError(f'{name} lists no tokens. Write one "token count" on each line.')
     # In fairseq's form a token may end in a comma, so a table is one only if every line says so.
@@ -41,9 +40,8 @@ def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
     delimiter = next(tables, None)
     tokens = [_table_token(line, delimiter) if delimiter else _token(line) for _, line in rows]
     words, seen = [], set(SPECIALS)
-    for (number, line), word in zip(
-        rows, _unquoted(tokens, delimiter) if delimiter else tokens, strict=True
-    ):
+    tokens = _unquoted(tokens, delimiter) if delimiter else tokens
+    for (number, line), word in zip(rows, tokens, strict=True):
         if word is None:
             raise DataError(
                 f'{name}:{number}: expected "token count", found {line[:80]!r}. Mend the line.'
@@ -70,28 +68,22 @@ def format_dictionary(dictionary: Dictionary) -> str:
     return "".join(lines)
 
 
-def _below_heading(rows: list[tuple[int, str]], name: str) -> list[tuple[int, str]]:
+def _heading(rows: list[Line]) -> list[Line]:
     """Passing over a damaged entry would shift every id, so a heading must look like one."""
 
-    def is_no_entry(row: tuple[int, str]) -> bool:
+    def is_no_entry(row: Line) -> bool:
         return _token(row[1]) is None and not any(_table_token(row[1], mark) for mark in ",;")
 
     heading = list(itertools.takewhile(is_no_entry, rows))
-    if not heading or len(heading) == len(rows):
-        return rows
+    if not 0 < len(heading) < len(rows) or any(_LOST_COUNT.search(line) for _, line in heading):
+        return []
     number, last = heading[-1]
     if len(last) > _LONGEST_HEADING or not _HEADING.search(last):
-        return rows
-    *others, last_word = re.split(r"[ \t,;]+", last.strip(" \t,;"))
+        return []
+    *others, last_word = re.split(f"[{PADDING}]+", last.strip(PADDING))
     is_set_apart = rows[len(heading)][0] > number + 1
     is_named = _HEADING_WORD.fullmatch(last_word.strip("\"':"))
-    if any(_LOST_COUNT.search(line) for _, line in heading) or not (
-        is_named or is_set_apart or len(others) > 1
-    ):
-        return rows
-    logger.info("%s:%d: passed over the heading %r", name, number, last)
-    repeats = {line for _, line in heading}
-    return [row for row in rows if row[1].removeprefix(BYTE_ORDER_MARK) not in repeats]
+    return heading if is_named or is_set_apart or len(others) > 1 else []
 
 
 def _token(line: str) -> str | None:
