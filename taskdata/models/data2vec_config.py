@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from taskdata.config.schema import component, setting
 from taskdata.config.sources import Tree, merge
@@ -21,9 +21,8 @@ SHARED_KEYS = ("clone_batch", "average_top_k_layers")
 
 @dataclass
 class Data2VecMultiConfig(TransformerConfig):
-    #: Tells text tasks not to apply BERT's masks.
-    draws_masks: ClassVar[bool] = True
-    shared_keys: ClassVar[tuple[str, ...]] = SHARED_KEYS
+    draws_masks = True
+    shared_keys = SHARED_KEYS
 
     preset: Literal["tiny", "base", "large"] = setting(
         "tiny", "The defaults of the other keys. Those shown are tiny's."
@@ -52,7 +51,7 @@ class Data2VecMultiConfig(TransformerConfig):
     modalities: dict[str, EncoderConfig] = component(ENCODERS, {}, "An encoder for each mode.")
 
     @classmethod
-    def expand(cls, given: Mapping[str, Any]) -> Tree:
+    def with_implied_keys(cls, given: Mapping[str, Any]) -> Tree:
         preset = preset_for(given, DATA2VEC_PRESETS)
         # A shared key that the user gives wins over the preset's for each modality.
         for encoder in preset.get("modalities", {}).values():

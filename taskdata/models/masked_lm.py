@@ -39,7 +39,7 @@ class MaskedLMModelConfig(EmbeddingConfig, TransformerConfig):
     pad_index: int | None = setting(None, "Taken from the task.", at_least=0)
 
     @classmethod
-    def expand(cls, given: Mapping[str, Any]) -> Tree:
+    def with_implied_keys(cls, given: Mapping[str, Any]) -> Tree:
         return merge(preset_for(given, TRANSFORMER_PRESETS), given)
 
 

@@ -14,7 +14,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from taskdata import keys
-from taskdata.config.schema import ComponentConfig, setting
+from taskdata.config.groups import ModelConfig
+from taskdata.config.schema import setting
 from taskdata.errors import ConfigError
 
 # CUDA's attention keeps a padded copy of a bias whose rows are not a multiple of this apart.
@@ -26,7 +27,7 @@ def rate(default: float, help: str) -> float:
 
 
 @dataclass
-class TransformerConfig(ComponentConfig):
+class TransformerConfig(ModelConfig):
     embed_dim: int = setting(96, "The width of the transformer.", at_least=4, at_most=1 << 16)
     depth: int = setting(4, "The number of shared blocks.", at_least=1, at_most=1024)
     num_heads: int = setting(4, "Attention heads.", at_least=1)

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
 from taskdata import keys
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import read_sources
@@ -18,7 +16,6 @@ from taskdata.config.saved import saved_component
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import leaves
-from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import results
 from taskdata.evaluation.merge import merge_results
@@ -49,13 +46,11 @@ class EvaluationOptions:
 
 
 def evaluate_run(options: EvaluationOptions, debug: bool) -> None:
-    node = saved_run.evaluation_config(
-        saved_run.read_run(options.run_dir), options.overrides, options.split
-    )
-    cfg: RunConfig = checked_object(node)
+    saved = saved_run.read_run(options.run_dir)
+    cfg = saved_run.evaluation_config(saved, options.overrides, options.split)
     joined = joined_ranks(cfg.distributed_training, cfg.common.cpu, False, debug)
     with joined as ranks, ExitStack() as stack:
-        scorer, about = _prepare(options, node, ranks, stack)
+        scorer, about = _prepare(options, cfg, ranks, stack)
         ranks.wait_for_all()
         ranks.on_first(lambda: stack.enter_context(results.claimed(options.out)))
         ranks.on_first(lambda: scorer.require_room(options.out))
@@ -86,16 +81,15 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
 
 
 def _prepare(
-    options: EvaluationOptions, node: DictConfig, ranks: Ranks, stack: ExitStack
+    options: EvaluationOptions, cfg: RunConfig, ranks: Ranks, stack: ExitStack
 ) -> tuple[Scorer, dict[str, Any]]:
-    cfg: RunConfig = checked_object(node)
     evaluator = build_component(EVALUATORS, cfg.evaluator)
     checkpoint = find_checkpoint(options.run_dir, ranks)
     given = dict(leaves(read_sources([], options.overrides)))
-    node = saved_run.with_runs_dictionary(node, checkpoint, given)
+    cfg = saved_run.with_runs_dictionary(cfg, checkpoint, given)
     if options.features or tuple(evaluator.needs) != ("loss",):
-        saved_run.keep_samples_whole(node, given)
-    task, model = setup_task(node), checkpoint_model(checkpoint)
+        cfg = saved_run.with_whole_samples(cfg, given)
+    task, model = setup_task(cfg), checkpoint_model(checkpoint)
     if options.untrained:
         seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
         model = type(model)(model.cfg)
@@ -125,7 +119,7 @@ def _prepare(
         "untrained": options.untrained,
         "split": options.split,
         "seed": cfg.common.seed,
-        "task_fingerprint": keys.digest(public_yaml(node.task)),
+        "task_fingerprint": keys.digest(public_yaml(cfg, "task")),
         "evaluator": settings_of(evaluator),
     }
     return scorer, about

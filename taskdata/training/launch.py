@@ -9,13 +9,10 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from omegaconf import DictConfig
-
 from taskdata import keys
 from taskdata.config.groups import RunConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
-from taskdata.config.typed import checked_object
 from taskdata.errors import ConfigError
 from taskdata.planning.state import unpacked
 from taskdata.registry import EVALUATORS, MODELS
@@ -48,25 +45,24 @@ _FILE_STARTS = {
 }
 
 
-def train(node: DictConfig, debug: bool = False) -> bool:
+def train(cfg: RunConfig, debug: bool = False) -> bool:
     """Run training on this rank. Returns whether the run is finished, and not just stopped."""
-    cfg: RunConfig = checked_object(node)
     _check_run(cfg)
     stop = StopRequest(cfg.optimization.stop_time_hours)
     with joined_ranks(cfg.distributed_training, cfg.common.cpu, _is_sharded(cfg), debug) as ranks:
-        return _run(node, cfg, ranks, stop)
+        return _run(cfg, ranks, stop)
 
 
-def _run(node: DictConfig, cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
+def _run(cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
     with ExitStack() as stack:
         ranks.on_first(lambda: _refuse_users_files(run_dir))
-        task = setup_task(with_learned_dictionary(node, run_dir))
+        task = setup_task(with_learned_dictionary(cfg, run_dir))
         trainer = _build_trainer(cfg, task, run_dir, ranks, stop, stack)
         update, last_update = trainer.progress.update, trainer.last_update
         batches = trainer.checkpointer.batches
         start = start_at(batches, update, last_update) if update < last_update else None
-        ranks.on_first(lambda: record_launch(run_dir, start, public_yaml(node)))
+        ranks.on_first(lambda: record_launch(run_dir, start, public_yaml(cfg)))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()

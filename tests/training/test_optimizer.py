@@ -1,14 +1,14 @@
 import pytest
 import torch
+from omegaconf import OmegaConf
 from torch import nn
 
 from taskdata import TaskdataError, load_config
-from taskdata.config.typed import checked_object
 from taskdata.training.optimizer import Optimizer, schedules_for
 
 
 def configured(*keys):
-    return checked_object(load_config(None, ["task._name=masked_lm", *keys]))
+    return OmegaConf.to_object(load_config(None, ["task._name=masked_lm", *keys]))
 
 
 def layers():

@@ -46,8 +46,8 @@ class TextEncoderConfig(EmbeddingConfig, EncoderConfig):
     ema_local_encoder: bool = True
     decoder: DecoderConfig = field(default_factory=lambda: DecoderConfig(decoder_residual=False))
 
-    @staticmethod
-    def expand(given: Mapping[str, Any]) -> Tree:
+    @classmethod
+    def with_implied_keys(cls, given: Mapping[str, Any]) -> Tree:
         """The defaults serve the CLS loss. Keys that rule it out get the paper's instead."""
         needed = "cls_loss", "num_extra_tokens"
         # These make the mean over positions zero, which is what the CLS token predicts.
