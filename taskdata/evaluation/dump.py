@@ -96,11 +96,11 @@ class ResultDump:
         about: Mapping[str, Any] | None = None,
     ) -> None:
         self._batches, self._about = batches, plain_value(about or {})
-        self._plan = plan = batches.evaluation_plan()
-        self._places = {name: place for place, name in enumerate(plan.datasets)}
+        self._counts, self._datasets = batches.sample_counts(), batches.datasets
+        self._places = {name: place for place, name in enumerate(self._datasets)}
         self._widths: dict[str, int] = {}
         self._index = array.array("q")  # Each sample's sub-task, id, offset and size.
-        self._path = rank_file(Path(folder).expanduser(), plan.rank)
+        self._path = rank_file(Path(folder).expanduser(), batches.rank)
         with writing_in(self._path.parent.parent):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             require_ours(self._path)
@@ -129,7 +129,7 @@ class ResultDump:
         for key in filter(results.__contains__, SAMPLE_KEYS):
             raise PluginError(f'The key "{key}" of results is the dump\'s own. Rename yours.')
         columns = {"id": ids, "address": self._batches.addresses(batch)}
-        if (labels := labels_in(batch, self._plan.datasets[subtask])) is not None:
+        if (labels := labels_in(batch, self._datasets[subtask])) is not None:
             columns["label"] = labels
         for key in (key for key in results if key != "features"):
             with blame(f'The result "{key}"'):
@@ -154,28 +154,28 @@ class ResultDump:
         return rows
 
     def _header(self) -> dict[str, Any]:
-        plan = self._plan
+        batches = self._batches
         subtasks = [
             {
                 "name": name,
-                "planned": plan.sample_counts[name],
-                "fingerprint": plan.fingerprints[name],
+                "planned": self._counts[name],
+                "fingerprint": batches.fingerprints[name],
                 "classes": _classes_of(dataset),
             }
-            for name, dataset in plan.datasets.items()
+            for name, dataset in self._datasets.items()
         ]
         return {
-            "rank": plan.rank,
-            "world_size": plan.world_size,
+            "rank": batches.rank,
+            "world_size": batches.schedule.world_size,
             "about": self._about,
             "subtasks": subtasks,
             "widths": self._widths,
-            "skipped": list(filter(self._is_in_the_split, self._batches.skipped)),
+            "skipped": list(filter(self._is_in_the_split, batches.skipped)),
         }
 
     def _is_in_the_split(self, skipped: Mapping[str, Any]) -> bool:
         """A run counts the broken samples of training and validation together."""
-        dataset, index = self._plan.datasets.get(skipped["subtask"]), skipped["id"]
+        dataset, index = self._datasets.get(skipped["subtask"]), skipped["id"]
         if dataset is None:
             return False
         if not (index < len(dataset) if dataset.ids is None else index in dataset.ids):

@@ -13,7 +13,6 @@ from typing import Any
 
 from taskdata.errors import StateError, require_version, summarise
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.planning.steering import mixes_from
 from taskdata.runs.run_folder import CONFIG_FILE, FINISHED_FILE, writing_to
 from taskdata.system.files import head_of, keep_aside, write_atomically
 
@@ -44,7 +43,7 @@ class Start:
 def start_at(batches: GroupedEpochBatchIterator, update: int, last_update: int) -> Start:
     schedule, position = batches.schedule, batches.position
     layout = schedule.world_size, schedule.width(position.epoch)
-    mix = mixes_from(schedule, update)
+    mix = schedule.mixes_from(update)
     return Start(update, last_update, *layout, mix, batches.state_dict(), os.getcwd())
 
 

@@ -24,8 +24,6 @@ from taskdata.registry import EVALUATORS, stored_names
 from taskdata.runs import saved_run
 from taskdata.runs.restore import checkpoint_model, find_checkpoint
 from taskdata.system.ranks import Ranks
-from taskdata.tasks.base import Task
-from taskdata.tasks.multimodal import MultimodalPretrainingTask
 from taskdata.tasks.setup import setup_task
 from taskdata.training.parallel import ParallelModel, seed_with_device
 from taskdata.training.stopping import joined_ranks
@@ -93,12 +91,15 @@ def _prepare(
     if options.untrained:
         seed_with_device(keys.derive(cfg.common.seed, "weights"), ranks.device)
         model = type(model)(model.cfg)
-    _keep_subtasks(task, options.subtasks)
+    known = task.subtask_names()
+    for name in (name for name in options.subtasks if name not in known):
+        raise ConfigError(f'--subtask: no sub-task that is on is "{name}". {suggest(name, known)}')
+    task.keep_subtasks(options.subtasks or known)
     try:
         batches = stack.enter_context(open_split(task, options.split, ranks, evaluation=True))
     except FileNotFoundError as error:  # A plugin's may be Python's own.
         raise DataError(f"--split {options.split}: {summarise(error)}") from error
-    _keep_subtasks(task, list(batches.datasets))
+    task.keep_subtasks(batches.datasets)
     fit_batches = open_fit_split(task, evaluator, ranks, stack)
     if evaluator.fit_split == options.split:
         logger.warning('The evaluator is scored on "%s", which it is fitted on', options.split)
@@ -123,14 +124,3 @@ def _prepare(
         "evaluator": settings_of(evaluator),
     }
     return scorer, about
-
-
-def _keep_subtasks(task: Task, names: Sequence[str]) -> None:
-    """Turns off all others, if any is named."""
-    subtasks = task.subtasks if isinstance(task, MultimodalPretrainingTask) else {task.name: task}
-    for name in (name for name in names if name not in subtasks):
-        raise ConfigError(
-            f'--subtask: no sub-task that is on is "{name}". {suggest(name, subtasks)}'
-        )
-    for name in set(subtasks) - set(names or subtasks):
-        del subtasks[name]

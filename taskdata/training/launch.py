@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import os
 from contextlib import ExitStack
@@ -14,7 +13,6 @@ from taskdata.config.groups import RunConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
 from taskdata.errors import ConfigError
-from taskdata.planning.state import unpacked
 from taskdata.registry import EVALUATORS, MODELS
 from taskdata.runs import checkpoints, run_folder
 from taskdata.runs.kept_settings import with_learned_dictionary
@@ -55,6 +53,7 @@ def train(cfg: RunConfig, debug: bool = False) -> bool:
 
 def _run(cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
     run_dir = Path(cfg.checkpoint.save_dir).expanduser()
+    config_yaml = public_yaml(cfg)  # Before a plugin can change any of it.
     with ExitStack() as stack:
         ranks.on_first(lambda: _refuse_users_files(run_dir))
         task = setup_task(with_learned_dictionary(cfg, run_dir))
@@ -62,7 +61,7 @@ def _run(cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
         update, last_update = trainer.progress.update, trainer.last_update
         batches = trainer.checkpointer.batches
         start = start_at(batches, update, last_update) if update < last_update else None
-        ranks.on_first(lambda: record_launch(run_dir, start, public_yaml(cfg)))
+        ranks.on_first(lambda: record_launch(run_dir, start, config_yaml))
         finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()
@@ -131,11 +130,7 @@ def _build_trainer(
     )
     validator = None
     if valid_batches is not None:
-        # Unpacked, since runs have the digest of that form on record.
-        valid_state = unpacked(valid_batches.state_dict())
-        progress.validate_on(
-            keys.digest(json.dumps(valid_state, sort_keys=True)), valid_batches.digests
-        )
+        progress.validate_on(valid_batches.state_digest(), valid_batches.digests)
         scorer = Scorer(task, parallel, evaluator, ranks, seed, valid_batches, fit_batches, stop)
         validator = partial(scorer.validate, run_dir)
     schedules = schedules_for(cfg, last_update)
