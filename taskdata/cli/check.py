@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--allow",
         metavar="KIND",
         action="append",
-        choices=KINDS[2:],
-        help=f"do not take this for a fault: {', '.join(KINDS[2:])}",
+        help=f"do not take this for a fault: {', '.join(KINDS[2:])}, or a plugin's kind",
     )
     add_workers_flag(parser)
     add("--json", action="store_true", help="print every finding, as JSON")
@@ -74,7 +73,7 @@ def _describe_split(title: str, found: dict[str, Any]) -> Iterator[str]:
         share = found["unknown_tokens"] / found["tokens"]
         figures.append(f"{found['tokens']:,} tokens, {share:.1%} unknown")
     yield f"{title}: {', '.join(figures)}"
-    for kind in KINDS:
+    for kind in dict.fromkeys([*KINDS, *(fault["kind"] for fault in found["faults"])]):
         if faults := [fault for fault in found["faults"] if fault["kind"] == kind]:
             yield f"  {kind}: {len(faults):,}"
             yield from (f"    {f['address']}: {f['cause']}" for f in faults[:_SHOWN_OF_EACH_KIND])

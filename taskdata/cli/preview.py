@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     cfg = read_config(arguments)
 
     from taskdata.tools.preview.page import render
-    from taskdata.tools.preview.preview import preview
+    from taskdata.tools.preview.report import preview
 
     report = preview(cfg, arguments.world_size, arguments.batches, arguments.samples)
     _require_page(out)

@@ -97,12 +97,10 @@ class Field:
 
 @runtime_checkable
 class DictionaryConfig(Protocol):
-    """A config class whose keys choose a dictionary. Both methods take a node of that class."""
+    """A dataset's config whose keys choose a dictionary."""
 
-    @staticmethod
-    def counts_dictionary(node: Any, for_training: Callable[[Any], Any]) -> bool:
-        """Whether it would be counted from the data. `for_training` completes the node."""
+    def counts_dictionary(self) -> bool:
+        """Whether it would be counted from the data."""
 
-    @staticmethod
-    def take_dictionary(node: Any, checkpoint: Path) -> None:
-        """Makes the node name the dictionary that the checkpoint has kept, if there is one."""
+    def keys_for_dictionary(self, checkpoint: Path) -> dict[str, str | None]:
+        """The values that name the one which the checkpoint has kept, if there is one."""

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from taskdata.loading.dataset import Draw
+from taskdata.loading.dataset import Draw, LoadTraits, overrides
 from taskdata.loading.file_dataset import FileDataset
+from taskdata.modalities.masking import require_complete
+from taskdata.modalities.user_transform import UserTransform
 from taskdata.system.threads import claim_core
 
 #: Sources may take this much together, or as much as their batch, so that they are fetched at once.
-LOT_BYTES = 1 << 25
-_STEPS = ("load", "transform")
+CHUNK_BYTES = 1 << 25
 
 
 class Crops(dict[int, list[Any]]):
@@ -26,7 +27,19 @@ class Crops(dict[int, list[Any]]):
 
 
 class CroppingDataset(FileDataset):
-    """Large sources are loaded a few at a time, and only their crops are kept."""
+    """Large sources are loaded a few at a time, and only their crops are kept.
+
+    A subclass that overrides `load` or `transform` gets the whole batch in each instead.
+    """
+
+    class_folders = True
+    _probe_tells_kind = True
+
+    def __init__(self, cfg: Any, split: str) -> None:
+        require_complete(cfg.precompute_mask_config)
+        self._user_transform = UserTransform(cfg.transform) if cfg.transform else None
+        self.load_traits = LoadTraits(uses_global_generators=bool(cfg.transform))
+        super().__init__(cfg, split)
 
     @abstractmethod
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
@@ -47,45 +60,40 @@ class CroppingDataset(FileDataset):
             return self._stack(loaded[draw.pass_key], draw)
         return self._stack(self._crop(loaded, draw, copies=False), draw)
 
-    def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> Any:
-        if not echo_keys:
-            return self._bounded(draw, [draw.pass_key], lambda own: self.load(own.ids))
-        return self._bounded(draw, echo_keys, self._load_to_reuse)
+    def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> list[Any] | Crops:
+        load = self._load_to_reuse if echo_keys else lambda some: self.load(some.ids)
+        sizes, pass_keys = (
+            self._loaded_bytes(draw.ids, bool(echo_keys)),
+            echo_keys or [draw.pass_key],
+        )
+        total = sum(sizes)
+        if (
+            total <= CHUNK_BYTES
+            or total <= len(pass_keys) * self._batch_bytes(draw)
+            or overrides(self, CroppingDataset, ("load", "transform"))
+        ):
+            return load(draw)
+        crops = Crops({key: [] for key in pass_keys})
+        room = max(CHUNK_BYTES, self._batch_bytes(draw))
+        for run in _runs(sizes, room):
+            if sum(sizes[run]) > room:
+                claim_core()  # Or each thread that waits for a network would fetch one.
+            loaded = load(chunk := replace(draw, ids=draw.ids[run]))
+            for key, rows in crops.items():
+                rows.extend(self._crop(loaded, replace(chunk, pass_key=key), copies=True))
+            del loaded
+        return crops
 
-    def lots(self, ids: np.ndarray) -> list[np.ndarray]:
+    def _chunks(self, ids: np.ndarray) -> list[np.ndarray]:
         """These ids in runs that are small enough to load together, or are one source."""
-        return [ids[run] for run in _runs(self._bytes_held(ids, False), LOT_BYTES)]
+        return [ids[run] for run in _runs(self._loaded_bytes(ids, False), CHUNK_BYTES)]
 
     def _load_to_reuse(self, draw: Draw) -> list[Any]:
         return self.load(draw.ids)
 
-    def _bounded(
-        self, draw: Draw, pass_keys: Sequence[int], load: Callable[[Draw], list[Any]]
-    ) -> list[Any] | Crops:
-        sizes, count = self._bytes_held(draw.ids, len(pass_keys) > 1), len(pass_keys)
-        total = sum(sizes)
-        if total <= LOT_BYTES or total <= count * self._batch_bytes(draw) or self._is_overridden():
-            return load(draw)
-        crops = Crops({key: [] for key in pass_keys})
-        room = max(LOT_BYTES, self._batch_bytes(draw))
-        for run in _runs(sizes, room):
-            ids = draw.ids[run]
-            if sum(sizes[run]) > room:
-                claim_core()  # Or each thread that waits for a network would fetch one.
-            loaded = load(replace(draw, ids=ids))
-            for key, rows in crops.items():
-                rows.extend(self._crop(loaded, replace(draw, ids=ids, pass_key=key), copies=True))
-            del loaded
-        return crops
-
-    def _bytes_held(self, ids: np.ndarray, echoes: bool) -> list[int]:
+    def _loaded_bytes(self, ids: np.ndarray, echoes: bool) -> list[int]:
         index, sizes = self.files.index, self._source_bytes(ids, echoes)
         return (sizes + index["bytes"][ids] if "bytes" in index else sizes).tolist()
-
-    def _is_overridden(self) -> bool:
-        """A subclass with steps of its own expects each of them to get the whole batch."""
-        own = type(self)
-        return any(getattr(own, step) is not getattr(CroppingDataset, step) for step in _STEPS)
 
 
 def _runs(sizes: list[int], room: int) -> Iterator[slice]:

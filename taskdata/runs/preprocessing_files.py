@@ -2,65 +2,50 @@
 
 from __future__ import annotations
 
-import copy
-import io
-import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
-from taskdata.config.typed import checked_object, typed_node
-from taskdata.errors import ConfigError, StateError, TaskdataError, summarise
-from taskdata.modalities.audio.dataset import AudioConfig, AudioDataset
-from taskdata.modalities.image.dataset import ImageConfig, ImageDataset
-from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
-from taskdata.modalities.text.dataset import TextConfig, TextDataset
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_choice import given_dictionary
-from taskdata.modalities.text.dictionary_file import (
-    DICTIONARY_FILE,
-    format_dictionary,
-    parse_dictionary,
-)
-from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
-from taskdata.system.text import read_lines
+from taskdata.config.typed import parse_config
+from taskdata.errors import ConfigError, PluginError, StateError, summarise
+from taskdata.loading.dataset import Dataset, overrides
+from taskdata.loading.field import Field, Vocabulary
+from taskdata.registry import DATASETS, stored_names
 from taskdata.tasks.base import Task
-from taskdata.tasks.config import TaskContext
 
 PREPROCESSING_FILE = "preprocessing.json"
-INPUT_FILES = (PREPROCESSING_FILE, DICTIONARY_FILE, TOKENIZER_FILE)
-# The keys that bear on a preprocessor's result. None of them is a path or a secret.
-_KEPT_KEYS: dict[type, tuple[str, tuple[str, ...]]] = {
-    AudioDataset: ("audio", ("sample_rate", "normalize", "transform")),
-    ImageDataset: ("image", ("input_size", "mean", "std", "transform")),
-    TextDataset: ("text", ("tokens_per_sample", "shorten_method")),
-}
-_CONFIGS = {"audio": AudioConfig, "image": ImageConfig, "text": TextConfig}
+INPUT_FILES = (PREPROCESSING_FILE, "dict.txt", "tokenizer.json")
 
 
 @dataclass
-class Subtask:
+class SavedSubtask:
     """An entry of `preprocessing.json`."""
 
     mode: str
-    #: The built-in dataset that it used, if any.
+    #: The registered dataset whose field does its preprocessing, if one does.
     dataset: str | None
     settings: dict[str, Any]
     #: The name of the file that gives its ids.
     dictionary: str | None = None
 
-    def config(self, name: str) -> Any:
-        if self.dataset not in _CONFIGS:
-            raise ConfigError(
-                f'"{name}" was loaded by a dataset of its own, whose preprocessing is not saved. '
-                "Make its batches with that dataset, and pass them to the model."
-            )
-        return checked_object(typed_node(_CONFIGS[self.dataset], self.settings, name), name)
+    def restore(self, name: str, files: Mapping[str, bytes]) -> Field:
+        """It imports an installed plugin if need be, and nothing that the file names."""
+        with stored_names():
+            found = _registered(self.dataset) if self.dataset else None
+            if found is None or (saved_keys := found.cls.field_class.saved_keys) is None:
+                raise ConfigError(
+                    f'"{name}" was loaded by a dataset of its own, whose preprocessing is not '
+                    "saved. Make its batches with that dataset, and pass them to the model."
+                )
+            # Release 0.1.0 also saved keys that are no longer applied.
+            unsaved = {key.name for key in fields(found.config_class)} - set(saved_keys)
+            settings = {key: value for key, value in self.settings.items() if key not in unsaved}
+            cfg = parse_config(found.config_class, settings, name)
+        dictionary = (self.dictionary, files[self.dictionary]) if self.dictionary else None
+        return found.cls.field_class.from_export(cfg, dictionary)
 
 
 def input_files(task: Task, split: str) -> dict[str, str]:
@@ -68,15 +53,35 @@ def input_files(task: Task, split: str) -> dict[str, str]:
     files: dict[str, str] = {}
     subtasks = {}
     for part in task.subtask_splits(task.dataset(split)):
-        dataset, keys = _KEPT_KEYS.get(type(part.dataset), (None, ()))
-        settings = {key: getattr(part.dataset.cfg, key) for key in keys}
-        subtasks[part.name] = Subtask(part.mode, dataset, settings)
-        if dataset == "text":
-            # Text sub-tasks have the same ids, but one may split at spaces and another tokenize.
-            name, text = _dictionary_file(part.dataset.dictionary)
-            files.setdefault(name, text)
-            subtasks[part.name].dictionary = name
+        subtasks[part.name] = saved = SavedSubtask(part.mode, _exported_name(part.dataset), {})
+        if saved.dataset:
+            used = part.dataset.input_field()
+            saved.settings = {key: getattr(used.cfg, key) for key in used.saved_keys}
+            if dictionary := used.dictionary_file():
+                # Text sub-tasks have the same ids, but one may split at spaces and one tokenize.
+                files.setdefault(*dictionary)
+                saved.dictionary = dictionary[0]
     return {**files, PREPROCESSING_FILE: _format(subtasks)}
+
+
+def _exported_name(dataset: Any) -> str | None:
+    """That of the class which set its field, so that a mere subclass need not be installed."""
+    if not isinstance(dataset, Dataset) or dataset.field_class.saved_keys is None:
+        return None
+    owner = next(cls for cls in type(dataset).__mro__ if "field_class" in vars(cls))
+    if overrides(dataset, owner) or (name := DATASETS.name_of(owner)) is None:
+        return None
+    with suppress(PluginError):  # Several plugins may have that name.
+        if (found := _registered(name)) and found.cls.field_class is dataset.field_class:
+            return name
+    return None
+
+
+def _registered(name: str) -> Any:
+    """The component, if it is a `Dataset` with a config. No plugin takes a built-in's place."""
+    built_in = f"taskdata/{name}"
+    found = DATASETS.get(built_in if DATASETS.has(built_in) else name)
+    return found if issubclass(found.cls, Dataset) and found.config_class else None
 
 
 def read_input_files(folder: Path) -> dict[str, bytes]:
@@ -90,13 +95,13 @@ def read_input_files(folder: Path) -> dict[str, bytes]:
         raise StateError(f"{error.filename}: {summarise(error)}. Use another checkpoint.") from None
 
 
-def subtasks_in(files: Mapping[str, bytes]) -> dict[str, Subtask]:
+def subtasks_in(files: Mapping[str, bytes]) -> dict[str, SavedSubtask]:
     try:
         saved = json.loads(files[PREPROCESSING_FILE])
-        subtasks = {name: Subtask(**entry) for name, entry in saved.items()}
+        subtasks = {name: SavedSubtask(**entry) for name, entry in saved.items()}
         # Saved settings are data: an interpolation in them could read the environment.
         if "${" not in repr([each.settings for each in subtasks.values()]) and all(
-            each.dictionary in files for each in subtasks.values() if each.dataset == "text"
+            each.dictionary in files for each in subtasks.values() if each.dictionary
         ):
             return subtasks
     except (AttributeError, TypeError, ValueError):
@@ -110,10 +115,14 @@ def files_of_mode(files: Mapping[str, bytes], mode: str) -> dict[str, bytes]:
     return {**needed, PREPROCESSING_FILE: _format(kept).encode()}
 
 
-def parse_kept_dictionary(files: Mapping[str, bytes], name: str) -> Dictionary:
-    if name == TOKENIZER_FILE:
-        return parse_tokenizer(files[name].decode(errors="replace"), name)
-    return parse_dictionary(read_lines(io.BytesIO(files[name]), name), name)
+def kept_dictionary(files: Mapping[str, bytes]) -> Vocabulary | None:
+    """Text sub-tasks share one."""
+    texts = ((name, each) for name, each in subtasks_in(files).items() if each.dictionary)
+    return next((each.restore(name, files).dictionary for name, each in texts), None)
+
+
+def parse_kept_dictionary(files: Mapping[str, bytes], name: str) -> Any:
+    return kept_dictionary(files)
 
 
 def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, str]:
@@ -129,56 +138,5 @@ def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, st
     return {**kept, **files, PREPROCESSING_FILE: _format(subtasks)}
 
 
-def with_kept_dictionary(cfg: DictConfig, checkpoint: Path) -> DictConfig:
-    """A run's config whose text, wherever that is now, gets the ids that the model learned."""
-    cfg = copy.deepcopy(cfg)
-    _point_at(checkpoint, _text_configs(cfg.task))
-    return cfg
-
-
-def without_counting(cfg: DictConfig, checkpoint: Path) -> DictConfig:
-    """`with_kept_dictionary`, but only for text whose dictionary would be counted."""
-    cfg = copy.deepcopy(cfg)
-    dataset, storage = checked_object(cfg.dataset), checked_object(cfg.storage)
-    context = TaskContext(dataset=dataset, storage=storage)
-
-    def is_counted(text: DictConfig) -> bool:
-        if text.dictionary or text.tokenizer:
-            return False
-        with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
-            return given_dictionary(TextCorpus(context.own_split(text, "train")[0])) is None
-        return True
-
-    # Text that comes after a dictionary shares it.
-    _point_at(checkpoint, itertools.takewhile(is_counted, _text_configs(cfg.task)))
-    return cfg
-
-
-def _point_at(checkpoint: Path, texts: Iterable[DictConfig]) -> None:
-    has_dictionary, has_tokenizer = (
-        (checkpoint / name).is_file() for name in (DICTIONARY_FILE, TOKENIZER_FILE)
-    )
-    folder = str(checkpoint.absolute()).replace("${", "\\${")
-    for text in texts if has_dictionary or has_tokenizer else ():
-        tokenizes = has_tokenizer and (text.tokenizer or not has_dictionary)
-        text.tokenizer, text.dictionary = (folder, None) if tokenizes else (None, folder)
-        text.max_words = None
-
-
-def _format(subtasks: Mapping[str, Subtask]) -> str:
+def _format(subtasks: Mapping[str, SavedSubtask]) -> str:
     return json.dumps({name: asdict(each) for name, each in subtasks.items()}, indent=1)
-
-
-def _text_configs(node: Any) -> Iterator[DictConfig]:
-    if not isinstance(node, DictConfig):
-        return
-    if issubclass(OmegaConf.get_type(node) or dict, TextCorpusConfig):
-        yield node
-    for key in node:
-        yield from _text_configs(node.get(key))
-
-
-def _dictionary_file(dictionary: Dictionary) -> tuple[str, str]:
-    if isinstance(dictionary, TokenizerDictionary):
-        return TOKENIZER_FILE, dictionary.to_json()
-    return DICTIONARY_FILE, format_dictionary(dictionary)

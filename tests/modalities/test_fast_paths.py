@@ -11,8 +11,7 @@ from PIL import Image, ImageOps
 
 from taskdata import Draw, TaskdataError
 from taskdata.modalities.audio import decoding, flac
-from taskdata.modalities.image.crops import random_boxes
-from taskdata.modalities.image.pictures import Jpeg
+from taskdata.modalities.image.pictures import Jpeg, random_boxes
 from tests.support import files
 from tests.support.loading import one_epoch, sources_by_id
 

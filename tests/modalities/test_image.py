@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from taskdata import Draw, TaskdataError
-from taskdata.modalities.image.crops import random_boxes
 from taskdata.modalities.image.decoding import decode
+from taskdata.modalities.image.pictures import random_boxes
 from tests.support import files
 from tests.support.loading import make_task, one_epoch, sources_by_id
 

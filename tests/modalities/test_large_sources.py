@@ -57,7 +57,7 @@ def test_sources_that_are_cut_one_by_one_give_the_same_batches(
 ):
     arguments = TASKS[kind], f"task={{data: {data / kind}, batch_size: 9, {keys}}}"
     expected, cuts, runs = frozen(one_epoch(*arguments, split=split)), [], cropping._runs
-    monkeypatch.setattr(cropping, "LOT_BYTES", 0)
+    monkeypatch.setattr(cropping, "CHUNK_BYTES", 0)
     monkeypatch.setattr(cropping, "_runs", lambda *given: cuts.append(given) or runs(*given))
     assert frozen(one_epoch(*arguments, split=split)) == expected
     assert cuts
@@ -66,7 +66,7 @@ def test_sources_that_are_cut_one_by_one_give_the_same_batches(
 @pytest.mark.parametrize("echo", [1, 3])
 @pytest.mark.parametrize("kind", TASKS)
 def test_a_batch_holds_one_large_source_at_a_time(tmp_path, monkeypatch, kind, echo):
-    monkeypatch.setattr(cropping, "LOT_BYTES", 1 << 20)
+    monkeypatch.setattr(cropping, "CHUNK_BYTES", 1 << 20)
     if kind == "audio":
         first, keys = files.write_audio(tmp_path / "0.wav", 750_000), "max_sample_size: 2000"
     else:

@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import taskdata
+from taskdata.config.load import as_run_config
 from taskdata.modalities.text.corpus import TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import format_dictionary, parse_dictionary
-from taskdata.runs.preprocessing_files import with_kept_dictionary
+from taskdata.runs.saved_run import with_runs_dictionary
 from taskdata.tools.prepare.text import prepare_text
 from tests.support.files import write_text
 from tests.support.text import write_tokenizer
@@ -25,8 +26,8 @@ def test_any_dictionary_comes_back_from_its_file(words):
 
 
 def dictionary_for(run, override):
-    cfg = taskdata.load_config(run / "config.yaml", [override])
-    task = taskdata.setup_task(with_kept_dictionary(cfg, run / "checkpoint_00000001"))
+    cfg = as_run_config(taskdata.load_config(run / "config.yaml", [override]))
+    task = taskdata.setup_task(with_runs_dictionary(cfg, run / "checkpoint_00000001", ()))
     task.load_dataset("train")
     return task.encoder_settings()["text"]["dictionary_fingerprint"]
 

@@ -1,15 +1,17 @@
 """The forecast equals what the iterator delivers."""
 
 import itertools
+import json
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import soundfile
 
 import taskdata
+from taskdata.config.load import as_run_config
 from taskdata.tools.plan.forecast import forecast
-from taskdata.tools.plan.text import BARS, describe_forecast
 from tests.support import loading  # noqa: F401  It registers the task "numbers".
 from tests.support.files import write_audio
 from tests.support.worlds import World, real
@@ -25,10 +27,22 @@ MIXES = {
 }
 
 
+TASK = "task._name=multimodal_pretraining"
+
+
+@pytest.fixture
+def plan(command):
+    """Each sub-task's figures."""
+
+    def run(*overrides):
+        subtasks = json.loads(command("plan", TASK, *overrides, "--json"))["subtasks"]
+        return {name: SimpleNamespace(**figures) for name, figures in subtasks.items()}
+
+    return run
+
+
 def config(*overrides):
-    return taskdata.load_config(
-        None, ["task._name=multimodal_pretraining", "dataset.num_workers=0", *overrides]
-    )
+    return taskdata.load_config(None, [TASK, "dataset.num_workers=0", *overrides])
 
 
 def world_of(cfg, ranks):
@@ -47,7 +61,7 @@ def test_the_forecast_is_what_the_iterator_delivers(mix):
         "optimization={update_freq: [2, 1], max_epoch: 4}",
         *MIXES[mix],
     )
-    found, world = forecast(cfg, 2, bins=7), world_of(cfg, 2)
+    found, world = forecast(as_run_config(cfg), 2, bins=7), world_of(cfg, 2)
     epochs = [world.epoch() for _ in range(4)]
     order = [update[0]["subtask"] for update in itertools.chain(*epochs)]
     assert (found.epoch_updates, found.run_updates) == (len(epochs[0]), len(order))
@@ -70,11 +84,13 @@ def test_the_forecast_is_what_the_iterator_delivers(mix):
 @pytest.mark.parametrize("pads", ["null", "false", "true"])
 @pytest.mark.parametrize("limits", ["", "min_sample_size: 4300, max_sample_size: 7000,"])
 @pytest.mark.parametrize("sampler", ["length", "random"])
-def test_the_figures_of_sound_are_those_of_real_batches(corpus, pads, limits, sampler):
+def test_the_figures_of_sound_are_those_of_real_batches(
+    plan, command, corpus, pads, limits, sampler
+):
     audio = f"data: {corpus}/audio, max_tokens: 20000, enable_padding: {pads}, sampler: {sampler}"
-    cfg = config(f"task.audio={{{limits} {audio}}}")
-    found, batches = forecast(cfg, 1), real(world_of(cfg, 1).epoch())
-    own, tokens = found.subtasks["audio"], sum(batch["ntokens"] for batch in batches)
+    keys = f"task.audio={{{limits} {audio}}}"
+    batches = real(world_of(config(keys), 1).epoch())
+    own, tokens = plan(keys)["audio"], sum(batch["ntokens"] for batch in batches)
     files = [soundfile.info(path).frames for path in sorted((corpus / "audio/train").iterdir())]
     delivered = [files[index] for batch in batches for index in batch["id"]]
     assert own.hours == pytest.approx(tokens / 16_000 / 3600)
@@ -83,21 +99,19 @@ def test_the_figures_of_sound_are_those_of_real_batches(corpus, pads, limits, sa
     assert own.filtered == len(files) - len(delivered) == (2 if limits else 0)
     assert own.sound_used == tokens / sum(files)
     line = f'A pass of "audio" uses {tokens / sum(files):.1%} of its sound.'
-    assert line in describe_forecast(found, BARS)
+    assert line in command("plan", TASK, keys).splitlines()
 
 
 @pytest.mark.parametrize("keys", ["ratio: 0.3", "ratio: 2, echo: 2", "valid_fraction: 0.4"])
-def test_the_share_of_sound_is_of_one_pass_over_the_split(tmp_path, keys):
+def test_the_share_of_sound_is_of_one_pass_over_the_split(plan, tmp_path, keys):
     for n in range(10):
         write_audio(tmp_path / f"{n}.wav", 1000, seed=n)
-    cfg = config(f"task.audio={{data: {tmp_path}, batch_size: 2, max_sample_size: 250, {keys}}}")
-    assert forecast(cfg, 1).subtasks["audio"].sound_used == 0.25
+    audio = f"task.audio={{data: {tmp_path}, batch_size: 2, max_sample_size: 250, {keys}}}"
+    assert plan(audio)["audio"].sound_used == 0.25
 
 
-def test_a_run_of_a_trillion_updates_is_not_walked_and_its_passes_are_counted():
+def test_a_run_of_a_trillion_updates_is_not_walked_and_its_passes_are_counted(plan):
     pair = [f"task.extra.{n}={{_name: numbers, count: {c}}}" for n, c in (("a", 7), ("b", 3))]
     for mix in ("task.extra.a.ratio=1", "task.mix.temperature=1"):
-        found = forecast(
-            config(*pair, mix, "task.batch_size=1", f"optimization.max_update={10**12}"), 1
-        )
-        assert [own.run_passes for own in found.subtasks.values()] == [10**11] * 2
+        found = plan(*pair, mix, "task.batch_size=1", f"optimization.max_update={10**12}")
+        assert [own.run_passes for own in found.values()] == [10**11] * 2

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from taskdata.modalities import Modality
-from taskdata.modalities.audio.dataset import AudioConfig, AudioDataset
+from taskdata.modalities.audio.dataset import AudioDataset
+from taskdata.modalities.audio.field import AudioConfig
 from taskdata.modalities.corpus_task import CorpusTask
 from taskdata.registry import register_task
 from taskdata.tasks.config import TaskConfig

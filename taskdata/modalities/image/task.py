@@ -7,7 +7,8 @@ from typing import Any
 
 from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
-from taskdata.modalities.image.dataset import ImageConfig, ImageDataset
+from taskdata.modalities.image.dataset import ImageDataset
+from taskdata.modalities.image.field import ImageConfig
 from taskdata.registry import register_task
 from taskdata.tasks.config import TaskConfig
 

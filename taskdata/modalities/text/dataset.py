@@ -4,73 +4,41 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.config.schema import setting
 from taskdata.corpus.labels.classes import Classes
 from taskdata.corpus.summary import Understood
-from taskdata.errors import ConfigError, DataError, SampleError
-from taskdata.loading.collators import padding_mask
+from taskdata.errors import DataError, SampleError
 from taskdata.loading.dataset import (
     Dataset,
     Draw,
     ExtraFingerprints,
+    Lengths,
     LoadTraits,
     PreloadRequest,
+    overrides,
     pickled_state,
 )
+from taskdata.loading.inspection import Inspection
 from taskdata.loading.preloading import page_in
 from taskdata.modalities import Modality
-from taskdata.modalities.masking import MaskSettings, draw_masks, require_complete
-from taskdata.modalities.text.bert import BertMasking
+from taskdata.modalities.masking import require_complete
 from taskdata.modalities.text.blocks import Blocks
-from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
+from taskdata.modalities.text.corpus import TextCorpus
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import counted_dictionary, given_dictionary
+from taskdata.modalities.text.field import TextConfig, TextField
 from taskdata.modalities.text.hold_out import held_out_lines, one_side
 from taskdata.modalities.text.labels import read_labels
 from taskdata.modalities.text.token_digests import token_digests
 from taskdata.modalities.text.tokens import Tokens, open_tokens
-from taskdata.modalities.text.words import Words, find_words
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset
 
 _DEFAULT_MAX_TOKENS = 4096
-
-
-@dataclass
-class TextConfig(TextCorpusConfig):
-    tokens_per_sample: int = setting(
-        512, "The length of a block, with its <s>.", at_least=2, at_most=1 << 31
-    )
-    shorten_method: Literal["none", "truncate", "random_crop"] = setting(
-        "none", "What to do with a whole line that is longer than tokens_per_sample."
-    )
-    skip_masking: bool | None = setting(
-        None, "Leave masking to the model. By default true in a sub-task or for data2vec_multi."
-    )
-    mask_prob: float = setting(0.15, "The share of tokens to predict.", above=0, at_most=1)
-    leave_unmasked_prob: float = setting(
-        0.1, "The share of those left as they are.", at_least=0, at_most=1
-    )
-    random_token_prob: float = setting(
-        0.1, "The share of those replaced by a random word.", at_least=0, at_most=1
-    )
-    mask_whole_words: bool = setting(
-        False, "Mask all of a word's tokens or none. The loader then draws data2vec's masks too."
-    )
-    precompute_mask_config: MaskSettings | None = setting(
-        None, "Draw data2vec's masks in the loader. Keys left out, or all with {}, are the model's."
-    )
-
-    def check(self) -> None:
-        super().check()
-        if self.leave_unmasked_prob + self.random_token_prob > 1:
-            raise ConfigError("leave_unmasked_prob and random_token_prob add up to over 1.")
 
 
 @register_dataset("text", dataclass=TextConfig)
@@ -78,6 +46,7 @@ class TextDataset(Dataset):
     """Each sample is `<s>` and a block of tokens."""
 
     mode = Modality.TEXT
+    field_class = TextField
     load_traits = LoadTraits(is_instant=True)
 
     def __init__(self, cfg: TextConfig, split: str, dictionary: Dictionary | None = None) -> None:
@@ -88,9 +57,7 @@ class TextDataset(Dataset):
         dictionary = dictionary or given_dictionary(corpus) or counted_dictionary([corpus])
         self.dictionary = dictionary
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
-        self._bos, self._pad = dictionary.bos(), dictionary.pad()
-        self._words = find_words(dictionary) if cfg.mask_whole_words else None
-        self._bert = _bert_masking(cfg, dictionary, self._words)
+        self._pad, self._field = dictionary.pad(), TextField(cfg, dictionary)
         files, mode = open_tokens(found, dictionary), cfg.reader().mode
         self._binarised = [own.file for own in files if own.source is None]
         is_train = split == cfg.train_split
@@ -117,7 +84,9 @@ class TextDataset(Dataset):
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
         self._understood = Understood(summary, classes, fraction, is_train)
-        self.sizes = self._shortened(np.concatenate([part.lengths() for part in self._parts]) + 1)
+        self.sizes = self._field.shortened(
+            np.concatenate([part.lengths() for part in self._parts]) + 1
+        )
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
         if self._longest > cfg.tokens_per_sample:
@@ -162,7 +131,7 @@ class TextDataset(Dataset):
             "dictionary_fingerprint": self._vocabulary,
             "pad_index": self._pad,
             "max_source_positions": self._longest,
-            "skip_masking": self._bert is None,
+            "skip_masking": self.cfg.skip_masking is not False,
         }
 
     def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
@@ -190,43 +159,22 @@ class TextDataset(Dataset):
         return blocks, lengths
 
     def transform(self, loaded: tuple[np.ndarray, np.ndarray | None], draw: Draw) -> dict[str, Any]:
-        blocks, block_lengths = loaded
-        tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
-        tokens[:, 0], tokens[:, 1:] = self._bos, blocks
-        if block_lengths is None:
-            lengths, count = np.empty(len(tokens), np.int64), tokens.size
-            lengths.fill(tokens.shape[1])
-            padding: np.ndarray = np.zeros(tokens.shape, bool)
-        else:
-            lengths = self._shortened(block_lengths + 1)
-            padding, count = padding_mask(lengths), sum(lengths.tolist())
-            if padding.shape != tokens.shape:
-                crops = self.cfg.shorten_method == "random_crop" and draw.training
-                starts = draw.uniform(1, "crop") * (block_lengths - lengths + 2)[:, None] * crops
-                places = starts.astype(np.int64) + np.arange(padding.shape[1])
-                places[:, 0] = 0
-                tokens = np.take_along_axis(tokens, places, axis=1)
+        return self._field.stack(*loaded, draw, self.labels(draw.ids))
 
-        net_input = {"source": tokens, "padding_mask": padding}
-        batch = {"net_input": net_input, "ntokens": count}
-        if self._labels is not None:
-            batch["target"] = self._labels[draw.ids]
-        if self._bert is not None:
-            net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
-            batch["target"] = net_input["target"] = target
-        elif masks := self.cfg.precompute_mask_config:
-            net_input["precomputed_mask"] = self._draw_masks(tokens, lengths, draw, masks)
-        return batch
+    def input_field(self) -> TextField:
+        return self._field
 
-    def _draw_masks(
-        self, tokens: np.ndarray, lengths: np.ndarray, draw: Draw, masks: MaskSettings
-    ) -> np.ndarray:
-        if self._words is None:
-            return draw_masks(draw.keys, lengths, tokens.shape[1], masks)
-        numbers, counts = self._words.number(tokens, lengths)
-        words = draw_masks(draw.keys, counts, tokens.shape[1], masks)
-        # Each <pad> counts as a word past the row's last, and those are never masked.
-        return np.take_along_axis(words, np.repeat(numbers, len(words) // len(tokens), 0), 1)
+    def describe_lengths(self) -> Lengths:
+        assert self.sizes is not None
+        return Lengths("tokens", self.sizes.__getitem__)
+
+    def inspect_samples(self, draw: Draw) -> list[Inspection]:
+        if overrides(self, TextDataset):
+            return super().inspect_samples(draw)
+        blocks, lengths = self.load(draw.ids)
+        ends = [blocks.shape[1]] * len(blocks) if lengths is None else lengths.tolist()
+        rows = zip(blocks.astype("<u4"), ends, strict=True)
+        return [self._field.inspect(row[:end]) for row, end in rows]
 
     def _locate(self, index: int) -> tuple[int, int, int]:
         """A block's file, and its start and end there."""
@@ -244,11 +192,6 @@ class TextDataset(Dataset):
             row[: end - start] = self._parts[part].file.read(start, end)
         return blocks, lengths
 
-    def _shortened(self, lengths: np.ndarray) -> np.ndarray:
-        if self.cfg.shorten_method == "none":
-            return lengths
-        return np.minimum(lengths, self.cfg.tokens_per_sample)
-
 
 def _blank_lines(tokens: Tokens) -> np.ndarray:
     """Binarised text keeps fairseq's blocks, which has a sample for each."""
@@ -257,28 +200,3 @@ def _blank_lines(tokens: Tokens) -> np.ndarray:
 
 def _no_text(address: str) -> DataError:
     return DataError(f"{address} holds no text: it is empty. Check the path.")
-
-
-def _bert_masking(
-    cfg: TextConfig, dictionary: Dictionary, words: Words | None
-) -> BertMasking | None:
-    probabilities = cfg.mask_prob, cfg.leave_unmasked_prob, cfg.random_token_prob
-    if cfg.skip_masking is False and cfg.precompute_mask_config is not None:
-        raise ConfigError("precompute_mask_config replaces BERT's masks. Set skip_masking=true.")
-    if cfg.skip_masking is False:
-        ordinary = np.delete(np.arange(len(dictionary)), dictionary.special_ids())
-        if not len(ordinary):
-            raise DataError("The dictionary has only special tokens. Use one with words.")
-        return BertMasking(*probabilities, dictionary.mask(), dictionary.pad(), ordinary, words)
-    if words is not None and cfg.precompute_mask_config is None:
-        raise ConfigError(
-            "mask_whole_words is set, but no masks are drawn here. "
-            "Set skip_masking=false or precompute_mask_config."
-        )
-    for key in ("mask_prob", "leave_unmasked_prob", "random_token_prob"):
-        if getattr(cfg, key) not in (0, getattr(TextConfig, key)):
-            raise ConfigError(
-                f"{key} is for BERT's masks, which are off. Set skip_masking=false. The keys of "
-                "data2vec's masks are under model.modalities.text."
-            )
-    return None

@@ -14,13 +14,14 @@ from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
 from taskdata.modalities.masking import MaskSettings
 from taskdata.modalities.text.corpus import TextCorpus
-from taskdata.modalities.text.dataset import TextConfig, TextDataset
+from taskdata.modalities.text.dataset import TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import (
     counted_dictionary,
     given_dictionary,
     refuse_max_words,
 )
+from taskdata.modalities.text.field import TextConfig
 from taskdata.registry import register_task
 from taskdata.tasks.config import TaskConfig
 
@@ -43,8 +44,7 @@ class MaskedLMTask(CorpusTask):
         cfg = conformed(task_cfg, self.context.key) or self.cfg
         if cfg.skip_masking is None:
             is_subtask = self.context.subtasks is not None
-            model_masks = getattr(self.context.model, "draws_masks", False)
-            cfg = replace(cfg, skip_masking=is_subtask or model_masks)
+            cfg = replace(cfg, skip_masking=is_subtask or self.context.model_draws_masks)
         if cfg.mask_whole_words and cfg.skip_masking and cfg.precompute_mask_config is None:
             cfg = replace(cfg, precompute_mask_config=MaskSettings())  # The model knows no words.
         cfg, name = self._dataset_arguments(cfg, split)

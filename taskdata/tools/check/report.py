@@ -10,52 +10,65 @@ from typing import Any
 from urllib.parse import quote
 
 from taskdata.config.groups import DatasetConfig
-from taskdata.errors import ConfigError, DataError
+from taskdata.errors import ConfigError, DataError, suggest
 from taskdata.system.files import require_writable, write_whole
 from taskdata.tasks.base import Task
 from taskdata.tasks.exclusions import Exclusion, entries_for, list_text, read_list
 from taskdata.tasks.setup import load_split, load_validation
-from taskdata.tasks.subtask_split import SubtaskSplit, listed_for
-from taskdata.tools.check import KINDS, findings
-from taskdata.tools.check.survey import Survey, survey
+from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, listed_for
+from taskdata.tools.check import KINDS
+from taskdata.tools.check.survey import (
+    Survey,
+    find_duplicates,
+    find_overlap,
+    find_wrong_sizes,
+    take_survey,
+    warnings_about,
+)
 
 logger = logging.getLogger(__name__)
-
-_REASONS = (*KINDS, "excluded")
 
 
 def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     cfg = task.context.dataset
     parts = _load(task, cfg)
+    fields = (as_dataset(part).input_field() for _, part in parts)
+    kinds = [*KINDS, *(kind for each in fields for kind in each.fault_kinds)]
+    for kind in (kind for kind in allowed if kind not in kinds[2:]):
+        raise ConfigError(f'--allow: "{kind}" is no fault to allow. {suggest(kind, {*kinds[2:]})}')
     lists = {part.name: out / f"{quote(part.name, safe='')}.jsonl" for _, part in parts}
     for name, part in {part.name: part for _, part in parts}.items():
-        _require_replaceable(lists[name], part)
-    surveys = [survey(part, split, workers, cfg.worker_type) for split, part in parts]
-    trained_on = [own for own in surveys if own.split == cfg.train_subset]
+        _require_replaceable(lists[name], part, [*kinds, "excluded"])
+    surveys = [take_survey(part, split, workers, cfg.worker_type) for split, part in parts]
+    trained_on = [survey for survey in surveys if survey.split == cfg.train_subset]
 
-    def rivals(own: Survey) -> list[Survey]:
+    def rivals(survey: Survey) -> list[Survey]:
         """For validation data: what is trained on, in any sub-task with the same encoder."""
-        is_validation = own.split != cfg.train_subset
-        return [train for train in trained_on if is_validation and train.part.mode == own.part.mode]
+        is_validation = survey.split != cfg.train_subset
+        return [
+            train for train in trained_on if is_validation and train.part.mode == survey.part.mode
+        ]
 
-    for own in surveys:
-        findings.find_wrong_sizes(own)
-    for own in surveys:
-        for train in rivals(own):
-            findings.find_overlap(train, own)
-    for own in surveys:
-        findings.find_duplicates(own)
+    for survey in surveys:
+        find_wrong_sizes(survey)
+    for survey in surveys:
+        for train in rivals(survey):
+            find_overlap(train, survey)
+    for survey in surveys:
+        find_duplicates(survey)
 
     subtasks = {}
     for name, path in lists.items():
-        splits = [own for own in surveys if own.part.name == name]
+        splits = [survey for survey in surveys if survey.part.name == name]
         subtasks[name] = {
             "key": splits[0].part.key,
             "exclude": _write_list(path, splits, allowed),
-            "splits": {own.split: _summary(own, rivals(own), allowed) for own in splits},
+            "splits": {
+                survey.split: _summary(survey, rivals(survey), allowed) for survey in splits
+            },
         }
-    faults = sum(kind not in allowed for own in surveys for kind, _ in own.faults.values())
+    faults = sum(kind not in allowed for survey in surveys for kind, _ in survey.faults.values())
     return {"faults": faults, "subtasks": subtasks}
 
 
@@ -64,18 +77,18 @@ def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, SubtaskSplit]]:
     if reason := load_validation(task):
         logger.warning("There is no validation data to check. %s", reason)
     return [
-        (split, part) for split, own in task.datasets.items() for part in task.subtask_splits(own)
+        (split, part) for split, data in task.datasets.items() for part in task.subtask_splits(data)
     ]
 
 
-def _require_replaceable(path: Path, part: SubtaskSplit) -> None:
+def _require_replaceable(path: Path, part: SubtaskSplit, reasons: Collection[str]) -> None:
     """Found out before the long work. `prepare`'s manifests, for one, have such names too."""
     require_writable(path)
     try:
         entries = read_list(str(path), None) if path.exists() else {}
     except DataError as error:
         raise ConfigError(f"{path} would be replaced. Choose another --out. {error}") from None
-    by_hand = {line: entry for line, entry in entries.items() if entry.why not in _REASONS}
+    by_hand = {line: entry for line, entry in entries.items() if entry.why not in reasons}
     kept = {entry.name or entry.id for entry in listed_for(part).values()} if by_hand else set()
     for line in (line for line, entry in by_hand.items() if (entry.name or entry.id) not in kept):
         raise ConfigError(
@@ -86,13 +99,16 @@ def _require_replaceable(path: Path, part: SubtaskSplit) -> None:
 
 def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
     """It keeps what is excluded already, so that it can take the old list's place."""
-    part, stale = splits[0].part, {n: cause for own in splits for n, cause in own.stale.items()}
-    applied = {entry for own in splits for entry in own.excluded.values()}
+    part, stale = (
+        splits[0].part,
+        {n: cause for survey in splits for n, cause in survey.stale.items()},
+    )
+    applied = {entry for survey in splits for entry in survey.excluded.values()}
     entries: list[Exclusion] = []
-    for own in splits:
-        reasons = {index: entry.why or "excluded" for index, entry in own.excluded.items()}
-        reasons.update({i: kind for i, (kind, _) in own.faults.items() if kind not in allowed})
-        entries += entries_for(own.dataset, own.split, reasons)
+    for survey in splits:
+        reasons = {index: entry.why or "excluded" for index, entry in survey.excluded.items()}
+        reasons.update({i: kind for i, (kind, _) in survey.faults.items() if kind not in allowed})
+        entries += entries_for(survey.dataset, survey.split, reasons)
     entries += (e for n, e in listed_for(part).items() if n not in stale and e not in applied)
     if stale:
         logger.warning(
@@ -105,24 +121,24 @@ def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) 
     return str(path)
 
 
-def _summary(own: Survey, rivals: Sequence[Survey], allowed: Collection[str]) -> dict[str, Any]:
+def _summary(survey: Survey, rivals: Sequence[Survey], allowed: Collection[str]) -> dict[str, Any]:
     summary: dict[str, Any] = {
-        "data": own.dataset.describe(),
-        "samples": len(own.ids),
-        "excluded": len(own.excluded),
+        "data": survey.dataset.describe(),
+        "samples": len(survey.ids),
+        "excluded": len(survey.excluded),
     }
-    if own.rates:
-        summary["rates"] = {str(rate): count for rate, count in own.rates.most_common()}
-    if own.tokens:
-        summary.update(tokens=own.tokens, unknown_tokens=own.unknown)
+    if survey.rates:
+        summary["rates"] = {str(rate): count for rate, count in survey.rates.most_common()}
+    if survey.tokens:
+        summary.update(tokens=survey.tokens, unknown_tokens=survey.unknown)
     faults = [
-        {"kind": kind, "id": index, "address": own.address(index), "cause": cause}
-        for index, (kind, cause) in sorted(own.faults.items())
+        {"kind": kind, "id": index, "address": survey.address(index), "cause": cause}
+        for index, (kind, cause) in sorted(survey.faults.items())
         if kind not in allowed
     ]
     return {
         **summary,
         "faults": faults,
-        "allowed": Counter(kind for kind, _ in own.faults.values() if kind in allowed),
-        "warnings": dict(findings.warnings_about(own, rivals)),
+        "allowed": Counter(kind for kind, _ in survey.faults.values() if kind in allowed),
+        "warnings": dict(warnings_about(survey, rivals)),
     }

@@ -1,31 +1,53 @@
-"""Reads every sample of one sub-task's split, and keeps what is needed to judge it."""
+"""Reads every sample of one sub-task's split, and compares them with each other."""
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections import Counter, deque
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.config.groups import WorkerType
 from taskdata.errors import DataError, blame
-from taskdata.loading.dataset import Dataset
+from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.fetcher import Fetched, Fetcher, FetchRequest
+from taskdata.loading.inspection import DIGEST_BYTES, FEWEST_TOKENS, Inspection
 from taskdata.loading.workers.pool import REMOTE_THREADS_PER_WORKER, Workers
+from taskdata.system.threads import started_ahead
 from taskdata.tasks.exclusions import Exclusion
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, match_list
-from taskdata.tools.check.examiners import DIGEST_BYTES, Measured, TextExaminer, examiner_for
+from taskdata.tools import progress_bar
 from taskdata.urls import public
 
-_SAMPLES_PER_JOB, _BLOCKS_PER_JOB = 16, 256
+_SAMPLES_PER_JOB, _INSTANT_SAMPLES_PER_JOB = 16, 256
+_MANY_UNKNOWN = 0.1
 _RUN_LENGTH = 1000
 _ADVICE = re.compile(r"\. Mend the file or remove it$")
+
+
+class _Inspector(Dataset):
+    """Stands in for a dataset, so that the loader's workers inspect it and name what is broken."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.load_traits = replace(dataset.load_traits, is_instant=False)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def address(self, index: int) -> str:
+        return self.dataset.address(index)
+
+    def load(self, ids: np.ndarray) -> None:
+        return None
+
+    def transform(self, loaded: None, draw: Draw) -> dict[str, Any]:
+        return {"inspections": self.dataset.inspect_samples(draw)}
 
 
 @dataclass
@@ -54,12 +76,12 @@ class Survey:
     def address(self, index: int) -> str:
         return public(self.dataset.address(int(index)))
 
-    def add(self, made: Fetched) -> None:
-        for index, _, cause in made.broken:
+    def add(self, fetched: Fetched) -> None:
+        for index, _, cause in fetched.broken:
             self.faults[index] = "broken", _ADVICE.sub("", cause)
-        measured: list[Measured] = made.value["measured"] if made.value else []
-        rows = self.ids.searchsorted(made.ids.astype(self.ids.dtype)).tolist()
-        for row, index, sample in zip(rows, made.ids.tolist(), measured, strict=True):
+        inspections: list[Inspection] = fetched.value["inspections"] if fetched.value else []
+        rows = self.ids.searchsorted(fetched.ids.astype(self.ids.dtype)).tolist()
+        for row, index, sample in zip(rows, fetched.ids.tolist(), inspections, strict=True):
             if sample.fault:
                 self.faults[index] = sample.fault
             elif sample.digest:
@@ -73,7 +95,7 @@ class Survey:
             self.lines += sample.lines
 
 
-def survey(part: SubtaskSplit, split: str, workers: int, worker_type: WorkerType) -> Survey:
+def take_survey(part: SubtaskSplit, split: str, workers: int, worker_type: WorkerType) -> Survey:
     """An outage ends it with an error, and blames no sample."""
     dataset = as_dataset(part)
     if not len(dataset):
@@ -83,34 +105,90 @@ def survey(part: SubtaskSplit, split: str, workers: int, worker_type: WorkerType
     ids = ids[~np.isin(ids, list(excluded))] if excluded else ids
     digests, lengths = np.zeros(len(ids), f"S{DIGEST_BYTES}"), np.full(len(ids), -1, np.int32)
     found = Survey(part, split, dataset, ids, excluded, stale, digests, lengths)
-    label = f"checking {part.name} {split}"
     with (
         blame(part.key),
-        tqdm(None, label, len(ids), unit="sample", delay=1, disable=None, leave=False) as bar,
-        closing(_examined(found, workers, worker_type)) as jobs,
+        progress_bar(f"checking {part.name} {split}", len(ids), "sample") as bar,
+        closing(_inspected(found, workers, worker_type)) as jobs,
     ):
-        for made in jobs:
-            found.add(made)
-            bar.update(len(made.ids) + len(made.broken))
+        for fetched in jobs:
+            found.add(fetched)
+            bar.update(len(fetched.ids) + len(fetched.broken))
     return found
 
 
-def _examined(found: Survey, count: int, worker_type: WorkerType) -> Generator[Fetched, None, None]:
+def _inspected(
+    found: Survey, count: int, worker_type: WorkerType
+) -> Generator[Fetched, None, None]:
     """In order of id, which is the order that archives and tables are quickest to read in."""
-    name, ids, examiner = found.part.name, found.ids, examiner_for(found.dataset)
-    fetcher = Fetcher(examiner, found.part.mode, training=False, skips_errors=True)
-    size = _BLOCKS_PER_JOB if isinstance(examiner, TextExaminer) else _SAMPLES_PER_JOB
+    name, ids, dataset = found.part.name, found.ids, found.dataset
+    fetcher = Fetcher(_Inspector(dataset), found.part.mode, training=False, skips_errors=True)
+    size = _INSTANT_SAMPLES_PER_JOB if dataset.load_traits.is_instant else _SAMPLES_PER_JOB
     # A dataset that draws its samples at random must not give each split the same.
     key = keys.derive("check", name, found.split)
-    found.dataset.expect_runs(_RUN_LENGTH)
+    dataset.expect_reads(_RUN_LENGTH)
     with closing(Workers({name: fetcher}, count, worker_type)) as workers:
-        orders = (
-            FetchRequest(ids[at : at + size].astype(np.int64), key)
-            for at in range(0, len(ids), size)
-        )
-        started = (workers.start(name, order, None) for order in orders)
+        chunks = (ids[at : at + size].astype(np.int64) for at in range(0, len(ids), size))
+        jobs = (workers.start(name, FetchRequest(chunk, key), None) for chunk in chunks)
         ahead = count * (REMOTE_THREADS_PER_WORKER if workers.waits_for(name) else 2)
-        running = deque(itertools.islice(started, ahead))
-        while running:
-            yield running.popleft()()
-            running.extend(itertools.islice(started, 1))
+        yield from (result() for result in started_ahead(jobs, ahead))
+
+
+def find_wrong_sizes(survey: Survey) -> None:
+    """A plugin's `sizes` may count anything. If most are the length of `source`, all should be."""
+    if survey.dataset.sizes is None:
+        return
+    sizes, lengths = survey.dataset.sizes[survey.ids], survey.lengths
+    if 2 * np.count_nonzero(sizes == lengths) <= len(sizes):
+        return
+    # A shorter one may have been cropped. A longer one can take its batch over max_tokens.
+    is_cropped = (lengths < sizes) & (lengths == lengths.max())
+    for row in np.flatnonzero((sizes != lengths) & (lengths >= 0) & ~is_cropped):
+        particulars = f"its length is {lengths[row]}, and sizes says {sizes[row]}"
+        survey.faults.setdefault(int(survey.ids[row]), ("wrong_length", particulars))
+        survey.digests[row] = b""
+
+
+def find_overlap(train: Survey, valid: Survey) -> None:
+    """The fault is the training copy's, so that validation stays comparable between runs."""
+    known, firsts = np.unique(valid.digests, return_index=True)
+    if not len(known):
+        return
+    places = np.minimum(known.searchsorted(train.digests), len(known) - 1)
+    for row in np.flatnonzero((known[places] == train.digests) & (train.digests != b"")):
+        other = valid.address(valid.ids[firsts[places[row]]])
+        particulars = f'it is also in "{valid.split}", as {other}'
+        train.faults.setdefault(int(train.ids[row]), ("overlap", particulars))
+
+
+def find_duplicates(survey: Survey) -> None:
+    """The first of its kind is not at fault."""
+    _, firsts, kinds = np.unique(survey.digests, return_index=True, return_inverse=True)
+    originals = firsts[kinds]
+    for row in np.flatnonzero((originals != np.arange(len(kinds))) & (survey.digests != b"")):
+        particulars = f"it is the same as {survey.address(survey.ids[originals[row]])}"
+        survey.faults.setdefault(int(survey.ids[row]), ("duplicate", particulars))
+
+
+def warnings_about(survey: Survey, trained_on: Sequence[Survey]) -> Iterator[tuple[str, str]]:
+    """The kind and text of what no one sample is to blame for."""
+    if len(survey.rates) > 1:
+        counts = (f"{count:,} at {rate} Hz" for rate, count in survey.rates.most_common())
+        rarest = survey.address(survey.rate_examples[survey.rates.most_common()[-1][0]])
+        yield "mixed_rates", f"{', '.join(counts)}, such as {rarest}. All are resampled"
+    if survey.unknown > _MANY_UNKNOWN * survey.tokens:
+        share = survey.unknown / survey.tokens
+        yield "unknown_tokens", f"{share:.0%} of all tokens are not in the dictionary"
+    lines, is_shared = np.frombuffer(survey.lines, np.uint64), False
+    for train in trained_on if len(lines) else ():
+        is_shared |= _are_among(lines, np.frombuffer(train.lines, np.uint64))
+    if shared := np.count_nonzero(is_shared):
+        text = f"{shared:,} of {len(lines):,} lines with {FEWEST_TOKENS} tokens or more"
+        yield "shared_lines", f"{text} are also trained on"
+    if len(survey.ids) > len(survey.faults) and not (survey.digests != b"").any():
+        yield "not_compared", "duplicates cannot be found among samples like these"
+
+
+def _are_among(few: np.ndarray, many: np.ndarray) -> np.ndarray:
+    known = np.unique(few)
+    seen = many[known[np.minimum(known.searchsorted(many), len(known) - 1)] == many]
+    return np.isin(few, seen)

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from omegaconf import DictConfig
-from tqdm import tqdm
+import numpy as np
 
-from taskdata.config.groups import OptimizationConfig
-from taskdata.config.typed import checked_object
+from taskdata.config.groups import RunConfig
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.modalities.audio.dataset import AudioDataset
-from taskdata.planning.schedule import Position, Schedule
-from taskdata.planning.steering import mixes_from
+from taskdata.planning.passes import Cursor, Passes
+from taskdata.planning.samplers.batching import Batches
+from taskdata.planning.schedule import Schedule
+from taskdata.planning.updates import Position
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, load_validation, setup_task
 from taskdata.tasks.subtask_split import as_dataset
-from taskdata.tools.plan.contents import Contents, first_epoch, share_of_sound
+from taskdata.tools import progress_bar
 
 _ORDER_SHOWN = 200
 # A sub-task is repeated many times at this many passes, or at the second times those of another.
@@ -33,7 +32,7 @@ class SubtaskForecast:
     """Up to `cropped`, the first epoch: each echo counts, and no filler does."""
 
     samples: int
-    #: Audio has hours, and other samples with sizes have tokens.
+    #: Samples whose sizes stand for time have hours, and others with sizes have tokens.
     hours: float | None
     tokens: int | None
     batches: int
@@ -42,7 +41,7 @@ class SubtaskForecast:
     fillers: int
     #: The part of the batches' positions that is padding. None without sizes.
     padding: float | None
-    #: The part of the audio that is cut off, by max_sample_size or to a batch's shortest.
+    #: The part of the samples that is cut off, by a limit or to a batch's shortest.
     cropped: float | None
     #: The part of the split's audio that a pass delivers, after filtering and cropping.
     sound_used: float | None
@@ -87,6 +86,90 @@ class Forecast:
     warnings: list[str]
 
 
+class _Stretch(NamedTuple):
+    """Consecutive batches of a sub-task, each delivered this many `times`."""
+
+    start: Cursor
+    batches: int
+    times: int
+
+
+@dataclass
+class _Contents:
+    """What the first epoch holds of a sub-task. Each echo counts, and no filler does."""
+
+    updates: int = 0
+    stretches: list[_Stretch] = field(default_factory=list)
+    samples: int = 0
+    #: The sum of the samples' sizes: as delivered, with their padding, and before any crop.
+    size: int = 0
+    padded_size: int = 0
+    whole_size: int = 0
+
+    @property
+    def batches(self) -> int:
+        return sum(stretch.batches * stretch.times for stretch in self.stretches)
+
+    def add(self, stretch: _Stretch, passes: Passes) -> None:
+        start, batches, times = self.stretches[-1] if self.stretches else (stretch.start, 0, 0)
+        if times == stretch.times and passes.advance(start, batches) == stretch.start:
+            self.stretches[-1] = _Stretch(start, batches + stretch.batches, times)
+        else:
+            self.stretches.append(stretch)
+
+    def measure(
+        self, passes: Passes, dataset: Dataset, on_progress: Callable[[int], object]
+    ) -> None:
+        """Counts the samples of the stretches. `on_progress` is told of batches."""
+        for start, count, times in self.stretches:
+            for piece in passes.pieces(start, count):
+                self.samples += len(piece.ids) * times
+                if dataset.sizes is not None:
+                    whole, sizes = _sizes_in(piece, dataset)
+                    firsts, rows = piece.bounds[:-1], np.diff(piece.bounds)
+                    self.size += int(sizes.sum()) * times
+                    self.padded_size += int(np.maximum.reduceat(sizes, firsts) @ rows) * times
+                    self.whole_size += int(whole.sum()) * times
+                on_progress(len(piece) * times)
+
+
+def _size_of_a_pass(passes: Passes, dataset: Dataset) -> int:
+    """As the first one delivers it. A repeated sample counts once."""
+    kept = np.zeros_like(dataset.sizes, np.uint32)
+    for piece in passes.pieces(Cursor(0, 0), passes.count(0)):
+        np.maximum.at(kept, piece.ids, _sizes_in(piece, dataset)[1].astype(np.uint32))
+    return int(kept.sum(dtype=np.int64))
+
+
+def _sizes_in(batches: Batches, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """Of each sample: before any crop, and as training delivers it."""
+    if (lengths := dataset.describe_lengths()) and lengths.crop:
+        return lengths.crop(batches.ids, batches.bounds)
+    sizes = np.asarray(dataset.sizes)[batches.ids].astype(np.int64)
+    return sizes, sizes
+
+
+def _first_epoch(schedule: Schedule) -> dict[str, _Contents]:
+    """With the updates and stretches, but not yet measured."""
+    found = {name: _Contents() for name in schedule.streams}
+    position, left = schedule.start_of(1), schedule.updates_in(1)
+    while left:
+        # A round at a time, since each may drop its last batches.
+        rest = schedule.rest_of_round(position).values()
+        most = min(left, max(sum(share.updates for share in rest), 1)) if rest else left
+        turns, after = schedule.leg(position, most)
+        for name, lane in schedule.lanes(position).items():
+            whole = lane.batches - lane.after(turns[name]).batches
+            stretch = _Stretch(position.places[name].cursor, whole, lane.echo)
+            found[name].add(stretch, schedule.streams[name].passes)
+            found[name].updates += turns[name]
+        position, left = after, left - sum(turns.values())
+    for name, (cursor, group) in position.places.items():
+        if group:
+            found[name].stretches.append(_Stretch(cursor, group.size, group.progress // group.size))
+    return found
+
+
 def open_plan(task: Task, world_size: int) -> GroupedEpochBatchIterator:
     """Rank 0's training iterator, to be asked for its plan and not for batches."""
     task.context = replace(task.context, plans_only=True)
@@ -94,32 +177,30 @@ def open_plan(task: Task, world_size: int) -> GroupedEpochBatchIterator:
     return task.get_batch_iterator(dataset, num_shards=world_size, shard_id=0)
 
 
-def forecast(cfg: DictConfig, world_size: int, bins: int = 200) -> Forecast:
+def forecast(cfg: RunConfig, world_size: int, bins: int = 200) -> Forecast:
     """Of a new run of a config from `load_config`. A short run has a bin for each update."""
     task = setup_task(cfg)
     return forecast_of(task, open_plan(task, world_size), cfg, bins)
 
 
 def forecast_of(
-    task: Task, batches: GroupedEpochBatchIterator, cfg: DictConfig, bins: int
+    task: Task, batches: GroupedEpochBatchIterator, cfg: RunConfig, bins: int
 ) -> Forecast:
     """Of an iterator that has not moved yet."""
     schedule, start, datasets = batches.schedule, batches.position, batches.datasets
-    optimization: OptimizationConfig = checked_object(cfg.optimization, "optimization")
-    last = batches.last_update(optimization, 0)
-    contents = first_epoch(schedule)
-    with progress_bar(
-        "sizing epoch 1", sum(own.batches for own in contents.values()), "batch"
-    ) as bar:
-        for name, own in contents.items():
-            own.measure(schedule.streams[name].passes, datasets[name], bar.update)
+    last = batches.last_update(cfg.optimization, 0)
+    epoch = _first_epoch(schedule)
+    total = sum(contents.batches for contents in epoch.values())
+    with progress_bar("sizing epoch 1", total, "batch") as bar:
+        for name, contents in epoch.items():
+            contents.measure(schedule.streams[name].passes, datasets[name], bar.update)
     binned, end = _bins(schedule, start, last, min(bins, last))
     subtasks = {
-        name: _subtask(name, own, datasets[name], schedule, binned, end)
-        for name, own in contents.items()
+        name: _subtask(name, contents, datasets[name], schedule, binned, end)
+        for name, contents in epoch.items()
     }
     first_updates = itertools.islice(schedule.endless(start), min(last, _ORDER_SHOWN))
-    skipped = optimization.skipped_ranges
+    skipped = cfg.optimization.skipped_ranges
     return Forecast(
         data=_understood(task),
         world_size=schedule.world_size,
@@ -130,8 +211,8 @@ def forecast_of(
         subtasks=subtasks,
         order=[update.subtask for update in first_updates],
         bins=binned,
-        mix=mixes_from(schedule, 0),
-        skip_updates=[(own[0], own[-1]) for own in skipped],
+        mix=schedule.mixes_from(0),
+        skip_updates=[(span[0], span[-1]) for span in skipped],
         warnings=list(_warnings(subtasks, schedule, last, skipped)),
     )
 
@@ -145,10 +226,6 @@ def _understood(task: Task) -> dict[str, dict[str, str]]:
     return lines
 
 
-def progress_bar(label: str, total: int, unit: str) -> tqdm[Any]:
-    return tqdm(None, label, total, unit=unit, delay=1, disable=None, leave=False)
-
-
 def _bins(
     schedule: Schedule, position: Position, last: int, count: int
 ) -> tuple[list[Bin], Position]:
@@ -156,8 +233,8 @@ def _bins(
     with progress_bar("planning the run", last, "update") as bar:
         for before, end in itertools.pairwise(last * n // count for n in range(count + 1)):
             updates = Counter(dict.fromkeys(schedule.streams, 0))
-            while left := end - before - updates.total():
-                turns, position = schedule.leg(position, left)
+            for turns, after in schedule.legs(position, end - before):
+                position = after
                 updates.update(turns)
                 bar.update(sum(turns.values()))
             bins.append(Bin(before + 1, end, dict(updates)))
@@ -165,33 +242,39 @@ def _bins(
 
 
 def _subtask(
-    name: str, own: Contents, dataset: Dataset, schedule: Schedule, bins: list[Bin], end: Position
+    name: str,
+    epoch: _Contents,
+    dataset: Dataset,
+    schedule: Schedule,
+    bins: list[Bin],
+    end: Position,
 ) -> SubtaskForecast:
     passes, (cursor, group) = schedule.streams[name].passes, end.places[name]
     cursor = passes.advance(cursor, group.size if group else 0)
+    lengths, usable = dataset.describe_lengths(), passes.sampler.samples.count
     hours = tokens = padding = cropped = sound_used = None
-    filtered = len(dataset) - passes.sampler.samples.count
     if dataset.sizes is not None:
-        tokens, padding = own.size, 1 - own.size / own.padded_size if own.size else 0.0
-    if isinstance(dataset, AudioDataset):
-        hours, tokens = own.size / dataset.cfg.sample_rate / 3600, None
-        filtered += dataset.too_short
-        cropped = 1 - own.size / own.whole_size if own.size else 0.0
-        sound_used = share_of_sound(passes, dataset)
+        tokens, padding = epoch.size, 1 - epoch.size / epoch.padded_size if epoch.size else 0.0
+        if lengths and lengths.sizes_per_second:
+            hours, tokens = epoch.size / lengths.sizes_per_second / 3600, None
+        if lengths and lengths.crop:
+            cropped = 1 - epoch.size / epoch.whole_size if epoch.size else 0.0
+        if lengths and lengths.total_sound:
+            sound_used = _size_of_a_pass(passes, dataset) / lengths.total_sound
     run_updates = sum(each.updates[name] for each in bins)
     return SubtaskForecast(
-        samples=own.samples,
+        samples=epoch.samples,
         hours=hours,
         tokens=tokens,
-        batches=own.batches,
-        updates=own.updates,
-        share=own.updates / schedule.updates_in(1),
-        fillers=own.updates * schedule.width(1) - own.batches,
+        batches=epoch.batches,
+        updates=epoch.updates,
+        share=epoch.updates / schedule.updates_in(1),
+        fillers=epoch.updates * schedule.width(1) - epoch.batches,
         padding=padding,
         cropped=cropped,
         sound_used=sound_used,
-        usable=passes.sampler.samples.count,
-        filtered=filtered,
+        usable=usable,
+        filtered=len(dataset) - usable + (lengths.filtered if lengths else 0),
         run_updates=run_updates,
         run_share=run_updates / bins[-1].last,
         run_passes=cursor.pass_number + cursor.batch / passes.count(cursor.pass_number),
@@ -201,22 +284,23 @@ def _subtask(
 def _warnings(
     subtasks: dict[str, SubtaskForecast], schedule: Schedule, last: int, skipped: list[range]
 ) -> Iterator[str]:
-    fewest = min(own.run_passes for own in subtasks.values() if own.run_updates)
-    for name, own in subtasks.items():
-        if own.fillers > own.batches:
+    fewest = min(each.run_passes for each in subtasks.values() if each.run_updates)
+    for name, each in subtasks.items():
+        if each.fillers > each.batches:
             yield (
-                f'"{name}" is mostly fillers: {own.fillers:,} beside its {own.batches:,} batches. '
-                "Give it smaller batches or a higher ratio, or use task.mix, which needs none."
+                f'"{name}" is mostly fillers: {each.fillers:,} beside its {each.batches:,} '
+                "batches. Give it smaller batches or a higher ratio, or use task.mix, which needs "
+                "none."
             )
-        times = own.run_passes * schedule.streams[name].echo
+        times = each.run_passes * schedule.streams[name].echo
         if times >= _MANY_PASSES or times >= _MANY_MORE * max(fewest, 1):
             yield (
                 f'"{name}" is repeated many times: the run sees each sample {times:,.0f} times. '
                 "If that is not meant, give it more data or less of the mix."
             )
-        if not own.run_updates:
+        if not each.run_updates:
             yield f'"{name}" gets none of the {last:,} updates. Give it more of the mix.'
-    for update in (mix["update"] for mix in mixes_from(schedule, 0) if mix["update"] > last):
+    for update in (mix["update"] for mix in schedule.mixes_from(0) if mix["update"] > last):
         yield f"task.mix.schedule has update {update:,}, but the run ends at {last:,}."
-    for update in (own.start for own in skipped if own.start > last):
+    for update in (each.start for each in skipped if each.start > last):
         yield f"optimization.skip_updates has update {update:,}, but the run ends at {last:,}."

@@ -8,19 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
-
-from taskdata.config.groups import OptimizationConfig
+from taskdata.config.groups import OptimizationConfig, RunConfig
 from taskdata.config.load import config_from
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, merge
-from taskdata.config.typed import checked_object
 from taskdata.errors import DataError, StateError
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.runs.kept_settings import with_learned_dictionary
 from taskdata.runs.starts import Start, config_path, read_starts
 from taskdata.tasks.setup import setup_task
-from taskdata.tools.plan.forecast import open_plan, progress_bar
+from taskdata.tools import progress_bar
+from taskdata.tools.plan.forecast import open_plan
 from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
@@ -53,11 +51,10 @@ class PlannedUpdate:
     batches: list[PlannedBatch]
 
 
-def update_of_new_run(cfg: DictConfig, world_size: int, update: int) -> PlannedUpdate:
+def update_of_new_run(cfg: RunConfig, world_size: int, update: int) -> PlannedUpdate:
     batches = open_plan(setup_task(cfg), world_size)
-    optimization = checked_object(cfg.optimization, "optimization")
-    _warn_if_past(batches.last_update(optimization, 0), update)
-    return _planned(batches, 0, update, optimization)
+    _warn_if_past(batches.last_update(cfg.optimization, 0), update)
+    return _planned(batches, 0, update, cfg.optimization)
 
 
 def update_of_run(run_dir: Path, given: Tree, update: int) -> PlannedUpdate:
@@ -71,7 +68,7 @@ def update_of_run(run_dir: Path, given: Tree, update: int) -> PlannedUpdate:
     _warn_if_past(start.last_update, update)
     cfg = config_from(_for_replay(read_saved_config(config_path(path)), given))
     batches = _resumed(with_learned_dictionary(cfg, run_dir), start, path)
-    return _planned(batches, start.update, update, checked_object(cfg.optimization, "optimization"))
+    return _planned(batches, start.update, update, cfg.optimization)
 
 
 def _warn_if_past(last: int, update: int) -> None:
@@ -107,7 +104,7 @@ def _without_transforms(tree: Any) -> Any:
     return {k: None if k == "transform" else _without_transforms(v) for k, v in tree.items()}
 
 
-def _resumed(cfg: DictConfig, start: Start, path: Path) -> GroupedEpochBatchIterator:
+def _resumed(cfg: RunConfig, start: Start, path: Path) -> GroupedEpochBatchIterator:
     try:
         batches = open_plan(setup_task(cfg), start.world_size)
     except DataError as error:
@@ -127,9 +124,8 @@ def _planned(
 ) -> PlannedUpdate:
     schedule, position, left = batches.schedule, batches.position, number - 1 - made
     with progress_bar("planning the run", left, "update") as bar:
-        while left:
-            turns, position = schedule.leg(position, left)
-            left -= sum(turns.values())
+        for turns, after in schedule.legs(position, left):
+            position = after
             bar.update(sum(turns.values()))
     update = next(schedule.endless(position))
     address = batches.datasets[update.subtask].address

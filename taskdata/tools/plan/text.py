@@ -5,7 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Iterable, Iterator, Sequence
 
-from taskdata.planning.steering import describe_mix
+from taskdata.planning.mix import describe_mix
 from taskdata.runs.starts import Start
 from taskdata.tools.plan.forecast import Forecast, SubtaskForecast
 from taskdata.tools.plan.replay import PlannedUpdate

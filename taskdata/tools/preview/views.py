@@ -3,28 +3,49 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from taskdata.loading.fetcher import Batch
-from taskdata.modalities import Modality
-from taskdata.modalities.audio.dataset import AudioConfig
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.tools.preview import drawing
-from taskdata.tools.preview.masks import Masks
-from taskdata.tools.preview.tokens import pieces_of
+from taskdata.loading.field import Field, Vocabulary
+from taskdata.tools.preview import page
 from taskdata.urls import foreign
 
 View = dict[str, Any]
 
 _LONGEST_SOUND = 30  # Seconds.
+_USUAL_RATE = 16_000
+_LONGEST_CHARACTER = 4  # In bytes of UTF-8, each of which may be a token.
 _MOST_TOKENS, _MOST_TRACES, _MOST_FRAMES, _MOST_CHARACTERS = 1024, 6, 8, 300
 _NOT_THE_SAMPLES = ("id", "padding_mask", "precomputed_mask", "net_input")
+
+
+class Masks(NamedTuple):
+    #: "loader", "model", or None if there are none to show.
+    drawn_by: str | None = None
+    #: (samples, masks of each, positions), true where masked.
+    rows: np.ndarray | None = None
+    why_none: str | None = None
+
+    def first_of(self, row: int) -> np.ndarray | None:
+        return None if self.rows is None else self.rows[row, 0]
+
+
+class _Token(NamedTuple):
+    """A token, or the few that share one character."""
+
+    space: str
+    text: str
+    #: "masked", or with BERT's masks also "kept" or "swapped". Empty for a visible token.
+    fate: str
+    is_special: bool
+    #: What the model gets in place of a swapped one.
+    instead: str
 
 
 @dataclass
@@ -33,9 +54,8 @@ class Viewer:
 
     batch: Batch
     masks: Masks
-    #: The dataset's config, which may say how its values were scaled.
-    cfg: Any
-    dictionary: Dictionary | None
+    field: Field
+    dictionary: Vocabulary | None
 
     @cached_property
     def kind(self) -> str:
@@ -46,7 +66,7 @@ class Viewer:
         if len(shape) == 1 and self.dictionary is not None and not source.is_floating_point():
             is_known = source.min() >= 0 and source.max() < len(self.dictionary)
             return "text" if is_known else "series"
-        if len(shape) == 1 and self.batch["net_input"]["mode"] == Modality.AUDIO:
+        if len(shape) == 1 and self.batch["net_input"]["mode"] == "audio":
             return "sound"
         if len(shape) <= 2:
             return "series"
@@ -96,18 +116,18 @@ class Viewer:
         return np.nan_to_num(values, posinf=0, neginf=0)
 
     def _sound(self, row: int) -> View:
-        rate = int(getattr(self.cfg, "sample_rate", None) or AudioConfig.sample_rate)
+        rate = int(self.field.sample_rate or _USUAL_RATE)
         waveform, longest = self._values(row), _LONGEST_SOUND * rate
         peak = np.abs(waveform).max() or 1
         note = f"{len(waveform) / rate:.2f} s"
         if len(waveform) > longest:
             note += f", of which the first {_LONGEST_SOUND} play"
-        if not hasattr(self.cfg, "sample_rate"):
+        if not self.field.sample_rate:
             note += f" if it is at {rate:,} Hz"
         return {
             **self._timeline(row, note),
-            "traces": [drawing.trace_path(waveform, self._source.shape[1], -peak, peak)],
-            "sound": drawing.wav_address(waveform[:longest], rate),
+            "traces": [page.trace_path(waveform, self._source.shape[1], -peak, peak)],
+            "sound": page.wav_address(waveform[:longest], rate),
         }
 
     def _series(self, row: int) -> View:
@@ -115,9 +135,9 @@ class Viewer:
         low, high = values.min(), values.max()
         view = self._timeline(row, f"{len(values):,} steps, from {low:.3g} to {high:.3g}")
         if values.shape[1] > _MOST_TRACES:
-            return {**view, "heat": drawing.png_address(drawing.stretched(values.T[::-1]))}
+            return {**view, "heat": page.png_address(page.stretched(values.T[::-1]))}
         width = self._source.shape[1]
-        return {**view, "traces": [drawing.trace_path(own, width, low, high) for own in values.T]}
+        return {**view, "traces": [page.trace_path(line, width, low, high) for line in values.T]}
 
     def _timeline(self, row: int, note: str) -> View:
         """The mask's positions are spread evenly over the batch's width."""
@@ -148,15 +168,11 @@ class Viewer:
         """Bytes of (frames, height, width, 3), in their own colours if those can be told."""
         frames = np.moveaxis(frames, 1, -1) if frames.shape[1] in (1, 3) else frames
         frames = np.broadcast_to(frames, (*frames.shape[:3], 3))
-        mean, std = (getattr(self.cfg, key, ()) for key in ("mean", "std"))
-        readings = [frames * 255, frames]
-        if np.shape(mean) == np.shape(std) == (3,):
-            readings.insert(0, (frames * std + mean) * 255)
-        for levels in readings:
+        for levels in (self.field.colours(frames) * 255, frames * 255, frames):
             pixels = np.clip(np.rint(levels), 0, 255)
             if np.abs(levels - pixels).max() < 0.01:
                 return pixels.astype(np.uint8)
-        return drawing.stretched(frames)
+        return page.stretched(frames)
 
     def _text(self, row: int) -> View:
         assert self.dictionary is not None
@@ -164,7 +180,7 @@ class Viewer:
         has_target = self.masks.drawn_by == "loader" and "precomputed_mask" not in inputs
         mask = self.masks.first_of(row)
         mask = mask if mask is not None and len(mask) == self._source.shape[1] else None
-        pieces = pieces_of(
+        pieces = _tokens(
             self.dictionary,
             self._source[row, : min(length, _MOST_TOKENS)].numpy(),
             mask,
@@ -193,14 +209,14 @@ def shapes_of(batch: Mapping[str, Any]) -> dict[str, str]:
 
 def _frame(pixels: np.ndarray, mask: np.ndarray | None) -> View:
     return {
-        "image": drawing.png_address(pixels),
+        "image": page.png_address(pixels),
         "aspect": pixels.shape[1] / pixels.shape[0],
         "mask": None if mask is None else _over(mask),
     }
 
 
 def _over(grid: np.ndarray) -> View:
-    return {"rows": grid.shape[0], "columns": grid.shape[1], "path": drawing.cells_path(grid)}
+    return {"rows": grid.shape[0], "columns": grid.shape[1], "path": page.cells_path(grid)}
 
 
 def _in_short(value: Any) -> str:
@@ -208,3 +224,37 @@ def _in_short(value: Any) -> str:
         value = value.item() if value.ndim == 0 else value.detach()
     text = foreign(str(value))  # Before it is cut, which could make a URL unrecognisable.
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
+
+
+def _tokens(
+    dictionary: Vocabulary, given: np.ndarray, mask: np.ndarray | None, target: np.ndarray | None
+) -> list[_Token]:
+    """The text before any masking. `target` is given with BERT's masks, which change the ids."""
+    chosen = np.zeros(len(given), bool) if mask is None else mask[: len(given)]
+    ids = given if target is None else np.where(chosen, target[: len(given)], given)
+    special, pieces = set(dictionary.special_ids()), []
+    for start, end, text in _decoded(dictionary, ids.tolist()):
+        fate, instead, seen = "", "", given[start:end]
+        if chosen[start:end].any():
+            fate = "masked"
+            if target is not None and dictionary.mask() not in seen:
+                fate = "kept" if (seen == ids[start:end]).all() else "swapped"
+                instead = dictionary.string(seen).strip() if fate == "swapped" else ""
+        # A token of nothing but white space keeps it, so that it can be seen to be masked.
+        word = text.lstrip(" ") or text
+        pieces.append(_Token(text.removesuffix(word), word, fate, ids[start] in special, instead))
+    return pieces
+
+
+def _decoded(dictionary: Vocabulary, ids: list[int]) -> Iterator[tuple[int, int, str]]:
+    """Each piece is decoded after the one before it, since the space between depends on both."""
+    before = start = 0
+    while start < len(ids):
+        context = dictionary.string(ids[before:start])
+        ends = range(start + 1, min(start + _LONGEST_CHARACTER, len(ids)) + 1)
+        whole = (n for n in ends if not dictionary.string(ids[start:n]).endswith("\ufffd"))
+        end = next(whole, start + 1)
+        both = dictionary.string(ids[before:end])
+        text = both[len(context) :] if both.startswith(context) else None
+        yield start, end, dictionary.string(ids[start:end]) if text is None else text
+        before, start = start, end

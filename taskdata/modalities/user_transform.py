@@ -29,7 +29,7 @@ def as_one_array(value: Any, axes: int, wanted: str) -> np.ndarray:
     )
 
 
-class OwnTransform:
+class UserTransform:
     """A function or any other callable. A class is called once, with no arguments, to get one."""
 
     def __init__(self, name: str) -> None:

@@ -1,0 +1,157 @@
+"""From a sound file to a row of a batch."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskdata.config.schema import setting
+from taskdata.corpus.config import Data, FileConfig
+from taskdata.errors import ConfigError, DataError
+from taskdata.loading.collators import padding_mask
+from taskdata.loading.dataset import Draw
+from taskdata.loading.field import Field, Transform
+from taskdata.loading.inspection import Inspection, content_digest
+from taskdata.modalities.audio import decoding, limits
+from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
+from taskdata.modalities.masking import MaskSettings, draw_masks
+from taskdata.modalities.user_transform import as_one_array
+
+_VARIANCE_FLOOR = 1e-5  # As in a layer norm. It keeps silence at zero.
+#: A thousandth of full scale is -60 dB.
+_SILENT_PEAK = 1e-3
+
+
+class Excerpt(NamedTuple):
+    samples: np.ndarray
+    start: int
+    whole_length: int
+
+
+@dataclass
+class AudioMaskSettings(MaskSettings):
+    feature_encoder_spec: str | None = setting(None, "The convolutions that make the frames.")
+
+    def check(self) -> None:
+        if self.feature_encoder_spec is not None:
+            parse_feature_encoder_spec(self.feature_encoder_spec)
+
+
+@dataclass
+class AudioConfig(FileConfig):
+    data: Data = setting(
+        None, "A folder, fairseq's .tsv, archives or Parquet, a glob, or a list of them."
+    )
+    root: str | None = setting(None, "Where a .tsv file's paths start, instead of its first line.")
+    sample_rate: int = setting(
+        16_000, "Files are resampled to this rate.", at_least=1, at_most=limits.MAX_RATE
+    )
+    normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
+    min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
+    max_sample_size: int | None = setting(None, "Crop longer waveforms, in samples.", at_least=1)
+    enable_padding: bool | None = setting(
+        None,
+        "True pads a batch to its longest, and false crops it to its shortest. By default it is "
+        "cropped only in training, and only if no waveform loses over a tenth.",
+    )
+    transform: str | None = setting(
+        None, "Your own module:function, from a float32 waveform to another, before cropping."
+    )
+    precompute_mask_config: AudioMaskSettings | None = setting(
+        None, "Draw masks in the loader. Keys left out, or all with {}, are the model's."
+    )
+
+    def check(self) -> None:
+        if self.max_sample_size is not None and self.min_sample_size > self.max_sample_size:
+            raise ConfigError("min_sample_size is above max_sample_size. Swap or change them.")
+
+
+class AudioField(Field):
+    saved_keys = ("sample_rate", "normalize", "transform")
+    fault_kinds = ("silent",)
+
+    def preprocess(self, inputs: list[Any], transform: Transform) -> dict[str, np.ndarray]:
+        """No key that crops is saved, so each sound stays whole."""
+
+        def whole(data: bytes) -> Excerpt:
+            waveform, rate, _ = decoding.decode(io.BytesIO(data))
+            if not len(waveform := decoding.resample(waveform, rate, self.cfg.sample_rate)):
+                raise DataError("it holds no sound")
+            if transform is not None:
+                waveform = as_waveform(transform(np.array(waveform)))
+            return Excerpt(waveform, 0, len(waveform))
+
+        draw = Draw(np.arange(len(inputs)), 0, training=False)
+        return self.stack(self.each_input(inputs, whole), draw)["net_input"]
+
+    def crop(self, waveforms: list[np.ndarray], draw: Draw, copies: bool) -> list[Excerpt]:
+        """To `max_sample_size`. Any shorter crop that the batch then needs lies inside this one."""
+        if not copies:
+            return [Excerpt(waveform, 0, len(waveform)) for waveform in waveforms]
+        available = np.array([len(waveform) for waveform in waveforms])
+        lengths = self.cropped(available)
+        crops = zip(waveforms, _starts(available - lengths, draw), lengths.tolist(), strict=True)
+        return [Excerpt(whole[at : at + size].copy(), at, len(whole)) for whole, at, size in crops]
+
+    def stack(self, crops: list[Excerpt], draw: Draw) -> dict[str, Any]:
+        available = np.array([crop.whole_length for crop in crops])
+        lengths = self.batch_lengths(available, np.array([0, len(crops)]), draw.training)
+        source = np.empty((len(crops), lengths.max()), np.float32)
+        rows = zip(source, crops, _starts(available - lengths, draw), lengths.tolist(), strict=True)
+        write: Any = _write_normalized if self.cfg.normalize else np.copyto
+        for row, (samples, first, _), start, length in rows:
+            write(row[:length], samples[start - first : start - first + length])
+            row[length:] = 0
+
+        net_input = {"source": source}
+        if self.cfg.enable_padding or lengths.min() < lengths.max():
+            net_input["padding_mask"] = padding_mask(lengths)
+        if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
+            frames = count_frames(lengths, masks.feature_encoder_spec)
+            net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
+        return {"net_input": net_input, "ntokens": lengths.sum()}
+
+    def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray, training: bool) -> np.ndarray:
+        """What is kept of waveforms of these lengths. Each batch goes from a bound to the next."""
+        lengths, pads = self.cropped(whole), self.cfg.enable_padding
+        if pads or (pads is None and not training):
+            return lengths
+        shortest = np.minimum.reduceat(lengths, bounds[:-1])
+        longest = np.maximum.reduceat(lengths, bounds[:-1])
+        is_cropped = (10 * shortest >= 9 * longest) | (pads is False)
+        rows = np.diff(bounds)
+        return np.where(is_cropped.repeat(rows), shortest.repeat(rows), lengths)
+
+    def cropped(self, lengths: np.ndarray) -> np.ndarray:
+        most = self.cfg.max_sample_size
+        return lengths if most is None else np.minimum(lengths, most)
+
+    def inspect(self, waveform: np.ndarray, rate: int) -> Inspection:
+        """Of a file's samples at its own rate."""
+        target = self.cfg.sample_rate
+        length = decoding.resampled_length(len(waveform), rate, target)
+        limits.require_resamplable(length, rate, target)
+        is_silent = len(waveform) and np.ptp(waveform) < 2 * _SILENT_PEAK
+        fault = ("silent", "it never reaches -60 dB") if is_silent else None
+        return Inspection(content_digest([waveform, rate]), fault, rate)
+
+
+def _starts(spare: np.ndarray, draw: Draw) -> list[int]:
+    starts = (draw.uniform(1, "crop")[:, 0] * (spare + 1)) if draw.training else spare // 2
+    return starts.astype(int).tolist()
+
+
+def as_waveform(value: Any) -> np.ndarray:
+    waveform = as_one_array(value, 1, "waveform")
+    if waveform.ndim != 1 or not len(waveform):
+        raise ConfigError(f"transform gave the shape {waveform.shape}. Return one row of samples.")
+    return waveform
+
+
+def _write_normalized(row: np.ndarray, waveform: np.ndarray) -> None:
+    """A row at a time, which stays in the CPU's cache."""
+    np.subtract(waveform, np.einsum("i->", waveform) / np.float32(len(row)), out=row)
+    row *= np.float32((np.einsum("i,i->", row, row) / len(row) + _VARIANCE_FLOOR) ** -0.5)

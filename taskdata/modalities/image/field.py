@@ -1,0 +1,150 @@
+"""From an image file to a row of a batch."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import Image
+
+from taskdata.config.schema import setting
+from taskdata.corpus.config import Data, FileConfig
+from taskdata.errors import ConfigError
+from taskdata.loading.dataset import Draw
+from taskdata.loading.field import Field, Transform
+from taskdata.loading.inspection import Inspection, content_digest
+from taskdata.modalities.image import decoding
+from taskdata.modalities.image.pictures import (
+    Jpeg,
+    Picture,
+    Pixels,
+    as_stored,
+    centre_boxes,
+    least_side,
+    random_boxes,
+    squared,
+)
+from taskdata.modalities.masking import MaskSettings, draw_masks
+from taskdata.modalities.user_transform import as_one_array
+from taskdata.planning.samplers.image_size import MAX_SIDE
+
+
+@dataclass
+class ImageMaskSettings(MaskSettings):
+    patch_size: int | None = setting(None, "The side of a patch, in pixels.", at_least=1)
+
+
+@dataclass
+class ImageConfig(FileConfig):
+    data: Data = setting(
+        None, "A folder, archives or Parquet, a glob, or a list of them. Sub-folders are classes."
+    )
+    input_size: int = setting(
+        224, "The side of the square crops, in pixels.", at_least=1, at_most=MAX_SIDE
+    )
+    min_crop_scale: float = setting(
+        0.2, "The least share of an image's area in a training crop.", above=0, at_most=1
+    )
+    flip_prob: float = setting(
+        0.5, "The chance of a left-right flip in training.", at_least=0, at_most=1
+    )
+    mean: tuple[float, float, float] = setting(
+        (0.485, 0.456, 0.406), "Taken from red, green and blue, on a scale of 0 to 1."
+    )
+    std: tuple[float, float, float] = setting(
+        (0.229, 0.224, 0.225), "What they are then divided by.", above=0
+    )
+    transform: str | None = setting(
+        None, "Your own module:function, from a PIL image to one or to a tensor, instead of crops."
+    )
+    precompute_mask_config: ImageMaskSettings | None = setting(
+        None, "Draw masks in the loader. Keys left out, or all with {}, are the model's."
+    )
+
+
+class ImageField(Field):
+    saved_keys = ("input_size", "mean", "std", "transform")
+
+    def preprocess(self, inputs: list[Any], transform: Transform) -> dict[str, np.ndarray]:
+        def row_of(data: bytes) -> np.ndarray:
+            if transform is not None:
+                pixels = decoding.decode(io.BytesIO(data))
+                return self.from_transform(transform(Image.fromarray(pixels)))
+            picture = self.decode(io.BytesIO(data), decoding.probe(io.BytesIO(data)))
+            (crop,) = self.crops([picture], Draw(np.arange(1), 0, training=False))
+            return self.normalised(np.ascontiguousarray(crop))
+
+        return {"source": np.stack(self.each_input(inputs, row_of))}
+
+    def decode(self, source: str | BinaryIO, header: Sequence[int]) -> Picture:
+        """`header` is what `probe` said. The user's transform needs all of the pixels."""
+        width, height, orientation = header
+        if not orientation or self.cfg.transform:
+            return Pixels(decoding.decode(source))
+        with open(source, "rb", buffering=0) if isinstance(source, str) else source as file:
+            return Jpeg(file.read(), (width, height), orientation)
+
+    def decoded_for(self, picture: Picture, draw: Draw) -> Pixels:
+        """At the scale that the smallest of its crops could need."""
+        size, side = squared(picture.size, as_stored(self.shape(draw), picture.orientation))
+        return picture.decoded(least_side(size, self.cfg.min_crop_scale), side)
+
+    def shape(self, draw: Draw) -> tuple[int, int]:
+        return draw.shape or (self.cfg.input_size, self.cfg.input_size)
+
+    def crops(self, pictures: list[Picture], draw: Draw) -> Iterator[np.ndarray]:
+        """Bytes of (3, height, width). Each is cut as it is asked for, so an error is its own."""
+        cfg, shape = self.cfg, self.shape(draw)
+        sizes = np.array([picture.size for picture in pictures])
+        stored = np.array([as_stored(shape, picture.orientation) for picture in pictures])
+        aspects = stored[:, 1:] / stored[:, :1]
+        if draw.training:
+            boxes = random_boxes(sizes, cfg.min_crop_scale, draw, aspects)
+            flips = draw.uniform(1, "flip")[:, 0] < cfg.flip_prob
+        else:
+            boxes, flips = centre_boxes(sizes, aspects), np.zeros(len(pictures), bool)
+
+        def cut(picture: Picture, box: list[int], flip: bool) -> np.ndarray:
+            crop = picture.crop(box, shape)
+            return (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
+
+        return map(cut, pictures, boxes.tolist(), flips)
+
+    def from_transform(self, value: Any) -> np.ndarray:
+        """What the user's transform gave. An image is normalised, and a tensor is not."""
+        if isinstance(value, Image.Image):
+            value = self.normalised(np.asarray(value.convert("RGB")).transpose(2, 0, 1))
+        row, side = as_one_array(value, 3, "image or tensor"), self.cfg.input_size
+        if row.shape != (3, side, side):
+            raise ConfigError(
+                f"transform gave the shape {row.shape}, and input_size asks for {(3, side, side)}. "
+                "Change one of them."
+            )
+        return row
+
+    def normalised(self, pixels: np.ndarray) -> np.ndarray:
+        mean, std = (np.array(v, np.float32)[:, None, None] for v in (self.cfg.mean, self.cfg.std))
+        source = np.multiply(pixels, 1 / (255 * std), dtype=np.float32)
+        source -= mean / std
+        return source
+
+    def stack(self, crops: np.ndarray, draw: Draw) -> dict[str, np.ndarray]:
+        net_input = {"source": crops if self.cfg.transform else self.normalised(crops)}
+        if masks := self.cfg.precompute_mask_config:
+            (height, width), patch = self.shape(draw), masks.patch_size
+            if height % patch or width % patch:
+                raise ConfigError(
+                    f"A batch of {height} by {width} is no whole number of patches. "
+                    f"Set sampler.multiple={patch}."
+                )
+            grid = height // patch, width // patch
+            lengths = np.full(len(crops), patches := grid[0] * grid[1])
+            net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, patches, masks, grid)
+        return net_input
+
+    def inspect(self, picture: Picture) -> Inspection:
+        whole = picture.decoded(least_side=1, side=1)
+        return Inspection(content_digest([whole.pixels, whole.orientation]))

@@ -1,0 +1,220 @@
+"""From tokens, or a sentence, to a row of a batch."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from taskdata.config.schema import setting
+from taskdata.errors import ConfigError, DataError, StateError, TaskdataError
+from taskdata.loading.collators import padding_mask
+from taskdata.loading.dataset import Draw, pickled_state
+from taskdata.loading.field import Field, Transform
+from taskdata.loading.inspection import FEWEST_TOKENS, Inspection
+from taskdata.modalities.masking import MaskSettings, draw_masks
+from taskdata.modalities.text.bert import BertMasking
+from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
+from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary_choice import given_dictionary
+from taskdata.modalities.text.dictionary_file import (
+    DICTIONARY_FILE,
+    format_dictionary,
+    parse_dictionary,
+)
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
+from taskdata.modalities.text.words import Words, find_words
+from taskdata.system.text import read_lines
+
+
+@dataclass
+class TextConfig(TextCorpusConfig):
+    tokens_per_sample: int = setting(
+        512, "The length of a block, with its <s>.", at_least=2, at_most=1 << 31
+    )
+    shorten_method: Literal["none", "truncate", "random_crop"] = setting(
+        "none", "What to do with a whole line that is longer than tokens_per_sample."
+    )
+    skip_masking: bool | None = setting(
+        None, "Leave masking to the model. By default true in a sub-task or for data2vec_multi."
+    )
+    mask_prob: float = setting(0.15, "The share of tokens to predict.", above=0, at_most=1)
+    leave_unmasked_prob: float = setting(
+        0.1, "The share of those left as they are.", at_least=0, at_most=1
+    )
+    random_token_prob: float = setting(
+        0.1, "The share of those replaced by a random word.", at_least=0, at_most=1
+    )
+    mask_whole_words: bool = setting(
+        False, "Mask all of a word's tokens or none. The loader then draws data2vec's masks too."
+    )
+    precompute_mask_config: MaskSettings | None = setting(
+        None, "Draw data2vec's masks in the loader. Keys left out, or all with {}, are the model's."
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.leave_unmasked_prob + self.random_token_prob > 1:
+            raise ConfigError("leave_unmasked_prob and random_token_prob add up to over 1.")
+
+    def counts_dictionary(self) -> bool:
+        if self.dictionary or self.tokenizer:
+            return False
+        with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
+            return given_dictionary(TextCorpus(self)) is None
+        return True
+
+    def keys_for_dictionary(self, checkpoint: Path) -> dict[str, str | None]:
+        has_dictionary, folder = (checkpoint / DICTIONARY_FILE).is_file(), checkpoint.absolute()
+        unset = dict.fromkeys(("tokenizer", "dictionary", "max_words"))
+        if (checkpoint / TOKENIZER_FILE).is_file() and (self.tokenizer or not has_dictionary):
+            return {**unset, "tokenizer": str(folder)}
+        return {**unset, "dictionary": str(folder)} if has_dictionary else {}
+
+
+class TextField(Field):
+    saved_keys = ("tokens_per_sample", "shorten_method")
+    fault_kinds = ("unknown_tokens",)
+    dictionary: Dictionary
+
+    def __init__(self, cfg: TextConfig, dictionary: Dictionary) -> None:
+        self.cfg, self.dictionary = cfg, dictionary
+        self._bos, self._eos, self._unk = dictionary.bos(), dictionary.eos(), dictionary.unk()
+        self._words = find_words(dictionary) if cfg.mask_whole_words else None
+        self._bert = _bert_masking(cfg, dictionary, self._words)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled_state(self, "dictionary")
+
+    def dictionary_file(self) -> tuple[str, str]:
+        if isinstance(self.dictionary, TokenizerDictionary):
+            return TOKENIZER_FILE, self.dictionary.to_json()
+        return DICTIONARY_FILE, format_dictionary(self.dictionary)
+
+    @classmethod
+    def from_export(cls, cfg: TextConfig, dictionary_file: tuple[str, bytes] | None) -> TextField:
+        if dictionary_file is None:
+            raise StateError("Its preprocessing.json is damaged. Use another copy.")
+        name, data = dictionary_file
+        if name == TOKENIZER_FILE:
+            return cls(cfg, parse_tokenizer(data.decode(errors="replace"), name))
+        return cls(cfg, parse_dictionary(read_lines(io.BytesIO(data), name), name))
+
+    def preprocess(self, inputs: list[Any], transform: Transform) -> dict[str, np.ndarray]:
+        """Each as a line is with sample_break_mode=eos."""
+        if transform is not None:
+            raise ConfigError("transform is for audio and images. Change the text itself.")
+        for text in inputs:
+            if not isinstance(text, str):
+                raise DataError(f"Give the text itself as a str, not a {type(text).__name__}.")
+        ids, counts = self.dictionary.encode([text.strip() for text in inputs])
+        padding = padding_mask(counts + 1)
+        lines = np.full(padding.shape, self.dictionary.pad())
+        lines[~padding] = np.insert(ids, np.cumsum(counts), self._eos)
+        draw = Draw(np.arange(len(inputs)), 0, training=False)
+        net_input = self.stack(lines, counts + 1, draw)["net_input"]
+        # A plugin's model that never saw padding need not take the argument.
+        return net_input if net_input["padding_mask"].any() else {"source": net_input["source"]}
+
+    def stack(
+        self,
+        blocks: np.ndarray,
+        block_lengths: np.ndarray | None,
+        draw: Draw,
+        labels: np.ndarray | None = None,
+    ) -> dict[str, Any]:
+        """The batch of these padded blocks, whose lengths are None if none is padded."""
+        tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
+        tokens[:, 0], tokens[:, 1:] = self._bos, blocks
+        if block_lengths is None:
+            lengths, count = np.empty(len(tokens), np.int64), tokens.size
+            lengths.fill(tokens.shape[1])
+            padding: np.ndarray = np.zeros(tokens.shape, bool)
+        else:
+            lengths = self.shortened(block_lengths + 1)
+            padding, count = padding_mask(lengths), sum(lengths.tolist())
+            if padding.shape != tokens.shape:
+                crops = self.cfg.shorten_method == "random_crop" and draw.training
+                starts = draw.uniform(1, "crop") * (block_lengths - lengths + 2)[:, None] * crops
+                places = starts.astype(np.int64) + np.arange(padding.shape[1])
+                places[:, 0] = 0
+                tokens = np.take_along_axis(tokens, places, axis=1)
+
+        net_input = {"source": tokens, "padding_mask": padding}
+        batch = {"net_input": net_input, "ntokens": count}
+        if labels is not None:
+            batch["target"] = labels
+        if self._bert is not None:
+            net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
+            batch["target"] = net_input["target"] = target
+        elif masks := self.cfg.precompute_mask_config:
+            net_input["precomputed_mask"] = self._draw_masks(tokens, lengths, draw, masks)
+        return batch
+
+    def _draw_masks(
+        self, tokens: np.ndarray, lengths: np.ndarray, draw: Draw, masks: MaskSettings
+    ) -> np.ndarray:
+        if self._words is None:
+            return draw_masks(draw.keys, lengths, tokens.shape[1], masks)
+        numbers, counts = self._words.number(tokens, lengths)
+        words = draw_masks(draw.keys, counts, tokens.shape[1], masks)
+        # Each <pad> counts as a word past the row's last, and those are never masked.
+        return np.take_along_axis(words, np.repeat(numbers, len(words) // len(tokens), 0), 1)
+
+    def shortened(self, lengths: np.ndarray) -> np.ndarray:
+        if self.cfg.shorten_method == "none":
+            return lengths
+        return np.minimum(lengths, self.cfg.tokens_per_sample)
+
+    def masked_positions(self, net_input: Mapping[str, Any]) -> np.ndarray | None:
+        """BERT's `target` has <pad> wherever nothing is masked."""
+        if getattr(net_input.get("target"), "shape", None) != net_input["source"].shape:
+            return None
+        return np.asarray(net_input["target"]) != self.dictionary.pad()
+
+    def inspect(self, tokens: np.ndarray) -> Inspection:
+        count, unknown = len(tokens), int(np.count_nonzero(tokens == self._unk))
+        if count < FEWEST_TOKENS:
+            return Inspection(tokens=count, unknown=unknown)
+        ends = np.flatnonzero(tokens == self._eos).tolist()
+        lines = b"".join(
+            hashlib.blake2b(tokens[before + 1 : end].data, digest_size=8).digest()
+            for before, end in zip([-1, *ends], ends, strict=False)
+            if end - before > FEWEST_TOKENS
+        )
+        fault = None
+        if 2 * unknown > count:
+            fault = "unknown_tokens", f"{unknown} of its {count} tokens are not in the dictionary"
+        digest = hashlib.sha256(tokens.data).digest()
+        return Inspection(digest, fault, tokens=count, unknown=unknown, lines=lines)
+
+
+def _bert_masking(
+    cfg: TextConfig, dictionary: Dictionary, words: Words | None
+) -> BertMasking | None:
+    probabilities = cfg.mask_prob, cfg.leave_unmasked_prob, cfg.random_token_prob
+    if cfg.skip_masking is False and cfg.precompute_mask_config is not None:
+        raise ConfigError("precompute_mask_config replaces BERT's masks. Set skip_masking=true.")
+    if cfg.skip_masking is False:
+        ordinary = np.delete(np.arange(len(dictionary)), dictionary.special_ids())
+        if not len(ordinary):
+            raise DataError("The dictionary has only special tokens. Use one with words.")
+        return BertMasking(*probabilities, dictionary.mask(), dictionary.pad(), ordinary, words)
+    if words is not None and cfg.precompute_mask_config is None:
+        raise ConfigError(
+            "mask_whole_words is set, but no masks are drawn here. "
+            "Set skip_masking=false or precompute_mask_config."
+        )
+    for key in ("mask_prob", "leave_unmasked_prob", "random_token_prob"):
+        if getattr(cfg, key) not in (0, getattr(TextConfig, key)):
+            raise ConfigError(
+                f"{key} is for BERT's masks, which are off. Set skip_masking=false. The keys of "
+                "data2vec's masks are under model.modalities.text."
+            )
+    return None
