@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import taskdata
-from taskdata_video.dataset import TubeMaskSettings, VideoConfig, VideoDataset
+from taskdata_video.dataset import VideoDataset
+from taskdata_video.field import TubeMaskSettings, VideoConfig
 
 
 @dataclass
