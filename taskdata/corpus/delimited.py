@@ -185,9 +185,11 @@ class Table:
             yield number, record
 
     def lines(self, heading: Iterable[Line]) -> Iterator[Line]:
-        """For a list with no columns: its lines but for `heading`, without white space around."""
-        stripped = ((n, text.removeprefix(BYTE_ORDER_MARK).strip()) for n, text in self._lines)
-        return without_heading(stripped, [(n, text.strip()) for n, text in heading])
+        """For a list with no columns: its filled lines but for `heading`, without padding."""
+        left_out = {"", *(text.strip().rstrip(PADDING) for _, text in heading)}
+        for number, text in self._lines:
+            if (text := text.removeprefix(BYTE_ORDER_MARK).strip().rstrip(PADDING)) not in left_out:
+                yield number, text
 
 
 def without_heading(lines: Iterable[Line], heading: Iterable[Line] = ()) -> Iterator[Line]:

@@ -20,7 +20,7 @@ _TIME_COLUMN = re.compile(
 _CLOCK = re.compile(r"(?:(\d{1,9}):)?(\d{1,9}):(\d{1,9}(?:\.\d*)?)")
 
 
-class Stretch(NamedTuple):
+class StatedTimes(NamedTuple):
     """In the manifest's own unit. NaN where it does not say."""
 
     start: float
@@ -30,22 +30,22 @@ class Stretch(NamedTuple):
 def time_columns(names: Iterable[str]) -> dict[str, str]:
     """The names of the columns "start", "end" and "duration", where there are such."""
     found = {name: _TIME_COLUMN.fullmatch(re.sub(r"[\W_]", "", name.lower())) for name in names}
-    columns = {str(own.lastgroup): name for name, own in found.items() if own}
+    columns = {str(match.lastgroup): name for name, match in found.items() if match}
     by_name = {name.lower(): name for name in found}
     if "onset" in by_name and "offset" in by_name:  # As sound events have them.
         columns.update(start=by_name["onset"], end=by_name["offset"])
     return columns
 
 
-def stretch_of(record: Mapping[str, Any], columns: Mapping[str, str]) -> Stretch:
+def stretch_of(record: Mapping[str, Any], columns: Mapping[str, str]) -> StatedTimes:
     start, end, duration = (
-        _time(record.get(columns[own])) if own in columns else math.nan
-        for own in ("start", "end", "duration")
+        _time(record.get(columns[role])) if role in columns else math.nan
+        for role in ("start", "end", "duration")
     )
     if end > 0:
         start = start if start > 0 else 0.0
-        return Stretch(start, end - start)
-    return Stretch(start, duration if duration > 0 else math.nan)
+        return StatedTimes(start, end - start)
+    return StatedTimes(start, duration if duration > 0 else math.nan)
 
 
 def refuse_shared_files(
@@ -72,9 +72,9 @@ def refuse_parts_of_files(
     slack = rounding + 0.01 * seconds
 
     def parts(per_second: Any) -> np.ndarray:
-        own = lengths / per_second
-        is_other_unit = (own > 1.25 * seconds + slack) & ~np.isnan(starts)
-        return (own < seconds - slack) | is_other_unit | ((starts > 0) & np.isnan(own))
+        spans = lengths / per_second
+        is_other_unit = (spans > 1.25 * seconds + slack) & ~np.isnan(starts)
+        return (spans < seconds - slack) | is_other_unit | ((starts > 0) & np.isnan(spans))
 
     is_part = min(map(parts, (1, 1000, np.maximum(rates, 1))), key=np.sum)
     if is_part.any():

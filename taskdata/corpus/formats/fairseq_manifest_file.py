@@ -160,7 +160,7 @@ def _tidy(table: Table, heading: list[Line]) -> str:
     """Lines as people and spreadsheets write them, in the strict form."""
     rows = []
     for number, line in table.lines(heading):
-        row = _loose_row(line := line.rstrip(PADDING))
+        row = _loose_row(line)
         is_segment = len(line) < _LONGEST_LOOSE_ROW and _SEGMENT.search(line)
         if row is None or "\t" in row[1] or is_segment:
             advice = 'Mend the line. "taskdata prepare audio" writes this file.'

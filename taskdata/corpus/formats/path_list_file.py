@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata.corpus import delimited, segments
-from taskdata.corpus.delimited import DELIMITERS, PADDING, Record, Table, shown
+from taskdata.corpus.delimited import DELIMITERS, Record, Table, shown
 from taskdata.corpus.quoting import unquoted
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.storage.addresses import extension_of, is_absolute
@@ -47,7 +47,7 @@ class Listed(NamedTuple):
     labels: list[str] | None
     splits: list[str] | None
     lines: list[int]
-    #: Each row's `Stretch`, for sound and video.
+    #: Each row's `StatedTimes`, for sound and video.
     stretches: np.ndarray | None
 
 
@@ -56,7 +56,7 @@ class _Row(NamedTuple):
     path: str
     label: str
     split: str = ""
-    stretch: segments.Stretch | None = None
+    stretch: segments.StatedTimes | None = None
 
 
 class _Columns(NamedTuple):
@@ -146,11 +146,9 @@ class PathList(NamedTuple):
         has_header = header or (first and self._is_header(heading[-1][1]))
         delimited.log_titles(self.address, heading[-2:-1] if has_header else heading[-1:])
         if header:
+            last = header.names[-1]
             # Further cells are the rest of a sentence that holds the delimiter.
-            cut = (
-                header.names[-1].lower() in _SENTENCE_COLUMNS
-                and header.names[-1] not in self.columns
-            )
+            cut = last.lower() in _SENTENCE_COLUMNS and last not in self.columns
             rows = self._named_rows(table.records(header, fill=True, cut=cut), header.line)
             return (r._replace(path=unquoted(r.path)) if r.path[:1] == '"' else r for r in rows)
         if self.columns[1] or (self.columns[0] and not has_header):
@@ -182,7 +180,6 @@ class PathList(NamedTuple):
         return next(rows, known or 0)
 
     def _plain_row(self, number: int, line: str, up_to_extension: re.Pattern[str]) -> _Row:
-        line = line.rstrip(PADDING)
         first_cell, tab, _ = line.partition("\t")
         found = up_to_extension.match(first_cell) or up_to_extension.match(line)
         word = found or (None if tab else _FIRST_WORD.match(line))

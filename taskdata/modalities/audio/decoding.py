@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import BinaryIO, TypeVar
+from contextlib import ExitStack
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 import soundfile
 import soxr
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio import containers, flac, formats, pyav
-from taskdata.modalities.audio.guarded_file import guarded
-from taskdata.modalities.audio.limits import require_resamplable, require_within_limits
-from taskdata.modalities.audio.mono import mixed_down, require_sound
+from taskdata.modalities.audio import containers, flac, limits, pyav
 
-EXTENSIONS = formats.EXTENSIONS
+_READ = """
+    .wav .wave .bwf .rf64 .bw64 .w64 .flac .mp3 .mp2 .mpga .ogg .oga .opus .spx .aif .aifc .aiff
+    .au .snd .caf .sph .nist .wv1 .wv2 .voc .avr .paf .pvf .ircam .sf .8svx .svx .wve
+    .aac .adts .m4a .m4b .3ga .mka .weba .wma
+"""
+# These are samples too, so that they are reported as broken and do not vanish.
+_NOT_READ = ".amr .awb .ape .wv .tta .tak .mpc .shn .ac3 .eac3 .dts .dsf .dff .ra .pcm .ulaw .alaw"
+EXTENSIONS = frozenset((_READ + _NOT_READ).split())
+_NO_HEADER = (
+    "cannot decode it as audio: it has no known header. Bare samples, as in .pcm, have to be "
+    "converted to WAV or FLAC"
+)
 _UNKNOWN_FRAMES = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's code for a file of no format that it knows.
 _Frames = TypeVar("_Frames", int, np.ndarray)
@@ -33,7 +42,7 @@ def probe(source: str | BinaryIO) -> tuple[int, int]:
 def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
     """A file's channels as one, its sample rate, and the number of frames its header states."""
     waveform, rate, stated = _read(source, flac.decode, _decode_sound, pyav.decode)
-    return mixed_down(waveform), rate, stated
+    return limits.mixed_down(waveform), rate, stated
 
 
 def resampled_length(frames: _Frames, rate: _Frames | int, target_rate: int) -> _Frames:
@@ -44,13 +53,9 @@ def resample(waveform: np.ndarray, rate: int, target_rate: int) -> np.ndarray:
     if rate == target_rate:
         return waveform
     length = resampled_length(len(waveform), rate, target_rate)
-    require_resamplable(length, rate, target_rate)
+    limits.require_resamplable(length, rate, target_rate)
     resampled = soxr.resample(waveform, rate, target_rate)[:length]
     return np.pad(resampled, (0, length - len(resampled))) if len(resampled) < length else resampled
-
-
-def _as_file(source: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
-    return open(source, "rb", buffering=0) if isinstance(source, str) else nullcontext(source)
 
 
 def _read(
@@ -59,17 +64,18 @@ def _read(
     with_libsndfile: Callable[[soundfile.SoundFile, int | None], _Result],
     with_pyav: Callable[[BinaryIO, str], _Result],
 ) -> _Result:
-    with _as_file(source) as file, ExitStack() as stack:
+    with ExitStack() as stack:
+        file = stack.enter_context(open(source, "rb", 0)) if isinstance(source, str) else source
         if result := with_dr_flac(file):  # FLAC with no tag in front needs no inspection.
             return result
-        layout = containers.inspect(file)
-        view = stack.enter_context(guarded(file, layout.part, layout.patch))
-        if layout.part is not None and (result := with_dr_flac(view)):
+        hints = containers.inspect(file)
+        view = stack.enter_context(cast(BinaryIO, _GuardedFile(file, hints)))
+        if hints.part is not None and (result := with_dr_flac(view)):
             return result
-        if layout.needs_pyav:
-            return with_pyav(view, layout.needs_pyav)
+        if hints.needs_pyav:
+            return with_pyav(view, hints.needs_pyav)
         view.seek(0)
-        is_plain_path = isinstance(source, str) and layout.part is None and not layout.patch
+        is_plain_path = isinstance(source, str) and hints.part is None and not hints.patch
         try:
             sound = soundfile.SoundFile(os.fsencode(str(source)) if is_plain_path else view)
         except soundfile.LibsndfileError as error:
@@ -80,19 +86,19 @@ def _read(
             except pyav.UnknownFormat:
                 if error.code != _UNRECOGNISED:
                     raise
-                raise DataError(f"cannot decode it as audio: {formats.NO_HEADER}") from None
+                raise DataError(_NO_HEADER) from None
         with sound:
             if sound.format == "RAW":  # libsndfile's guess from a path's extension.
-                raise DataError(f"cannot decode it as audio: {formats.NO_HEADER}")
+                raise DataError(_NO_HEADER)
             if sound.frames == _UNKNOWN_FRAMES:
                 return with_pyav(view, "a file that does not state its length")
             # libsndfile stops at its own estimate.
-            if sound.frames < (layout.estimated_frames or 0):
+            if sound.frames < (hints.estimated_frames or 0):
                 return with_pyav(view, "an MP3 whose header misstates its length")
-            frames = layout.estimated_frames or sound.frames
-            require_within_limits(frames, sound.channels, sound.samplerate)
+            frames = hints.estimated_frames or sound.frames
+            limits.require_within_limits(frames, sound.channels, sound.samplerate)
             try:
-                return with_libsndfile(sound, layout.estimated_frames)
+                return with_libsndfile(sound, hints.estimated_frames)
             except soundfile.LibsndfileError as error:
                 raise _undecodable(error) from None
 
@@ -111,9 +117,56 @@ def _decode_sound(
             f"it is damaged or cut off: {len(waveform)} of {sound.frames} frames decode"
         )
     if sound.subtype in ("FLOAT", "DOUBLE"):
-        require_sound(waveform)
+        limits.require_sound(waveform)
     return waveform, sound.samplerate, sound.frames
 
 
 def _undecodable(error: soundfile.LibsndfileError, advice: str = "") -> DataError:
     return DataError(f"cannot decode it as audio ({error.error_string.rstrip('.')}{advice})")
+
+
+class _GuardedFile(io.RawIOBase):
+    """A file's sound alone, patched, for decoders written in C, whose callbacks cannot raise.
+
+    A failed read is its end, and the error is raised on leaving the `with` block.
+    """
+
+    def __init__(self, file: BinaryIO, hints: containers.ReadHints) -> None:
+        part = range(file.seek(0, os.SEEK_END)) if hints.part is None else hints.part
+        self._file, self._patch = file, hints.patch or (0, b"")
+        self._start, self._size, self._place = part.start, len(part), 0
+        self._failure: BaseException | None = None
+
+    def __exit__(self, *details: object) -> None:
+        if self._failure is not None:
+            raise self._failure from self._failure.__cause__
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = min(max(offset + (0, self._place, self._size)[whence], 0), 1 << 62)
+        return self._place
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._place, 0)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        if self._failure is not None or self._place >= self._size:
+            return 0
+        try:
+            self._file.seek(self._start + self._place)
+            data = self._file.read(min(len(buffer), self._size - self._place))
+        except BaseException as error:
+            self._failure = error
+            return 0
+        buffer[: len(data)] = data
+        start, new = self._patch
+        first, end = max(start, self._place), min(start + len(new), self._place + len(data))
+        if first < end:
+            buffer[first - self._place : end - self._place] = new[first - start : end - start]
+        self._place += len(data)
+        return len(data)

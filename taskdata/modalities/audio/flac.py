@@ -29,7 +29,7 @@ _FRAME_START = re.compile(rb"\xff[\xf8\xf9]")
 _FRAMES_AT_ONCE = 1 << 16
 
 
-class Header(NamedTuple):
+class StreamInfo(NamedTuple):
     rate: int
     channels: int
     bits: int
@@ -41,8 +41,7 @@ class Header(NamedTuple):
 
 def probe(file: BinaryIO) -> tuple[int, int] | None:
     """The number of frames and the sample rate, or None for what is left to libsndfile."""
-    header = _read_header(file)
-    if header is None:
+    if (header := _read_header(file)) is None:
         return None
     size = file.seek(0, os.SEEK_END)
     file.seek(max(size - (header.most_frame_bytes or _USUAL_FRAME_BYTES) - _LITTER_BYTES, 0))
@@ -55,8 +54,7 @@ def probe(file: BinaryIO) -> tuple[int, int] | None:
 
 def decode(file: BinaryIO) -> tuple[np.ndarray, int, int] | None:
     """Float32 of (frames, channels), the sample rate, and the number of frames in the header."""
-    header = _read_header(file)
-    if header is None:
+    if (header := _read_header(file)) is None:
         return None
     file.seek(0)
     data = file.read()
@@ -69,14 +67,14 @@ def decode(file: BinaryIO) -> tuple[np.ndarray, int, int] | None:
     return _read(data, _count_frames(data, header), header.channels), header.rate, header.frames
 
 
-def _read_header(file: BinaryIO) -> Header | None:
+def _read_header(file: BinaryIO) -> StreamInfo | None:
     """From the STREAMINFO block, which comes first."""
     file.seek(0)
     data = file.read(_HEADER_BYTES)
     if lib is None or len(data) < _HEADER_BYTES or data[:4] != b"fLaC" or data[4] & 0x7F:
         return None
     fields = int.from_bytes(data[18:26], "big")
-    header = Header(
+    header = StreamInfo(
         rate=fields >> 44,
         channels=(fields >> 41 & 7) + 1,
         bits=(fields >> 36 & 31) + 1,
@@ -95,7 +93,7 @@ def _read(data: bytes, frames: int, channels: int) -> np.ndarray:
         return waveform[: lib.ma_dr_flac_read_pcm_frames_f32(decoder, frames, buffer)]
 
 
-def _count_frames(data: bytes, header: Header) -> int:
+def _count_frames(data: bytes, header: StreamInfo) -> int:
     """Decodes all of it, and needs proof that nothing is lost: dr_flac skips a bad frame."""
     block = np.empty((_FRAMES_AT_ONCE, header.channels), "<i4")
     blocks = list(_blocks(data[-_MOST_FRAME_BYTES:], header))
@@ -121,7 +119,7 @@ def _count_frames(data: bytes, header: Header) -> int:
     return count
 
 
-def _blocks(data: bytes, header: Header) -> Iterator[tuple[int, int]]:
+def _blocks(data: bytes, header: StreamInfo) -> Iterator[tuple[int, int]]:
     """The first frame and the end of each block whose header is in `data`, and rare look-alikes."""
     for found in _FRAME_START.finditer(data):
         head = data[found.start() : found.start() + 16].ljust(16, b"\0")

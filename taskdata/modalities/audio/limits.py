@@ -1,8 +1,10 @@
-"""How long an audio file may be, and how far it may be resampled."""
+"""What decoded sound may be, in length, rate and values, and how its channels become one."""
 
 from __future__ import annotations
 
 from typing import Any
+
+import numpy as np
 
 from taskdata.errors import DataError
 
@@ -10,6 +12,13 @@ MAX_HOURS = 24
 MAX_SAMPLES = 1 << 31  # Over all channels: six hours of stereo at 48 kHz.
 MAX_RATE = 4_000_000
 MAX_UPSAMPLING = 64
+# Channels cancel if their sum has less than this share of the power that unrelated ones would have.
+_CANCELLED = 0.25
+# Floats run to 1, or to the full scale of the 16-bit or 32-bit integers that they were made from.
+_SMALLER_SCALES, _LARGEST_SCALE = (1, 2**15), 2**31
+# As multiples of the full scale: sound may overshoot this far, and a stray value is beyond that.
+_HEADROOM, _STRAY = 4, 32
+_MOST_STRAYS = 0.01
 
 
 def is_within_limits(frames: int, channels: int, rate: int) -> bool:
@@ -36,3 +45,52 @@ def require_resamplable(length: int, rate: int, target_rate: int) -> None:
             f"({target_rate:,}). A file may be resampled to {MAX_UPSAMPLING} times its rate, "
             f"and to {MAX_SAMPLES:,} samples"
         )
+
+
+def require_sound(samples: np.ndarray) -> None:
+    """Of floats, which can hold anything. One stray value would leave the rest as silence."""
+    peak = float(np.maximum(samples.max(initial=0), -samples.min(initial=0)))
+    if not np.isfinite(peak):
+        raise DataError("it holds NaN or infinite values")
+    if peak > _HEADROOM * _LARGEST_SCALE or (peak > _STRAY and _has_strays(np.abs(samples))):
+        raise DataError(f"it holds a value of {peak:.3g}, which is far too large for its sound")
+
+
+def _has_strays(levels: np.ndarray) -> bool:
+    """Whether all are on one scale, but for a few that are far off it with none in between."""
+    for scale in _SMALLER_SCALES:
+        is_over = levels > _HEADROOM * scale
+        over = levels[is_over]
+        if 0 < len(over) <= 1 + _MOST_STRAYS * levels.size and over.min() > _STRAY * scale:
+            rest = levels[~is_over]
+            # A click among zeros, or among small whole numbers, is sound on a larger scale.
+            if (rest % 1 if scale == 1 else rest).any():
+                return True
+    return False
+
+
+def mixed_down(waveform: np.ndarray) -> np.ndarray:
+    """The mean of (frames, channels). If channels would cancel, some are inverted first."""
+    if waveform.shape[1] == 1:
+        return waveform[:, 0]
+    if len(waveform) and _cancel(products := _covariances(waveform)):
+        signs = np.ones(len(products), np.float32)
+        for channel in range(1, len(signs)):
+            if products[channel, :channel] @ signs[:channel] < 0:
+                signs[channel] = -1
+        waveform = waveform * signs
+    return waveform.mean(axis=1, dtype=np.float32)
+
+
+def _covariances(waveform: np.ndarray) -> np.ndarray:
+    channels = np.array(waveform.T, order="C")
+    channels -= channels.mean(axis=1, keepdims=True)
+    return np.einsum("it,jt->ij", channels, channels)  # BLAS would start threads of its own.
+
+
+def _cancel(products: np.ndarray) -> bool:
+    """Whether any two channels do, or all together."""
+    powers = products.diagonal()
+    of_pairs = powers[:, None] + powers
+    in_pairs = (of_pairs + 2 * products < _CANCELLED * of_pairs).any()
+    return bool(in_pairs or products.sum() < _CANCELLED * powers.sum())

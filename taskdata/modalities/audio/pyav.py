@@ -10,8 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taskdata.errors import DataError, import_extra
-from taskdata.modalities.audio.limits import require_within_limits
-from taskdata.modalities.audio.mono import mixed_down, require_sound
+from taskdata.modalities.audio.limits import mixed_down, require_sound, require_within_limits
 
 # Not every format that FFmpeg has: a playlist named .wav would have it open other files and URLs.
 _FORMATS = "aac,aiff,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"
@@ -36,7 +35,10 @@ def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
         stated, rate = _stated_frames(stream), _rate(stream)
         slack = 0 if stream.codec_context.codec.lossless else _CODEC_DELAY
         runs = itertools.groupby(map(_channels, _frames(stream)), len)  # A stream may gain some.
-        pieces = [_mono(np.concatenate(list(run), axis=1)) for _, run in runs]
+        pieces = []
+        for _, run in runs:
+            require_sound(channels := np.concatenate(list(run), axis=1))
+            pieces.append(mixed_down(channels.T))
     waveform = np.concatenate(pieces)
     if stated and not -slack <= len(waveform) - stated <= _CODEC_DELAY:
         raise DataError(f"it is damaged or cut off: {len(waveform)} of {stated} frames decode")
@@ -79,11 +81,6 @@ def _channels(frame: Any) -> np.ndarray:
         return channels
     full_scale = np.float32(2.0 ** (8 * samples.itemsize - 1))
     return channels / full_scale - np.float32(samples.dtype.kind == "u")
-
-
-def _mono(channels: np.ndarray) -> np.ndarray:
-    require_sound(channels)
-    return mixed_down(channels.T)
 
 
 @contextmanager

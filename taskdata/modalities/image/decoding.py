@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import errno
 import io
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -14,11 +15,46 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from taskdata.errors import DataError, TaskdataError, summarise
-from taskdata.modalities.image import deep_grey, formats
+from taskdata.modalities.image import deep_grey
 
-EXTENSIONS = formats.EXTENSIONS
+#: Not every format that Pillow has: it would hand a PostScript file named .jpg to Ghostscript.
+#: DIB and TGA have no magic number, so they come last.
+_PILLOW_FORMATS = (
+    *("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000", "QOI", "DDS", "SGI"),
+    *("SUN", "PCX", "XBM", "XPM", "DIB", "TGA"),
+)
+_READ = """
+    .jpg .jpeg .jpe .jfif .jfi .jif .pjpeg .pjp .mpo .png .apng .webp .gif .bmp .dib .avif .avifs
+    .tif .tiff .btf .tf8 .ppm .pgm .pbm .pnm .pfm .jp2 .j2k .j2c .jpc .jpf .jpx .qoi .dds .sgi .rgb
+    .rgba .ras .pcx .xbm .xpm .tga
+"""
+# These are samples too, so that they are reported as broken and do not vanish.
+_NOT_READ = """
+    .heic .heif .hif .jxl .jxr .wdp .hdp .jls .bpg .exr .pam .dcm .dicom .fits .fts
+    .dng .cr2 .cr3 .crw .nef .nrw .arw .sr2 .orf .rw2 .raf .pef .srw
+"""
+EXTENSIONS = frozenset((_READ + _NOT_READ).split())
+
+_CAMERA_RAW = "a camera's raw file"
+_CAMERA_RAW_MAGIC = re.compile(
+    rb"II\*\0....CR|....ftypcrx |II....HEAPCCDR|IIR[OS]|MMOR|IIU\0|FUJIFILM", re.DOTALL
+)
+_MAGIC_BYTES = 132
+_UNREAD_MAGICS = {
+    rb"....ftyp(?:he[iv][cxms]|m[is]f1)": "HEIF (HEIC)",
+    rb"\xff\x0a|....JXL ": "JPEG XL",
+    rb"II\xbc": "JPEG XR",
+    rb"\xff\xd8(?:\xff[\xe0-\xef].*)?\xff\xf7": "JPEG-LS",
+    rb"BPG\xfb": "BPG",
+    rb"v/1\x01": "OpenEXR",
+    rb"#\?R(?:ADIANCE|GBE)": "Radiance HDR",
+    rb"P7\n": "PAM",
+    rb"PF\n": "PFM in colour",
+    rb".{128}DICM": "DICOM",
+    rb"SIMPLE  =": "FITS",
+    rb"II[*+]\0|MM\0[*+]": "a damaged or unusual TIFF (as with several bands of floats), or raw",
+}
 _Tag = ExifTags.Base
-_GDAL_NODATA_TAG = 42113
 # libtiff gives samples in the machine's byte order, and Pillow takes these for big-endian still.
 _NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 _TURNS = {
@@ -94,7 +130,7 @@ def _decode(source: str | BinaryIO, upright: bool) -> np.ndarray:
             image = image.transpose(turn)
         clear = image.info.get("transparency")
         if image.mode.startswith(("I", "F")):
-            return _from_deep_grey(np.asarray(image), _tiff_tags(file), clear)
+            return deep_grey.as_rgb(np.asarray(image), _tiff_tags(file), clear)
         if not image.has_transparency_data:
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         # Pillow scales these pixels to 8 bits, but not the colour that stands for transparent.
@@ -139,20 +175,6 @@ def _require_whole_dds(file: Any) -> None:
         file.fp.seek(start)
 
 
-def _from_deep_grey(stored: np.ndarray, tags: Any, clear: int | None) -> np.ndarray:
-    bits, no_data = tags.get(_Tag.BitsPerSample, (16,))[0], None
-    if bits == 32 and tags.get(_Tag.SampleFormat, (1,))[0] == 1:
-        stored = stored.view(np.uint32)  # Pillow has only signed ones.
-    with suppress(KeyError, TypeError, ValueError):
-        no_data = float(tags[_GDAL_NODATA_TAG])
-    grey = deep_grey.as_bytes(stored, min(bits, 16), no_data)
-    if tags.get(_Tag.PhotometricInterpretation) == 0:  # Zero is white.
-        grey = 255 - grey
-    if clear is not None:
-        grey[stored == clear] = 255
-    return np.repeat(grey[:, :, None], 3, axis=2)
-
-
 def _is_camera_raw(tags: Any) -> bool:
     """Such a file is a TIFF whose first picture is only a preview."""
     is_preview = tags.get(_Tag.NewSubfileType) == 1 and _Tag.SubIFDs in tags
@@ -162,20 +184,21 @@ def _is_camera_raw(tags: Any) -> bool:
 @cache
 def _known_formats() -> list[str]:
     Image.init()
-    return [name for name in formats.PILLOW_FORMATS if name in Image.OPEN]
+    return [name for name in _PILLOW_FORMATS if name in Image.OPEN]
 
 
 def _open(file: BinaryIO) -> ImageFile.ImageFile:
     file.seek(0)
-    if formats.CAMERA_RAW_MAGIC.match(head := file.read(formats.MAGIC_BYTES)):
-        raise formats.not_read(formats.CAMERA_RAW)
+    if _CAMERA_RAW_MAGIC.match(head := file.read(_MAGIC_BYTES)):
+        raise _not_read(_CAMERA_RAW)
     try:
         # Loading all of Pillow's plugins takes as long as indexing a hundred photos.
         image = Image.open(file, formats=["JPEG"] if head[:3] == _JPEG else _known_formats())
     except UnidentifiedImageError:
-        raise formats.not_read(formats.name_of(head)) from None
+        names = (name for magic, name in _UNREAD_MAGICS.items() if re.match(magic, head, re.DOTALL))
+        raise _not_read(next(names, None)) from None
     if _is_camera_raw(_tiff_tags(image)):
-        raise formats.not_read(formats.CAMERA_RAW)
+        raise _not_read(_CAMERA_RAW)
     return image
 
 
@@ -198,3 +221,8 @@ def _opened(source: str | BinaryIO) -> Iterator[ImageFile.ImageFile]:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise  # The disk's fault. EINVAL is a seek to an offset that the file gave.
         raise DataError(f"cannot decode it as an image ({summarise(error)})") from None
+
+
+def _not_read(name: str | None) -> DataError:
+    advice = f": it is {name}, which has to be converted to PNG or JPEG" if name else ""
+    return DataError(f"cannot decode it as an image{advice}")

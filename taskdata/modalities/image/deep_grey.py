@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
+from PIL import ExifTags
 
 #: What rasters hold for "no data" when no tag says so, besides numbers near a float's limit.
 _USUAL_MARKS = frozenset(
@@ -14,9 +18,25 @@ _NEAR_THE_LIMIT = 1e30
 # An extreme is a mark if it is this many times as far out as the next value.
 _GAP_OF_A_USUAL_MARK, _GAP_OF_ANY_MARK = 2, 1000
 _MOST_MARKS = 4
+_GDAL_NODATA_TAG = 42113
 
 
-def as_bytes(stored: np.ndarray, bits: int, no_data: float | None) -> np.ndarray:
+def as_rgb(stored: np.ndarray, tags: Any, clear: int | None) -> np.ndarray:
+    """`tags` are a TIFF's, and `clear` is the value that stands for transparent."""
+    bits, no_data = tags.get(ExifTags.Base.BitsPerSample, (16,))[0], None
+    if bits == 32 and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1:
+        stored = stored.view(np.uint32)  # Pillow has only signed ones.
+    with suppress(KeyError, TypeError, ValueError):
+        no_data = float(tags[_GDAL_NODATA_TAG])
+    grey = _as_bytes(stored, min(bits, 16), no_data)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white.
+        grey = 255 - grey
+    if clear is not None:
+        grey[stored == clear] = 255
+    return np.repeat(grey[:, :, None], 3, axis=2)
+
+
+def _as_bytes(stored: np.ndarray, bits: int, no_data: float | None) -> np.ndarray:
     """The scale is 0 to 1 for floats and that of `bits` for integers, widened to hold all data."""
     top = 1.0 if stored.dtype.kind == "f" else 2.0**bits - 1
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=top, neginf=0)

@@ -37,8 +37,8 @@ class BertMasking:
             words = self._choose(scores, counts, padding_mask(counts, tokens.shape[1]), sample_keys)
             chosen = np.flatnonzero(np.take_along_axis(words, numbers, 1) & ~padding)
             fate_keys = keys.derive_each(0, np.take_along_axis(scores, numbers, 1).ravel()[chosen])
-            own_scores = random_scores(sample_keys, tokens.shape[1], "pieces")
-            position_keys = keys.derive_each(0, own_scores.ravel()[chosen])
+            piece_scores = random_scores(sample_keys, tokens.shape[1], "pieces")
+            position_keys = keys.derive_each(0, piece_scores.ravel()[chosen])
 
         target = np.full(tokens.shape, self.pad_index, tokens.dtype)
         originals = target.ravel()[chosen] = tokens.ravel()[chosen]

@@ -17,7 +17,7 @@ from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 
 TOKENIZER_FILE = "tokenizer.json"
 _REQUIREMENT = "'tokenizers>=0.20,<0.24'"  # As in setup.cfg. Version 1 has another interface.
-# A tokenizer.json does not say which token has which job. One that lacks a token gets the first.
+# A tokenizer.json does not say which token has which role. One that lacks a token gets the first.
 _USUAL_NAMES = {
     "bos": ("<s>", "[CLS]", "<bos>", "<cls>", "<|startoftext|>", "<|endoftext|>"),
     "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
@@ -71,7 +71,7 @@ class TokenizerDictionary(Dictionary):
         return [*super().special_ids(), *self._marked_special]
 
     def _control_ids(self) -> list[int]:
-        return [*super()._control_ids(), *(own for own in self._marked_special if own != self._unk)]
+        return [*super()._control_ids(), *(n for n in self._marked_special if n != self._unk)]
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         rows, controls = self._encoded(self._tokenizer, texts), set(self._control_ids())
@@ -142,8 +142,8 @@ class TokenizerDictionary(Dictionary):
         )
         return first, last
 
-    def _special(self, job: str, stated: str | None) -> int:
-        names = _USUAL_NAMES[job]
+    def _special(self, role: str, stated: str | None) -> int:
+        names = _USUAL_NAMES[role]
         known = (self.indices[name] for name in (stated, *names) if name in self.indices)
         if (index := next(known, None)) is None:
             index = self.indices[names[0]] = len(self.symbols)
