@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import taskdata
-from taskdata.config.load import as_run_config
+from taskdata.config.load import config_from, read_sources
 from taskdata.modalities.text.corpus import TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import format_dictionary, parse_dictionary
@@ -26,7 +26,7 @@ def test_any_dictionary_comes_back_from_its_file(words):
 
 
 def dictionary_for(run, override):
-    cfg = as_run_config(taskdata.load_config(run / "config.yaml", [override]))
+    cfg = config_from(read_sources([run / "config.yaml"], [override]))
     task = taskdata.setup_task(with_runs_dictionary(cfg, run / "checkpoint_00000001", ()))
     task.load_dataset("train")
     return task.encoder_settings()["text"]["dictionary_fingerprint"]
