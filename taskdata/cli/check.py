@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe(report: dict[str, Any]) -> Iterator[str]:
     for name, subtask in report["subtasks"].items():
-        yield from (f"{name} {split}: {own['data']}" for split, own in subtask["splits"].items())
+        yield from (
+            f"{name} {split}: {found['data']}" for split, found in subtask["splits"].items()
+        )
     yield ""
     settings = []
     for name, subtask in report["subtasks"].items():

@@ -34,6 +34,8 @@ class CroppingDataset(FileDataset):
 
     class_folders = True
     _probe_tells_kind = True
+    #: Its `stack(crops, draw)` gives the batch.
+    _field: Any
 
     def __init__(self, cfg: Any, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -49,16 +51,12 @@ class CroppingDataset(FileDataset):
     def _batch_bytes(self, draw: Draw) -> int: ...
 
     @abstractmethod
-    def _crop(self, loaded: list[Any], draw: Draw, copies: bool) -> Any:
+    def _crop(self, loaded: list[Any], draw: Draw, copies: bool = False) -> Any:
         """One for each sample, from it alone. With `copies`, none may keep its source alive."""
 
-    @abstractmethod
-    def _stack(self, crops: Any, draw: Draw) -> dict[str, Any]: ...
-
     def transform(self, loaded: list[Any] | Crops, draw: Draw) -> dict[str, Any]:
-        if isinstance(loaded, Crops):
-            return self._stack(loaded[draw.pass_key], draw)
-        return self._stack(self._crop(loaded, draw, copies=False), draw)
+        crops = loaded[draw.pass_key] if isinstance(loaded, Crops) else self._crop(loaded, draw)
+        return self._field.stack(crops, draw) | self.targets(draw.ids)
 
     def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> list[Any] | Crops:
         load = self._load_to_reuse if echo_keys else lambda some: self.load(some.ids)

@@ -67,7 +67,7 @@ def test_jpeg_crops_are_within_the_stated_tolerance_of_pillows(test_data, longes
         # A scaled decode takes the box on its own, coarser grid.
         shrink = 2 ** int(np.clip(np.log2(box[2:].min() / 224), 0, 3))
         expected = pillows_crop(image, box // shrink * shrink)
-        errors = np.abs(Jpeg(data, image.size, 1).crop(box.tolist(), 224) - expected)
+        errors = np.abs(Jpeg(data, image.size, 1).crop(box.tolist(), (224, 224)) - expected)
         assert errors.mean() < mean
         assert errors.max() < most
 
@@ -80,7 +80,7 @@ def test_a_jpeg_is_decoded_once_and_no_larger_than_its_crop_needs(monkeypatch, s
 
     shapes, real = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
-    Jpeg(encoded(Image.new("RGB", (799, 799))), (799, 799), 1).crop([0, 0, 500, 399], side)
+    Jpeg(encoded(Image.new("RGB", (799, 799))), (799, 799), 1).crop([0, 0, 500, 399], (side, side))
     assert shapes == [(decoded, decoded, 3)]
 
 
@@ -99,6 +99,6 @@ def test_a_jpeg_with_stray_bytes_is_read_and_one_with_lost_pixels_is_not(tmp_pat
     data = encoded(Image.open(files.write_image(tmp_path / "a.png", (200, 200))))
     box, tables = [0, 0, 200, 200], data.index(b"\xff\xdb")
     untidy = Jpeg(data[:tables] + b"\0\0" + data[tables:], (200, 200), 1)
-    assert (untidy.crop(box, 150) == Jpeg(data, (200, 200), 1).crop(box, 150)).all()
+    assert (untidy.crop(box, (150, 150)) == Jpeg(data, (200, 200), 1).crop(box, (150, 150))).all()
     with pytest.raises(TaskdataError, match="damaged"):
-        Jpeg(data[: len(data) // 2] + b"\xff\xd9", (200, 200), 1).crop(box, 150)
+        Jpeg(data[: len(data) // 2] + b"\xff\xd9", (200, 200), 1).crop(box, (150, 150))

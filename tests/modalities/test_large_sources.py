@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from taskdata import TaskdataError
+from taskdata import FileDataset, TaskdataError
 from taskdata.modalities import cropping
 from tests.support import files
 from tests.support.loading import frozen, iterator, make_task, one_epoch
@@ -56,11 +56,12 @@ def test_sources_that_are_cut_one_by_one_give_the_same_batches(
     data, monkeypatch, kind, keys, split
 ):
     arguments = TASKS[kind], f"task={{data: {data / kind}, batch_size: 9, {keys}}}"
-    expected, cuts, runs = frozen(one_epoch(*arguments, split=split)), [], cropping._runs
+    loads, load = [], FileDataset.load
+    monkeypatch.setattr(FileDataset, "load", lambda self, ids: loads.append(ids) or load(self, ids))
+    expected, whole_batches = frozen(one_epoch(*arguments, split=split)), len(loads)
     monkeypatch.setattr(cropping, "CHUNK_BYTES", 0)
-    monkeypatch.setattr(cropping, "_runs", lambda *given: cuts.append(given) or runs(*given))
     assert frozen(one_epoch(*arguments, split=split)) == expected
-    assert cuts
+    assert len(loads) > 2 * whole_batches
 
 
 @pytest.mark.parametrize("echo", [1, 3])

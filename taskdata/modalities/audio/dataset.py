@@ -90,14 +90,11 @@ class AudioDataset(CroppingDataset):
     def _batch_bytes(self, draw: Draw) -> int:
         return _FLOAT_BYTES * int(self._field.cropped(self._whole_lengths(draw.ids)).sum())
 
-    def _crop(self, loaded: list[np.ndarray], draw: Draw, copies: bool) -> list[Excerpt]:
+    def _crop(self, loaded: list[np.ndarray], draw: Draw, copies: bool = False) -> list[Excerpt]:
         if self._user_transform:
             changed = self._user_transform.apply(map(np.array, loaded), draw, self.address)
             loaded = list(map(as_waveform, changed))
         return self._field.crop(loaded, draw, copies)
-
-    def _stack(self, crops: list[Excerpt], draw: Draw) -> dict[str, Any]:
-        return self._field.stack(crops, draw) | self.targets(draw.ids)
 
     def inspect_samples(self, draw: Draw) -> list[Inspection]:
         """Decodes for itself: `load` hides a file's own rate, and stops at a wrong length."""

@@ -103,7 +103,7 @@ class ImageDataset(CroppingDataset):
             )
         return _FLOAT_BYTES * values
 
-    def _crop(self, loaded: list[Any], draw: Draw, copies: bool) -> np.ndarray:
+    def _crop(self, loaded: list[Any], draw: Draw, copies: bool = False) -> np.ndarray:
         self._batch_bytes(draw)  # It refuses a batch that is too large.
         if self._user_transform:
             images = (Image.fromarray(picture.pixels) for picture in loaded)
@@ -112,9 +112,6 @@ class ImageDataset(CroppingDataset):
         crops = np.empty((len(loaded), 3, *self._field.shape(draw)), np.uint8)
         self._blaming(draw.ids, map(np.copyto, crops, self._field.crops(loaded, draw)))
         return crops
-
-    def _stack(self, crops: Any, draw: Draw) -> dict[str, Any]:
-        return {"net_input": self._field.stack(np.asarray(crops), draw), **self.targets(draw.ids)}
 
 
 def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:

@@ -131,7 +131,8 @@ class ImageField(Field):
         source -= mean / std
         return source
 
-    def stack(self, crops: np.ndarray, draw: Draw) -> dict[str, np.ndarray]:
+    def stack(self, crops: Any, draw: Draw) -> dict[str, Any]:
+        crops = np.asarray(crops)
         net_input = {"source": crops if self.cfg.transform else self.normalised(crops)}
         if masks := self.cfg.precompute_mask_config:
             (height, width), patch = self.shape(draw), masks.patch_size
@@ -143,7 +144,7 @@ class ImageField(Field):
             grid = height // patch, width // patch
             lengths = np.full(len(crops), patches := grid[0] * grid[1])
             net_input["precomputed_mask"] = draw_masks(draw.keys, lengths, patches, masks, grid)
-        return net_input
+        return {"net_input": net_input}
 
     def inspect(self, picture: Picture) -> Inspection:
         whole = picture.decoded(least_side=1, side=1)

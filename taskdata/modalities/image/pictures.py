@@ -24,8 +24,8 @@ _TRIES = 10
 _WIDEST = 4 / 3
 _CENTRE_SHARE = 224 / 256  # The convention for ImageNet validation.
 
-#: An upright (height, width), or the side of a square.
-Shape = tuple[int, int] | int
+#: An upright (height, width).
+Shape = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,10 @@ Picture = Pixels | Jpeg
 
 
 def as_stored(shape: Shape, orientation: int) -> tuple[int, int]:
-    height, width = (shape, shape) if isinstance(shape, int) else shape
-    return (width, height) if orientation > 4 else (height, width)
+    return shape[::-1] if orientation > 4 else shape
 
 
-def squared(size: Sequence[int], shape: tuple[int, int]) -> tuple[tuple[float, float], float]:
+def squared(size: Sequence[int], shape: Shape) -> tuple[tuple[float, float], float]:
     """A (width, height) under the stretch that makes `shape` a square, and that square's side."""
     stretch = math.sqrt(shape[1] / shape[0])
     return (size[0] / stretch, size[1] * stretch), math.sqrt(shape[0] * shape[1])
@@ -106,7 +105,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels.swapaxes(0, 1) if orientation > 4 else pixels
 
 
-def _resize(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _resize(pixels: np.ndarray, shape: Shape) -> np.ndarray:
     """Antialiased bicubic, as Pillow's, in torch's vectorised kernel for channels-last bytes."""
     import torch
 

@@ -59,15 +59,15 @@ class TextDataset(Dataset):
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._pad, self._field = dictionary.pad(), TextField(cfg, dictionary)
         files, mode = open_tokens(found, dictionary), cfg.reader().mode
-        self._binarised = [own.file for own in files if own.source is None]
+        self._binarised = [each.file for each in files if each.source is None]
         is_train = split == cfg.train_split
         fraction = cfg.valid_fraction if cfg.subsets_for(split).is_train else 0
-        if not any(len(own.file) for own in files):
+        if not any(len(each.file) for each in files):
             raise _no_text(files[0].address if files else corpus.address)
         if fraction and mode != "eos":
             files = one_side(files, dictionary, fraction, mode, is_valid=not is_train)
-        self._names = [own.address for own in files]
-        self._parts = [Blocks(own.file, cfg.tokens_per_sample - 1, mode) for own in files]
+        self._names = [each.address for each in files]
+        self._parts = [Blocks(each.file, cfg.tokens_per_sample - 1, mode) for each in files]
         self._first_ids = list(itertools.accumulate(map(len, self._parts), initial=0))
         classes, self._labels, self._blank_lines = Classes(), None, 0
         if mode == "eos":
@@ -84,9 +84,8 @@ class TextDataset(Dataset):
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
         self._understood = Understood(summary, classes, fraction, is_train)
-        self.sizes = self._field.shortened(
-            np.concatenate([part.lengths() for part in self._parts]) + 1
-        )
+        lengths = np.concatenate([part.lengths() for part in self._parts])
+        self.sizes = self._field.shortened(lengths + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
         self.too_long_advice = "lower {key}.tokens_per_sample"
         if self._longest > cfg.tokens_per_sample:
@@ -159,7 +158,7 @@ class TextDataset(Dataset):
         return blocks, lengths
 
     def transform(self, loaded: tuple[np.ndarray, np.ndarray | None], draw: Draw) -> dict[str, Any]:
-        return self._field.stack(*loaded, draw, self.labels(draw.ids))
+        return self._field.stack(*loaded, draw, self._labels)
 
     def input_field(self) -> TextField:
         return self._field

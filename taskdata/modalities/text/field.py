@@ -129,7 +129,10 @@ class TextField(Field):
         draw: Draw,
         labels: np.ndarray | None = None,
     ) -> dict[str, Any]:
-        """The batch of these padded blocks, whose lengths are None if none is padded."""
+        """The batch of these padded blocks, whose lengths are None if none is padded.
+
+        `labels` are those of the whole split, by id.
+        """
         tokens = np.empty((len(blocks), blocks.shape[1] + 1), np.int64)
         tokens[:, 0], tokens[:, 1:] = self._bos, blocks
         if block_lengths is None:
@@ -149,7 +152,7 @@ class TextField(Field):
         net_input = {"source": tokens, "padding_mask": padding}
         batch = {"net_input": net_input, "ntokens": count}
         if labels is not None:
-            batch["target"] = labels
+            batch["target"] = labels[draw.ids]
         if self._bert is not None:
             net_input["source"], target = self._bert(tokens, lengths, padding, draw.keys)
             batch["target"] = net_input["target"] = target

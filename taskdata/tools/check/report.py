@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from taskdata.config.groups import DatasetConfig
 from taskdata.errors import ConfigError, DataError, suggest
 from taskdata.system.files import require_writable, write_whole
 from taskdata.tasks.base import Task
@@ -17,14 +16,7 @@ from taskdata.tasks.exclusions import Exclusion, entries_for, list_text, read_li
 from taskdata.tasks.setup import load_split, load_validation
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, listed_for
 from taskdata.tools.check import KINDS
-from taskdata.tools.check.survey import (
-    Survey,
-    find_duplicates,
-    find_overlap,
-    find_wrong_sizes,
-    take_survey,
-    warnings_about,
-)
+from taskdata.tools.check.survey import Survey, take_survey
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +24,11 @@ logger = logging.getLogger(__name__)
 def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict[str, Any]:
     """The report, as `--json` prints it."""
     cfg = task.context.dataset
-    parts = _load(task, cfg)
+    load_split(task, cfg.train_subset)
+    if reason := load_validation(task):
+        logger.warning("There is no validation data to check. %s", reason)
+    loaded = task.datasets.items()
+    parts = [(split, part) for split, dataset in loaded for part in task.subtask_splits(dataset)]
     fields = (as_dataset(part).input_field() for _, part in parts)
     kinds = [*KINDS, *(kind for each in fields for kind in each.fault_kinds)]
     for kind in (kind for kind in allowed if kind not in kinds[2:]):
@@ -43,20 +39,16 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
     surveys = [take_survey(part, split, workers, cfg.worker_type) for split, part in parts]
     trained_on = [survey for survey in surveys if survey.split == cfg.train_subset]
 
-    def rivals(survey: Survey) -> list[Survey]:
+    def rivals(valid: Survey) -> list[Survey]:
         """For validation data: what is trained on, in any sub-task with the same encoder."""
-        is_validation = survey.split != cfg.train_subset
-        return [
-            train for train in trained_on if is_validation and train.part.mode == survey.part.mode
-        ]
+        same_mode = [train for train in trained_on if train.part.mode == valid.part.mode]
+        return [] if valid.split == cfg.train_subset else same_mode
 
     for survey in surveys:
-        find_wrong_sizes(survey)
-    for survey in surveys:
         for train in rivals(survey):
-            find_overlap(train, survey)
+            train.find_overlap(survey)
     for survey in surveys:
-        find_duplicates(survey)
+        survey.find_duplicates()
 
     subtasks = {}
     for name, path in lists.items():
@@ -64,21 +56,10 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
         subtasks[name] = {
             "key": splits[0].part.key,
             "exclude": _write_list(path, splits, allowed),
-            "splits": {
-                survey.split: _summary(survey, rivals(survey), allowed) for survey in splits
-            },
+            "splits": {each.split: _summary(each, rivals(each), allowed) for each in splits},
         }
     faults = sum(kind not in allowed for survey in surveys for kind, _ in survey.faults.values())
     return {"faults": faults, "subtasks": subtasks}
-
-
-def _load(task: Task, cfg: DatasetConfig) -> list[tuple[str, SubtaskSplit]]:
-    load_split(task, cfg.train_subset)
-    if reason := load_validation(task):
-        logger.warning("There is no validation data to check. %s", reason)
-    return [
-        (split, part) for split, data in task.datasets.items() for part in task.subtask_splits(data)
-    ]
 
 
 def _require_replaceable(path: Path, part: SubtaskSplit, reasons: Collection[str]) -> None:
@@ -99,10 +80,8 @@ def _require_replaceable(path: Path, part: SubtaskSplit, reasons: Collection[str
 
 def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
     """It keeps what is excluded already, so that it can take the old list's place."""
-    part, stale = (
-        splits[0].part,
-        {n: cause for survey in splits for n, cause in survey.stale.items()},
-    )
+    part = splits[0].part
+    stale = {line: cause for survey in splits for line, cause in survey.stale.items()}
     applied = {entry for survey in splits for entry in survey.excluded.values()}
     entries: list[Exclusion] = []
     for survey in splits:
@@ -140,5 +119,5 @@ def _summary(survey: Survey, rivals: Sequence[Survey], allowed: Collection[str])
         **summary,
         "faults": faults,
         "allowed": Counter(kind for kind, _ in survey.faults.values() if kind in allowed),
-        "warnings": dict(warnings_about(survey, rivals)),
+        "warnings": dict(survey.warnings(rivals)),
     }

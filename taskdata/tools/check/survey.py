@@ -94,6 +94,57 @@ class Survey:
             self.unknown += sample.unknown
             self.lines += sample.lines
 
+    def find_wrong_sizes(self) -> None:
+        """`sizes` may count anything, but if most are the length of `source`, all should be."""
+        if self.dataset.sizes is None:
+            return
+        sizes, lengths = self.dataset.sizes[self.ids], self.lengths
+        if 2 * np.count_nonzero(sizes == lengths) <= len(sizes):
+            return
+        # A shorter one may have been cropped. A longer one can take its batch over max_tokens.
+        is_cropped = (lengths < sizes) & (lengths == lengths.max())
+        for row in np.flatnonzero((sizes != lengths) & (lengths >= 0) & ~is_cropped):
+            particulars = f"its length is {lengths[row]}, and sizes says {sizes[row]}"
+            self.faults.setdefault(int(self.ids[row]), ("wrong_length", particulars))
+            self.digests[row] = b""
+
+    def find_overlap(self, valid: Survey) -> None:
+        """The fault is the training copy's, so that validation stays comparable between runs."""
+        known, firsts = np.unique(valid.digests, return_index=True)
+        if not len(known):
+            return
+        places = np.minimum(known.searchsorted(self.digests), len(known) - 1)
+        for row in np.flatnonzero((known[places] == self.digests) & (self.digests != b"")):
+            other = valid.address(valid.ids[firsts[places[row]]])
+            particulars = f'it is also in "{valid.split}", as {other}'
+            self.faults.setdefault(int(self.ids[row]), ("overlap", particulars))
+
+    def find_duplicates(self) -> None:
+        """The first of its kind is not at fault."""
+        _, firsts, kinds = np.unique(self.digests, return_index=True, return_inverse=True)
+        originals = firsts[kinds]
+        for row in np.flatnonzero((originals != np.arange(len(kinds))) & (self.digests != b"")):
+            particulars = f"it is the same as {self.address(self.ids[originals[row]])}"
+            self.faults.setdefault(int(self.ids[row]), ("duplicate", particulars))
+
+    def warnings(self, trained_on: Sequence[Survey]) -> Iterator[tuple[str, str]]:
+        """The kind and text of what no one sample is to blame for."""
+        if len(self.rates) > 1:
+            counts = (f"{count:,} at {rate} Hz" for rate, count in self.rates.most_common())
+            rarest = self.address(self.rate_examples[self.rates.most_common()[-1][0]])
+            yield "mixed_rates", f"{', '.join(counts)}, such as {rarest}. All are resampled"
+        if self.unknown > _MANY_UNKNOWN * self.tokens:
+            share = self.unknown / self.tokens
+            yield "unknown_tokens", f"{share:.0%} of all tokens are not in the dictionary"
+        lines, is_shared = np.frombuffer(self.lines, np.uint64), False
+        for train in trained_on if len(lines) else ():
+            is_shared |= _are_among(lines, np.frombuffer(train.lines, np.uint64))
+        if shared := np.count_nonzero(is_shared):
+            text = f"{shared:,} of {len(lines):,} lines with {FEWEST_TOKENS} tokens or more"
+            yield "shared_lines", f"{text} are also trained on"
+        if len(self.ids) > len(self.faults) and not (self.digests != b"").any():
+            yield "not_compared", "duplicates cannot be found among samples like these"
+
 
 def take_survey(part: SubtaskSplit, split: str, workers: int, worker_type: WorkerType) -> Survey:
     """An outage ends it with an error, and blames no sample."""
@@ -113,6 +164,7 @@ def take_survey(part: SubtaskSplit, split: str, workers: int, worker_type: Worke
         for fetched in jobs:
             found.add(fetched)
             bar.update(len(fetched.ids) + len(fetched.broken))
+    found.find_wrong_sizes()
     return found
 
 
@@ -131,61 +183,6 @@ def _inspected(
         jobs = (workers.start(name, FetchRequest(chunk, key), None) for chunk in chunks)
         ahead = count * (REMOTE_THREADS_PER_WORKER if workers.waits_for(name) else 2)
         yield from (result() for result in started_ahead(jobs, ahead))
-
-
-def find_wrong_sizes(survey: Survey) -> None:
-    """A plugin's `sizes` may count anything. If most are the length of `source`, all should be."""
-    if survey.dataset.sizes is None:
-        return
-    sizes, lengths = survey.dataset.sizes[survey.ids], survey.lengths
-    if 2 * np.count_nonzero(sizes == lengths) <= len(sizes):
-        return
-    # A shorter one may have been cropped. A longer one can take its batch over max_tokens.
-    is_cropped = (lengths < sizes) & (lengths == lengths.max())
-    for row in np.flatnonzero((sizes != lengths) & (lengths >= 0) & ~is_cropped):
-        particulars = f"its length is {lengths[row]}, and sizes says {sizes[row]}"
-        survey.faults.setdefault(int(survey.ids[row]), ("wrong_length", particulars))
-        survey.digests[row] = b""
-
-
-def find_overlap(train: Survey, valid: Survey) -> None:
-    """The fault is the training copy's, so that validation stays comparable between runs."""
-    known, firsts = np.unique(valid.digests, return_index=True)
-    if not len(known):
-        return
-    places = np.minimum(known.searchsorted(train.digests), len(known) - 1)
-    for row in np.flatnonzero((known[places] == train.digests) & (train.digests != b"")):
-        other = valid.address(valid.ids[firsts[places[row]]])
-        particulars = f'it is also in "{valid.split}", as {other}'
-        train.faults.setdefault(int(train.ids[row]), ("overlap", particulars))
-
-
-def find_duplicates(survey: Survey) -> None:
-    """The first of its kind is not at fault."""
-    _, firsts, kinds = np.unique(survey.digests, return_index=True, return_inverse=True)
-    originals = firsts[kinds]
-    for row in np.flatnonzero((originals != np.arange(len(kinds))) & (survey.digests != b"")):
-        particulars = f"it is the same as {survey.address(survey.ids[originals[row]])}"
-        survey.faults.setdefault(int(survey.ids[row]), ("duplicate", particulars))
-
-
-def warnings_about(survey: Survey, trained_on: Sequence[Survey]) -> Iterator[tuple[str, str]]:
-    """The kind and text of what no one sample is to blame for."""
-    if len(survey.rates) > 1:
-        counts = (f"{count:,} at {rate} Hz" for rate, count in survey.rates.most_common())
-        rarest = survey.address(survey.rate_examples[survey.rates.most_common()[-1][0]])
-        yield "mixed_rates", f"{', '.join(counts)}, such as {rarest}. All are resampled"
-    if survey.unknown > _MANY_UNKNOWN * survey.tokens:
-        share = survey.unknown / survey.tokens
-        yield "unknown_tokens", f"{share:.0%} of all tokens are not in the dictionary"
-    lines, is_shared = np.frombuffer(survey.lines, np.uint64), False
-    for train in trained_on if len(lines) else ():
-        is_shared |= _are_among(lines, np.frombuffer(train.lines, np.uint64))
-    if shared := np.count_nonzero(is_shared):
-        text = f"{shared:,} of {len(lines):,} lines with {FEWEST_TOKENS} tokens or more"
-        yield "shared_lines", f"{text} are also trained on"
-    if len(survey.ids) > len(survey.faults) and not (survey.digests != b"").any():
-        yield "not_compared", "duplicates cannot be found among samples like these"
 
 
 def _are_among(few: np.ndarray, many: np.ndarray) -> np.ndarray:

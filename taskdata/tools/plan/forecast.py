@@ -14,7 +14,6 @@ from taskdata.config.groups import RunConfig
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.planning.passes import Cursor, Passes
-from taskdata.planning.samplers.batching import Batches
 from taskdata.planning.schedule import Schedule
 from taskdata.planning.updates import Position
 from taskdata.tasks.base import Task
@@ -117,36 +116,21 @@ class _Contents:
         else:
             self.stretches.append(stretch)
 
-    def measure(
-        self, passes: Passes, dataset: Dataset, on_progress: Callable[[int], object]
-    ) -> None:
-        """Counts the samples of the stretches. `on_progress` is told of batches."""
+    def measure(self, passes: Passes, dataset: Dataset, progress: Callable[[int], object]) -> None:
+        """Counts the samples of the stretches. `progress` is told of batches."""
+        lengths = dataset.describe_lengths()
         for start, count, times in self.stretches:
             for piece in passes.pieces(start, count):
                 self.samples += len(piece.ids) * times
                 if dataset.sizes is not None:
-                    whole, sizes = _sizes_in(piece, dataset)
+                    whole = sizes = dataset.sizes[piece.ids].astype(np.int64)
+                    if lengths and lengths.crop:
+                        whole, sizes = lengths.crop(piece.ids, piece.bounds)
                     firsts, rows = piece.bounds[:-1], np.diff(piece.bounds)
                     self.size += int(sizes.sum()) * times
                     self.padded_size += int(np.maximum.reduceat(sizes, firsts) @ rows) * times
                     self.whole_size += int(whole.sum()) * times
-                on_progress(len(piece) * times)
-
-
-def _size_of_a_pass(passes: Passes, dataset: Dataset) -> int:
-    """As the first one delivers it. A repeated sample counts once."""
-    kept = np.zeros_like(dataset.sizes, np.uint32)
-    for piece in passes.pieces(Cursor(0, 0), passes.count(0)):
-        np.maximum.at(kept, piece.ids, _sizes_in(piece, dataset)[1].astype(np.uint32))
-    return int(kept.sum(dtype=np.int64))
-
-
-def _sizes_in(batches: Batches, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
-    """Of each sample: before any crop, and as training delivers it."""
-    if (lengths := dataset.describe_lengths()) and lengths.crop:
-        return lengths.crop(batches.ids, batches.bounds)
-    sizes = np.asarray(dataset.sizes)[batches.ids].astype(np.int64)
-    return sizes, sizes
+                progress(len(piece) * times)
 
 
 def _first_epoch(schedule: Schedule) -> dict[str, _Contents]:
@@ -177,8 +161,8 @@ def open_plan(task: Task, world_size: int) -> GroupedEpochBatchIterator:
     return task.get_batch_iterator(dataset, num_shards=world_size, shard_id=0)
 
 
-def forecast(cfg: RunConfig, world_size: int, bins: int = 200) -> Forecast:
-    """Of a new run of a config from `load_config`. A short run has a bin for each update."""
+def forecast(cfg: RunConfig, world_size: int, bins: int) -> Forecast:
+    """Of a new run. A short run has a bin for each update."""
     task = setup_task(cfg)
     return forecast_of(task, open_plan(task, world_size), cfg, bins)
 
@@ -259,8 +243,12 @@ def _subtask(
             hours, tokens = epoch.size / lengths.sizes_per_second / 3600, None
         if lengths and lengths.crop:
             cropped = 1 - epoch.size / epoch.whole_size if epoch.size else 0.0
-        if lengths and lengths.total_sound:
-            sound_used = _size_of_a_pass(passes, dataset) / lengths.total_sound
+        if lengths and lengths.crop and lengths.total_sound:
+            kept = np.zeros(len(dataset.sizes), np.uint32)  # A repeated sample counts once.
+            for piece in passes.pieces(Cursor(0, 0), passes.count(0)):
+                sizes = lengths.crop(piece.ids, piece.bounds)[1]
+                np.maximum.at(kept, piece.ids, sizes.astype(np.uint32))
+            sound_used = int(kept.sum(dtype=np.int64)) / lengths.total_sound
     run_updates = sum(each.updates[name] for each in bins)
     return SubtaskForecast(
         samples=epoch.samples,

@@ -85,14 +85,14 @@ def _for_replay(saved: Tree, given: Tree) -> Tree:
 def _of_the_data(given: Tree, saved: Tree, path: tuple[str, ...] = ()) -> Tree:
     kept = {}
     for name, value in given.items():
-        own, is_in_task = saved.get(name), path[:1] == ("task",)
+        recorded, is_in_task = saved.get(name), path[:1] == ("task",)
         is_subtask = path == ("task", "extra") or (
             path == ("task",) and name in ("audio", "image", "text")
         )
-        if (is_in_task and name in _MIX_KEYS) or (is_subtask and not (own and value)):
+        if (is_in_task and name in _MIX_KEYS) or (is_subtask and not (recorded and value)):
             continue
-        if isinstance(value, dict) and isinstance(own, dict):
-            value = _of_the_data(value, own, (*path, name))
+        if isinstance(value, dict) and isinstance(recorded, dict):
+            value = _of_the_data(value, recorded, (*path, name))
         kept[name] = value
     return kept
 
@@ -120,9 +120,9 @@ def _resumed(cfg: RunConfig, start: Start, path: Path) -> GroupedEpochBatchItera
 
 
 def _planned(
-    batches: GroupedEpochBatchIterator, made: int, number: int, optimization: OptimizationConfig
+    batches: GroupedEpochBatchIterator, done: int, number: int, optimization: OptimizationConfig
 ) -> PlannedUpdate:
-    schedule, position, left = batches.schedule, batches.position, number - 1 - made
+    schedule, position, left = batches.schedule, batches.position, number - 1 - done
     with progress_bar("planning the run", left, "update") as bar:
         for turns, after in schedule.legs(position, left):
             position = after
@@ -133,15 +133,15 @@ def _planned(
         PlannedBatch(
             rank=rank,
             step=step,
-            pass_number=own.cursor.pass_number + 1,
-            echo=own.echo + 1,
-            filler=own.filler,
-            ids=own.ids.tolist(),
-            addresses=[public(address(index)) for index in own.ids.tolist()],
+            pass_number=batch.cursor.pass_number + 1,
+            echo=batch.echo + 1,
+            filler=batch.filler,
+            ids=batch.ids.tolist(),
+            addresses=[public(address(index)) for index in batch.ids.tolist()],
         )
         for rank in range(schedule.world_size)
-        for step, own in enumerate(schedule.deliveries([update], rank), 1)
+        for step, batch in enumerate(schedule.deliveries([update], rank), 1)
     ]
-    skipped = any(number in own for own in optimization.skipped_ranges)
+    skipped = any(number in span for span in optimization.skipped_ranges)
     epoch = update.before.epoch
     return PlannedUpdate(number, epoch, update.subtask, schedule.world_size, skipped, planned)

@@ -26,8 +26,8 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
         f"{_count(found.batches_per_update, 'batch')}, on {_count(found.world_size, 'rank')}."
     )
     yield ""
-    yield from _table([_TITLES, *(_row(name, own) for name, own in subtasks.items())])
-    if sounds := {name: own for name, own in subtasks.items() if own.sound_used is not None}:
+    yield from _table([_TITLES, *(_row(name, each) for name, each in subtasks.items())])
+    if sounds := {name: each for name, each in subtasks.items() if each.sound_used is not None}:
         yield ""
         yield from (
             f'A pass of "{n}" uses {o.sound_used:.1%} of its sound.' for n, o in sounds.items()
@@ -39,13 +39,13 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
     length = _count(found.run_updates, "update")
     yield from ("", f"The run has {length}, and ends in epoch {found.run_epochs:,}.", "")
     rows = [
-        (name, f"{own.run_updates:,}", f"{own.run_share:.1%}", f"{own.run_passes:,.2f}")
-        for name, own in subtasks.items()
+        (name, f"{each.run_updates:,}", f"{each.run_share:.1%}", f"{each.run_passes:,.2f}")
+        for name, each in subtasks.items()
     ]
     yield from _table([("sub-task", "updates", "share", "passes"), *rows])
     yield from ("", "Each one's share, from the first update to the last:")
     for name, letter in letters.items():
-        shares = (own.updates[name] / (own.last - own.first + 1) for own in found.bins)
+        shares = (span.updates[name] / (span.last - span.first + 1) for span in found.bins)
         heights = (max(round(share * (len(bars) - 1)), share > 0) for share in shares)
         yield f"{letter} |{''.join(bars[height] for height in heights)}|"
     yield ""
@@ -80,14 +80,21 @@ def describe_starts(starts: Iterable[Start]) -> Iterator[str]:
     yield from ("", "--update U lists the samples of one update.")
 
 
-def _row(name: str, own: SubtaskForecast) -> tuple[str, ...]:
-    size = "-" if own.tokens is None else f"{own.tokens:,} tokens"
-    if own.hours is not None:
-        size = f"{own.hours:,.1f} hours" if own.hours >= 1 else f"{own.hours:.2g} hours"
-    padding = "-" if own.padding is None else f"{own.padding:.1%}"
-    counts = (own.usable, own.filtered, own.samples, own.batches, own.updates, own.fillers)
+def _row(name: str, subtask: SubtaskForecast) -> tuple[str, ...]:
+    size = "-" if subtask.tokens is None else f"{subtask.tokens:,} tokens"
+    if subtask.hours is not None:
+        size = f"{subtask.hours:,.1f} hours" if subtask.hours >= 1 else f"{subtask.hours:.2g} hours"
+    padding = "-" if subtask.padding is None else f"{subtask.padding:.1%}"
+    counts = (
+        subtask.usable,
+        subtask.filtered,
+        subtask.samples,
+        subtask.batches,
+        subtask.updates,
+        subtask.fillers,
+    )
     *samples, batches, updates, fillers = (f"{count:,}" for count in counts)
-    return name, *samples, size, batches, updates, f"{own.share:.1%}", fillers, padding
+    return name, *samples, size, batches, updates, f"{subtask.share:.1%}", fillers, padding
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -97,7 +104,7 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
 
 
 def _letters(names: Iterable[str]) -> dict[str, str]:
-    """A letter of its own for each, from its name where one is free."""
+    """A letter of its subtask for each, from its name where one is free."""
     letters: dict[str, str] = {}
     choices = string.ascii_letters + string.digits
     for name in names:

@@ -89,11 +89,11 @@ def _first_updates(schedule: Schedule, ahead: Forecast, count: int) -> list[int]
     """The numbers, from 1, of each sub-task's first `count` updates that the run trains on."""
     found: list[int] = []
     left = dict.fromkeys(ahead.subtasks, count)
-    position, made = schedule.start_of(1), 0
+    position, done = schedule.start_of(1), 0
     for first, last, has in ((each.first, each.last, each.updates) for each in ahead.bins):
         if not any(left[name] and has[name] for name in left):
             continue  # A sub-task may start late in a long run.
-        position, made = schedule.skip(position, first - 1 - made), last
+        position, done = schedule.skip(position, first - 1 - done), last
         for number, update in zip(range(first, last + 1), schedule.endless(position), strict=False):
             position = update.after
             if left[update.subtask] and not any(a <= number <= b for a, b in ahead.skip_updates):
