@@ -23,7 +23,7 @@ class TaskdataError(Exception):
     def __str__(self) -> str:
         # Our own addresses hold no secrets, but a plugin's error, or a refused argument, may.
         lines = foreign(super().__str__()).split(_NEXT_LINE)
-        return abridged(_NEXT_LINE.join(map(printable, lines)))
+        return _abridged(_NEXT_LINE.join(map(printable, lines)))
 
 
 class ConfigError(TaskdataError, ValueError):
@@ -72,15 +72,15 @@ def excerpt(value: object, most: int = 80) -> str:
     return text if len(text) <= most else f"{text[:most]}..."
 
 
-def abridged(message: str) -> str:
+def _abridged(message: str) -> str:
     """Whatever a message quotes, its start still says where, and its end what to do."""
 
     def ends_of(text: str, kept: int) -> str:
         return f"{text[:kept]}[{len(text) - 2 * kept:,} characters left out]{text[-kept:]}"
 
     message = _LONG_WORD.sub(lambda word: ends_of(word[0], 100), message)
-    lines = message.split("\n")
-    message = "\n".join(ends_of(own, 350) if len(own) > _LONGEST_LINE else own for own in lines)
+    lines = (ends_of(s, 350) if len(s) > _LONGEST_LINE else s for s in message.split("\n"))
+    message = "\n".join(lines)
     return ends_of(message, 1900) if len(message) > _LONGEST_MESSAGE else message
 
 

@@ -79,9 +79,9 @@ class Registry:
         def decorate(cls: _Class) -> _Class:
             # A module that is run from its file need not be in sys.modules.
             namespace = sys._getframe(1).f_globals
-            own = namespace if namespace.get("__name__") == cls.__module__ else None
+            home = namespace if namespace.get("__name__") == cls.__module__ else None
             component = Component(name, cls, dataclass, Provider(cls.__module__))
-            self._decorated[name, _origin(cls, own)] = component
+            self._decorated[name, _origin(cls, home)] = component
             return cls
 
         return decorate
@@ -219,7 +219,7 @@ class Registry:
 
     def _config_class(self, cls: type, name: str = "") -> type | None:
         """A class may be registered under several names, each with a config of its own."""
-        by_name = {own.name: own.config_class for own in self._decorated.values() if own.cls is cls}
+        by_name = {c.name: c.config_class for c in self._decorated.values() if c.cls is cls}
         return by_name.get(name, next(iter(by_name.values()), None))
 
     def _installed(self) -> list[_Installed]:

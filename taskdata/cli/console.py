@@ -10,10 +10,10 @@ import re
 import shlex
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 
-from taskdata.errors import ConfigError, TaskdataError, exit_code_for, printable
+from taskdata.cli.user_dir import import_user_dir
+from taskdata.errors import ConfigError, TaskdataError, exit_code_for, printable, suggest
 from taskdata.urls import foreign
 
 
@@ -40,7 +40,8 @@ def setting_argument(key: str, value: str | int | None) -> str:
     return shlex.quote(f"{key}={value}")
 
 
-def run_command(command: Callable[[], int | None], debug: bool) -> int:
+def run_command(arguments: argparse.Namespace, leftovers: list[str]) -> int:
+    """Calls `arguments.run`, which the command's `arguments.parser` has set as a default."""
     logger = logging.getLogger("taskdata")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
@@ -49,9 +50,12 @@ def run_command(command: Callable[[], int | None], debug: bool) -> int:
     # Every rank would say the same.
     logger.setLevel(logging.INFO if is_first_rank() else logging.ERROR)
     try:
-        return command() or 0
+        _take_leftovers(arguments, leftovers)
+        for user_dir in vars(arguments).get("user_dir") or []:
+            import_user_dir(user_dir)
+        return arguments.run(arguments) or 0
     except (TaskdataError, KeyboardInterrupt) as error:
-        if debug:
+        if arguments.debug:
             lines = foreign(traceback.format_exc()).split("\n")
             print("\n".join(map(printable, lines)), end="", file=sys.stderr)
         print(f"error: {error}" if str(error) else "Interrupted.", file=sys.stderr)
@@ -65,3 +69,18 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{record.getMessage()}"
+
+
+def _take_leftovers(arguments: argparse.Namespace, leftovers: list[str]) -> None:
+    """argparse leaves over unknown flags, and the overrides that come after a flag."""
+    parser, takes_settings = arguments.parser, "overrides" in arguments
+    for word in leftovers:
+        if word.startswith("-"):
+            flags = set(re.findall(r"--[a-z-]+", parser.format_help()))
+            advice = " Settings are KEY=VALUE, such as optimization.max_update=100."
+            raise ConfigError(
+                f"There is no flag {word}. {suggest(word, flags)}{advice * takes_settings}"
+            )
+        if not takes_settings:
+            raise ConfigError(f'"{word}" is one argument too many. See {parser.prog} --help.')
+        arguments.overrides = [*arguments.overrides, word]

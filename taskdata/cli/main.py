@@ -11,8 +11,6 @@ from collections.abc import Sequence
 
 from taskdata.cli import check, evaluate, export, new_plugin, plan, plugins, prepare, preview
 from taskdata.cli.console import add_debug_flag, run_command
-from taskdata.cli.run_arguments import take_leftovers
-from taskdata.cli.user_dir import import_user_dir
 
 COMMANDS = {
     "plan": plan,
@@ -30,18 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="taskdata", epilog="To train, run taskdata-train.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name, help=command.SUMMARY, description=command.SUMMARY, allow_abbrev=False
         )
-        command.add_arguments(own)
-        add_debug_flag(own)
-        own.set_defaults(run=command.run, parser=own)
-    arguments, leftovers = parser.parse_known_args(argv)
-    return run_command(lambda: _run(arguments, leftovers), arguments.debug)
-
-
-def _run(arguments: argparse.Namespace, leftovers: list[str]) -> int | None:
-    take_leftovers(arguments.parser, arguments, leftovers)
-    for user_dir in getattr(arguments, "user_dir", None) or []:
-        import_user_dir(user_dir)
-    return arguments.run(arguments)
+        command.add_arguments(subparser)
+        add_debug_flag(subparser)
+        subparser.set_defaults(run=command.run, parser=subparser)
+    return run_command(*parser.parse_known_args(argv))

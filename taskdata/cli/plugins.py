@@ -6,9 +6,8 @@ import argparse
 import json
 from typing import Any
 
-from taskdata.cli.key_help import section
 from taskdata.cli.user_dir import add_user_dir_flag
-from taskdata.config.describe import KeyHelp, describe_component
+from taskdata.config.describe import KeyHelp, describe_component, format_keys
 from taskdata.errors import PluginError, suggest
 from taskdata.registry import REGISTRIES, STORAGE, Provider, Registry
 
@@ -81,7 +80,7 @@ def _details(registry: Registry, name: str) -> dict[str, Any]:
 def _page(entry: dict[str, Any]) -> str:
     title = "{kind} {name}, from {provider} {version}".format(**entry).rstrip()
     keys = [KeyHelp(**key) for key in entry["keys"]]
-    parts = [title, entry["summary"], section("keys", keys) if keys else "It has no keys."]
+    parts = [title, entry["summary"], format_keys("keys", keys) if keys else "It has no keys."]
     return "\n".join(filter(None, parts))
 
 

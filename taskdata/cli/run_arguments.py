@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import logging
-import re
 import sys
 from typing import Any
 
@@ -13,7 +12,7 @@ from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import add_user_dir_flag
 from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.config.sources import Tree, leaves
-from taskdata.errors import ConfigError, suggest
+from taskdata.errors import ConfigError
 from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
 from taskdata.tools.demo import recipe
 
@@ -29,23 +28,6 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", metavar="FILE", action="append", help="a YAML config; later ones win")
     add("--fairseq-config", metavar="FILE", action="append", help="a fairseq data2vec 2.0 recipe")
     add_user_dir_flag(parser)
-
-
-def take_leftovers(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, leftovers: list[str]
-) -> None:
-    """argparse leaves over unknown flags, and the overrides that come after a flag."""
-    takes_settings = hasattr(arguments, "overrides")
-    for word in leftovers:
-        if word.startswith("-"):
-            flags = set(re.findall(r"--[a-z-]+", parser.format_help()))
-            advice = " Settings are KEY=VALUE, such as optimization.max_update=100."
-            raise ConfigError(
-                f"There is no flag {word}. {suggest(word, flags)}{advice * takes_settings}"
-            )
-        if not takes_settings:
-            raise ConfigError(f'"{word}" is one argument too many. See {parser.prog} --help.')
-        arguments.overrides = [*arguments.overrides, word]
 
 
 def read_config(arguments: argparse.Namespace) -> Any:

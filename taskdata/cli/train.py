@@ -5,25 +5,20 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 
-from taskdata.cli.console import is_first_rank, run_command
-from taskdata.cli.key_help import model_help, task_help
-from taskdata.cli.run_arguments import (
-    add_run_arguments,
-    checked_config,
-    generate_if_demo,
-    read_given,
-    take_leftovers,
-)
+from taskdata.cli import run_arguments
+from taskdata.cli.console import add_debug_flag, is_first_rank, run_command
 from taskdata.cli.start_up import importing_torch
-from taskdata.cli.user_dir import import_user_dir
+from taskdata.config.describe import describe, describe_general_groups, format_keys
+from taskdata.config.load import default_model, task_name
 from taskdata.config.secrets import public_yaml
+from taskdata.config.sources import Tree
+from taskdata.config.typed import complete_component
+from taskdata.registry import MODELS, TASKS
 from taskdata.tools.demo import recipe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    arguments, unknown = parser.parse_known_intermixed_args(argv)
-    return run_command(lambda: _run(parser, arguments, unknown), arguments.debug)
+    return run_command(*_parser().parse_known_intermixed_args(argv))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,29 +29,24 @@ def _parser() -> argparse.ArgumentParser:
         add_help=False,
         allow_abbrev=False,
     )
-    add_run_arguments(parser)
+    run_arguments.add_run_arguments(parser)
     add = parser.add_argument
     add("--print-config", action="store_true", help="print the resulting config and exit")
-    add("--debug", action="store_true", help="show the traceback of an error")
+    add_debug_flag(parser)
     add("-h", "--help", action="store_true", help="show this and the task's keys")
     add("--help-model", action="store_true", help="show the model's keys")
+    parser.set_defaults(run=_run, parser=parser)
     return parser
 
 
-def _run(
-    parser: argparse.ArgumentParser, arguments: argparse.Namespace, unknown: list[str]
-) -> None:
-    take_leftovers(parser, arguments, unknown)
-    for user_dir in arguments.user_dir or []:
-        import_user_dir(user_dir)
-    given = read_given(arguments)
+def _run(arguments: argparse.Namespace) -> None:
+    given = run_arguments.read_given(arguments)
     if arguments.help or arguments.help_model:
-        print(
-            f"{parser.format_help()}\n{task_help(given)}" if arguments.help else model_help(given)
-        )
+        usage = arguments.parser.format_help()
+        print(f"{usage}\n{_task_help(given)}" if arguments.help else _model_help(given))
         return
     with importing_torch():
-        cfg = checked_config(given, arguments, goes_on=True)
+        cfg = run_arguments.checked_config(given, arguments, goes_on=True)
         if arguments.print_config:
             print(public_yaml(cfg), end="")
             return
@@ -66,6 +56,25 @@ def _run(
 
         from taskdata.training.launch import train
 
-    generate_if_demo(given)
+    run_arguments.generate_if_demo(given)
     if train(cfg, arguments.debug) and recipe.is_demo(given) and is_first_rank():
         print(recipe.FAREWELL)
+
+
+def _task_help(given: Tree) -> str:
+    """The chosen task's keys and the general ones. It imports no model, and so no torch."""
+    if task_name(given) is None:
+        parts = [f"tasks: {', '.join(TASKS.names())}\nAdd --task NAME to see that task's keys."]
+    else:
+        tree = complete_component(TASKS, given["task"], "task", None)
+        parts = [format_keys(f"keys of the task {tree['_name']}", describe(tree, "task"))]
+    parts += [format_keys(f"{name} keys", keys) for name, keys in describe_general_groups()]
+    return "\n\n".join([*parts, "--help-model shows the model's keys."])
+
+
+def _model_help(given: Tree) -> str:
+    task = task_name(given)
+    name = default_model(task) if task else "data2vec_multi"
+    tree = complete_component(MODELS, given.get("model") or {}, "model", name)
+    keys = format_keys(f"keys of the model {tree['_name']}", describe(tree, "model"))
+    return f"{keys}\n\nmodel._name picks one of: {', '.join(MODELS.names())}"

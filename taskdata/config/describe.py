@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import shutil
+import textwrap
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from taskdata.config.groups import RunConfig
 from taskdata.config.schema import Key, TypedTree, as_plain, join, keys_of
 from taskdata.config.typed import complete, complete_component
 from taskdata.registry import Registry
+
+_KEY_COLUMN = 44
 
 
 class KeyHelp(NamedTuple):
@@ -48,6 +52,18 @@ def describe_general_groups() -> Iterator[tuple[str, Iterator[KeyHelp]]]:
     for name, key in keys_of(RunConfig).items():
         if key.registry is None:
             yield name, _describe_group(key.hint, name)
+
+
+def format_keys(title: str, keys: Iterable[KeyHelp]) -> str:
+    """Laid out for a terminal."""
+    width = max(shutil.get_terminal_size((140, 24)).columns - _KEY_COLUMN, 30)
+    lines = [f"{title}:"]
+    for key in keys:
+        head, wrapped = f"  {key.key}={key.default}", textwrap.wrap(key.help, width)
+        if wrapped and len(head) < _KEY_COLUMN - 1:
+            head = head.ljust(_KEY_COLUMN) + wrapped.pop(0)
+        lines += [head, *(" " * _KEY_COLUMN + line for line in wrapped)]
+    return "\n".join(lines)
 
 
 def _describe_group(hint: Any, path: str) -> Iterator[KeyHelp]:

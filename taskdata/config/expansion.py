@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from taskdata.config.sources import text_of
+from taskdata.config.sources import text_of, value_at
 from taskdata.errors import ConfigError
 
 MAX_INTERPOLATIONS = 5_000
@@ -23,7 +23,8 @@ def require_bounded(tree: Mapping[str, Any]) -> None:
     while waiting:
         value, key, origin = waiting.pop()
         if isinstance(value, Mapping | list):
-            waiting += [(entry, (*key, name), origin) for name, entry in _entries(value).items()]
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+            waiting += [(entry, (*key, str(name)), origin) for name, entry in entries]
             steps += len(value) if origin else 0
         else:
             text = text_of(value)
@@ -33,20 +34,10 @@ def require_bounded(tree: Mapping[str, Any]) -> None:
             origin = origin or ".".join(key)
             for dots, path in references[:MAX_INTERPOLATIONS]:
                 target = (*key[: -len(dots)], *re.findall(r"[\w-]+", path))
-                with suppress(LookupError, TypeError, ValueError):  # A default, or a resolver.
-                    waiting += [(_value_at(tree, target), target, origin)] if target else []
+                with suppress(LookupError):  # A default, or a resolver.
+                    waiting += [(value_at(tree, target), target, origin)] if target else []
         if steps > MAX_INTERPOLATIONS:
             raise ConfigError(
                 f"{origin}: a config may resolve {MAX_INTERPOLATIONS:,} interpolations. "
                 "Look for ${...} values that repeat or refer to each other."
             )
-
-
-def _entries(group: Mapping[str, Any] | list[Any]) -> Mapping[str, Any]:
-    return group if isinstance(group, Mapping) else {str(n): item for n, item in enumerate(group)}
-
-
-def _value_at(tree: Any, key: tuple[str, ...]) -> Any:
-    for name in key:
-        tree = tree[int(name) if isinstance(tree, list) else name]
-    return tree

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,7 +14,14 @@ from taskdata.config.expansion import require_bounded
 from taskdata.config.groups import RunConfig
 from taskdata.config.nodes import node_of, omegaconf_errors
 from taskdata.config.schema import TypedTree
-from taskdata.config.sources import Tree, merge, read_file, read_override, text_of
+from taskdata.config.sources import (
+    Tree,
+    merge,
+    read_file,
+    read_override,
+    text_of,
+    value_at,
+)
 from taskdata.config.typed import complete, conformed, instantiate
 from taskdata.errors import ConfigError, blame, suggest
 from taskdata.registry import TASKS
@@ -60,7 +65,7 @@ def with_changes(cfg: RunConfig, changes: Mapping[tuple[str, ...], Any]) -> RunC
     written = copy.deepcopy(cfg.written)
     for (*groups, name), value in changes.items():
         literal = value.replace("${", "\\${") if isinstance(value, str) else value
-        functools.reduce(operator.getitem, groups, written)[name] = literal
+        value_at(written, groups)[name] = literal
     return _run_config(written) if changes else cfg
 
 

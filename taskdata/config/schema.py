@@ -1,23 +1,26 @@
-"""How a dataclass declares its keys, and how their values are checked."""
+"""How a dataclass, or an ordinary class's signature, declares keys, and how values are checked."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
+import inspect
 import math
 import operator
 import types
 import typing
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from taskdata.config.signatures import MISSING as MISSING
-from taskdata.config.signatures import config_from_signature
 from taskdata.errors import ConfigError, blame, excerpt, suggest
 from taskdata.registry import DATASETS, Registry
 
+MISSING = "???"  # Stands for the value of a key that must be given, here as in OmegaConf.
+_SIMPLE = (bool, int, float, str)
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _BOUNDS = {
     "at_least": operator.ge,
     "above": operator.gt,
@@ -65,9 +68,6 @@ class TypedTree(dict[str, Any]):
     def __init__(self, schema: Any, values: Mapping[Any, Any]) -> None:
         super().__init__(values)
         self.schema = schema
-
-    def is_a(self, schema: type) -> bool:
-        return issubclass(self.schema, schema)
 
 
 def as_plain(value: Any) -> Any:
@@ -193,3 +193,67 @@ def not_a_choice(where: str, text: str, choices: Iterable[str]) -> ConfigError:
 
 def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else str(name)
+
+
+@dataclass
+class ArgumentsConfig:
+    """The base of a config whose keys are a class's arguments."""
+
+
+def takes_config(cls: type) -> bool:
+    return next(iter(_parameters(cls)), None) in ("cfg", "config")
+
+
+def takes_split(cls: type) -> bool:
+    return takes_config(cls) or "split" in _parameters(cls)
+
+
+@functools.cache
+def config_from_signature(cls: type) -> type | None:
+    """The dataclass that `cfg` is annotated with, or else one with a key for each argument."""
+    hints: dict[str, Any] = {}
+    with suppress(Exception):  # Annotations may name what only a type checker imports.
+        hints = typing.get_type_hints(cls.__init__)  # type: ignore[misc]
+    if takes_config(cls):
+        hint = hints.get(next(iter(_parameters(cls))))
+        return hint if isinstance(hint, type) and dataclasses.is_dataclass(hint) else None
+    fields = [
+        (name, _hint(hints.get(name), parameter.default), _default(parameter))
+        for name, parameter in _parameters(cls).items()
+        if name != "split"
+    ]
+    return dataclasses.make_dataclass(f"{cls.__name__}Config", fields, bases=(ArgumentsConfig,))
+
+
+def build_from_arguments(cls: type, cfg: Any, split: str) -> Any:
+    """A key that is left as it was is not passed, so the class's own default holds."""
+    arguments = {
+        name: split if name == "split" else getattr(cfg, name)
+        for name, parameter in _parameters(cls).items()
+        if name == "split" or getattr(cfg, name) != _default(parameter)
+    }
+    return cls(**arguments)
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    try:
+        parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    except ValueError:
+        return {}
+    return {each.name: each for each in list(parameters)[1:] if each.kind in _NAMED}
+
+
+def _hint(annotation: Any, default: Any) -> Any:
+    """A simple type where there is just one, as in `str | Path`. Otherwise YAML decides."""
+    members = union_members(annotation) or [annotation]
+    simple = [member for member in members if member in _SIMPLE]
+    takes_lists = any(typing.get_origin(member) or member in (list, tuple) for member in members)
+    is_one_type = len(simple) == 1 and not takes_lists
+    fits = type(default) not in _SIMPLE or type(default) in simple
+    return simple[0] | None if is_one_type and fits else Any
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    if parameter.default is parameter.empty:
+        return MISSING
+    return parameter.default if type(parameter.default) in _SIMPLE else None

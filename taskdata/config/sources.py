@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,30 @@ def merge(*trees: Mapping[str, Any]) -> Tree:
     return merged
 
 
+def as_group(component: Any) -> Any:
+    """A component's bare name is short for `{_name: name}`."""
+    return {"_name": component} if isinstance(component, Scalar | str) else component
+
+
+def merge_component(base: Any, given: Any) -> Any:
+    """`given` laid over the keys of `base`, unless it names another component."""
+    old, new = as_group(base), as_group(given)
+    if not isinstance(old, Mapping) or not isinstance(new, Mapping):
+        return base if given is None else given
+    is_same = new.get("_name") is None or text_of(new["_name"]) == text_of(old.get("_name"))
+    return merge(old, new) if is_same else given
+
+
+def value_at(tree: Any, names: Iterable[str]) -> Any:
+    """Raises `LookupError` if there is none."""
+    for name in names:
+        if isinstance(tree, list) and re.fullmatch(r"-?\d{1,9}", name):
+            tree = tree[int(name)]
+        else:
+            tree = (tree if isinstance(tree, Mapping) else {})[name]
+    return tree
+
+
 def text_of(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(text_of, value))}]"
@@ -128,9 +152,15 @@ def _decode(data: bytes, name: str) -> str:
 class _Loader(yaml.SafeLoader):
     """Takes a tab or a no-break space for a space, and stops as soon as it is past a limit."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, source: str, is_file: bool) -> None:
         super().__init__(text)
+        self._source, self._is_file = source, is_file
         self._values = self._depth = 0
+
+    def tree(self) -> Any:
+        root = self.get_single_node()
+        self._values = 0  # They are counted again, with aliases expanded.
+        return None if root is None else self._convert(root, 0)
 
     def peek(self, index: int = 0) -> str:
         # Only the structure is read through this, so a tab inside a value stays.
@@ -139,72 +169,60 @@ class _Loader(yaml.SafeLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._values += index is not None  # A key has no index.
-        if self._values > MAX_VALUES or self._depth > MAX_DEPTH:
-            raise _TooLargeError(self.peek_event().start_mark)
+        self._check_limits(self._depth, self.peek_event().start_mark)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node
 
+    def _place(self, mark: Any) -> str:
+        return f"{self._source}:{mark.line + 1}" if self._is_file else self._source
 
-class _TooLargeError(Exception):
-    """Its argument is the place."""
+    def _check_limits(self, depth: int, mark: Any) -> None:
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise ConfigError(
+                f"{self._place(mark)}: a config may hold {MAX_VALUES:,} values, {MAX_DEPTH} levels "
+                "deep. Look for aliases that repeat or contain each other."
+            )
+
+    def _convert(self, node: yaml.Node, depth: int) -> Any:
+        self._values += 1
+        self._check_limits(depth, node.start_mark)
+        where = self._place(node.start_mark)
+        if node.tag not in self.yaml_constructors and node.tag[-6:] != ":value":
+            raise ConfigError(f"{where}: the tag {node.tag} is not read. Write a plain value.")
+        if isinstance(node, yaml.ScalarNode):
+            scalar = Scalar(node.value, bool(node.style), where if self._is_file else "")
+            return None if node.tag == _NULL_TAG else scalar
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(entry, depth + 1) for entry in node.value]
+        inherited: Tree = {}
+        written: Tree = {}
+        for key, entry in node.value:
+            value, where = self._convert(entry, depth + 1), self._place(key.start_mark)
+            if key.tag == _MERGE_TAG:
+                for parent in value if isinstance(value, list) else [value]:
+                    if not isinstance(parent, dict):
+                        raise ConfigError(f'{where}: "<<" takes a group of keys.')
+                    inherited = {**parent, **inherited}
+            elif not isinstance(key, yaml.ScalarNode):
+                raise ConfigError(f"{where}: a key must be a plain name.")
+            elif key.value in written:
+                raise ConfigError(f'{where}: "{key.value}" is set twice. Keep one.')
+            else:
+                written[key.value] = value
+        return {**inherited, **written}
 
 
 def _parse(text: str, name: str, is_file: bool) -> Any:
-    values_seen = 0
-
-    def place(mark: yaml.Mark) -> str:
-        return f"{name}:{mark.line + 1}" if is_file else name
-
-    def convert(node: yaml.Node, depth: int) -> Any:
-        nonlocal values_seen
-        values_seen += 1
-        where = place(node.start_mark)
-        if values_seen > MAX_VALUES or depth > MAX_DEPTH:
-            raise _TooLargeError(node.start_mark)
-        if node.tag not in yaml.SafeLoader.yaml_constructors and node.tag[-6:] != ":value":
-            raise ConfigError(f"{where}: the tag {node.tag} is not read. Write a plain value.")
-        if isinstance(node, yaml.SequenceNode):
-            return [convert(entry, depth + 1) for entry in node.value]
-        if isinstance(node, yaml.MappingNode):
-            return convert_mapping(node, depth)
-        if node.tag == _NULL_TAG:
-            return None
-        return Scalar(node.value, bool(getattr(node, "style", None)), where if is_file else "")
-
-    def convert_mapping(node: yaml.MappingNode, depth: int) -> Tree:
-        inherited: Tree = {}
-        written: Tree = {}
-        for key, value in node.value:
-            converted = convert(value, depth + 1)
-            if key.tag == _MERGE_TAG:
-                for parent in converted if isinstance(converted, list) else [converted]:
-                    if not isinstance(parent, dict):
-                        raise ConfigError(f'{place(key.start_mark)}: "<<" takes a group of keys.')
-                    inherited = {**parent, **inherited}
-            elif not isinstance(key, yaml.ScalarNode):
-                raise ConfigError(f"{place(key.start_mark)}: a key must be a plain name.")
-            elif key.value in written:
-                raise ConfigError(f'{place(key.start_mark)}: "{key.value}" is set twice. Keep one.')
-            else:
-                written[key.value] = converted
-        return {**inherited, **written}
-
     indents = {found[0]: found.start() for found in reversed(list(_INDENT.finditer(text)))}
     if {indent[0] for indent in indents} == {" ", "\t"} or any(" \t" in i for i in indents):
         line = text.count("\n", 0, min(indents[i] for i in indents if "\t" in i)) + 1
         raise ConfigError(f"{name}:{line}: indented with tabs, but elsewhere spaces. Use spaces.")
     try:
-        root = yaml.compose(text, _Loader)
-        return None if root is None else convert(root, 0)
-    except _TooLargeError as error:
-        raise ConfigError(
-            f"{place(error.args[0])}: a config may hold {MAX_VALUES:,} values, {MAX_DEPTH} levels "
-            "deep. Look for aliases that repeat or contain each other."
-        ) from None
+        return _Loader(text, name, is_file).tree()
     except yaml.MarkedYAMLError as error:
-        where = place(error.problem_mark) if error.problem_mark else name
+        where = f"{name}:{error.problem_mark.line + 1}" if error.problem_mark and is_file else name
         cause = ", ".join(filter(None, [error.context, error.problem]))
         raise ConfigError(
             f"{where}: broken YAML: {cause}. Check brackets, quotes and indentation."

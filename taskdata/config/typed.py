@@ -33,7 +33,7 @@ from taskdata.config.schema import (
     union_members,
     without_none,
 )
-from taskdata.config.sources import Scalar, has_interpolation, place_of, text_of
+from taskdata.config.sources import Scalar, as_group, has_interpolation, place_of, text_of
 from taskdata.errors import ConfigError, blame, excerpt, suggest, summarise
 from taskdata.registry import Registry
 
@@ -104,7 +104,7 @@ def complete_component(registry: Registry, given: Any, path: str, name: str | No
     """A bare name stands for `{_name: name}`."""
     if isinstance(given, TypedTree):
         return complete(given.schema, given, path)
-    given = {"_name": given} if isinstance(given, Scalar | str) else _mapping(given, path)
+    given = _mapping(as_group(given), path)
     if given.get("_name") is not None:
         name = text_of(given["_name"])
     if name is None:
@@ -118,17 +118,17 @@ def complete_component(registry: Registry, given: Any, path: str, name: str | No
 
 
 def resolve(tree: TypedTree, path: str = "", group: str = "") -> TypedTree:
-    """`tree`, or one group of it, with its interpolations resolved."""
+    """`tree` with its interpolations resolved, or else that one group of a run's."""
     if not has_interpolation(wanted := tree[group] if group else tree):
         return wanted
     with omegaconf_errors(path):
         node = node_of(tree)
-        return _from_node(node[group] if group else node, join(path, group) if group else path)
+        return _from_node(node[group] if group else node, path or group)
 
 
 def instantiate(tree: TypedTree, path: str = "", group: str = "") -> Any:
-    """`tree`, or one group of it, as checked dataclasses."""
-    return _checked(resolve(tree, path, group), join(path, group) if group else path)
+    """What `resolve` gives, as checked dataclasses."""
+    return _checked(resolve(tree, path, group), path or group)
 
 
 def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
@@ -145,12 +145,13 @@ def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
     hint = _member_for(hint, value)
     origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
     is_group = dataclasses.is_dataclass(hint)
-    if isinstance(value, TypedTree) and (hint is Any or (is_group and value.is_a(hint))):
+    if isinstance(value, TypedTree) and (
+        hint is Any or (is_group and issubclass(value.schema, hint))
+    ):
         return complete(value.schema, value, path)
-    if is_group and isinstance(default, TypedTree):  # It may differ from its class's defaults.
+    if is_group:  # Its default may differ from that of its class.
+        default = default if isinstance(default, TypedTree) else _defaults(hint)
         return complete(default.schema, _mapping(value, path), path, default)
-    if is_group:
-        return complete(hint, _mapping(value, path), path)
     if origin is dict or (hint is Any and isinstance(value, dict)):
         name_hint, member = members or (Any, Any)
         return {

@@ -9,7 +9,6 @@ from __future__ import annotations
 import pickletools
 import re
 import warnings
-import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -51,7 +50,8 @@ def read_torch_file(path: Path) -> Any:
         with open(path, "rb") as file:
             is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
             file.seek(0)
-            names = set(_names_in_zip(file) if is_zip else _names_in(file, _LEGACY_PICKLES))
+            lister = torch.serialization.get_unsafe_globals_in_checkpoint
+            names = set(lister(file) if is_zip else _globals_in_legacy_file(file))
         allowed = sorted(filter(_ALLOWED.fullmatch, names))[:_MAX_CLASSES]
         stand_ins: list[Any] = [(_stand_in(name.rpartition(".")[2]), name) for name in allowed]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
@@ -110,17 +110,9 @@ def _stand_in(name: str) -> Any:
     return type(name, (_StandIn,), {})
 
 
-def _names_in_zip(file: IO[bytes]) -> Iterator[str]:
-    with zipfile.ZipFile(file) as archive:
-        for member in archive.namelist():
-            if member.partition("/")[2] == "data.pkl":
-                with archive.open(member) as pickled:
-                    yield from _names_in(pickled, 1)
-
-
-def _names_in(file: IO[bytes], pickles: int) -> Iterator[str]:
-    """The classes and functions that the next pickles refer to. This only parses them."""
-    for _ in range(pickles):
+def _globals_in_legacy_file(file: IO[bytes]) -> Iterator[str]:
+    """torch lists them for its zip format alone. This too only parses the pickles."""
+    for _ in range(_LEGACY_PICKLES):
         for opcode, argument, _position in pickletools.genops(file):
             if opcode.name == "GLOBAL":
                 yield ".".join(_PYTHON_2.get(part, part) for part in str(argument).split(" "))

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from taskdata.config.schema import join
-from taskdata.config.sources import MAX_DEPTH, Scalar, Tree, place_of, text_of
+from taskdata.config.sources import MAX_DEPTH, Scalar, Tree, place_of, text_of, value_at
 from taskdata.config.typed import convert
 from taskdata.errors import ConfigError, blame
 
 _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
 _VARIABLE = re.compile(r"(?:oc\.)?env:\s*(\w+)\s*(?:,\s*(['\"]?)(.*?)\2\s*)?")
 _MAX_TEXT = 1 << 16
-_ABSENT = object()
 
 
 @dataclass
@@ -74,15 +73,15 @@ class Source:
                 raise ConfigError(f"set the environment variable {variable[1]} to plain text.")
             return None if text == "null" else Scalar(text)
         for tree in (self.tree, self.defaults):
-            value: Any = tree
-            for part in name.split("."):
-                value = value.get(part, _ABSENT) if isinstance(value, Mapping) else _ABSENT
-            if value is not _ABSENT and not isinstance(value, Mapping):
+            try:
+                value = value_at(tree, name.split("."))
+            except LookupError:
+                continue
+            if not isinstance(value, Mapping):
                 value = self.resolve(value, depth + 1)
+                items = value if isinstance(value, list) else []
                 # Lists of references to lists could double at each step.
-                if not isinstance(value, list) or not any(
-                    isinstance(v, list | dict) for v in value
-                ):
+                if not any(isinstance(item, list | dict) for item in items):
                     return value
         raise ConfigError(f"${{{name}}} names no plain value of this config. Write the value out.")
 

@@ -12,7 +12,7 @@ from typing import Any
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import config_from, read_sources, with_changes
 from taskdata.config.saved import read_saved_config
-from taskdata.config.sources import Tree, leaves, merge, text_of
+from taskdata.config.sources import Tree, leaves, merge, merge_component, text_of
 from taskdata.errors import ConfigError, StateError, TaskdataError
 from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary_choice import given_dictionary
@@ -65,7 +65,7 @@ def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> Any:
             "common or storage."
         )
     saved = merge(saved)
-    saved["evaluator"] = merged_evaluator(saved.get("evaluator"), given.pop("evaluator", None))
+    saved["evaluator"] = merge_component(saved.get("evaluator"), given.pop("evaluator", None))
     is_held_out = split == text_of(saved.get("dataset", {}).get("valid_subset"))
     for path, old, new in _groups("task", saved.get("task"), given.get("task")):
         _fit_to_other_data(path, old, new, is_held_out)
@@ -82,14 +82,7 @@ def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> Any:
     return config_from(tree)
 
 
-def merged_evaluator(saved: Any, given: Any) -> Any:
-    """Another evaluator takes none of the saved one's keys."""
-    if given is None or not isinstance(saved, dict):
-        return given or saved
-    name = given.get("_name") if isinstance(given, dict) else given
-    if name is not None and text_of(name) != text_of(saved.get("_name")):
-        return given
-    return merge({"evaluator": saved}, {"evaluator": given})["evaluator"]
+merged_evaluator = merge_component
 
 
 def with_runs_dictionary(cfg: Any, checkpoint: Path, given: Collection[str]) -> Any:
@@ -149,18 +142,18 @@ def _text_configs(cfg: Any, path: KeyPath = ("task",)) -> Iterator[tuple[KeyPath
 
 def refuse_other_inputs(model: Model, task: Task) -> None:
     encoders = getattr(model.cfg, "modalities", None)
+    modes = getattr(model.cfg, "supported_modalities", None)
     for mode, settings in task.encoder_settings().items():
-        known = getattr(model.cfg, "supported_modalities", None)
-        if known and mode not in known:
-            raise ConfigError(f'The model has no mode "{mode}". It takes {", ".join(known)}.')
+        if modes and mode not in modes:
+            raise ConfigError(f'The model has no mode "{mode}". It takes {", ".join(modes)}.')
         cfg = encoders[mode] if encoders else model.cfg
         for key, needed in settings.items():
-            if (own := getattr(cfg, key, None)) is None:
+            if (known := getattr(cfg, key, None)) is None:
                 continue
-            if own < needed if key.startswith("max_") else own != needed:
+            if known < needed if key.startswith("max_") else known != needed:
                 advice = _ADVICE.get(key, "Leave the key that decides it as the run has it.")
                 raise ConfigError(
-                    f"The {mode} data needs {key} {needed}, but the model has {own}. {advice}"
+                    f"The {mode} data needs {key} {needed}, but the model has {known}. {advice}"
                 )
 
 

@@ -8,9 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from taskdata.config.schema import ComponentConfig, build_component, component, setting
-from taskdata.config.signatures import ArgumentsConfig, build_from_arguments, takes_split
-from taskdata.config.sources import Scalar, merge, text_of
+from taskdata.config.schema import (
+    ArgumentsConfig,
+    ComponentConfig,
+    build_component,
+    build_from_arguments,
+    component,
+    setting,
+    takes_split,
+)
+from taskdata.config.sources import merge_component
 from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
@@ -48,12 +55,11 @@ class GenericConfig(TaskConfig):
         """A split's component takes the task's keys, unless it is another component."""
         if not isinstance(splits := given.get("splits"), Mapping):
             return given
-        filled = {}
-        for name, split in splits.items():
-            filled[name] = {} if split is None else split
-            if isinstance(split, Mapping):
-                own = (key for key in _COMPONENTS if split.get(key) is not None)
-                filled[name] = {**split, **{k: _laid_over(given.get(k), split[k]) for k in own}}
+        filled: Any = {name: {} if split is None else split for name, split in splits.items()}
+        for name, split in filled.items():
+            for key in _COMPONENTS if isinstance(split, Mapping) else ():
+                if split.get(key) is not None:
+                    filled[name] = filled[name] | {key: merge_component(given.get(key), split[key])}
         return {**given, "splits": filled}
 
     def check(self) -> None:
@@ -63,14 +69,6 @@ class GenericConfig(TaskConfig):
             raise ConfigError("dataset is missing. Set dataset._name to a registered dataset.")
 
 
-def _laid_over(shared: Any, own: Any) -> Any:
-    shared, own = ({"_name": c} if isinstance(c, (Scalar, str)) else c for c in (shared, own))
-    if not isinstance(shared, Mapping) or not isinstance(own, Mapping):
-        return own
-    name = shared.get("_name")
-    return merge(shared, own) if text_of(own.get("_name", name)) == text_of(name) else own
-
-
 @register_task("generic", dataclass=GenericConfig)
 class GenericTask(Task):
     """Loads a dataset with a sampler and a collator, all by name. Any split may have its own."""
@@ -78,28 +76,26 @@ class GenericTask(Task):
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
         cfg = conformed(task_cfg, self.context.key) or self.cfg
         key = f"{self.context.key}.splits.{split}"
-        own = cfg.splits.get(split)
-        if own is None:
+        override = cfg.splits.get(split)
+        if override is None:
             for near in difflib.get_close_matches(split, cfg.splits, n=1, cutoff=0.7):
                 logger.warning('There is no %s, and "%s" is another split', key, near)
             self.datasets[split] = self._build(cfg.dataset, split, key)
             return
         try:
-            chosen = own.dataset or cfg.dataset
-            self.datasets[split] = self._build(chosen, own.subset or split, key, own.dataset)
+            chosen, subset = override.dataset or cfg.dataset, override.subset or split
+            self.datasets[split] = self._build(chosen, subset, key, override.dataset is not None)
         except MissingSplitError as error:
             # It was asked for by name, so a run must not go on without it.
             raise DataError(f"{key}: {error} {key}.subset names another.") from error
 
-    def _build(self, cfg: Any, split: str, key: str, is_the_splits_own: Any = False) -> Any:
+    def _build(self, cfg: Any, split: str, key: str, is_override: bool = False) -> Any:
         if cfg is None:
             raise MissingSplitError(f'There is no "{split}" split. Set {key}.dataset.')
         cls = DATASETS.get(cfg._name).cls
         if not isinstance(cfg, ArgumentsConfig):
             return build_component(DATASETS, *self.context.own_split(cfg, split))
-        if not (
-            takes_split(cls) or is_the_splits_own or split == self.context.dataset.train_subset
-        ):
+        if not (takes_split(cls) or is_override or split == self.context.dataset.train_subset):
             raise MissingSplitError(
                 f'{cls.__name__} takes no split, so its "{split}" would be the training data. '
                 f"Set {key}.dataset to the arguments that differ."
@@ -114,15 +110,15 @@ class GenericTask(Task):
         return [mode if isinstance(mode, str) else dataset.name]
 
     def subtask_splits(self, dataset: Any) -> list[SubtaskSplit]:
-        (part,) = super().subtask_splits(dataset)
+        (subtask,) = super().subtask_splits(dataset)
         loaded = (name for name, known in self.datasets.items() if known is dataset)
-        own = self.cfg.splits.get(next(loaded, None))
-        if own is None:
-            return [part]
+        override = self.cfg.splits.get(next(loaded, None))
+        if override is None:
+            return [subtask]
         # Only the split's own limits are to win over the arguments of `get_batch_iterator`.
         is_alone = self.context.subtasks is None
         changes: dict[str, Any] = dict.fromkeys(_LIMITS) if is_alone else {}
         for key in ("sampler", "collator", "max_tokens", "batch_size"):
-            if (value := getattr(own, key)) is not None:
+            if (value := getattr(override, key)) is not None:
                 changes[key] = value
-        return [replace(part, cfg=replace(part.cfg, **changes))]
+        return [replace(subtask, cfg=replace(subtask.cfg, **changes))]

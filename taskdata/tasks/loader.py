@@ -61,8 +61,13 @@ def build_loader(
             f'build_loader takes a dataset, not the path "{dataset}". '
             'To load files by config, use the task "generic".'
         )
-    own, general = _sort_keys({**settings, "batch_size": batch_size})
-    cfg = _checked(TaskConfig, own)
+    task_keys = keys_of(TaskConfig)
+    known = [name for name in {**task_keys, **keys_of(DatasetConfig)} if not _MOOT.fullmatch(name)]
+    for name in settings.keys() - known:
+        advice = _INSTEAD.get(name) or suggest(name, known)
+        raise ConfigError(f'build_loader has no argument "{name}". {advice}')
+    of_task = {name: settings.pop(name) for name in task_keys if name in settings}
+    cfg = _checked(TaskConfig, {**of_task, "batch_size": batch_size})
     cfg.sampler = _component(SAMPLERS, sampler)
     if callable(collator) and not isinstance(collator, type):
         cfg.collator = FunctionCollatorConfig(COLLATORS.adopt(FunctionCollator), collator)
@@ -72,7 +77,7 @@ def build_loader(
     task.context = TaskContext(
         key="build_loader",
         seed=_checked(CommonConfig, {"seed": seed}).seed,
-        dataset=_checked(DatasetConfig, general),
+        dataset=_checked(DatasetConfig, settings),
         update_freq=tuple(_checked(OptimizationConfig, {"update_freq": update_freq}).update_freq),
         skip_remainder_batch=skip_remainder_batch,
     )
@@ -83,19 +88,6 @@ def build_loader(
         epoch=epoch,
         evaluation=evaluation,
         mesh=mesh,
-    )
-
-
-def _sort_keys(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that belong to the task, and those that belong to the `dataset` group."""
-    own = keys_of(TaskConfig)
-    known = [name for name in {**own, **keys_of(DatasetConfig)} if not _MOOT.fullmatch(name)]
-    for name in settings.keys() - known:
-        advice = _INSTEAD.get(name) or suggest(name, known)
-        raise ConfigError(f'build_loader has no argument "{name}". {advice}')
-    return (
-        {name: value for name, value in settings.items() if name in own},
-        {name: value for name, value in settings.items() if name not in own},
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from taskdata.config.load import task_name
-from taskdata.config.sources import Tree, merge
+from taskdata.config.sources import Tree, as_group, merge
 from taskdata.system.cache_folder import cache_folder
 
 _SUBTASK_KEYS = ("audio", "image", "text", "extra")
@@ -27,15 +27,16 @@ def is_demo(given: Tree) -> bool:
     """Only a config that says nothing at all of any sub-task gets generated data."""
     if task_name(given) != "multimodal_pretraining":
         return False
-    task = given["task"] if isinstance(given["task"], dict) else {}
+    task = as_group(given["task"])
     return all(task.get(key) is None for key in _SUBTASK_KEYS[:3]) and not task.get("extra")
 
 
 def with_demo(given: Tree) -> Tree:
     """`given`, laid over the demo's own settings."""
     folder = corpus_folder()
-    own_task = given["task"] if isinstance(given["task"], dict) else {}
-    task = {key: value for key, value in own_task.items() if key not in _SUBTASK_KEYS}
+    task = {
+        key: value for key, value in as_group(given["task"]).items() if key not in _SUBTASK_KEYS
+    }
     demo = {
         "common": {"log_interval": 50},
         "task": {
