@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import logging
 import sys
-from typing import Any
 
 from taskdata.cli.console import is_first_rank
 from taskdata.cli.start_up import importing_torch
 from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.config.groups import RunConfig
 from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.config.sources import Tree, leaves
 from taskdata.errors import ConfigError
@@ -30,7 +30,7 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     add_user_dir_flag(parser)
 
 
-def read_config(arguments: argparse.Namespace) -> Any:
+def read_config(arguments: argparse.Namespace) -> RunConfig:
     """The checked config, for `setup_task`. With no sub-task it is the demo's, data and all."""
     given = read_given(arguments)
     cfg = checked_config(given, arguments)
@@ -59,7 +59,7 @@ def read_given(arguments: argparse.Namespace) -> Tree:
     return given
 
 
-def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = False) -> Any:
+def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = False) -> RunConfig:
     """With `goes_on`, a run that is in `checkpoint.save_dir` keeps its values."""
     is_demo = recipe.is_demo(given)
     given = recipe.with_demo(given) if is_demo else given

@@ -21,7 +21,7 @@ def read_saved_config(path: Path) -> Tree:
     with blame(str(path)), stored_names():
         for key, value in leaves(saved):
             # A run saves every value resolved, but for a secret that is one variable.
-            if has_interpolation(value) and not FROM_ENVIRONMENT.fullmatch(text_of(value)):
+            if "${" in text_of(value) and not FROM_ENVIRONMENT.fullmatch(text_of(value)):
                 raise StateError(f"{key} holds an interpolation. Write its value there.")
         config_from(saved)
     return saved

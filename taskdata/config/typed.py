@@ -7,17 +7,14 @@ find what it refers to, so `instantiate` resolves those, and makes the dataclass
 from __future__ import annotations
 
 import dataclasses
-import enum
 import os
 import re
 import typing
 from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import PurePath
 from typing import Any, Literal
 
 import yaml
-from omegaconf import AnyNode, DictConfig
+from omegaconf import AnyNode, DictConfig, ListConfig
 
 from taskdata.config.nodes import node_of, omegaconf_errors, tree_of
 from taskdata.config.schema import (
@@ -85,7 +82,7 @@ def complete(schema: Any, given: Mapping[str, Any], path: str, defaults: Any = N
     keys, tree = keys_of(schema), TypedTree(schema, defaults or _defaults(schema))
     if issubclass(schema, ComponentConfig) and not isinstance(given, TypedTree):
         with blame(path):
-            given = getattr(schema, "expand", schema.with_implied_keys)(given)
+            given = schema.with_implied_keys(given)
     for name, value in {**given, **{n: v for n, v in tree.items() if n not in given}}.items():
         key_path = join(path, name)
         if name not in keys:
@@ -144,12 +141,9 @@ def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
         return value
     hint = _member_for(hint, value)
     origin, members = typing.get_origin(hint) or hint, typing.get_args(hint)
-    is_group = dataclasses.is_dataclass(hint)
-    if isinstance(value, TypedTree) and (
-        hint is Any or (is_group and issubclass(value.schema, hint))
-    ):
+    if isinstance(value, TypedTree) and hint in (Any, *value.schema.__mro__):
         return complete(value.schema, value, path)
-    if is_group:  # Its default may differ from that of its class.
+    if dataclasses.is_dataclass(hint):  # Its default may differ from that of its class.
         default = default if isinstance(default, TypedTree) else _defaults(hint)
         return complete(default.schema, _mapping(value, path), path, default)
     if origin is dict or (hint is Any and isinstance(value, dict)):
@@ -227,51 +221,35 @@ def _member_for(hint: Any, value: Any) -> Any:
 
 def _convert_scalar(hint: Any, value: Any, where: str) -> Any:
     kinds = union_members(hint) or (hint,)
-    if isinstance(value, Scalar) and (hint is Any or len(kinds) > 1):
-        is_text = value.quoted or [kind for kind in kinds if not typing.get_origin(kind)] == [str]
-        value = value.text if is_text else _guess(value.text)
-    if hint is Any or type(value) in kinds:
+    if type(value) in kinds:
         return value
-    if len(kinds) > 1:
-        for kind in kinds:
-            with suppress(ConfigError):
-                return _convert_scalar(kind, value, where)
-    elif isinstance(value, Scalar | str | int | float | os.PathLike | enum.Enum):
+    if hint in _WANTED or typing.get_origin(hint) is Literal:
         return _parse_text(hint, _spell(value), where)
-    elif isinstance(hint, type) and isinstance(value, hint):
+    if isinstance(value, Scalar):
+        is_text = [k for k in kinds if not typing.get_origin(k)] == [str]
+        is_text |= isinstance(hint, type) and hint is not Any
+        value = value.text if value.quoted or is_text else _guess(value.text)
+    if hint is Any or type(value) in kinds or Literal in map(typing.get_origin, kinds):
         return value
-    wanted = hint.__name__ if type(hint) is type else hint
-    raise ConfigError(f"{where}: expected {wanted}, found a {type(value).__name__}.")
+    with omegaconf_errors(where):  # It knows paths, enums and unions.
+        return ListConfig([value], element_type=hint)[0]
 
 
 def _parse_text(hint: Any, text: str, where: str) -> Any:
-    if typing.get_origin(hint) is Literal or isinstance(hint, enum.EnumMeta):
-        choices = {_spell(choice): choice for choice in typing.get_args(hint) or hint}
-        if isinstance(hint, enum.EnumMeta):
-            text = text.removeprefix(f"{hint.__name__}.")
+    if hint not in _WANTED:
+        choices = {_spell(choice): choice for choice in typing.get_args(hint)}
         if text not in choices:
             raise not_a_choice(where, text, choices)
         return choices[text]
     try:
         if hint is bool:
             return _BOOLEANS[text.strip().lower()]
-        if hint is float:
-            return float(_NOT_FINITE.sub("", text))
-        if hint is int:
-            return _whole_number(text)
+        return float(_NOT_FINITE.sub("", text)) if hint is float else _whole_number(text)
     except (KeyError, ValueError):
         raise ConfigError(f'{where}: expected {_WANTED[hint]}, found "{excerpt(text)}".') from None
-    if hint is str or (isinstance(hint, type) and issubclass(hint, PurePath)):
-        return hint(text)
-    raise ConfigError(f"{where}: its type, {hint}, cannot be given in a config. Declare another.")
 
 
 def _spell(value: Any) -> str:
-    """A value of Python's as a config file would give it."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
     return str(value).lower() if isinstance(value, bool) else text_of(value)
 
 

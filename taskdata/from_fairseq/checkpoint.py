@@ -24,7 +24,7 @@ from taskdata.modalities.image.dataset import patch_grid
 from taskdata.modalities.text.dictionary_choice import read_dictionary
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.models.data2vec import Data2VecMultiModel
-from taskdata.models.data2vec_config import SHARED_KEYS
+from taskdata.models.data2vec_config import Data2VecMultiConfig
 from taskdata.models.encoders.image import GridPositions
 from taskdata.registry import MODELS
 from taskdata.storage.store import open_storage
@@ -59,8 +59,6 @@ _RENAMES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"decoder\.blocks\.(\d+)\.0", r"decoder.layers.\1.conv"),
     (r"decoder\.proj\.(weight|bias)", r"decoder.proj.0.\1"),
 ]
-
-
 _LAYER_COUNTS = ("depth", "decoder_layers", "projection_layers")
 _HALF_PRECISION_ERROR = 0.01
 
@@ -125,7 +123,7 @@ class FairseqCheckpoint:
         return tensors
 
     def _build(self) -> Data2VecMultiModel:
-        shared = {key: self.config[key] for key in SHARED_KEYS}
+        shared = {key: self.config[key] for key in Data2VecMultiConfig.shared_keys}
         each = {"modalities": dict.fromkeys(self.config["modalities"], shared)}
         return Data2VecMultiModel(component_config(MODELS, merge(self.config, each), "model"))
 

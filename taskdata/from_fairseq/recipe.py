@@ -18,8 +18,6 @@ from taskdata.from_fairseq.section import Section, Source
 
 _MODES = {"audio_pretraining": "audio", "mae_image_pretraining": "image", "masked_lm": "text"}
 _MULTIMODAL = "multimodal_pretraining"
-
-
 _DEFAULTS = {**run_keys.RUN_DEFAULTS, "model": {**MODEL_DEFAULTS, "modalities": ENCODER_DEFAULTS}}
 _POSITIONS = 512
 
@@ -64,7 +62,7 @@ def translate_recipe(tree: Tree) -> tuple[Tree, list[str]]:
     stepping = run_keys.translate_optimizer(root, optimization, model, limits["max_update"])
     distributed = run_keys.open_group(root, "distributed_training")
     precomputed = {
-        m: keys.get("precompute_mask_config") is not None for m, keys in subtasks.items()
+        mode: keys.get("precompute_mask_config") is not None for mode, keys in subtasks.items()
     }
     ours = {
         "common": common,

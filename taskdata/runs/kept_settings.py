@@ -6,17 +6,16 @@ So a default that changes reaches new runs only, and nothing has to know what it
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from taskdata.config.groups import ModelConfig, RunConfig
 from taskdata.config.load import complete_run, with_changes
 from taskdata.config.schema import TypedTree
 from taskdata.config.sources import Tree, has_interpolation, merge, read_file, text_of
 from taskdata.config.typed import instantiate
 from taskdata.errors import ConfigError
 from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
-from taskdata.models.data2vec_config import SHARED_KEYS
 from taskdata.runs.checkpoints import is_readable, peek_newest, read_state
 from taskdata.runs.export_folder import find_export, read_record
 from taskdata.runs.run_folder import CONFIG_FILE
@@ -27,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 #: The keys of a task that a run keeps, wherever they are in it.
 _TASK_KEYS = frozenset({"enable_padding"})
-#: A model's key that is null or empty by default is filled in from the data, unless it is here.
-_NOT_FROM_DATA = frozenset({*SHARED_KEYS, "decoder_dim", "embed_dim", "loss_scale"})
+#: A model's key that is null or empty by default is filled in from the data, unless here or shared.
+_NOT_FROM_DATA = frozenset({"decoder_dim", "embed_dim", "loss_scale"})
 
 
 def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
@@ -37,8 +36,8 @@ def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
     cfg = instantiate(known, group="checkpoint")
     run_dir, source = Path(cfg.save_dir).expanduser(), cfg.finetune_from_model
     if source and is_fairseqs(source):  # Whichever model the task has by default.
-        own = {**given, "model": given.get("model") or {}}
-        given = merge({"model": {"_name": "data2vec_multi"}}, own)
+        with_model = {**given, "model": given.get("model") or {}}
+        given = merge({"model": {"_name": "data2vec_multi"}}, with_model)
     if goes_on and (checkpoint := peek_newest(run_dir)):
         if (run_dir / CONFIG_FILE).exists():
             saved = read_file(run_dir / CONFIG_FILE).get("task")
@@ -48,7 +47,7 @@ def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
     return _with_model(given, model) if model else given
 
 
-def with_learned_dictionary(cfg: Any, run_dir: Path) -> Any:
+def with_learned_dictionary(cfg: RunConfig, run_dir: Path) -> RunConfig:
     """Not to be saved: it may name a checkpoint, which will be pruned."""
     source = cfg.checkpoint.finetune_from_model
     folder = peek_newest(run_dir) or (source and _folder_with_dictionary(source))
@@ -96,40 +95,42 @@ def _kept_of_task(saved: Any, now: Any) -> Tree:
 
 
 def _with_model(given: Tree, saved: Tree) -> Tree:
-    own = merge({"model": {}}, {"model": given.get("model") or {}})["model"]
-    if not isinstance(own, dict):  # An interpolation.
+    model = merge({"model": {}}, {"model": given.get("model") or {}})["model"]
+    if not isinstance(model, dict):  # An interpolation.
         return given
     # Naming the saved model's preset changes nothing, and naming another picks another model.
-    if "preset" in own and text_of(own.pop("preset")) != saved.get("preset"):
+    if "preset" in model and text_of(model.pop("preset")) != saved.get("preset"):
         return given
-    own = _without_empty_groups(own, {"modalities": saved.get("modalities")})
-    kept = _kept_of_model(saved, complete_run({**given, "model": own})["model"])
+    model = _without_empty_groups(model, {"modalities": saved.get("modalities")})
+    now = complete_run({**given, "model": model})["model"]
+    shared = now.schema.shared_keys if issubclass(now.schema, ModelConfig) else ()
+    kept = _kept_of_model(saved, now, _NOT_FROM_DATA.union(shared))
     for encoder in kept.get("modalities", {}).values():
-        for key in encoder.keys() & SHARED_KEYS:
+        for key in encoder.keys() & shared:
             # A saved model has the shared value in each encoder, where it would hide a new one.
-            if key in own or encoder[key] == kept.get(key):
+            if key in model or encoder[key] == kept.get(key):
                 del encoder[key]
-    return {**given, "model": merge(kept, own)} if kept else given
+    return {**given, "model": merge(kept, model)} if kept else given
 
 
-def _without_empty_groups(own: Tree, saved: Any) -> Tree:
+def _without_empty_groups(model: Tree, saved: Any) -> Tree:
     """A group that is left empty in YAML is null, which would displace the saved one."""
     groups = {name: group for name, group in saved.items() if isinstance(group, dict)}
     return {
         name: _without_empty_groups(value, groups.get(name, {})) if type(value) is dict else value
-        for name, value in own.items()
+        for name, value in model.items()
         if value is not None or name not in groups
     }
 
 
-def _kept_of_model(saved: Any, now: Mapping[str, Any]) -> Tree:
+def _kept_of_model(saved: Any, now: Tree, not_from_data: frozenset[str]) -> Tree:
     if not isinstance(saved, dict) or saved.get("_name", now.get("_name")) != now.get("_name"):
         return {}
     kept = {}
     for name, value in now.items():
         if isinstance(value, dict):
-            kept[name] = _kept_of_model(saved.get(name), value)
-        elif name in saved and (value not in (None, []) or name in _NOT_FROM_DATA):
+            kept[name] = _kept_of_model(saved.get(name), value, not_from_data)
+        elif name in saved and (value not in (None, []) or name in not_from_data):
             kept[name] = saved[name]
     return {name: value for name, value in kept.items() if _is_data(value)}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,8 @@ from taskdata.config.groups import RunConfig
 from taskdata.config.load import config_from, read_sources, with_changes
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, leaves, merge, merge_component, text_of
-from taskdata.errors import ConfigError, StateError, TaskdataError
-from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
-from taskdata.modalities.text.dictionary_choice import given_dictionary
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.modalities.text.tokenizer import TOKENIZER_FILE
+from taskdata.errors import ConfigError, StateError
+from taskdata.loading.field import DictionaryConfig
 from taskdata.models.base import Model
 from taskdata.runs.checkpoints import MANIFEST
 from taskdata.runs.run_folder import CONFIG_FILE
@@ -57,7 +53,7 @@ def read_run(run_dir: Path) -> Tree:
     return read_saved_config(folder / CONFIG_FILE)
 
 
-def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> Any:
+def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> RunConfig:
     given = read_sources([], overrides)
     for group in filter(given.__contains__, _FOR_TRAINING):
         raise ConfigError(
@@ -85,7 +81,7 @@ def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> Any:
 merged_evaluator = merge_component
 
 
-def with_runs_dictionary(cfg: Any, checkpoint: Path, given: Collection[str]) -> Any:
+def with_runs_dictionary(cfg: RunConfig, checkpoint: Path, given: Collection[str]) -> RunConfig:
     """Text, wherever it is now, gets the ids that the model learned. The user set `given`."""
     changes = dictionary_changes(_text_configs(cfg.task), checkpoint)
     for key in (key for key in given if tuple(key.split(".")) in changes):
@@ -100,40 +96,29 @@ def with_whole_samples(cfg: RunConfig, given: Collection[str]) -> RunConfig:
     return with_changes(cfg, dict.fromkeys(padded, True))
 
 
-def keep_samples_whole(cfg: Any, given: Collection[str]) -> None:
-    vars(cfg).update(vars(with_whole_samples(cfg, given)))
-
-
 def dictionary_changes(
-    texts: Iterable[tuple[KeyPath, TextCorpusConfig]], checkpoint: Path
+    texts: Iterable[tuple[KeyPath, DictionaryConfig]], checkpoint: Path
 ) -> dict[KeyPath, Any]:
     """The keys to change so that `texts` use the checkpoint's dictionary or tokenizer."""
-    has_dictionary, has_tokenizer = (
-        (checkpoint / name).is_file() for name in (DICTIONARY_FILE, TOKENIZER_FILE)
-    )
-    changes: dict[KeyPath, Any] = {}
-    for path, text in texts if has_dictionary or has_tokenizer else ():
-        tokenizes = has_tokenizer and (text.tokenizer or not has_dictionary)
-        wanted: Tree = dict.fromkeys(("tokenizer", "dictionary", "max_words"))
-        wanted["tokenizer" if tokenizes else "dictionary"] = str(checkpoint.absolute())
-        changes |= {(*path, key): new for key, new in wanted.items() if new != getattr(text, key)}
-    return changes
+    return {
+        (*path, key): value
+        for path, text in texts
+        for key, value in text.keys_for_dictionary(checkpoint).items()
+        if value != getattr(text, key)
+    }
 
 
-def counted_texts(cfg: RunConfig) -> Iterator[tuple[KeyPath, TextCorpusConfig]]:
+def counted_texts(cfg: RunConfig) -> Iterator[tuple[KeyPath, DictionaryConfig]]:
     """The text whose dictionary would be counted. Text that comes after a dictionary shares it."""
     context = TaskContext(dataset=cfg.dataset, storage=cfg.storage)
     for path, text in _text_configs(cfg.task):
-        if text.dictionary or text.tokenizer:
+        if not context.own_split(text, "train")[0].counts_dictionary():
             return
-        with suppress(TaskdataError):  # Loading reports it, unless the sub-task is off.
-            if given_dictionary(TextCorpus(context.own_split(text, "train")[0])) is not None:
-                return
         yield path, text
 
 
 def _text_configs(cfg: Any, path: KeyPath = ("task",)) -> Iterator[tuple[KeyPath, Any]]:
-    if isinstance(cfg, TextCorpusConfig):
+    if isinstance(cfg, DictionaryConfig):
         yield path, cfg
     entries = vars(cfg) if dataclasses.is_dataclass(cfg) else cfg
     for name, entry in entries.items() if isinstance(entries, dict) else ():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
-from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
+from taskdata.config.groups import CommonConfig, DatasetConfig, ModelConfig, StorageConfig
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.config.typed import conformed
 from taskdata.corpus.config import Data, DefaultName
@@ -70,7 +70,7 @@ class TaskContext:
     @property
     def model_draws_masks(self) -> bool:
         """Whether the model masks its input itself."""
-        return getattr(self.model, "draws_masks", False)
+        return isinstance(self.model, ModelConfig) and self.model.draws_masks
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
         """A dataset's config with the run's storage and split names, and its name for `split`."""
