@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from taskdata.config.groups import RunConfig
-from taskdata.config.schema import Key, TypedTree, as_plain, join, keys_of
+from taskdata.config.schema import Key, TypedTree, as_plain, choices_of, join, keys_of
 from taskdata.config.typed import complete, complete_component
 from taskdata.registry import Registry
 
@@ -79,5 +79,5 @@ def _spell(value: Any) -> str:
 
 
 def _help(key: Key) -> str:
-    choices = ", ".join(map(str, key.choices))
-    return f"{key.help} One of: {choices}." if len(key.choices) > 1 else key.help
+    choices = choices_of(key.hint)
+    return f"{key.help} One of: {', '.join(map(str, choices))}." if len(choices) > 1 else key.help

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskdata.config.schema import MISSING, Key, TypedTree, keys_of
@@ -50,7 +50,7 @@ def tree_of(value: Any) -> Any:
         schema: Any = OmegaConf.get_type(value)
         return TypedTree(schema, entries) if dataclasses.is_dataclass(schema) else entries
     if OmegaConf.is_config(value):
-        return [tree_of(item) for item in value]
+        return (list if isinstance(value, ListConfig) else tuple)(map(tree_of, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Scalar):
         names = keys_of(type(value))
         return TypedTree(type(value), {name: tree_of(getattr(value, name)) for name in names})

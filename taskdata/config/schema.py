@@ -90,10 +90,6 @@ class Key:
     registry: Registry | None = None
     name: str | None = None
 
-    @property
-    def choices(self) -> tuple[Any, ...]:
-        return typing.get_args(self.hint) if typing.get_origin(self.hint) is Literal else ()
-
 
 def keys_of(cls: Any) -> Mapping[str, Key]:
     """The keys of a config class. A subclass that only changes a default keeps help and bounds."""
@@ -118,6 +114,11 @@ def union_members(hint: Any) -> tuple[Any, ...]:
     """Empty for a type that is no union."""
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else ()
+
+
+def choices_of(hint: Any) -> tuple[Any, ...]:
+    """Empty for a type that is no `Literal`."""
+    return typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
 
 
 def without_none(hint: Any) -> tuple[Any, bool]:
@@ -165,9 +166,9 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
     """Check the bounds of every key below `value`, and call each dataclass's own `check`."""
     if dataclasses.is_dataclass(value):
         for name, key in keys_of(type(value)).items():
-            entry = getattr(value, name)
-            if key.choices and entry is not None and entry not in key.choices:
-                raise not_a_choice(join(path, name), str(entry), map(str, key.choices))
+            entry, choices = getattr(value, name), choices_of(key.hint)
+            if choices and entry is not None and entry not in choices:
+                raise not_a_choice(join(path, name), str(entry), map(str, choices))
             check_values(entry, join(path, name), key.bounds)
         if callable(check := getattr(value, "check", None)):
             with blame(path):

@@ -11,7 +11,7 @@ import os
 import re
 import typing
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 import yaml
 from omegaconf import AnyNode, DictConfig, ListConfig
@@ -23,6 +23,7 @@ from taskdata.config.schema import (
     Key,
     TypedTree,
     check_values,
+    choices_of,
     config_class_for,
     join,
     keys_of,
@@ -160,6 +161,8 @@ def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
             raise ConfigError(f"{place_of(value)}{path}: expected a list of {len(members)} values.")
         converted = [convert(*pair, path) for pair in zip(members, items, strict=True)]
         return tuple(converted) if origin is tuple else converted
+    if members and not (union_members(hint) or choices_of(hint)):
+        raise ConfigError(f"{path}: a key cannot be a {hint}. Declare it as a list, tuple or dict.")
     if isinstance(value, dict | list):
         raise ConfigError(
             f"{place_of(value)}{path} takes one value, not a list or keys. "
@@ -223,13 +226,13 @@ def _convert_scalar(hint: Any, value: Any, where: str) -> Any:
     kinds = union_members(hint) or (hint,)
     if type(value) in kinds:
         return value
-    if hint in _WANTED or typing.get_origin(hint) is Literal:
+    if hint in _WANTED or choices_of(hint):
         return _parse_text(hint, _spell(value), where)
     if isinstance(value, Scalar):
         is_text = [k for k in kinds if not typing.get_origin(k)] == [str]
         is_text |= isinstance(hint, type) and hint is not Any
         value = value.text if value.quoted or is_text else _guess(value.text)
-    if hint is Any or type(value) in kinds or Literal in map(typing.get_origin, kinds):
+    if hint is Any or type(value) in kinds or any(map(choices_of, kinds)):
         return value
     with omegaconf_errors(where):  # It knows paths, enums and unions.
         return ListConfig([value], element_type=hint)[0]
@@ -237,7 +240,7 @@ def _convert_scalar(hint: Any, value: Any, where: str) -> Any:
 
 def _parse_text(hint: Any, text: str, where: str) -> Any:
     if hint not in _WANTED:
-        choices = {_spell(choice): choice for choice in typing.get_args(hint)}
+        choices = {_spell(choice): choice for choice in choices_of(hint)}
         if text not in choices:
             raise not_a_choice(where, text, choices)
         return choices[text]

@@ -131,6 +131,9 @@ def test_a_mistake_is_named(overrides, message):
         ("common:\n  sed: 1", 'run.yaml:2: unknown key "common.sed"'),
         ("common: {}\ncommon: {}", 'run.yaml:2: "common" is set twice'),
         ("common: !!python/object/apply:os.getcwd []", "run.yaml:1: the tag"),
+        (b"common:\r\n  seed: \xe9", "run.yaml:2: this is not UTF-8 text"),
+        ("common:\n  seed: ${", "run.yaml:2: common.seed: "),
+        ("optimization: {lr: [null]}", "optimization.lr needs a value"),
         ("- a list", "expected groups of keys"),
         ("a: &a [*a]", "32 levels deep"),
         pytest.param("[" * 5000, "32 levels deep", id="deep"),
@@ -196,6 +199,15 @@ def test_omegaconfs_own_tools_work_on_a_loaded_config():
     task = taskdata.setup_task(pickle.loads(pickle.dumps(OmegaConf.merge(cfg, changes))))
     assert (task.cfg.audio.data, task.cfg.text.data) == ("speech", ["a", "b"])
     assert task.context.dataset.worker_type == "thread"
+
+
+def test_a_loaded_interpolation_has_its_keys_type_and_follows_a_change(monkeypatch):
+    monkeypatch.setenv("SEED", "007")
+    keys = "common.seed=${oc.env:SEED}", "task.audio.data=speech-${common.seed}"
+    cfg = load_config(None, [TASK, *keys])
+    assert (cfg.common.seed, cfg.task.audio.data) == (7, "speech-7")
+    cfg.common.seed = 8
+    assert taskdata.setup_task(cfg).cfg.audio.data == "speech-8"
 
 
 def test_a_hydra_config_gives_a_loader_its_keys(tmp_path):
