@@ -34,12 +34,6 @@ class _ClientPool(NamedTuple):
 class BlockingStorage(RemoteStorage):
     """Has a client, and a thread, for each request that is open."""
 
-    def stat(self, address: str) -> Entry | None:
-        try:
-            return self._ask(address, self._stat, self.cfg.timeout)
-        except FileNotFoundError:
-            return None
-
     def list(self, address: str) -> Iterable[Entry]:
         return self._ask(address, self._list, self.cfg.timeout * _TIMEOUTS_PER_LISTING)
 

@@ -8,6 +8,7 @@ import errno
 import os
 import threading
 import weakref
+from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -65,10 +66,23 @@ class RemoteStorage(Storage):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_connection": None}
 
+    def stat(self, address: str) -> Entry | None:
+        try:
+            return self._ask(address, self._stat, self.cfg.timeout)
+        except FileNotFoundError:
+            return None
+
     def identity(self, address: str) -> str:
         options = self.cfg.options
         endpoint = options.get("endpoint_url") or options.get("host") or ""
         return f"{public(str(endpoint))} {address.rstrip('/')}"
+
+    @abstractmethod
+    def _ask(self, address: str, request: Callable[[Any, str], Any], seconds: float) -> Any:
+        """Calls one of this backend's requests, such as `_stat`, with a client."""
+
+    @abstractmethod
+    def _stat(self, files: Any, address: str, /) -> Any: ...
 
     def _options(self) -> dict[str, Any]:
         options = self.cfg.options.items()
@@ -138,12 +152,6 @@ class RemoteStorage(Storage):
 class AsyncStorage(RemoteStorage):
     """A batch's requests share fsspec's event loop, which costs far less than a thread each."""
 
-    def stat(self, address: str) -> Entry | None:
-        try:
-            return self._ask(address, self._stat, self.cfg.timeout)
-        except FileNotFoundError:
-            return None
-
     def list(self, address: str) -> Iterable[Entry]:
         # A listing takes as many requests as it has pages, each with the client's time-out.
         return self._ask(address, self._list)
@@ -193,11 +201,11 @@ class AsyncStorage(RemoteStorage):
         raise RetriesSpentError(result)
 
     def _ask(
-        self, address: str, ask: Callable[[Any, str], Awaitable[Any]], seconds: float | None = None
+        self, address: str, request: Callable[[Any, str], Any], seconds: float | None = None
     ) -> Any:
-        request = partial(ask, self._connected(address).client, address)
+        bound = partial(request, self._connected(address).client, address)
         attempt = partial(self._attempt, address, seconds=seconds)
-        return unwrap(self._map(address, attempt, [request], 1)[0])
+        return unwrap(self._map(address, attempt, [bound], 1)[0])
 
     def _map(
         self, address: str, ask: Callable[[Any], Awaitable[Any]], items: Sequence[Any], count: int

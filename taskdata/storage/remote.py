@@ -15,7 +15,6 @@ from taskdata.registry import register_storage
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import CUT_SHORT, Entry, Span, UnsureAnswerError, total_size
 from taskdata.storage.file_systems import AsyncStorage, RemoteSettings, Request, entry_from
-from taskdata.storage.file_systems import RemoteStorage as RemoteStorage
 
 _Info = dict[str, Any]
 _Paths = list[str]

@@ -16,7 +16,7 @@ from taskdata import keys
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import secret_values
-from taskdata.config.typed import component_config, conformed, typed_node
+from taskdata.config.typed import component_config, conformed, parse_config
 from taskdata.errors import (
     ConfigError,
     OutageError,
@@ -45,7 +45,7 @@ _Result = TypeVar("_Result")
 def open_storage(address: str, settings: Any = None) -> Store:
     """The backend for an address. `settings` is a run's `storage`, or a dict of its keys."""
     if isinstance(settings, dict):
-        settings = typed_node(StorageConfig, settings, "storage")
+        settings = parse_config(StorageConfig, settings, "storage")
     address = _normalised(os.fspath(address))
     settings = conformed(settings or StorageConfig(), "storage")
     scheme = scheme_of(address)

@@ -11,8 +11,9 @@ import soundfile
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from taskdata import ConfigError, TaskdataError, load_config, open_storage
+from taskdata import ConfigError, TaskdataError, open_storage
 from taskdata.cli.main import main
+from taskdata.config.load import config_from, read_sources
 from taskdata.config.secrets import public_yaml
 from taskdata.corpus.patterns import split_at_colons
 from taskdata.errors import OutageError
@@ -174,7 +175,7 @@ def test_no_place_lets_a_secret_out(
         arguments = TASKS[mode]["_name"], f"task={json.dumps({**TASKS[mode], **keys})}", *storage
         web.fault = own.admit
         task = make_task(*arguments)
-        shown = [public_yaml(load_config(None, arguments[1:]))]
+        shown = [public_yaml(config_from(read_sources([], arguments[1:])))]
         for fault in (403, 404, "reset"):
             web.fault = lambda request, fault=fault: fault
             with pytest.raises(TaskdataError) as failure:
@@ -305,7 +306,7 @@ def test_a_hubs_token_that_its_client_refuses_is_not_shown(web, tmp_path):
 def test_a_hubs_token_is_hidden_in_any_key(monkeypatch):
     monkeypatch.setenv("TOKEN", token := "hf_" + (MARK * 9)[:34])
     keys = "task._name=masked_lm", f"task.text_column={token}", "task.label_column=${oc.env:TOKEN}"
-    shown = public_yaml(load_config(None, keys))
+    shown = public_yaml(config_from(read_sources([], keys)))
     assert "${oc.env:TOKEN}" in shown
     assert_nowhere(shown)
 
