@@ -77,15 +77,15 @@ def _filled(file: str, names: dict[str, str]) -> str:
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
-    made = False
+    is_created = False
     try:
         folder.mkdir()
-        made = True
+        is_created = True
         for name, text in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
-        if made:
+        if is_created:
             shutil.rmtree(folder, ignore_errors=True)
         raise ConfigError(
             f"./{folder} cannot be written: {summarise(error)}. Run this in a writable folder."

@@ -16,7 +16,7 @@ _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]*)")
 
 
 def require_bounded(tree: Mapping[str, Any]) -> None:
-    """Follows each reference as OmegaConf will, but only so many."""
+    """Follows each reference as OmegaConf will, but only so many: they can double at each step."""
     steps = 0
     # Each value with its key, and the key whose interpolation led to it.
     waiting: list[tuple[Any, tuple[str, ...], str]] = [(tree, (), "")]

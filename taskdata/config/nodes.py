@@ -1,8 +1,4 @@
-"""OmegaConf, for two things: it resolves interpolations, and `load_config` returns its node.
-
-OmegaConf 2.3, which Hydra 1.3 needs, refuses `Literal` and unions that hold containers. So a node
-knows only the simple types, and whatever comes back from one is converted again.
-"""
+"""OmegaConf, for two things: it resolves interpolations, and `load_config` returns its node."""
 
 from __future__ import annotations
 
@@ -81,7 +77,11 @@ def _simplified(schema: type) -> type:
 
 
 def _simple_hint(key: Key) -> Any:
-    """The key's type if that is a scalar, or a container of scalars. Otherwise `Any`."""
+    """The key's type if that is a scalar, or a container of scalars. Otherwise `Any`.
+
+    OmegaConf 2.3, which Hydra 1.3 needs, refuses `Literal` and unions that hold containers. So
+    whatever comes back from a node is converted again.
+    """
     hint, origin = key.hint, typing.get_origin(key.hint)
     items = set(typing.get_args(hint)) - {Ellipsis} if origin in (list, tuple, dict) else {hint}
     if not all(isinstance(item, type) and issubclass(item, _SCALARS) for item in items):

@@ -180,8 +180,8 @@ def check_values(value: Any, path: str, bounds: Mapping[str, float] | None = Non
         for entry in value:
             check_values(entry, path, bounds)
     elif bounds and isinstance(value, (int, float)):
-        held = (_BOUNDS[kind](value, limit) for kind, limit in bounds.items())
-        if (isinstance(value, float) and not math.isfinite(value)) or not all(held):
+        within = (_BOUNDS[kind](value, limit) for kind, limit in bounds.items())
+        if (isinstance(value, float) and not math.isfinite(value)) or not all(within):
             wanted = " and ".join(f"{kind.replace('_', ' ')} {bounds[kind]}" for kind in bounds)
             raise ConfigError(
                 f"{path}: {excerpt(value)} is out of range. Give a number that is {wanted}."

@@ -17,7 +17,7 @@ from taskdata.config.sources import Tree, leaves, merge
 from taskdata.config.typed import component_config
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq.model_keys import open_model, translate_model
-from taskdata.from_fairseq.pickles import as_plain, read_torch_file
+from taskdata.from_fairseq.pickles import plain_config, read_torch_file
 from taskdata.from_fairseq.section import Source
 from taskdata.modalities import Modality
 from taskdata.modalities.image.dataset import patch_grid
@@ -168,9 +168,11 @@ def read_checkpoint(path: str | os.PathLike[str]) -> FairseqCheckpoint:
 
 
 def _saved_config(saved: Mapping[str, Any]) -> Tree:
-    if isinstance(cfg := as_plain(saved.get("cfg")), dict) and isinstance(cfg.get("model"), dict):
+    if isinstance(cfg := plain_config(saved.get("cfg")), dict) and isinstance(
+        cfg.get("model"), dict
+    ):
         model = cfg["model"]
-    elif isinstance(model := as_plain(saved.get("args")), dict):  # From before Hydra.
+    elif isinstance(model := plain_config(saved.get("args")), dict):  # From before Hydra.
         cfg = {}
     else:
         raise StateError('it holds no config. A checkpoint of fairseq\'s has "cfg" or "args".')

@@ -72,7 +72,7 @@ def read_torch_file(path: Path) -> Any:
         ) from None
 
 
-def as_plain(value: Any) -> Any:
+def plain_config(value: Any) -> Any:
     """A config as dicts, lists and plain values, whichever classes it was saved in."""
     seen = 0
 

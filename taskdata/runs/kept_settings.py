@@ -1,7 +1,4 @@
-"""A launch takes its defaults from the run that it goes on with, or the model that it starts from.
-
-So a default that changes reaches new runs only, and nothing has to know what it used to be.
-"""
+"""A launch takes its defaults from the run that it goes on with, or the model it starts from."""
 
 from __future__ import annotations
 
@@ -31,7 +28,10 @@ _NOT_FROM_DATA = frozenset({"decoder_dim", "embed_dim", "loss_scale"})
 
 
 def with_kept_settings(given: Tree, goes_on: bool) -> Tree:
-    """`given`, with saved values for the kept keys that it leaves out."""
+    """`given`, with saved values for the kept keys that it leaves out.
+
+    So a default that changes reaches new runs only, and nothing has to know what it used to be.
+    """
     known = _as_far_as_known(given)
     cfg = instantiate(known, group="checkpoint")
     run_dir, source = Path(cfg.save_dir).expanduser(), cfg.finetune_from_model

@@ -3,9 +3,8 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 
-from taskdata import load_config
+from taskdata import ConfigError, load_config
 from taskdata.config.sources import leaves, read_file, read_override
-from taskdata.errors import ConfigError
 from tests.support.damage import damaged
 from tests.support.loading import make_task
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import taskdata
 from taskdata.errors import StateError
 from taskdata.from_fairseq.checkpoint import read_checkpoint
-from taskdata.from_fairseq.pickles import as_plain, read_torch_file
+from taskdata.from_fairseq.pickles import plain_config, read_torch_file
 from tests.support.commands import SHARDED, run_training, saved_tensors
 from tests.support.damage import damaged
 
@@ -132,7 +132,7 @@ def test_pickled_configs_and_meters_are_read_without_their_code(
 
     path = changed("audio", change, _use_new_zipfile_serialization=is_zip)
     assert_is_fairseqs(taskdata.load_model(path), folder, "audio")
-    cfg = as_plain(read_torch_file(path)["args" if form == "args" else "cfg"])
+    cfg = plain_config(read_torch_file(path)["args" if form == "args" else "cfg"])
     assert cfg.get("model", cfg)["supported_modality"] == "AUDIO"
 
 

@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from taskdata import ConfigError
 from taskdata.config.load import config_from
 from taskdata.config.sources import leaves
-from taskdata.errors import ConfigError
 from taskdata.from_fairseq.recipe import read_recipe, translate_recipe
 from taskdata.training.optimizer import schedules_for
 from tests.support.commands import differing_tensors, read_metrics

@@ -34,9 +34,7 @@ def is_demo(given: Tree) -> bool:
 def with_demo(given: Tree) -> Tree:
     """`given`, laid over the demo's own settings."""
     folder = corpus_folder()
-    task = {
-        key: value for key, value in as_group(given["task"]).items() if key not in _SUBTASK_KEYS
-    }
+    task = {k: v for k, v in as_group(given["task"]).items() if k not in _SUBTASK_KEYS}
     demo = {
         "common": {"log_interval": 50},
         "task": {
