@@ -25,13 +25,8 @@ FROM_ENVIRONMENT = re.compile(r"\$\{oc\.env:\w+\}")
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|user", re.IGNORECASE)
 
 
-def public_yaml(cfg: Any, group: str = "") -> str:
+def public_yaml(cfg: RunConfig, group: str = "") -> str:
     """The config, or one group, with interpolations resolved but for those that fetch a secret."""
-    if not isinstance(cfg, RunConfig):
-        from taskdata.config.nodes import tree_of
-
-        raw = OmegaConf.to_container(cfg) if OmegaConf.is_config(cfg) else None
-        return OmegaConf.to_yaml(_public(as_plain(tree_of(cfg)), raw, ()))
     written = cfg.written[group] if group else cfg.written
     return OmegaConf.to_yaml(_public(as_plain(resolve(cfg.written, group=group)), written, ()))
 
