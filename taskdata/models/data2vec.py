@@ -18,7 +18,7 @@ from taskdata.errors import ConfigError, DataError, TrainingError, blame, sugges
 from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
 from taskdata.models.base import Loss, Model, sums_by_sample, take_from_data
-from taskdata.models.data2vec_config import SHARED_KEYS, Data2VecMultiConfig
+from taskdata.models.data2vec_config import Data2VecMultiConfig
 from taskdata.models.encoders.base import Encoder, run_frontend
 from taskdata.models.positions import (
     ArrayLike,
@@ -73,7 +73,7 @@ class Data2VecMultiModel(Model):
         for mode in sorted(settings):
             with blame(f'The model needs an encoder for the mode "{mode}"'):
                 encoder = cfg.modalities.get(mode) or config_class_for(ENCODERS, mode)(_name=mode)
-            shared = {key: getattr(encoder, key) or getattr(cfg, key) for key in SHARED_KEYS}
+            shared = {key: getattr(encoder, key) or getattr(cfg, key) for key in cfg.shared_keys}
             encoder = replace(encoder, **shared)
             encoders[mode] = take_from_data(encoder, settings[mode], f"model.modalities.{mode}")
         seed = task.context.seed if cfg.seed is None else cfg.seed
@@ -87,7 +87,7 @@ class Data2VecMultiModel(Model):
     def mask_drawer(cls, cfg: Data2VecMultiConfig, mode: str) -> Callable[..., np.ndarray] | None:
         if mode not in cfg.modalities:
             return None
-        return partial(masks_drawn_for, _build_encoder(cfg, mode))
+        return partial(_masks_drawn_for, _build_encoder(cfg, mode))
 
     def __init__(self, cfg: Data2VecMultiConfig) -> None:
         super().__init__(cfg)
@@ -224,7 +224,7 @@ def _build_encoder(cfg: Data2VecMultiConfig, mode: str) -> Encoder:
         return build_component(ENCODERS, cfg.modalities[mode], cfg)
 
 
-def masks_drawn_for(
+def _masks_drawn_for(
     encoder: Encoder, source: torch.Tensor, padding_mask: ArrayLike | None
 ) -> np.ndarray:
     """The masks that `forward` would draw now for a batch that brings none."""

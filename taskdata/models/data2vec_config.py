@@ -15,14 +15,11 @@ from taskdata.models.presets import DATA2VEC_PRESETS, preset_for
 from taskdata.models.transformer import TransformerConfig
 from taskdata.registry import ENCODERS
 
-# Keys of the model that a modality's own key of the same name overrides.
-SHARED_KEYS = ("clone_batch", "average_top_k_layers")
-
 
 @dataclass
 class Data2VecMultiConfig(TransformerConfig):
     draws_masks = True
-    shared_keys = SHARED_KEYS
+    shared_keys = ("clone_batch", "average_top_k_layers")
 
     preset: Literal["tiny", "base", "large"] = setting(
         "tiny", "The defaults of the other keys. Those shown are tiny's."
@@ -55,7 +52,7 @@ class Data2VecMultiConfig(TransformerConfig):
         preset = preset_for(given, DATA2VEC_PRESETS)
         # A shared key that the user gives wins over the preset's for each modality.
         for encoder in preset.get("modalities", {}).values():
-            for key in given.keys() & SHARED_KEYS:
+            for key in given.keys() & cls.shared_keys:
                 encoder.pop(key, None)
         return merge({"modalities": {mode.value: {} for mode in Modality}}, preset, given)
 

@@ -15,7 +15,7 @@ from taskdata.config.load import read_sources
 from taskdata.config.saved import saved_component
 from taskdata.config.schema import build_component
 from taskdata.config.secrets import public_yaml
-from taskdata.config.sources import leaves
+from taskdata.config.sources import leaves, merge_component
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import results
 from taskdata.evaluation.merge import merge_results
@@ -68,7 +68,7 @@ def rescore(out: Path, overrides: Sequence[str]) -> None:
             merge_results(out)
         # The evaluator is the one that the results were dumped for, with the user's changes.
         saved = results.read_contents(out)["about"].get("evaluator") or {}
-        chosen = saved_run.merged_evaluator(saved, given.get("evaluator"))
+        chosen = merge_component(saved, given.get("evaluator"))
         if chosen is not given.get("evaluator"):
             with blame(str(out / results.CONTENTS)), stored_names():
                 saved_component(EVALUATORS, saved, "evaluator", "loss")

@@ -20,7 +20,7 @@ from taskdata.models.base import Model
 from taskdata.models.encoders.text import with_positions
 from taskdata.runs.checkpoints import read_state
 from taskdata.runs.export_folder import find_export, read_record, read_weights
-from taskdata.runs.preprocessing_files import parse_kept_dictionary, read_input_files, subtasks_in
+from taskdata.runs.preprocessing_files import kept_dictionary, read_input_files
 from taskdata.runs.restore import find_checkpoint, prefixed, shapes_of
 from taskdata.runs.tensor_files import load_tensors, saved_shapes
 from taskdata.system.ranks import Ranks
@@ -126,9 +126,8 @@ def _learned_other_tokens(source: Path | FairseqCheckpoint, dictionary: Dictiona
     """By the source's own file, since a plugin's config need not say which it was."""
     if isinstance(source, Path):
         with suppress(TaskdataError):
-            files = read_input_files(source)
-            for name in filter(None, (each.dictionary for each in subtasks_in(files).values())):
-                return parse_kept_dictionary(files, name).symbols != dictionary.symbols
+            kept = kept_dictionary(read_input_files(source))
+            return isinstance(kept, Dictionary) and kept.symbols != dictionary.symbols
         return False
     if source.vocab_size != len(dictionary):
         return False  # Its embeddings do not fit anyway.

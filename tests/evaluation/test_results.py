@@ -12,7 +12,6 @@ import torch
 
 import taskdata
 from taskdata.evaluation import merge
-from taskdata.evaluation.dump import plain_value
 
 COUNT = 23
 
@@ -158,13 +157,14 @@ def test_tensors_of_any_dtype_and_nesting_become_plain_values(tmp_path):
         return {
             "deep": {"half": ones.bfloat16() / 2, "in": {"eighth": ones.to(torch.float8_e4m3fn)}},
             "ragged": [(row.bool(), np.int8(3), {1: row[0] / 0}) for row in ones],
+            "complex": torch.full((len(ones),), 1 + 2j),
             "features": ones.bfloat16(),
         }
 
     line = merged(tmp_path, results=results)[0]
     assert line["deep"] == {"half": [0.5, 0.5], "in": {"eighth": [1, 1]}}
     assert line["ragged"] == [[True, True], 3, {"1": None}]
-    assert plain_value(torch.tensor([1 + 2j])) == [[1, 2]]
+    assert line["complex"] == [1, 2]
 
 
 @pytest.mark.parametrize(
