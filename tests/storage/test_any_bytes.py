@@ -7,21 +7,30 @@ import numpy as np
 import pyarrow.parquet
 from hypothesis import example, given
 from hypothesis import strategies as st
-from PIL import Image
 
-from taskdata import TaskdataError, open_storage
+from taskdata import FileConfig, FileDataset, TaskdataError, open_storage
 from taskdata.corpus.patterns import matches
 from taskdata.storage.web import LinkPage
 from tests.support.damage import damaged
-from tests.support.loading import make_task
 
 
 def small_table():
-    Image.new("L", (1, 1)).save(image := io.BytesIO(), "PNG")
-    cell = {"bytes": image.getvalue(), "path": "a"}
-    table = pyarrow.table({"image": [cell] * 3, "label": [1, 2, 1]})
+    table = pyarrow.table({"image": [{"bytes": b"abc", "path": "a"}] * 3, "label": [1, 2, 1]})
     pyarrow.parquet.write_table(table, file := io.BytesIO(), 2, store_schema=False)
     return file.getvalue()
+
+
+class Blobs(FileDataset):
+    extensions = (".png",)
+
+    def probe(self, source):
+        return (0,)
+
+    def decode(self, index, source):
+        return index
+
+    def transform(self, loaded, draw):
+        return {}
 
 
 @given(damaged(small_table()))
@@ -29,7 +38,7 @@ def small_table():
 def test_any_bytes_give_parquet_rows_or_our_error(tmp_path_factory, data):
     (path := tmp_path_factory.mktemp("table") / "a.parquet").write_bytes(data)
     try:
-        dataset = make_task("mae_image_pretraining", f"task.data={path}").dataset("train")
+        dataset = Blobs(FileConfig(data=str(path)), "train")
     except TaskdataError:
         assert data != small_table()
     else:
