@@ -78,9 +78,6 @@ def evaluation_config(saved: Tree, overrides: Sequence[str], split: str) -> RunC
     return config_from(tree)
 
 
-merged_evaluator = merge_component
-
-
 def with_runs_dictionary(cfg: RunConfig, checkpoint: Path, given: Collection[str]) -> RunConfig:
     """Text, wherever it is now, gets the ids that the model learned. The user set `given`."""
     changes = dictionary_changes(_text_configs(cfg.task), checkpoint)
