@@ -15,7 +15,7 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
-from taskdata.loading.arrays import is_numeric_array, with_own_arrays
+from taskdata.loading.arrays import is_numeric_array, is_tensor, with_own_arrays
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_collator
 
@@ -53,8 +53,6 @@ class DefaultCollator(Collator):
     """
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        # No sample is a tensor unless torch is imported, which would slow a worker's start.
-        torch = sys.modules.get("torch")
         require_same_keys(samples)
         batch: dict[str, Any] = {}
         for key, first in samples[0].items():
@@ -65,8 +63,8 @@ class DefaultCollator(Collator):
                 batch[key] = np.array(values)
             elif is_numeric_array(first):
                 batch.update(self._stack(key, values, np))
-            elif torch and torch.is_tensor(first):
-                batch.update(self._stack(key, values, torch))
+            elif is_tensor(first):
+                batch.update(self._stack(key, values, sys.modules["torch"]))
             else:
                 batch[key] = with_own_arrays(values)
         return batch
@@ -131,12 +129,16 @@ def as_keys(sample: Any) -> Mapping[str, Any]:
         return {field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)}
     if isinstance(sample, tuple) and hasattr(sample, "_asdict"):
         return sample._asdict()
-    if isinstance(sample, list) and all(isinstance(item, numbers.Number) for item in sample):
+    if is_number_list(sample):
         return {"source": np.array(sample)}  # A row of tokens, not a pair.
     if isinstance(sample, (tuple, list)):
         names = ["source", "target", *(f"item_{place}" for place in range(2, len(sample)))]
         return dict(zip(names, sample, strict=False))
     return {"source": sample}
+
+
+def is_number_list(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, numbers.Number) for item in value)
 
 
 def _is_by_sample(batch: Any, samples: Sequence[Any]) -> bool:

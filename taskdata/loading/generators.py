@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,10 @@ def seed_generators(key: int) -> None:
 
 
 @contextmanager
-def generators_borrowed() -> Iterator[None]:
+def generators_borrowed(lock: AbstractContextManager[Any] = _in_use) -> Iterator[None]:
     import torch
 
-    with _in_use:
+    with lock:
         saved: Any = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
         try:
             yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +10,21 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
-from taskdata.loading.arrays import is_numeric_array
+from taskdata.loading.arrays import is_numeric_array, nested
 from taskdata.loading.collators import (
     Collator,
     DefaultCollator,
     DefaultCollatorConfig,
+    is_number_list,
     mask_key,
     require_same_keys,
 )
 from taskdata.registry import register_collator
 
+#: The keys that lead to a value, through nested dicts.
+KeyPath = tuple[str, ...]
 #: The values of a batch's samples, by the path of their key.
-Columns = dict[tuple[str, ...], list[Any]]
+Values = dict[KeyPath, list[Any]]
 
 
 @dataclass
@@ -60,18 +62,18 @@ class PadCollator(Collator):
         for name in self.cfg.pad_values:
             _path(name, columns)
         uneven = [path for path in columns if path not in chosen and _is_uneven(columns[path])]
-        made: dict[tuple[str, ...], Any] = {}
+        done: dict[KeyPath, Any] = {}
         for path in [*chosen, *uneven]:
             mask_path = (*path[:-1], mask_key(path[-1]))
-            if mask_path in columns or mask_path in made:
+            if mask_path in columns or mask_path in done:
                 raise ConfigError(
                     f'The collator "pad" makes "{mask_path[-1]}". Rename the samples\'.'
                 )
-            made[path], mask = self._pad(".".join(path), columns.pop(path), path in chosen)
-            made[mask_path] = mask
+            done[path], mask = self._pad(".".join(path), columns.pop(path), path in chosen)
+            done[mask_path] = mask
             if path == chosen[0]:
-                made["ntokens",] = int((~mask).sum())
-        return _joined(made, columns)
+                done["ntokens",] = int((~mask).sum())
+        return _joined(done, columns)
 
     def _pad(self, name: str, arrays: list[Any], is_chosen: bool) -> tuple[Any, np.ndarray]:
         cfg = self.cfg
@@ -132,20 +134,20 @@ class CropCollator(Collator):
         return _joined({("ntokens",): length * len(samples)}, columns)
 
 
-def _columns(samples: Sequence[Mapping[str, Any]], above: tuple[str, ...] = ()) -> Columns:
+def _columns(samples: Sequence[Mapping[str, Any]], above: KeyPath = ()) -> Values:
     require_same_keys(samples)
-    columns: Columns = {}
+    columns: Values = {}
     for key, first in samples[0].items():
         values = [sample[key] for sample in samples]
         if isinstance(first, Mapping):
             columns.update(_columns(values, (*above, key)))
         else:
-            are_rows = all(map(_is_row, values))  # As tokenizers give.
+            are_rows = all(map(is_number_list, values))  # As tokenizers give.
             columns[(*above, key)] = list(map(np.array, values)) if are_rows else values
     return columns
 
 
-def _sequences(columns: Columns, named: list[str] | None, axes: list[int]) -> list[tuple[str, ...]]:
+def _sequences(columns: Values, named: list[str] | None, axes: list[int]) -> list[KeyPath]:
     """The paths to work on. The first decides the number of tokens."""
     arrays = {path: values for path, values in columns.items() if _is_array(values[0])}
     if named:
@@ -158,7 +160,7 @@ def _sequences(columns: Columns, named: list[str] | None, axes: list[int]) -> li
     return [lead, *(path for path in arrays if _extents(arrays[path], axes) == extents)]
 
 
-def _path(name: str, columns: Columns) -> tuple[str, ...]:
+def _path(name: str, columns: Values) -> KeyPath:
     paths = {".".join(path): path for path in columns}
     if name not in paths:
         raise ConfigError(f'The collator names "{name}", which is no array. {suggest(name, paths)}')
@@ -170,38 +172,28 @@ def _axes(name: str, arrays: list[Any], axes: list[int]) -> set[int]:
     first = tuple(arrays[0].shape)
     if not all(-len(first) <= axis < len(first) for axis in axes):
         raise DataError(f'"{name}" has shape {first}, which lacks the collator\'s axes {axes}.')
-    own = {axis % len(first) for axis in axes}
+    counted = {axis % len(first) for axis in axes}
     for shape in (tuple(array.shape) for array in arrays):
-        others = (axis for axis in range(len(first)) if axis not in own)
+        others = (axis for axis in range(len(first)) if axis not in counted)
         if len(shape) != len(first) or any(shape[axis] != first[axis] for axis in others):
             raise DataError(
                 f'"{name}" has shapes {first} and {shape}, which differ along more than the '
                 f"collator's axes {axes}. Set those to where the lengths are."
             )
-    return own
+    return counted
 
 
 def _extents(arrays: list[Any], axes: list[int]) -> list[list[int]]:
     return [[a.shape[axis] for axis in axes if -a.ndim <= axis < a.ndim] for a in arrays]
 
 
-def _joined(made: dict[tuple[str, ...], Any], rest: Columns) -> dict[str, Any]:
+def _joined(done: dict[KeyPath, Any], rest: Values) -> dict[str, Any]:
     """The batch, with the other keys joined as the default collator does."""
     join = DefaultCollator(DefaultCollatorConfig())
     for path, values in rest.items():
         for key, value in join([{path[-1]: value} for value in values]).items():
-            made[(*path[:-1], key)] = value
-    batch: dict[str, Any] = {}
-    for (*above, key), value in made.items():
-        group = batch
-        for name in above:
-            group = group.setdefault(name, {})
-        group[key] = value
-    return batch
-
-
-def _is_row(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, numbers.Number) for item in value)
+            done[(*path[:-1], key)] = value
+    return nested(done)
 
 
 def _is_array(value: Any) -> bool:

@@ -39,6 +39,7 @@ class Passes:
         self.sampler = sampler
         self._key = key
         self._rebuild_batches = rebuild_batches
+        self._shuffles = not sampler.keeps_order
         self._cached: dict[int, Batches] = {}
         self._stretch: tuple[int, range, np.ndarray, list[int]] = -1, range(0), np.empty(0), []
         self._counts: dict[int, int] = {}
@@ -110,7 +111,7 @@ class Passes:
 
     def _gather(self, pass_number: int, numbers: range) -> tuple[np.ndarray, np.ndarray]:
         batches, order = self._pass(pass_number), np.arange(numbers.start, numbers.stop)
-        if not self.sampler.keeps_order:
+        if self._shuffles:
             key = keys.derive(self._key, "order", pass_number)
             order = keys.permuted(order, len(batches), key)
         return batches.gather(order)
@@ -128,18 +129,12 @@ class EvaluationPasses(Passes):
     """Passes that are all the same, down to their crops and masks."""
 
     def __init__(self, sampler: Sampler, key: int) -> None:
-        super().__init__(sampler, key)
-        self._batches = sampler.evaluation_batches()
-        self.fixed_count = len(self._batches)
-
-    def ids(self, cursor: Cursor) -> np.ndarray:
-        return self._batches[cursor.batch].astype(np.int64)
+        super().__init__(sampler, key, rebuild_batches=False)
+        self._cached[0], self._shuffles = sampler.evaluation_batches(), False
+        self.fixed_count = len(self._cached[0])
 
     def sample_key(self, pass_number: int) -> int:
         return keys.derive(self._key, "evaluation")
-
-    def _pass(self, number: int) -> Batches:
-        return self._batches
 
 
 class Origin(NamedTuple):

@@ -18,8 +18,9 @@ from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.shards import Shard
 from taskdata.loading.state import SubtaskData
 from taskdata.planning.passes import EvaluationPasses, Passes, Stream
-from taskdata.planning.samplers.base import Sampler, Samples
+from taskdata.planning.samplers.base import Sampler
 from taskdata.planning.samplers.batching import Limits
+from taskdata.planning.samplers.samples import Samples
 from taskdata.planning.schedule import Schedule
 from taskdata.registry import SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskContext

@@ -14,7 +14,7 @@ from taskdata.storage.addresses import child
 from taskdata.storage.base import Entry, Storage
 from taskdata.storage.store import open_storage
 from taskdata.tasks.loader import build_loader
-from taskdata.testing.verdicts import failing_as, require
+from taskdata.testing.trial import CANNOT_CROSS, failing_as, require
 from taskdata.urls import with_login_quoted
 
 _THREADS = 4
@@ -31,10 +31,8 @@ def check_storage(address: str, folder: str | os.PathLike[str], settings: Any = 
     require(paths, f"{root} holds no files. Give a local copy of what is at {address}.")
     with failing_as("The backend cannot be made"):
         storage = open_storage(address, settings).backend
-    subject, address = (
-        f"The backend {type(storage).__name__}",
-        with_login_quoted(address) or address,
-    )
+    subject = f"The backend {type(storage).__name__}"
+    address = with_login_quoted(address) or address
     files = {child(address, path.relative_to(root).as_posix()): path.read_bytes() for path in paths}
     with failing_as(f"{subject} fails"):
         _check_folder(storage, address.removesuffix("/"), files, subject)
@@ -106,7 +104,7 @@ def _check_absent(storage: Storage, address: str, files: dict[str, bytes], subje
 
 
 def _check_crossing(storage: Storage, files: dict[str, bytes], subject: str) -> None:
-    failure = f"{subject} cannot cross into a worker process"
+    failure = f"{subject} {CANNOT_CROSS}"
     workers: dict[str, Any] = {"num_workers": 1, "worker_type": "process", "num_shards": 1}
     dataset = _Files(storage, list(files))
     with failing_as(failure), build_loader(dataset, sampler="sequential", **workers) as batches:

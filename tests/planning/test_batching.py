@@ -4,8 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskdata.planning.samplers.base import LengthSampler, Samples
-from taskdata.planning.samplers.batching import Limits, cut, cut_sorted
+from taskdata import Limits
+from taskdata.planning.samplers.base import LengthSampler
+from taskdata.planning.samplers.batching import cut, cut_sorted
+from taskdata.planning.samplers.samples import Samples
 
 SIZES = st.lists(st.integers(0, 40), min_size=1, max_size=120).map(np.array)
 LIMITS = st.builds(
@@ -49,8 +51,9 @@ def test_batches_are_fairseqs_with_its_dropped_samples_kept(test_data):
 @given(SIZES, LIMITS, st.integers(0, 2**64 - 1))
 def test_any_pass_by_length_has_each_sample_once_within_the_limits(sizes, limits, key):
     batches = LengthSampler(None, Samples(len(sizes), sizes), limits).batches(key)
-    assert sorted(batches.gather(np.arange(len(batches)))[0]) == list(range(len(sizes)))
-    for ids in (batches[number] for number in range(len(batches))):
+    order, bounds = batches.gather(np.arange(len(batches)))
+    assert sorted(order) == list(range(len(sizes)))
+    for ids in np.split(order, bounds[1:-1]):
         assert len(ids) * sizes[ids].max() <= (limits.max_tokens or np.inf)
         assert len(ids) <= (limits.batch_size or np.inf)
         assert len(ids) < limits.multiple or len(ids) % limits.multiple == 0

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -21,40 +20,12 @@ from taskdata.planning.samplers.batching import (
     cut_evenly,
     cut_sorted,
 )
+from taskdata.planning.samplers.samples import Samples
 from taskdata.registry import register_sampler
 
 # Samples whose sizes differ by at most this share may change places from pass to pass.
 _LIKE_SIZE = 0.005
 _CHUNK = 1 << 16  # Samples whose temporaries stay in the CPU's cache.
-
-
-@dataclass(frozen=True)
-class Samples:
-    """What a sampler draws from: `count` rising `ids`, and `sizes` indexed by id, if any."""
-
-    count: int
-    sizes: np.ndarray | None = None
-    #: The ids, unless they are all of 0 to `count` - 1, which would be a waste of memory.
-    subset: np.ndarray | None = None
-    dataset: Any = None
-
-    @property
-    def ids(self) -> np.ndarray:
-        """A new array each time, free to be shuffled."""
-        return self.ids_between(0, self.count)
-
-    def ids_between(self, start: int, end: int) -> np.ndarray:
-        if self.subset is None:
-            return np.arange(start, min(end, self.count), dtype=np.uint32)
-        return self.subset[start:end].copy()
-
-    def only(self, ids: Any) -> Samples:
-        """Those among `ids`. A sampler that selects keeps this, and validation then agrees."""
-        own = self.ids
-        kept = own[np.isin(own, ids)]
-        if not len(kept):
-            raise PluginError("The sampler selects none of the samples. Check its keys.")
-        return replace(self, count=len(kept), subset=kept)
 
 
 class Sampler(ABC):

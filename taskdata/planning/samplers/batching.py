@@ -12,6 +12,15 @@ from taskdata import keys
 
 @dataclass(frozen=True)
 class Limits:
+    """What one batch may hold. A limit that is None does not apply.
+
+    `max_tokens` bounds the number of samples times the largest of their sizes, and `batch_size`
+    the number of samples. A batch with more than `multiple` samples has a multiple of that many.
+
+    A sampler is given those of its sub-task. A dataset or a collator may set those that hold where
+    the config has none, as in `default_limits = Limits(batch_size=4)`.
+    """
+
     max_tokens: int | None = None
     batch_size: int | None = None
     multiple: int = 1
@@ -31,9 +40,6 @@ class Batches:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        return self.ids[self.bounds[number] : self.bounds[number + 1]]
-
     def gather(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids and bounds of these batches, end to end."""
         starts, ends = (self.bounds[numbers + step].astype(np.int64) for step in (0, 1))
@@ -52,14 +58,11 @@ class ShuffledBatches(Batches):
     edges: np.ndarray
     key: int
 
-    def __getitem__(self, number: int) -> np.ndarray:
-        return self.gather(np.array([number]))[0]
-
     def _moved(self, places: np.ndarray) -> np.ndarray:
         buckets = self.edges.searchsorted(places, "right") - 1
         starts = self.edges[buckets]
-        counts, own_keys = self.edges[buckets + 1] - starts, keys.derive_each(self.key, buckets)
-        return starts + keys.permuted(places - starts, counts, own_keys)
+        counts = self.edges[buckets + 1] - starts
+        return starts + keys.permuted(places - starts, counts, keys.derive_each(self.key, buckets))
 
 
 def cut_evenly(count: int, limits: Limits) -> np.ndarray:

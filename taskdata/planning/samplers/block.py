@@ -8,8 +8,9 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.planning.samplers.base import LengthSampler, Sampler, Samples
+from taskdata.planning.samplers.base import LengthSampler, Sampler
 from taskdata.planning.samplers.batching import Batches, Limits
+from taskdata.planning.samplers.samples import Samples
 from taskdata.registry import register_sampler
 
 _MOST_PER_SHARD, _LEAST_PER_SHARD, _LEAST_SHARDS = 1000, 8, 256
@@ -39,24 +40,22 @@ class BlockSampler(Sampler):
         self.run_length = cfg.shard_size or (fitting if fitting >= _LEAST_PER_SHARD else 1)
         # Shards of one sample keep nothing together, so all of them may as well be mixed.
         self._window = cfg.window if self.run_length > 1 else 2 * samples.count
+        self._pool = max(self._window * self.run_length // 2, 1)
 
     def order(self, random: np.random.RandomState) -> np.ndarray:
         ids = self.samples.ids
         shards = ids // self.run_length
-        turns = random.permutation(int(shards[-1]) + 1)[shards] + self._window * random.rand(
-            len(ids)
-        )
-        return ids[turns.argsort(kind="stable")]
+        turns = random.permutation(int(shards[-1]) + 1)[shards]
+        return ids[(turns + self._window * random.rand(len(ids))).argsort(kind="stable")]
 
     def batches(self, key: int) -> Batches:
         random = keys.generator(key)
         ids = self.order(random)
-        if self.samples.sizes is None:
+        if (sizes := self.samples.sizes) is None:
             return self._in_order(ids)
-        pool = max(self._window * self.run_length // 2, 1)
-        batches = self._in_order(self._sorted_in_pools(ids, pool))
+        batches = self._sorted_in_pools(ids, sizes)
         # Within each pool, batches would otherwise come in order of length.
-        turns = batches.bounds[:-1] // pool + random.rand(len(batches))
+        turns = batches.bounds[:-1] // self._pool + random.rand(len(batches))
         return Batches(*batches.gather(turns.argsort(kind="stable")))
 
     def evaluation_batches(self) -> Batches:
@@ -64,16 +63,14 @@ class BlockSampler(Sampler):
             return self._in_order(self.samples.ids)
         if self.run_length == 1:
             return LengthSampler(None, self.samples, self.limits).evaluation_batches()
-        pool = max(self._window * self.run_length // 2, 1)
-        return self._in_order(self._sorted_in_pools(self.samples.ids, pool))
+        return self._sorted_in_pools(self.samples.ids, self.samples.sizes)
 
     def fixed_count(self) -> int | None:
         return self._count_in_any_order(self.samples.count)
 
-    def _sorted_in_pools(self, ids: np.ndarray, pool: int) -> np.ndarray:
+    def _sorted_in_pools(self, ids: np.ndarray, sizes: np.ndarray) -> Batches:
         """Up and down in turns, so that a batch across two pools has like sizes too."""
-        assert self.samples.sizes is not None
-        for number, start in enumerate(range(0, len(ids), pool)):
-            own = ids[start : start + pool]
-            own[:] = own[self.samples.sizes[own].argsort(kind="stable")][:: -1 if number % 2 else 1]
-        return ids
+        for number, start in enumerate(range(0, len(ids), self._pool)):
+            pool = ids[start : start + self._pool]
+            pool[:] = pool[sizes[pool].argsort(kind="stable")][:: -1 if number % 2 else 1]
+        return self._in_order(ids)

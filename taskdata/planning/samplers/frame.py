@@ -11,9 +11,9 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
-from taskdata.planning.samplers import columns
-from taskdata.planning.samplers.base import Sampler, Samples
+from taskdata.planning.samplers.base import Sampler
 from taskdata.planning.samplers.batching import Batches, Limits
+from taskdata.planning.samplers.samples import Columns, Samples
 from taskdata.registry import register_sampler
 
 logger = logging.getLogger(__name__)
@@ -61,15 +61,15 @@ class FrameSampler(Sampler):
 
 
 def _select(cfg: FrameSamplerConfig, samples: Samples) -> np.ndarray:
-    ids = samples.ids.astype(np.int64)
+    ids, columns = samples.ids.astype(np.int64), samples.columns
     # Frames are counted over the samples that another split or a size limit has taken, too.
-    names, cameras = _cameras(cfg, samples.dataset, np.arange(ids[-1] + 1))
-    frames = columns.column(samples.dataset, "frames", ids)
+    names, cameras = _cameras(cfg, columns, ids[-1] + 1)
+    frames = columns.frames(ids)
     if frames is None:
         frames = _places(cameras)[ids]
     elif frames.ndim != 1 or frames.dtype.kind not in "iu":
         raise DataError(
-            f"{type(samples.dataset).__name__}.frames must hold each sample's frame number. "
+            f"{columns.owner}.frames must hold each sample's frame number. "
             "If it is something else, rename it."
         )
     frames = frames.astype(np.int64)
@@ -88,20 +88,21 @@ def _select(cfg: FrameSamplerConfig, samples: Samples) -> np.ndarray:
     return ids[keep]
 
 
-def _cameras(cfg: FrameSamplerConfig, dataset: Any, ids: np.ndarray) -> tuple[list[str], Any]:
-    """The cameras' names, and each sample's place in that list."""
-    cameras, classes = columns.column(dataset, "cameras", ids), None
+def _cameras(cfg: FrameSamplerConfig, columns: Columns, count: int) -> tuple[list[str], Any]:
+    """The cameras' names, and the place in that list of each of the first `count` samples."""
+    ids = np.arange(count)
+    cameras, classes = columns.cameras(ids), None
     if cfg.cameras_per_frame and cameras is not None:
         raise ConfigError("sampler.cameras_per_frame: the dataset has its own cameras. Remove it.")
     if cfg.cameras_per_frame:
         cameras = ids % cfg.cameras_per_frame
-    elif cameras is None and (classes := getattr(dataset, "classes", None)):
-        cameras = columns.labels(dataset, ids)
+    elif cameras is None and (classes := columns.classes):
+        cameras = columns.labels(ids)
     if cameras is None:
         cameras, classes = np.zeros(len(ids), int), None
     if cameras.ndim != 1 or cameras.dtype.kind not in "iuUO":
         raise DataError(
-            f"{type(dataset).__name__}.cameras must hold each sample's camera, as a name or a "
+            f"{columns.owner}.cameras must hold each sample's camera, as a name or a "
             "number. If it is something else, rename it."
         )
     distinct, numbers = np.unique(cameras, return_inverse=True)

@@ -10,7 +10,6 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
-from taskdata.planning.samplers import columns
 from taskdata.planning.samplers.base import Sampler
 from taskdata.registry import register_sampler
 
@@ -81,14 +80,14 @@ class WeightedSampler(Sampler):
         return counts.min() / counts[classes], classes.astype(np.min_scalar_type(len(counts)))
 
     def _given_weights(self) -> np.ndarray:
-        dataset, ids = self.samples.dataset, self.samples.ids
+        columns, ids = self.samples.columns, self.samples.ids
         if self.cfg.weights is None:
-            weights = columns.column(dataset, "weights", ids)
+            weights = columns.weights(ids)
         else:
-            weights = columns.by_id(self.cfg.weights, dataset, ids, "sampler.weights")
+            weights = columns.by_id(self.cfg.weights, ids, "sampler.weights")
         if weights is None:
             raise ConfigError(
-                f'The sampler "weighted" has no weights, and nor has {type(dataset).__name__}. '
+                f'The sampler "weighted" has no weights, and nor has {columns.owner}. '
                 "Set its weights, or balance_classes=true."
             )
         is_row = weights.ndim == 1 and weights.dtype.kind in "biuf"
@@ -100,13 +99,13 @@ class WeightedSampler(Sampler):
         return weights.astype(np.float64)
 
     def _labels(self) -> np.ndarray:
-        dataset, ids = self.samples.dataset, self.samples.ids
+        columns, ids = self.samples.columns, self.samples.ids
         if self.cfg.labels is not None:
-            return columns.by_id(self.cfg.labels, dataset, ids, "sampler.labels")
-        labels = columns.labels(dataset, ids)
+            return columns.by_id(self.cfg.labels, ids, "sampler.labels")
+        labels = columns.labels(ids)
         if labels is None or labels.ndim != 1:
             raise ConfigError(
-                f"balance_classes needs one class for each sample, and {type(dataset).__name__} "
+                f"balance_classes needs one class for each sample, and {columns.owner} "
                 "has no such labels or targets. Give it those, or set the sampler's labels."
             )
         return labels
