@@ -97,12 +97,27 @@ class Fetcher:
         finally:
             _pass_number.reset(outer)
 
-    def without_excluded(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
+    def require_present(self) -> None:
+        """Tries the first sample, and those that were missing when the data was indexed."""
+        if not self.skips_errors:
+            first = 0 if self.dataset.ids is None else int(self.dataset.ids[0])
+            self.load_singly(self._wanted(np.append(first, self.dataset.suspect_ids().missing)))
+
+    def require_readable(self) -> None:
+        """Tries one of the samples that were broken when the data was indexed."""
+        try:
+            if not self.skips_errors:
+                self.load_singly(self._wanted(self.dataset.suspect_ids().unreadable)[:1])
+        except SampleError as error:
+            error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
+            raise
 
     def load_singly(self, ids: np.ndarray) -> None:
         """Raises an error that names the first of these samples that cannot be loaded."""
         each_sample(ids, lambda index: self.dataset.load(np.array([index])), self.dataset.address)
+
+    def _wanted(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.excluded is None else ids[~np.isin(ids, self.excluded)]
 
     def _echo(
         self, ids: np.ndarray, key: int, echo: int, shape: tuple[int, int] | None, cache: EchoCache

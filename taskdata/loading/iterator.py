@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from taskdata import keys
 from taskdata.config.groups import DatasetConfig, OptimizationConfig
 from taskdata.config.schema import check_values
@@ -23,7 +21,7 @@ from taskdata.errors import ConfigError, DataError, StateError, blame
 from taskdata.loading.arrays import as_tensors
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.fetcher import Batch
-from taskdata.loading.shards import Shard, read_too_early, require_readable
+from taskdata.loading.shards import Shard, read_too_early, require_right_share
 from taskdata.loading.skipping import SkippedSamples
 from taskdata.loading.state import SubtaskData, whole_state
 from taskdata.loading.workers.pool import Prefetcher
@@ -39,16 +37,6 @@ DEFAULT_MAX_UPDATE = 1000
 _BURST = 64
 # A gradient scaler or a non-finite loss skips a step now and then, but not in a steady rhythm.
 _STEADY_STEPS = 3
-
-
-class EvaluationPlan(NamedTuple):
-    """The last three are by sub-task."""
-
-    rank: int
-    world_size: int
-    datasets: dict[str, Dataset]
-    sample_counts: dict[str, int]
-    fingerprints: Mapping[str, str]
 
 
 class StartPoint(NamedTuple):
@@ -282,12 +270,8 @@ class GroupedEpochBatchIterator:
 
     def try_loading(self) -> None:
         """Finds now, not when its turn comes, that a sub-task's files are not where it says."""
-        for fetcher in (subtask.fetcher for subtask in self._subtasks.values()):
-            if not fetcher.skips_errors:
-                dataset = fetcher.dataset
-                first = 0 if dataset.ids is None else int(dataset.ids[0])
-                ids = np.append(first, dataset.suspect_ids().missing)
-                fetcher.load_singly(fetcher.without_excluded(ids))
+        for subtask in self._subtasks.values():
+            subtask.fetcher.require_present()
 
     def watch_skipping(
         self, on_new: Callable[[dict[str, Any]], None], *others: GroupedEpochBatchIterator
@@ -296,10 +280,6 @@ class GroupedEpochBatchIterator:
         self._skipped.on_new = on_new
         for other in others:
             other._skipped = self._skipped
-
-    def evaluation_plan(self) -> EvaluationPlan:
-        counts, size = self.sample_counts(), self.schedule.world_size
-        return EvaluationPlan(self.rank, size, self.datasets, counts, self.fingerprints)
 
     # What a loop over it uses, beside `start_point`.
 
@@ -326,7 +306,7 @@ class GroupedEpochBatchIterator:
     def begin_loop(self) -> None:
         import torch.distributed as distributed
 
-        require_readable(self._shard, self._creator_pid)
+        require_right_share(self._shard, self._creator_pid)
         may_change = self._shard.is_guess and distributed.is_available()
         self._has_group = distributed.is_initialized if may_change else None
 

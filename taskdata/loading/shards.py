@@ -113,7 +113,7 @@ def read_too_early(was: Shard, now: Shard) -> ConfigError:
     )
 
 
-def require_readable(shard: Shard, creator_pid: int) -> None:
+def require_right_share(shard: Shard, creator_pid: int) -> None:
     """Refuses a process that would read the wrong batches of an iterator."""
     data = sys.modules.get("torch.utils.data")
     # Each worker reads a copy of the iterator, and no copy moves the original.

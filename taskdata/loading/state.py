@@ -14,7 +14,7 @@ from taskdata.corpus.digests import agree, as_text
 from taskdata.errors import StateError
 from taskdata.loading.arrays import nested
 from taskdata.loading.fetcher import Fetcher
-from taskdata.planning.samplers.samples import Samples
+from taskdata.planning.samplers.base import Samples
 from taskdata.planning.state import FIXED_KEYS, DataRecord
 
 

@@ -11,16 +11,15 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import build_component
-from taskdata.errors import ConfigError, DataError, SampleError, blame
+from taskdata.errors import ConfigError, DataError, blame
 from taskdata.loading.dataset import Dataset, PreloadRequest
 from taskdata.loading.fetcher import Fetcher
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.shards import Shard
 from taskdata.loading.state import SubtaskData
 from taskdata.planning.passes import EvaluationPasses, Passes, Stream
-from taskdata.planning.samplers.base import Sampler
+from taskdata.planning.samplers.base import Sampler, Samples
 from taskdata.planning.samplers.batching import Limits
-from taskdata.planning.samplers.samples import Samples
 from taskdata.planning.schedule import Schedule
 from taskdata.registry import SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskContext
@@ -87,8 +86,7 @@ class IteratorBuilder:
         chosen = subtask.cfg.sampler or ("random" if samples.sizes is None else "length")
         sampler = build_component(SAMPLERS, chosen, samples, limits)
         fetcher = self._fetcher(subtask, dataset, excluded, sampler)
-        stream = self._stream(subtask, sampler, limits)
-        return SubtaskData(fetcher, samples), stream
+        return SubtaskData(fetcher, samples), self._stream(subtask, sampler, limits)
 
     def _setting(self, subtask: SubtaskSplit, key: str) -> Any:
         asked, task = self.limits
@@ -157,19 +155,12 @@ class IteratorBuilder:
         training, skips = not self.evaluation, self.context.dataset.on_error == "skip"
         mode, echoes = subtask.mode, subtask.cfg.echo if training and subtask.cfg.echo > 1 else 0
         fetcher = Fetcher(dataset, mode, training, sampler.batch_shape, echoes, skips, excluded)
-        if self.context.plans_only:
-            return fetcher
         label = f"{subtask.name} {', '.join(self.splits)}".strip()
         preload = PreloadRequest(label, skips or bool(len(excluded)))
-        with blame(subtask.key):
-            try:
-                if not skips:
-                    broken = fetcher.without_excluded(dataset.suspect_ids().unreadable)
-                    fetcher.load_singly(broken[:1])
-            except SampleError as error:
-                error.args = (f'{error} "taskdata check" lists all such files, for exclude.',)
-                raise
-            dataset.expect_reads(sampler.run_length, preload if subtask.cfg.preload else None)
+        if not self.context.plans_only:
+            with blame(subtask.key):
+                fetcher.require_readable()
+                dataset.expect_reads(sampler.run_length, preload if subtask.cfg.preload else None)
         return fetcher
 
     def _stream(self, subtask: SubtaskSplit, sampler: Sampler, limits: Limits) -> Stream:

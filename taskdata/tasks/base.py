@@ -183,8 +183,12 @@ class Task:
         length = context.dataset.updates_per_epoch
         return Schedule(streams, context.update_freq, context.skip_remainder_batch, length)
 
+    def tasks_by_name(self) -> Mapping[str, Task]:
+        """The task behind each `subtask` of its batches."""
+        return {self.name: self}
+
     def subtask_names(self) -> list[str]:
-        return [self.name]
+        return list(self.tasks_by_name())
 
     def keep_subtasks(self, names: Collection[str]) -> None:
         """Turns the others off, so that no later split loads them."""

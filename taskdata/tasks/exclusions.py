@@ -61,10 +61,10 @@ def entries_for(dataset: Dataset, split: str, reasons: Mapping[int, str]) -> lis
     if None in names.values():
         data = _digest(dataset)
         return [Exclusion(split, id=index, data=data, why=reasons[index]) for index in names]
-    holders, entries = _holders(dataset, names.values()), []
+    by_name, entries = _ids_by_name(dataset, names.values()), []
     for index, name in names.items():
-        own = holders[name]
-        copy = [own.index(index) + 1, len(own)] if len(own) > 1 else None
+        copies = by_name[name]
+        copy = [copies.index(index) + 1, len(copies)] if len(copies) > 1 else None
         entries.append(Exclusion(split, name, index, copy, why=reasons[index]))
     return entries
 
@@ -85,31 +85,31 @@ def match_entries(
 ) -> Matches:
     """`load` gives another split of the data, if there is one. Few lists need it."""
     load, stale = functools.cache(load), {}
-    own_names = {None, split, *split.split(",")}
+    aliases = {None, split, *split.split(",")}
     known = dict.fromkeys([split, *run_splits, *_USUAL_SPLITS])
     for given in dict.fromkeys(entry.split for entry in entries.values()):
-        if given is None or given in own_names or given in known:
+        if given is None or given in aliases or given in known:
             continue
         other = None if _plain(given) in {"", *map(_plain, known)} else load(given)
         if other is None:
             cause = f"there is no split {json.dumps(given)[:80]}. {suggest(_plain(given), known)}"
             stale.update({line: cause for line, entry in entries.items() if entry.split == given})
         elif _is_same(dataset, other):
-            own_names.add(given)  # As "dev" may be "valid".
+            aliases.add(given)  # As "dev" may be "valid".
         else:
             known[given] = None
-    own = {line: entry for line, entry in entries.items() if entry.split in own_names}
-    matches = _matches(dataset, own)
-    excluded = {index: own[line] for line, found in matches.items() for index in found}
+    here = {line: entry for line, entry in entries.items() if entry.split in aliases}
+    matches = _matches(dataset, here)
+    excluded = {index: here[line] for line, found in matches.items() for index in found}
 
-    left = _held_nowhere(dataset, {line: own[line] for line in own if line not in matches})
+    left = _without_set_aside(dataset, {line: here[line] for line in here if line not in matches})
     for name in known:
         is_shared_out = dataset.ids is not None and any(e.split for e in left.values())
         is_wanted = is_shared_out or any(entry.split is None for entry in left.values())
         if name != split and is_wanted and (other := load(name)) is not None:
             is_other_side = dataset.fingerprint() == other.fingerprint() != ""
             sought = {line: e for line, e in left.items() if e.split is None or is_other_side}
-            missing = _held_nowhere(other, sought).keys() - _matches(other, sought)
+            missing = _without_set_aside(other, sought).keys() - _matches(other, sought)
             left = {line: e for line, e in left.items() if line not in sought or line in missing}
     for line, entry in left.items():
         sample = f"id {entry.id}" if entry.name is None else json.dumps(entry.name)
@@ -134,9 +134,9 @@ def _matches(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, li
 
     matches = {line: [entry.id or 0] for line, entry in entries.items() if is_at_its_id(entry)}
     moved = {line: e for line, e in entries.items() if line not in matches and e.name is not None}
-    holders = _holders(dataset, (entry.name for entry in moved.values()))
+    by_name = _ids_by_name(dataset, (entry.name for entry in moved.values()))
     for line, entry in moved.items():
-        found = holders[entry.name]
+        found = by_name[entry.name]
         if entry.copy:
             found = found[entry.copy[0] - 1 :][:1] if len(found) == entry.copy[1] else []
         if found:
@@ -144,7 +144,7 @@ def _matches(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, li
     return matches
 
 
-def _held_nowhere(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, Exclusion]:
+def _without_set_aside(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[int, Exclusion]:
     """Without the entries for samples that a filter or `valid_fraction` keeps from the split."""
     if dataset.ids is None or not entries:
         return dict(entries)
@@ -162,11 +162,11 @@ def _held_nowhere(dataset: Dataset, entries: Mapping[int, Exclusion]) -> dict[in
 
 def _is_same(dataset: Dataset, other: Dataset) -> bool:
     ids = ids_of(dataset)
-    if not (
-        dataset.fingerprint() == other.fingerprint() != "" and np.array_equal(ids, ids_of(other))
-    ):
-        return False
-    return dataset.address(int(ids[0])) == other.address(int(ids[0]))
+    return (
+        dataset.fingerprint() == other.fingerprint() != ""
+        and np.array_equal(ids, ids_of(other))
+        and dataset.address(int(ids[0])) == other.address(int(ids[0]))
+    )
 
 
 def _plain(split: str) -> str:
@@ -183,12 +183,12 @@ def _digest(dataset: Dataset) -> str:
     return keys.digest(dataset.fingerprint(), sizes)
 
 
-def _holders(dataset: Dataset, names: Iterable[str | None]) -> dict[str | None, list[int]]:
-    holders: dict[str | None, list[int]] = {name: [] for name in names}
-    for index in map(int, ids_of(dataset)) if holders else ():
-        if (name := dataset.sample_name(index)) in holders:
-            holders[name].append(index)
-    return holders
+def _ids_by_name(dataset: Dataset, names: Iterable[str | None]) -> dict[str | None, list[int]]:
+    by_name: dict[str | None, list[int]] = {name: [] for name in names}
+    for index in map(int, ids_of(dataset)) if by_name else ():
+        if (name := dataset.sample_name(index)) in by_name:
+            by_name[name].append(index)
+    return by_name
 
 
 def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int, Exclusion]]:
@@ -224,9 +224,9 @@ def _object(line: str) -> dict[str, Any] | None:
         return None
     # A list that has been through a data frame has nulls for gaps, and 7.0 for 7.
     return {
-        key: int(own) if isinstance(own, float) and own.is_integer() else own
-        for key, own in value.items()
-        if own is not None
+        key: int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+        for key, cell in value.items()
+        if cell is not None
     }
 
 

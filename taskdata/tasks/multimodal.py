@@ -276,8 +276,8 @@ class MultimodalPretrainingTask(Task):
             return ShareSchedule(streams, *grouping, phases=self.cfg.mix.phases(streams))
         return Schedule(streams, *grouping)
 
-    def subtask_names(self) -> list[str]:
-        return list(self.subtasks)
+    def tasks_by_name(self) -> Mapping[str, Task]:
+        return self.subtasks
 
     def keep_subtasks(self, names: Collection[str]) -> None:
         for name in self.subtasks.keys() - names:

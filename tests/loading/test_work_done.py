@@ -12,12 +12,8 @@ import psutil
 import pytest
 import torch
 
-from taskdata import open_storage
-from taskdata.corpus import file_list, folders
-from taskdata.corpus.formats.fairseq_manifest_file import read_manifest
 from taskdata.loading.dataset import LoadTraits
 from taskdata.loading.workers.process import pack_fetcher
-from taskdata.planning.samplers import base as samplers
 from taskdata.storage.local import LocalStorage
 from tests.support import commands, files
 from tests.support.loading import Numbers, frozen, iterator, make_task, numbers_task, task_of
@@ -40,51 +36,71 @@ def peak_bytes(action):
         tracemalloc.stop()
 
 
-def test_planning_peaks_under_20_bytes_a_sample_and_sorts_once(monkeypatch):
+def test_planning_peaks_under_20_bytes_a_sample_and_goes_through_the_sizes_once():
+    class Counted(np.ndarray):
+        def __getitem__(self, index):
+            found = np.asarray(self)[index]
+            read.append(found.size)
+            return found
+
     def three_epochs():
         batches = iterator(task, num_shards=1024, shard_id=3, num_workers=0)
         assert sum(1 for _ in range(3) for _ in batches) > 600
 
-    dataset, packs = Numbers(1_000_000, None), []
-    dataset.sizes = np.random.RandomState(0).randint(32_000, 480_000, 1_000_000).clip(0, 320_000)
-    task, pack = task_of(dataset, "task.max_tokens=1000000"), samplers._pack
-    monkeypatch.setattr(samplers, "_pack", lambda *given: packs.append(1) or pack(*given))
+    dataset, read = Numbers(1_000_000, None), []
+    sizes = np.random.RandomState(0).randint(32_000, 480_000, 1_000_000).clip(0, 320_000)
+    dataset.sizes = sizes.view(Counted)
+    task = task_of(dataset, "task.max_tokens=1000000")
     assert peak_bytes(three_epochs) < 20 * len(dataset)
-    assert len(packs) == 1
+    assert sum(read) // len(dataset) == 1
 
 
-def test_a_manifest_is_parsed_without_an_object_for_each_line(tmp_path):
+def test_a_manifest_is_indexed_without_an_object_for_each_line(tmp_path):
     def calls_for(lines):
         path = tmp_path / f"{lines}.tsv"
         path.write_text("/root\n" + "".join(f"a/{n}.flac\t{n + 9}\n" for n in range(lines)))
         events = Counter()
         sys.setprofile(lambda frame, event, argument: events.update([event]))
         try:
-            manifest = read_manifest(open_storage("/"), str(path), {".wav", ".flac"})
+            task = make_task("audio_pretraining", f"task.data={path}")
         finally:
             sys.setprofile(None)
-        assert manifest.frames[-1] == lines + 8
+        assert task.dataset("train").sizes[-1] == lines + 8
         return events.total()
 
-    calls_for(10)  # A process's first read also looks for storage plugins.
-    assert calls_for(200_000) - calls_for(10) < 2000
+    calls_for(10)  # A process's first read also looks for plugins.
+    # Both are long enough that only a sample of their files is looked for.
+    assert calls_for(205_000) - calls_for(5000) < 200_000 // 10
 
 
-@pytest.mark.parametrize("mode", ["audio", "image"])
-def test_opening_a_large_corpus_touches_only_a_sample_of_it(corpus, tmp_path, monkeypatch, mode):
+def large_folder(root):
+    first = files.write_image(root / "0.png", (4, 4))
+    for number in range(1, 50_001):
+        os.link(first, root / f"{number}.png")
+    return "mae_image_pretraining", f"task.data={root}"
+
+
+def long_manifest(root):
+    first = files.write_audio(root / "0.wav", 400)
+    for number in range(1, 4097):
+        os.link(first, root / f"{number}.wav")
+    (root / "a.tsv").write_text(f"{root}\n" + "".join(f"{n}.wav\t400\n" for n in range(4097)))
+    return "audio_pretraining", f"task.data={root}/a.tsv"
+
+
+@pytest.mark.parametrize(
+    "write", [pytest.param(large_folder, marks=pytest.mark.slow), long_manifest]
+)
+def test_opening_a_large_corpus_again_touches_only_256_of_its_files(tmp_path, monkeypatch, write):
     def spy(real):
         return lambda self, address, *rest: touched.append(address) or real(self, address, *rest)
 
-    monkeypatch.setenv("TASKDATA_CACHE", str(tmp_path))  # Other tests index it as a small one.
-    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 10)
-    monkeypatch.setattr(file_list, "FILES_SAMPLED", 3)
-    keys, touched = ["multimodal_pretraining", f"task.{mode}.data={corpus / mode}"], []
+    keys, touched = write(tmp_path), []
     make_task(*keys)
     for name in ("stat", "list", "local_path"):
         monkeypatch.setattr(LocalStorage, name, spy(getattr(LocalStorage, name)))
     assert len(iterator(make_task(*keys))) > 0
-    assert f"{corpus}/{mode}/train" in touched
-    assert len({address for address in touched if address.endswith((".wav", ".png"))}) == 3
+    assert len({address for address in touched if address.endswith((".wav", ".png"))}) == 256
 
 
 def test_an_epoch_reads_each_jpeg_once(tmp_path, monkeypatch):

@@ -5,9 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskdata import Limits
-from taskdata.planning.samplers.base import LengthSampler
+from taskdata.planning.samplers.base import LengthSampler, Samples
 from taskdata.planning.samplers.batching import cut, cut_sorted
-from taskdata.planning.samplers.samples import Samples
 
 SIZES = st.lists(st.integers(0, 40), min_size=1, max_size=120).map(np.array)
 LIMITS = st.builds(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import PluginError
+from taskdata.errors import DataError, PluginError
 from taskdata.planning.samplers.batching import (
     Batches,
     Limits,
@@ -20,12 +21,83 @@ from taskdata.planning.samplers.batching import (
     cut_evenly,
     cut_sorted,
 )
-from taskdata.planning.samplers.samples import Samples
 from taskdata.registry import register_sampler
 
 # Samples whose sizes differ by at most this share may change places from pass to pass.
 _LIKE_SIZE = 0.005
 _CHUNK = 1 << 16  # Samples whose temporaries stay in the CPU's cache.
+#: What any dataset may tell of each sample without loading it: an array by id, or a method of ids.
+ColumnName = Literal["cameras", "frames", "image_sizes", "labels", "targets", "weights"]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What a sampler draws from: `count` rising `ids`, and `sizes` indexed by id, if any."""
+
+    count: int
+    sizes: np.ndarray | None = None
+    #: The ids, unless they are all of 0 to `count` - 1, which would be a waste of memory.
+    subset: np.ndarray | None = None
+    dataset: Any = None
+
+    @property
+    def ids(self) -> np.ndarray:
+        """A new array each time, free to be shuffled."""
+        return self.ids_between(0, self.count)
+
+    def ids_between(self, start: int, end: int) -> np.ndarray:
+        if self.subset is None:
+            return np.arange(start, min(end, self.count), dtype=np.uint32)
+        return self.subset[start:end].copy()
+
+    def only(self, ids: Any) -> Samples:
+        """Those among `ids`. A sampler that selects keeps this, and validation then agrees."""
+        all_ids = self.ids
+        if not len(kept := all_ids[np.isin(all_ids, ids)]):
+            raise PluginError("The sampler selects none of the samples. Check its keys.")
+        return replace(self, count=len(kept), subset=kept)
+
+    # All that the built-in samplers ask of a dataset, which may be of any class.
+
+    @property
+    def dataset_name(self) -> str:
+        return type(self.dataset).__name__
+
+    @property
+    def classes(self) -> Sequence[Any] | None:
+        return getattr(self.dataset, "classes", None)
+
+    @property
+    def input_size(self) -> int | None:
+        return getattr(self.dataset, "input_size", None)
+
+    def column(self, name: ColumnName, ids: np.ndarray) -> np.ndarray | None:
+        dataset = self.dataset
+        if callable(values := getattr(dataset, name, None)):
+            return None if (values := values(ids)) is None else np.asarray(values)
+        if values is not None:
+            return self.by_id(values, ids, f"{self.dataset_name}.{name}")
+        if hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # torch's Subset.
+            whole = replace(self, dataset=dataset.dataset)
+            return whole.column(name, np.asarray(dataset.indices)[ids])
+        return None
+
+    def labels(self, ids: np.ndarray) -> np.ndarray | None:
+        """Each sample's class. torchvision calls them `targets`."""
+        labels = self.column("labels", ids)
+        return self.column("targets", ids) if labels is None else labels
+
+    def by_id(self, values: Any, ids: np.ndarray, name: str) -> np.ndarray:
+        """From an array that is called `name`, in the dataset or in a config."""
+        array, needed = np.asarray(values), len(self.dataset)
+        count = len(array) if array.ndim else 0
+        # A split that is held out of a folder keeps the ids of the whole folder.
+        is_part = getattr(self.dataset, "ids", None) is not None
+        if count <= ids.max() or (count != needed and not is_part):
+            raise DataError(
+                f"{name} has {count:,} entries for {needed:,} samples. Give one for each sample."
+            )
+        return array[ids]
 
 
 class Sampler(ABC):

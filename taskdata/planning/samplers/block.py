@@ -8,9 +8,8 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
-from taskdata.planning.samplers.base import LengthSampler, Sampler
+from taskdata.planning.samplers.base import LengthSampler, Sampler, Samples
 from taskdata.planning.samplers.batching import Batches, Limits
-from taskdata.planning.samplers.samples import Samples
 from taskdata.registry import register_sampler
 
 _MOST_PER_SHARD, _LEAST_PER_SHARD, _LEAST_SHARDS = 1000, 8, 256

@@ -11,9 +11,8 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
-from taskdata.planning.samplers.base import Sampler
+from taskdata.planning.samplers.base import Sampler, Samples
 from taskdata.planning.samplers.batching import Batches, Limits
-from taskdata.planning.samplers.samples import Columns, Samples
 from taskdata.registry import register_sampler
 
 logger = logging.getLogger(__name__)
@@ -61,15 +60,15 @@ class FrameSampler(Sampler):
 
 
 def _select(cfg: FrameSamplerConfig, samples: Samples) -> np.ndarray:
-    ids, columns = samples.ids.astype(np.int64), samples.columns
+    ids = samples.ids.astype(np.int64)
     # Frames are counted over the samples that another split or a size limit has taken, too.
-    names, cameras = _cameras(cfg, columns, ids[-1] + 1)
-    frames = columns.frames(ids)
+    names, cameras = _cameras(cfg, samples, np.arange(ids[-1] + 1))
+    frames = samples.column("frames", ids)
     if frames is None:
         frames = _places(cameras)[ids]
     elif frames.ndim != 1 or frames.dtype.kind not in "iu":
         raise DataError(
-            f"{columns.owner}.frames must hold each sample's frame number. "
+            f"{samples.dataset_name}.frames must hold each sample's frame number. "
             "If it is something else, rename it."
         )
     frames = frames.astype(np.int64)
@@ -88,21 +87,20 @@ def _select(cfg: FrameSamplerConfig, samples: Samples) -> np.ndarray:
     return ids[keep]
 
 
-def _cameras(cfg: FrameSamplerConfig, columns: Columns, count: int) -> tuple[list[str], Any]:
-    """The cameras' names, and the place in that list of each of the first `count` samples."""
-    ids = np.arange(count)
-    cameras, classes = columns.cameras(ids), None
+def _cameras(cfg: FrameSamplerConfig, samples: Samples, ids: np.ndarray) -> tuple[list[str], Any]:
+    """The cameras' names, and each sample's place in that list."""
+    cameras, classes = samples.column("cameras", ids), None
     if cfg.cameras_per_frame and cameras is not None:
         raise ConfigError("sampler.cameras_per_frame: the dataset has its own cameras. Remove it.")
     if cfg.cameras_per_frame:
         cameras = ids % cfg.cameras_per_frame
-    elif cameras is None and (classes := columns.classes):
-        cameras = columns.labels(ids)
+    elif cameras is None and (classes := samples.classes):
+        cameras = samples.labels(ids)
     if cameras is None:
         cameras, classes = np.zeros(len(ids), int), None
     if cameras.ndim != 1 or cameras.dtype.kind not in "iuUO":
         raise DataError(
-            f"{columns.owner}.cameras must hold each sample's camera, as a name or a "
+            f"{samples.dataset_name}.cameras must hold each sample's camera, as a name or a "
             "number. If it is something else, rename it."
         )
     distinct, numbers = np.unique(cameras, return_inverse=True)

@@ -9,11 +9,11 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
-from taskdata.planning.samplers.base import Sampler
+from taskdata.planning.samplers.base import Sampler, Samples
 from taskdata.planning.samplers.batching import Batches, Limits
-from taskdata.planning.samplers.samples import Samples
 from taskdata.registry import register_sampler
 
+_DEFAULT_SIZE = 224
 MAX_SIDE = 8192
 
 
@@ -59,7 +59,7 @@ class ImageSizeSampler(Sampler):
 
     def __init__(self, cfg: ImageSizeSamplerConfig, samples: Samples, limits: Limits) -> None:
         super().__init__(cfg, samples, limits)
-        sides = cfg.size or [samples.columns.input_size]
+        sides = cfg.size or [samples.input_size or _DEFAULT_SIZE]
         shapes = _shapes(sides, cfg)
         aspects = np.log(shapes[0, :, 1] / shapes[0, :, 0])
         # Rounding can give two buckets one shape.
@@ -111,10 +111,10 @@ def _shapes(sides: list[int], cfg: ImageSizeSamplerConfig) -> np.ndarray:
 
 def _aspects(samples: Samples) -> np.ndarray:
     """The logarithm of each width over its height. An unreadable image, of 0 by 0, is square."""
-    sizes = samples.columns.image_sizes(samples.ids)
+    sizes = samples.column("image_sizes", samples.ids)
     if sizes is None or sizes.shape[1:] != (2,) or sizes.dtype.kind not in "iuf":
         raise DataError(
-            f'The sampler "image_size" needs {samples.columns.owner}.image_sizes: a '
+            f'The sampler "image_size" needs {samples.dataset_name}.image_sizes: a '
             "(height, width) for each sample. Add that, or pick another sampler."
         )
     heights, widths = np.maximum(sizes, 1).T

@@ -80,14 +80,14 @@ class WeightedSampler(Sampler):
         return counts.min() / counts[classes], classes.astype(np.min_scalar_type(len(counts)))
 
     def _given_weights(self) -> np.ndarray:
-        columns, ids = self.samples.columns, self.samples.ids
+        samples, ids = self.samples, self.samples.ids
         if self.cfg.weights is None:
-            weights = columns.weights(ids)
+            weights = samples.column("weights", ids)
         else:
-            weights = columns.by_id(self.cfg.weights, ids, "sampler.weights")
+            weights = samples.by_id(self.cfg.weights, ids, "sampler.weights")
         if weights is None:
             raise ConfigError(
-                f'The sampler "weighted" has no weights, and nor has {columns.owner}. '
+                f'The sampler "weighted" has no weights, and nor has {samples.dataset_name}. '
                 "Set its weights, or balance_classes=true."
             )
         is_row = weights.ndim == 1 and weights.dtype.kind in "biuf"
@@ -99,13 +99,13 @@ class WeightedSampler(Sampler):
         return weights.astype(np.float64)
 
     def _labels(self) -> np.ndarray:
-        columns, ids = self.samples.columns, self.samples.ids
+        samples, ids = self.samples, self.samples.ids
         if self.cfg.labels is not None:
-            return columns.by_id(self.cfg.labels, ids, "sampler.labels")
-        labels = columns.labels(ids)
+            return samples.by_id(self.cfg.labels, ids, "sampler.labels")
+        labels = samples.labels(ids)
         if labels is None or labels.ndim != 1:
             raise ConfigError(
-                f"balance_classes needs one class for each sample, and {columns.owner} "
+                f"balance_classes needs one class for each sample, and {samples.dataset_name} "
                 "has no such labels or targets. Give it those, or set the sampler's labels."
             )
         return labels
