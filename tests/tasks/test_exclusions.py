@@ -203,3 +203,10 @@ def test_a_damaged_list_is_read_or_refused(tmp_path, data):
     with suppress(DataError):
         entries = read_list(str(tmp_path / "list"), None)
         assert all(entry.name is not None or entry.id is not None for entry in entries.values())
+
+
+def test_an_entry_holds_for_a_split_whose_name_has_a_comma_and_a_space(corpus, tmp_path):
+    split = "train, valid"
+    keys = f"task.data={corpus}/audio", f"dataset.train_subset='{split}'"
+    exclude = write_list(tmp_path, {"split": split, "id": 0})
+    assert ids_of("audio_pretraining", *keys, exclude, split=split)[0] == 1
