@@ -121,10 +121,6 @@ def kept_dictionary(files: Mapping[str, bytes]) -> Vocabulary | None:
     return next((each.restore(name, files).dictionary for name, each in texts), None)
 
 
-def parse_kept_dictionary(files: Mapping[str, bytes], name: str) -> Any:
-    return kept_dictionary(files)
-
-
 def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, str]:
     """A mode that no sub-task has any more keeps its encoder, and so its part of these files."""
     earlier = read_input_files(checkpoint)
