@@ -140,7 +140,7 @@ def _describe(
 
 
 def _dictionary(task: Task, field: Field, batch: Batch) -> Vocabulary | None:
-    owner = getattr(task, "subtasks", {}).get(batch["subtask"], task)
+    owner = task.tasks_by_name().get(batch["subtask"], task)
     candidates = [field.dictionary, owner.source_dictionary]
     if batch["net_input"]["mode"] == "text":
         candidates.append(task.source_dictionary)
