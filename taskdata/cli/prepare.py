@@ -14,7 +14,8 @@ from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.config.groups import StorageConfig
 from taskdata.config.load import read_sources
 from taskdata.config.schema import check_values
-from taskdata.config.typed import checked_object, typed_node
+from taskdata.config.typed import parse_config
+from taskdata.corpus.config import TextCorpusConfig
 from taskdata.errors import ConfigError, printable
 from taskdata.urls import public
 
@@ -87,7 +88,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _config_class(kind: str) -> Any:
     from taskdata.modalities.audio.dataset import AudioConfig
     from taskdata.modalities.image.dataset import ImageConfig
-    from taskdata.modalities.text.corpus import TextCorpusConfig
 
     return {"audio": AudioConfig, "image": ImageConfig, "text": TextCorpusConfig}[kind]
 
@@ -103,7 +103,7 @@ def _from_path(arguments: argparse.Namespace) -> tuple[str, Any]:
                 "applies without --task or --config."
             )
     given = read_sources([], overrides).get("storage", {})
-    storage = checked_object(typed_node(StorageConfig, given, "storage"), "storage")
+    storage = parse_config(StorageConfig, given, "storage")
     return f"task.{arguments.kind}", _config_class(arguments.kind)(data=data, storage=storage)
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from taskdata.config.groups import StorageConfig
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.corpus.splits.names import TRAIN, VALID
 from taskdata.corpus.splits.subsets import Subsets
+from taskdata.errors import ConfigError
 
 Data = str | list[str] | None
+BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 
 
 class DefaultName(str):
@@ -59,3 +62,41 @@ class FileConfig(CorpusConfig):
     @property
     def columns(self) -> tuple[str | None, ...]:
         return self.column, self.label_column
+
+
+@dataclass
+class TextCorpusConfig(CorpusConfig):
+    data: Data = setting(
+        None, "Text, tables or fairseq's .idx: a file, a folder, a glob, or a list of them."
+    )
+    text_column: str | None = setting(
+        None, 'The column of JSON Lines, CSV or Parquet, if not "text". Or its number.'
+    )
+    label_column: str | None = setting(
+        None, "The column of the labels, or its number. Each row is then one sample."
+    )
+    tokenizer: str | None = setting(
+        None, "A tokenizer.json or a Hugging Face name. By default text is split at white space."
+    )
+    dictionary: str | None = setting(
+        None, "A dict.txt or its folder. By default the data's own, or counted from the raw text."
+    )
+    max_words: int | None = setting(
+        None, "When counting a dictionary, keep this many of the commonest words.", at_least=1
+    )
+    sample_break_mode: BreakMode = setting(
+        "none", "Cut anywhere, pack whole lines, pack them up to blank lines, or take each alone."
+    )
+
+    def check(self) -> None:
+        if self.tokenizer and self.dictionary:
+            raise ConfigError("tokenizer and dictionary are both set. Keep one.")
+        if self.label_column and self.sample_break_mode.startswith("complete"):
+            raise ConfigError(
+                f"sample_break_mode={self.sample_break_mode} joins rows, but label_column gives "
+                "each row a label. Remove one of the two."
+            )
+
+    @property
+    def break_mode(self) -> BreakMode:
+        return "eos" if self.label_column else self.sample_break_mode

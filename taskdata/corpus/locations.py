@@ -6,9 +6,11 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import BinaryIO
 
 from taskdata.config.groups import StorageConfig
-from taskdata.corpus.folders import Listing, list_folder
+from taskdata.corpus.folders import FolderTree, list_folder
 from taskdata.corpus.patterns import fixed_folder, is_pattern, matches, split_at_colons
 from taskdata.corpus.splits.names import (
     HELD_OUT,
@@ -48,14 +50,19 @@ class Location:
     def address(self, path: str) -> str:
         return child(self.root, path.rstrip("/")) if path else self.store.root
 
-    def listing(
+    def openers(self, paths: Iterable[str]) -> dict[str, Callable[[], BinaryIO]]:
+        return {path: partial(self.store.open, self.address(path)) for path in paths}
+
+    def tree(
         self, usual_names: Iterable[str], enters: Callable[[list[Entry]], list[Entry]] = list
-    ) -> Listing:
+    ) -> FolderTree:
         """`usual_names` are asked for where nothing is listed. `enters` picks from the top."""
         store = self.store
         if self.matched is not None:
-            return Listing([file for entry in self.matched for file in self._files_of(entry)], [])
-        found = list_folder(store, self.root, enters) if self.is_listed else Listing([], [])
+            return FolderTree(
+                [file for entry in self.matched for file in self._files_of(entry)], []
+            )
+        found = list_folder(store, self.root, enters) if self.is_listed else FolderTree([], [])
         if found.files or not store.is_remote:
             return found
         names = sorted(usual_names)
@@ -64,7 +71,7 @@ class Location:
         if not files and not self.is_listed:
             stat(store, self.root)  # If it is refused, that is the cause.
             raise _absent(self.root)
-        return Listing(files, [])
+        return FolderTree(files, [])
 
     def _files_of(self, entry: Entry) -> list[Entry]:
         if not entry.is_folder:

@@ -11,11 +11,15 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.corpus.config import FileConfig
-from taskdata.corpus.file_corpus import FileCorpus, ManifestReader
-from taskdata.corpus.file_index import FileKind, unreadable
+from taskdata.corpus.file_corpus import FileCorpus, FileSplit
+from taskdata.corpus.formats.base import Format
+from taskdata.corpus.formats.folders import Folders
+from taskdata.corpus.formats.order import file_formats
 from taskdata.corpus.index import Index, mapped
-from taskdata.corpus.splits.hold_out import held_out
+from taskdata.corpus.probing import FileKind
+from taskdata.corpus.splits.subsets import held_out
 from taskdata.corpus.summary import Understood
+from taskdata.corpus.table import LABEL
 from taskdata.errors import SampleError
 from taskdata.loading.dataset import (
     Dataset,
@@ -47,16 +51,11 @@ class FileDataset(Dataset):
 
     def __init__(self, cfg: FileConfig, split: str) -> None:
         self.cfg: Any = cfg
-        kind = FileKind(
-            str(self.mode or "data"), self.extensions, self.probe, self._probe_tells_kind
-        )
-        corpus, subsets = FileCorpus(cfg, kind, self._manifest_reader()), cfg.subsets_for(split)
-        self.files, labels, classes, summary, self._has_given_labels = corpus.open(
-            subsets, self.class_folders
-        )
+        self._split = split
+        address, (_, self.files, labels, classes, summary) = self._open_corpus()
         self.load_traits = replace(self.load_traits, is_remote=self.files.store.is_remote)
-        if cfg.valid_fraction and subsets.is_train:
-            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, corpus.address)
+        if cfg.valid_fraction and cfg.subsets_for(split).is_train:
+            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, address)
             self._keep(is_held if split != cfg.train_split else ~is_held)
         if len(broken := self.suspect_ids().unreadable) == len(self):
             self.load(broken[:1])
@@ -82,7 +81,7 @@ class FileDataset(Dataset):
     @property
     def headers(self) -> np.ndarray:
         """What `probe` said of each file, by id. All zeros for a file that it could not read."""
-        return self.files.index["headers"]
+        return self.files.headers
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
         """-100 for a sample that is in no class, or None if that holds for the whole split."""
@@ -96,10 +95,12 @@ class FileDataset(Dataset):
         return len(self.files if self.ids is None else self.ids)
 
     def address(self, index: int) -> str:
-        return self.files.address(index)
+        column, row = self.files.locate(index)
+        return column.address(row)
 
     def sample_name(self, index: int) -> str:
-        return self.files.sample_name(index)
+        column, row = self.files.locate(index)
+        return column.sample_name(row)
 
     def describe(self) -> str:
         labels = self.labels(np.arange(len(self.files)) if self.ids is None else self.ids)
@@ -109,11 +110,11 @@ class FileDataset(Dataset):
         return self._fingerprint_with(b"" if self._labels is None else self._labels["values"])
 
     def extra_fingerprints(self) -> ExtraFingerprints:
-        return ExtraFingerprints(self.files.digests(), self._former_fingerprints())
+        return ExtraFingerprints(self.files.digests, self._former_fingerprints())
 
     def suspect_ids(self) -> SuspectIds:
-        missing = np.array(self.files.index.facts.get("missing", []), np.int64)
-        broken = np.flatnonzero(self.files.index["is_broken"])
+        missing = np.array(self.files.missing_ids(), np.int64)
+        broken = np.flatnonzero(self.files.is_broken)
         return SuspectIds(self._in_split(broken), self._in_split(missing))
 
     def inspect_samples(self, draw: Draw) -> list[Inspection]:
@@ -141,10 +142,11 @@ class FileDataset(Dataset):
     def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
         if preload:
             self._preload(*preload)
-        self.files.run_length = run_length
+        for column in self.files.columns:
+            column.run_length = run_length
 
     def _preload(self, name: str, skips_errors: bool) -> None:
-        files, index = self.files, self.files.index
+        files = self.files
         if files.preloaded is not None:
             return
         ids = np.arange(len(files)) if self.ids is None else self.ids
@@ -155,7 +157,7 @@ class FileDataset(Dataset):
             data = files.read([number])[0] if is_wanted[number] else None
             if not isinstance(data, Exception):
                 return data
-            error = self.explain(number, data)
+            error = self._explain(number, data)
             if skips_errors and isinstance(error, SampleError):
                 return error
             raise error from data
@@ -163,58 +165,57 @@ class FileDataset(Dataset):
         files.preloaded = preload(
             read,
             len(files),
-            key=keys.digest(str(index.folder), files.root, is_wanted, letters=32),
+            key=keys.digest(str(files.index.folder), files.root, is_wanted, letters=32),
             name=name,
             threads=files.store.cfg.concurrency
             if files.store.is_remote
             else _LOCAL_PRELOAD_THREADS,
-            total_bytes=int(index["bytes"][ids].sum()) if "bytes" in index else None,
+            total_bytes=None if files.sizes is None else int(files.sizes[ids].sum()),
         ).__getitem__
         self.load_traits = replace(self.load_traits, is_remote=False)
 
     def load(self, ids: np.ndarray) -> list[Any]:
-        self.files.require_index_unchanged(ids.tolist())
         if self._labels is not None:
             self._labels.require_unchanged()
         sources = iter(self.files.sources(ids.tolist()))
-        is_broken = self.files.index["is_broken"]
+        is_broken = self.files.is_broken
 
         def decode(index: int) -> Any:
             if isinstance(source := next(sources), Exception):
                 raise source
             if is_broken[index]:
                 self.probe(source)  # To say why.
-                raise self.files.changed(index)
+                raise self.changed(index)
             try:
                 return self.decode(index, source)
             finally:  # Only now can it be known that the file was the same all along.
                 if isinstance(source, str):
-                    self.files.require_unchanged(index, source)
+                    column, row = self.files.locate(index)
+                    column.require_unchanged(row, source)
 
         return self.each_file(ids, decode)
 
     def each_file(self, ids: np.ndarray, work: Callable[[int], Any]) -> list[Any]:
         """`work` on each id, with any error taken for a fault of that file."""
-
-        def explained(index: int) -> Any:
-            try:
-                return work(index)
-            except Exception as error:
-                if (ours := self.explain(index, error)) is error:
-                    raise
-                raise ours from error
-
-        return each_sample(ids, explained, self.address)
+        return each_sample(ids, work, self.address, self._explain)
 
     def changed(self, index: int) -> Exception:
         """The error for a file that is no longer as `probe` found it."""
-        return self.files.changed(index)
+        column, row = self.files.locate(index)
+        return column.changed(row)
 
-    def explain(self, index: int, error: Exception) -> Exception:
-        return unreadable(self.address(index), error)
+    def _explain(self, index: int, error: Exception) -> Exception:
+        column, row = self.files.locate(index)
+        return column.explain(row, error)
 
-    def _manifest_reader(self) -> ManifestReader | None:
-        return None
+    def _formats(self) -> list[Format]:
+        return file_formats()
+
+    def _open_corpus(self) -> tuple[str, FileSplit]:
+        name = str(self.mode or "data")
+        kind = FileKind(name, self.extensions, self.probe, self._probe_tells_kind)
+        corpus = FileCorpus(self.cfg, self._split, kind, self._formats())
+        return corpus.address, corpus.open(self.class_folders)
 
     def _left_out(self) -> list[str]:
         return []
@@ -225,21 +226,20 @@ class FileDataset(Dataset):
         The same classes under other numbers are other data: a model has learned the old ones.
         """
         yield self._fingerprint_with(b"")
-        if signed := self.files.index.facts.get("signed_fingerprint"):  # It took in signatures.
-            yield keys.digest(signed, b"")
-        folders = [self.sample_name(n).partition("/")[0] for n in range(len(self.files))]
-        texts = self._given_texts()
-        names, labels = np.unique(np.array(texts or folders, object), return_inverse=True)
+        (table, *others) = self._open_corpus()[1].tables
+        if not others and (signed := table.samples.contents.get("signed_fingerprint")):
+            yield keys.digest(signed, b"")  # It took in the signatures of URLs.
+        if (given := table.values.get(LABEL)) and not others and table.format != Folders.name:
+            texts = np.array(list(given.texts), object)[given.codes]
+        else:
+            folders = (self.sample_name(n).partition("/")[0] for n in range(len(self.files)))
+            texts = np.fromiter(folders, object)
+        names, labels = np.unique(texts, return_inverse=True)
         if set(names) != set(self.classes):
             yield self._fingerprint_with(labels.astype(np.int64))
 
-    def _given_texts(self) -> list[str]:
-        facts = self.files.index.facts
-        codes = self.files.index["label_codes"] if self._has_given_labels else ()
-        return [facts["label_texts"][code] for code in codes]
-
     def _fingerprint_with(self, labels: np.ndarray | bytes) -> str:
-        return keys.digest(self.files.index.facts["fingerprint"], labels)
+        return keys.digest(self.files.fingerprint, labels)
 
     def _keep(self, selected: np.ndarray | None) -> None:
         if selected is not None and not selected.all():

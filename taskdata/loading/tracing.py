@@ -27,9 +27,15 @@ def publish_current_sample(shared: mmap.mmap) -> None:
 
 
 def each_sample(
-    ids: np.ndarray, load: Callable[[int], _Loaded], address: Callable[[int], str]
+    ids: np.ndarray,
+    load: Callable[[int], _Loaded],
+    address: Callable[[int], str],
+    explain: Callable[[int, Exception], Exception] = lambda index, error: error,
 ) -> list[_Loaded]:
-    """`load` of each id. An error gets the address of the sample that raised it."""
+    """`load` of each id. This is the one place where an error gets its sample's address.
+
+    `explain` may know more of what went wrong with a sample.
+    """
     loaded = []
     for index in ids.tolist():
         _current[0] = index
@@ -38,7 +44,10 @@ def each_sample(
         except OUR_OWN:
             raise
         except Exception as error:
-            raise blamed_on(address(index), error) from error
+            ours = explain(index, error)
+            raise (
+                ours if isinstance(ours, OUR_OWN) else blamed_on(address(index), ours)
+            ) from error
     _current[0] = NO_SAMPLE
     return loaded
 

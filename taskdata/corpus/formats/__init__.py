@@ -1,1 +1,1 @@
-"""One file for each layout of a corpus."""
+"""One file for each layout of a corpus. `base.py` says what a format is."""

@@ -1,4 +1,4 @@
-"""The files in a zip or tar archive: where each one's bytes are, and how to unpack them."""
+"""The files in a zip or tar archive: where their bytes are, and which `.cls` labels each."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
@@ -71,9 +72,13 @@ def unpack(stored: bytes, size: int, method: int, crc: int) -> bytes:
     return data
 
 
-def zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
-    """In the order in which they are stored."""
+def read_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
     refuse_pointer_file(file, size, address)
+    return (_zip_members if address.lower().endswith(".zip") else _tar_members)(file, address, size)
+
+
+def _zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
+    """In the order in which they are stored."""
     try:
         listed = zipfile.ZipFile(_Bounded(file, min(size, MAX_ZIP_DIRECTORY_BYTES))).infolist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError) as error:
@@ -105,9 +110,8 @@ def zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
         yield Member(name, info.file_size, offset, *how, position=offset)
 
 
-def tar_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
+def _tar_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
     """A link to a file in the archive is that file. Symbolic ones come last."""
-    refuse_pointer_file(file, size, address)
     seen: dict[str, Member] = {}
     links = []
     for position, info in enumerate(_tar_headers(file, address, size)):
@@ -190,3 +194,65 @@ def _tidy(name: str) -> str:
 
 def _damaged(address: str, cause: str) -> DataError:
     return DataError(f"{address} is no whole archive: {cause.rstrip('.')}. Copy or pack it again.")
+
+
+def labels_beside(
+    samples: Sequence[Member], labels: Sequence[tuple[Member, str]], field: str | None, address: str
+) -> list[str | None]:
+    """None for a sample that has none. `field`, such as "output.cls", picks among several."""
+    texts: dict[str, list[tuple[Member, str]]] = defaultdict(list)
+    for label in sorted(labels, key=lambda label: label[0].position):
+        if not field or label[0].name.endswith(f".{field}"):
+            texts[_stem_of(label[0].name)].append(label)
+    if field and samples and not texts:
+        raise DataError(f"{address} has no file that ends in .{field}. Check label_column.")
+    copies: dict[str, list[Member]] = defaultdict(list)
+    for sample in sorted(samples, key=lambda sample: sample.position):
+        copies[sample.name].append(sample)
+    # KEY.output.cls is for KEY.jpg, but cat.1.cls is only for cat.1.jpg.
+    fields: dict[str, list[str]] = defaultdict(list)
+    for stem in sorted(texts.keys() - set(map(_stem_of, copies))):
+        if not stem.rpartition(".")[2].isdigit():
+            fields[_stem_of(stem)].append(stem)
+    groups = _groups([*samples, *(member for member, _ in labels)])
+
+    def candidates(name: str) -> list[tuple[Member, str]]:
+        stem, key = _stem_of(name), _key_of(name)
+        stems = [own for own in (stem, key) if own in texts][:1] or fields[stem] or fields[key]
+        if len(stems) > 1:
+            raise DataError(
+                f"{address}: {name} has the labels {stems[0]}.cls and {stems[1]}.cls. Pick one, "
+                f"as with label_column={stems[0].rpartition('.')[2]}.cls."
+            )
+        return texts[stems[0]] if stems else []
+
+    found: dict[Member, str | None] = {}
+    for name, own in copies.items():
+        beside = candidates(name)
+        if len(beside) == len(own) or (beside and len(own) == 1):
+            found.update(zip(own, (text for _, text in beside[-len(own) :]), strict=True))
+        else:
+            by_group = {groups[member]: text for member, text in beside}
+            found.update((sample, by_group.get(groups[sample])) for sample in own)
+    return [found[sample] or None for sample in samples]
+
+
+def _groups(members: list[Member]) -> dict[Member, int]:
+    """WebDataset's samples: files in a row that have one key, and no name twice."""
+    groups, number, key, names = {}, 0, "", set[str]()
+    for member in sorted(members, key=lambda member: member.position):
+        if _key_of(member.name) != key or member.name in names:
+            number, key, names = number + 1, _key_of(member.name), set()
+        names.add(member.name)
+        groups[member] = number
+    return groups
+
+
+def _stem_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _key_of(name: str) -> str:
+    """WebDataset's name for a sample: its files differ only after the first dot."""
+    folder, slash, own = name.rpartition("/")
+    return folder + slash + own.partition(".")[0]

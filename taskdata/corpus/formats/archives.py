@@ -1,25 +1,45 @@
-"""Samples in zip files and WebDataset's tar shards, read where they lie."""
+"""Samples in zip files and WebDataset's tar shards, read where they lie.
+
+An archive may have splits and classes inside, as a folder may.
+"""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
-from functools import partial
+import re
+import tarfile
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata.corpus.file_index import HEAD_BYTES, FileKind, inspect, inspection_columns
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
+from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
 from taskdata.corpus.folders import is_litter
 from taskdata.corpus.formats.archive_members import (
+    COMPRESSED_TAR,
     NO_CHECKSUM,
     Member,
-    tar_members,
+    labels_beside,
+    read_members,
+    refuse_compressed,
     unpack,
-    zip_members,
 )
-from taskdata.corpus.member_labels import labels_beside
-from taskdata.corpus.shards import Scan, ShardedList
+from taskdata.corpus.formats.base import Column, Listing, Query, Shard, ShardGroup, Split
+from taskdata.corpus.formats.shards import ShardFormat
+from taskdata.corpus.index import Index, cached_index
+from taskdata.corpus.locations import Location, stat
+from taskdata.corpus.probing import HEAD_BYTES, probe_file
+from taskdata.corpus.splits.layout import SplitPart
+from taskdata.corpus.splits.lists import lists_among, split_by_lists
+from taskdata.corpus.splits.names import TRAIN
+from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, select
+from taskdata.corpus.summary import Summary
+from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.errors import DataError
 from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry, Span
@@ -27,113 +47,245 @@ from taskdata.storage.caches import BlockRange, CacheBlock
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.store import Store
 
-_PIECE_BYTES = 1 << 23
+_BLOCK_BYTES = 1 << 23
 _RUNS_KEPT = 256
 _MAX_LABEL_BYTES = 1024
-_WHERE = ("offset", "stored", "method", "crc")
+_MEMBERS_SEEN = 32
+_MOST_LISTS = 1000
 
 
-class ArchiveList(ShardedList):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._runs: dict[tuple[int, int], np.ndarray] = {}
+def is_archive(path: str) -> bool:
+    return extension_of(path) in (".zip", ".tar") or bool(COMPRESSED_TAR.search(path))
 
-    @staticmethod
-    def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
-        label_field = columns[1] if columns else None
-        read_members = zip_members if extension_of(shard.name) == ".zip" else tar_members
-        found, labels, others = [], [], []
-        with store.open_entry(shard) as file:
-            for member in read_members(file, shard.name, shard.size):
-                name, opener = member.name, partial(_open_member, file, member)
-                if any(map(is_litter, name.split("/"))):
-                    continue
-                if extension_of(name) in kind.extensions:
-                    found.append(
-                        (member, inspect(kind, f"{shard.name}/{name}", member.size, opener))
-                    )
-                elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
-                    labels.append((member, opener().read().decode("utf-8-sig", "replace").strip()))
-                else:
-                    others.append(name)
-        found.sort(key=lambda own: (own[0].name, own[0].position))
-        members = [member for member, _ in found]
-        arrays = inspection_columns(inspected for _, inspected in found)
-        arrays.update({c: np.array([getattr(m, c) for m in members], np.int64) for c in _WHERE})
-        arrays["place"] = arrays["offset"].argsort(kind="stable").argsort()
-        own_labels = labels_beside(members, labels, label_field, shard.name)
-        return Scan([member.name for member in members], arrays, own_labels, others)
 
-    def address(self, number: int) -> str:
-        wrapper = self.index.facts["folder"]
-        return f"{self.shard_of(number).name}/{wrapper}{self.name(number)}"
+class ArchiveColumn(FileColumn):
+    def address(self, row: int) -> str:
+        return f"{self._container(row).name}/{self.contents['folder']}{self.paths[row]}"
 
-    def span(self, number: int) -> Span:
-        shard, stored = self.shard_of(number), int(self.index["stored"][number])
-        return Span(
-            shard.name, int(self.index["offset"][number]), stored, stored, self._pin(number)
-        )
-
-    def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
+    def _fetch(self, rows: Sequence[int]) -> Sequence[bytes | Exception]:
         store = self.store
         if not store.caches.are_on:
-            stored = store.fetch([self.span(number) for number in numbers])
-            return [self._unpacked(n, data) for n, data in zip(numbers, stored, strict=True)]
+            return list(map(self._unpacked, rows, store.fetch([*map(self._pinned_span, rows)])))
         unpacked: dict[int, bytes | Exception] = {}
 
         def is_sound(place: int, stored: bytes) -> bool:
-            unpacked[place] = data = self._unpacked(numbers[place], stored)
+            unpacked[place] = data = self._unpacked(rows[place], stored)
             # One that was broken when it was indexed must not keep its neighbours out.
             if isinstance(data, Exception):
-                return bool(self.index["is_broken"][numbers[place]])
-            return self._is_as_indexed(numbers[place], data)
+                return bool(self.contents["is_broken"][rows[place]])
+            return self._has_indexed_head(rows[place], data)
 
-        stored = store.caches.read([self._part(n) for n in numbers], store.fetch, is_sound)
+        stored = store.caches.read([*map(self._block_range, rows)], store.fetch, is_sound)
         return [
-            self._unpacked(numbers[place], data) if isinstance(data, Exception) else unpacked[place]
+            self._unpacked(rows[place], data) if isinstance(data, Exception) else unpacked[place]
             for place, data in enumerate(stored)
         ]
 
-    def _unpacked(self, number: int, stored: bytes | Exception) -> bytes | Exception:
+    def _unpacked(self, row: int, stored: bytes | Exception) -> bytes | Exception:
         if isinstance(stored, Exception):
-            raise self.lost_shard(number, stored)
-        how = (int(self.index[column][number]) for column in ("bytes", "method", "crc"))
+            raise self._lost_container(row, stored)
         try:
-            return unpack(stored, *how)
+            return unpack(stored, *(self.contents[k].item(row) for k in ("bytes", "method", "crc")))
         except DataError as error:
             return error
 
-    def _part(self, number: int) -> BlockRange:
+    def _block_range(self, row: int) -> BlockRange:
         """With a disk to keep them on, a sample's neighbours come in the same request."""
-        store, shard, span = self.store, self.shard_of(number), self.span(number)
-        start, end = span.start, span.start + int(self.index["stored"][number])
+        store, shard, span = self.store, self._container(row), self._pinned_span(row)
+        start, end = span.start, span.start + self.contents["length"].item(row)
         if store.caches.disk and not store.backend.has_ranges:
             start, end = 0, shard.size
         elif store.caches.disk and self.run_length > 1:
-            start, end = self._pieces_of_run(number)[number % self.run_length].tolist()
+            start, end = self._blocks_of_run(row)[row % self.run_length].tolist()
         whole = Span(shard.name, start, end - start, end - start, span.pin)
-        piece = CacheBlock(store.cache_key(whole, store.version(shard)), whole, whole != span)
-        return piece, span.start - start, span.length
+        block = CacheBlock(store.cache_key(whole, store.version(shard)), whole, whole != span)
+        return block, span.start - start, span.length
 
-    def _pieces_of_run(self, number: int) -> np.ndarray:
+    @cached_property
+    def _runs(self) -> dict[tuple[int, int], np.ndarray]:
+        return {}
+
+    def _blocks_of_run(self, row: int) -> np.ndarray:
         """For each sample of a run, the bytes that it shares with those stored next to it."""
-        first = number - number % self.run_length
-        if (pieces := self._runs.get((first, self.run_length))) is None:
-            columns = ("shard", "place", "offset", "stored")
-            rows = np.stack([self.index[name][first : first + self.run_length] for name in columns])
+        first = row - row % self.run_length
+        if (blocks := self._runs.get((first, self.run_length))) is None:
+            columns = ("container", "place", "start", "length")
+            rows = np.stack(
+                [self.contents[name][first : first + self.run_length] for name in columns]
+            )
             order = np.lexsort(rows[1::-1])
             shards, places, offsets, stored = rows[:, order]
-            steps = np.diff([shards, places - np.arange(len(order)), offsets // _PIECE_BYTES])
+            steps = np.diff([shards, places - np.arange(len(order)), offsets // _BLOCK_BYTES])
             is_first = np.concatenate([[True], steps.any(axis=0)])
             firsts = np.flatnonzero(is_first)
             bounds = np.column_stack(
                 [offsets[firsts], np.maximum.reduceat(offsets + stored, firsts)]
             )
-            pieces = bounds[is_first.cumsum() - 1][order.argsort()]
+            blocks = bounds[is_first.cumsum() - 1][order.argsort()]
             if len(self._runs) > _RUNS_KEPT:
                 self._runs.clear()
-            self._runs[first, self.run_length] = pieces
-        return pieces
+            self._runs[first, self.run_length] = blocks
+        return blocks
+
+
+class Archives(ShardFormat):
+    name = "archive"
+    holds_folders = True
+    column_class = ArchiveColumn
+
+    def has_extension(self, path: str) -> bool:
+        return is_archive(path)
+
+    def claim(self, listing: Listing, query: Query) -> Iterable[str]:
+        archives = list(super().claim(listing, query))
+        spent = _spent(
+            listing, archives, lambda p: p in listing.claims or self._is_sample(p, query)
+        )
+        return (path for path in archives if path not in spent)
+
+    def table(self, store: Store, shards: Sequence[Entry], query: Query) -> SampleTable:
+        for shard in shards:
+            if compressed := COMPRESSED_TAR.search(shard.name):
+                raise refuse_compressed(shard.name, compressed[1].lower())
+        columns = Column(query.sample.role), Column(LABEL, label_field(query))
+        return super().table(store, shards, query._replace(sample=columns[0], label=columns[1]))
+
+    def scan(self, store: Store, shard: Entry, query: Query) -> tuple[Contents, Contents]:
+        kind, probes, labels, others = query.file_kind, [], [], []
+        with store.open_entry(shard) as file:
+            for member in read_members(file, shard.name, shard.size):
+                name, opener = member.name, partial(_open_member, file, member)
+                if any(map(is_litter, name.split("/"))):
+                    continue
+                if kind.has_extension(name):
+                    probe = probe_file(kind, f"{shard.name}/{name}", member.size, opener)
+                    probes.append((member, probe))
+                elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
+                    labels.append((member, opener().read().decode("utf-8-sig", "replace").strip()))
+                else:
+                    others.append(name)
+        probes.sort(key=lambda pair: (pair[0].name, pair[0].position))
+        members, files = [member for member, _ in probes], FilesWriter()
+        places = np.argsort([member.offset for member in members], kind="stable").argsort()
+        for (member, probe), place in zip(probes, places.tolist(), strict=True):
+            cell = Reference(member.name, member.offset, member.stored)
+            files.append(cell, probe, method=member.method, crc=member.crc, place=place)
+        # A file that is no sample's caption or annotation may be a list that gives splits.
+        keys = {_first_name(member.name) for member in members}
+        lists = [name for name in others if _first_name(name) not in keys][:_MOST_LISTS]
+        facts = {"other_files": [len(others), min(others, default="")], "lists": lists}
+        texts = labels_beside(members, labels, query.label.name, shard.name)
+        return files.pack() | facts, pack_values(text or "" for text in texts)
+
+    def join_facts(self, shards: Sequence[Contents]) -> Contents:
+        others = [shard["other_files"] for shard in shards if shard["other_files"][0]]
+        example = min((example for _, example in others), default="")
+        lists = [(number, name) for number, shard in enumerate(shards) for name in shard["lists"]]
+        return {"other_files": [sum(n for n, _ in others), example], "lists": lists[:_MOST_LISTS]}
+
+    def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
+        table = self.table(group.location.store, group.entries(), query)
+        inside = self._look_inside(group, table.samples, query)
+        split: Split[SampleTable] = Split([], Summary(**inside.facts["summary"]))
+        if not len(table) and query.kind and query.subsets.is_train:
+            others = [table.samples.contents["other_files"]]
+            # So that the error is that they hold no samples.
+            split.summary.add(Summary(query.subsets.names, other_files=others))
+        if len(inside["rows"]) < len(table):
+            table = table.take([inside.folder], inside["rows"])
+        if len(table):
+            table.samples.split_folder = inside.facts["split_folder"]
+            labels = {k: column for k, column in table.values.items() if not column.is_blank()}
+            values = {**labels, FOLDER: ValueColumn.stored(inside, FOLDER)}
+            split.add(replace(table, values=values), extension_of(group.shards[0].path)[1:])
+        return split
+
+    def _is_sample(self, name: str, query: Query) -> bool:
+        return query.file_kind.has_extension(name)
+
+    def _pick(self, files: FileColumn, names: list[str], query: Query) -> list[str] | None:
+        """The members that each hold many samples. None, since each is one."""
+        return None
+
+    def _look_inside(self, group: ShardGroup, files: FileColumn, query: Query) -> Index:
+        """Which `rows` are in the split, and the `FOLDER` of each."""
+        (location, shards, lists), subsets = group, query.subsets
+        store, place, wrapper = location.store, shards[0].place, files.contents["folder"]
+        setting = location.setting._replace(name="", split=None)
+        if len(shards) == 1:
+            setting = setting._replace(address=files.containers[0].name)
+        if place == "in_train":
+            setting = setting._replace(place="in_train", is_asked_for=True)
+        elif not place:
+            # All of it is wanted, but for what it holds out itself from training.
+            is_whole = not subsets.is_train or EVERYTHING in subsets.names
+            subsets = Subsets(EVERYTHING, EVERYTHING) if is_whole else Subsets(TRAIN, TRAIN)
+            setting = Setting(setting.address, "in_train", is_asked_for=True)
+
+        def build(draft: Path) -> Contents:
+            names = [wrapper + name for name in files.paths]
+            picked = self._pick(files, names, query)
+            paths = list(dict.fromkeys(names if picked is None else picked))
+            extensions = set(map(extension_of, paths)) if picked is None else ()
+
+            def is_sample(path: str) -> bool:
+                return extension_of(path) in extensions
+
+            holders = {name: files.containers[number] for number, name in files.contents["lists"]}
+            openers = location.openers(lists) | {
+                name: partial(_read_member, store, holders[name], name)
+                for name in lists_among(holders, names)
+            }
+            refine = partial(
+                split_by_lists, lists=openers, is_sample=is_sample, address=setting.address
+            )
+            selection = select(paths, subsets, setting, is_sample, refine)
+            chosen = selection.files()
+            rows = [row for row, name in enumerate(names) if name in chosen]
+            class_paths = (
+                _class_path(shards[number], chosen[names[row]], names[row])
+                for row, number in zip(
+                    rows, files.contents["container"][rows].tolist(), strict=True
+                )
+            )
+            others = sorted({*names} - {*paths}) if rows else []
+            summary = Summary.of(selection, shards[0].path if len(shards) == 1 else "", (), others)
+            summary.found = summary.found if place else []
+            summary.parts = [] if len(rows) == len(names) else summary.parts
+            if rows and files.contents["other_files"][0]:
+                summary.other_files.append(files.contents["other_files"])
+            return {
+                **prefixed(FOLDER, pack_values(class_paths)),
+                "rows": np.array(rows, np.int64),
+                "split_folder": selection.split_folder(subsets, wrapper) if place == "top" else "",
+                "summary": asdict(summary),
+            }
+
+        versions = [store.version(stat(store, location.address(path))) for path in lists]
+        about = [shard[:4] for shard in shards], setting._replace(address=""), subsets, query.sample
+        return cached_index("inside", [files.index.folder, *about, *lists, *versions], build)
+
+
+def label_field(query: Query) -> str | None:
+    """An archive has no columns, but `label_column` may pick among its `.cls` files."""
+    name = query.label.name
+    return name if name and extension_of(name) == ".cls" else None
+
+
+def _first_name(path: str) -> str:
+    return path.rpartition("/")[2].partition(".")[0]
+
+
+def _class_path(archive: Shard, part: SplitPart, name: str) -> str:
+    """The folders around the archive go on with those in it."""
+    above, below = archive.class_path.split("//", 1)
+    inner_above, inner_below = part.class_path(name).split("//", 1)
+    if part.is_named:
+        return f"{'/'.join(filter(None, [above, below.strip('/'), inner_above]))}//{inner_below}"
+    # ImageNet has a tar for each class, whose files are named after it.
+    stem = archive.path.rpartition("/")[2].rpartition(".")[0]
+    is_class = "/" not in name and not stem.isdigit() and re.match(rf"{re.escape(stem)}[\W_]", name)
+    return f"{above}//{below}{f'{stem}/' if is_class else inner_below}"
 
 
 def _open_member(archive: BinaryIO, member: Member) -> BinaryIO:
@@ -143,4 +295,89 @@ def _open_member(archive: BinaryIO, member: Member) -> BinaryIO:
 
     if member.method:
         return io.BytesIO(unpack(read(0, member.stored), member.size, member.method, NO_CHECKSUM))
-    return ranged_file(read, member.stored, HEAD_BYTES, _PIECE_BYTES)
+    return ranged_file(read, member.stored, HEAD_BYTES, _BLOCK_BYTES)
+
+
+def _read_member(store: Store, archive: Entry, name: str) -> BinaryIO:
+    """For the odd file that is no sample, and so is in no index."""
+    with store.open_sized(archive.name, archive.size) as file:
+        member = next(m for m in read_members(file, archive.name, archive.size) if m.name == name)
+        file.seek(member.offset)
+        return io.BytesIO(unpack(file.read(member.stored), member.size, member.method, member.crc))
+
+
+def _spent(listing: Listing, archives: list[str], holds: Callable[[str], bool]) -> set[str]:
+    """Those that are unpacked already, or hold something else. `holds` tells a file of samples."""
+    location, files = listing.location, listing.files
+    spent = {p for p in archives if (tar := COMPRESSED_TAR.sub(".tar", p)) != p and tar in files}
+    packed = {*archives}
+    if location.is_one_file or not archives:
+        return spent
+    has_others = any(path not in packed and holds(path) for path in files)
+    # A tar of tars may stand beside what it unpacks to, but then in another folder.
+    if not has_others and len({path.rpartition("/")[0] for path in archives}) == 1:
+        return spent
+    unpacked: dict[tuple[str, int], list[str]] = {}
+    for path, entry in files.items():
+        unpacked.setdefault((path.rpartition("/")[2], entry.size), []).append(path)
+
+    def is_spent(path: str) -> bool:
+        try:
+            return _adds_nothing(location, files[path], unpacked, holds)
+        except (EOFError, OSError, RuntimeError, ValueError, tarfile.TarError, zipfile.error):
+            return False  # Whoever reads it next says what is wrong with it.
+
+    # The shards of one folder are alike, so many are judged by the first.
+    folders: dict[str, list[str]] = {}
+    for path in archives:
+        folders.setdefault(path.rpartition("/")[0], []).append(path)
+    for own in folders.values():
+        if len(own) <= _MEMBERS_SEEN or is_spent(own[0]):
+            verdicts = zip(own, location.store.each(is_spent, own), strict=True)
+            spent.update(path for path, verdict in verdicts if verdict)
+    return spent
+
+
+def _adds_nothing(
+    location: Location,
+    archive: Entry,
+    unpacked: Mapping[tuple[str, int], Collection[str]],
+    holds: Callable[[str], bool],
+) -> bool:
+    seen = found = samples = 0
+    is_whole = True
+    for name, size, head in _member_heads(location, archive):
+        if any(map(is_litter, name.removeprefix("./").split("/"))):
+            continue
+        if seen == _MEMBERS_SEEN:
+            is_whole = False
+            break
+        twins = unpacked.get((name.rpartition("/")[2], size), ())
+        twins = sorted(twins, key=lambda path: not path.endswith(name))[:2]
+        own = head() if twins else b""
+        found += any(location.store.read(location.address(p), 0, HEAD_BYTES) == own for p in twins)
+        seen, samples = seen + 1, samples + (holds(name) and not is_archive(name))
+    # Users delete a few broken files after unpacking.
+    is_unpacked = found > seen / 2
+    return is_unpacked or (not samples and (is_whole or bool(COMPRESSED_TAR.search(archive.name))))
+
+
+def _member_heads(
+    location: Location, archive: Entry
+) -> Iterator[tuple[str, int, Callable[[], bytes]]]:
+    with location.store.open_sized(location.address(archive.name), archive.size) as file:
+        if extension_of(archive.name) == ".zip":
+            with zipfile.ZipFile(file) as zipped:
+                infos = [info for info in zipped.infolist() if not info.is_dir()]
+                for info in infos[:: len(infos) // (_MEMBERS_SEEN + 1) or 1]:
+                    yield info.filename, info.file_size, partial(_head, zipped.open, info)
+            return
+        with tarfile.open(fileobj=file) as tar:
+            for member in tar:
+                if member.isreg():
+                    yield member.name, member.size, partial(_head, tar.extractfile, member)
+
+
+def _head(open_member: Callable[[Any], Any], member: object) -> bytes:
+    with open_member(member) as file:
+        return file.read(HEAD_BYTES)

@@ -1,4 +1,4 @@
-"""Samples in Parquet files, as Hugging Face's `datasets` writes them: a file's bytes in each row.
+"""Parquet, as Hugging Face's `datasets` writes it: a file's bytes or a text in each row.
 
 Parquet is compressed a page at a time, so a row is read with its whole row group.
 """
@@ -9,20 +9,37 @@ import io
 import itertools
 import json
 import logging
+import re
 import threading
 import weakref
 import zlib
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import numpy as np
+from cachetools import LRUCache, cached
 
-from taskdata.corpus.file_index import FileKind, inspect, inspection_columns
-from taskdata.corpus.shards import Scan, ShardedList
+from taskdata.corpus.columns import Contents, ValueColumn, ValuesWriter
+from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
+from taskdata.corpus.formats.base import (
+    SPLIT,
+    TEXT,
+    Column,
+    CorpusFile,
+    Listing,
+    Query,
+    ShardGroup,
+    Split,
+)
+from taskdata.corpus.formats.shards import ShardFormat
+from taskdata.corpus.probing import probe_file
+from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.errors import DataError, OutageError, TaskdataError, import_extra, suggest, summarise
+from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import CacheBlock
 from taskdata.storage.retries import is_outage
@@ -33,21 +50,190 @@ from taskdata.system.threads import in_threads
 logger = logging.getLogger(__name__)
 
 MAX_ROW_GROUP_BYTES = 1 << 32
-HELD_BYTES = 1 << 29
-_LISTS_HELD_IN_FULL = 4
-_all_held: weakref.WeakKeyDictionary[_HeldGroups, None] = weakref.WeakKeyDictionary()
-_all_held_lock = threading.Lock()
+CACHED_BYTES = 1 << 29
+_CACHES_KEPT_FULL = 4
 _GROUPS_AT_ONCE = 8
 _BATCH_BYTES, _BATCH_ROWS = 1 << 26, 256
+_LABEL_TYPES = ("int", "uint", "float", "double", "bool", "dictionary")
+
+
+class _RowGroupCache:
+    """The row groups read last, and at least two. Threads that want the same one read it once."""
+
+    _all: ClassVar[weakref.WeakKeyDictionary[Any, None]] = weakref.WeakKeyDictionary()
+    _lock = threading.Condition()
+
+    def __init__(self) -> None:
+        self._groups: LRUCache[str, bytes] = LRUCache(
+            CACHED_BYTES, lambda group: min(len(group), CACHED_BYTES // 2)
+        )
+        remember = cached(self._groups, lambda key, read: key, condition=self._lock, info=True)
+        self._get = remember(lambda key, read: read())
+        self._has_told = False
+
+    def get(self, key: str, read: Any) -> bytes:
+        group = self._get(key, read)
+        # Those that read longest ago are emptied, or memory would grow with their number.
+        with self._lock:
+            self._all[self] = self._all.pop(self, None)
+            caches = list(self._all)
+            for oldest in caches[:-_CACHES_KEPT_FULL]:
+                if sum(c._groups.currsize for c in caches) > _CACHES_KEPT_FULL * CACHED_BYTES:
+                    oldest._groups.clear()
+                    del self._all[oldest]
+        return group
+
+    def is_thrashing(self) -> bool:
+        """True once, when more groups have been thrown out than were found here."""
+        hits, misses, *_ = self._get.cache_info()
+        tells = not self._has_told and misses - len(self._groups) > max(hits, 16)
+        self._has_told |= tells
+        return tells
+
+
+class ParquetColumn(FileColumn):
+    def address(self, row: int) -> str:
+        return f"{self._container(row).name}[row {self.contents['row'][row]}]"
+
+    def side_keys(self) -> np.ndarray:
+        """A row's number moves, and many rows may have one path. Those go by their content."""
+        counts = Counter(self.paths)
+        is_unique = np.fromiter((counts[path] == 1 for path in self.paths), bool, len(self))
+        has_name = is_unique & self.contents["has_path"].astype(bool)
+        return np.where(has_name, super().side_keys(), self.contents["crc"].astype(np.uint64))
+
+    @cached_property
+    def _row_groups(self) -> _RowGroupCache:
+        return _RowGroupCache()
+
+    def _fetch(self, rows: Sequence[int]) -> Sequence[bytes | Exception]:
+        threads = min(_GROUPS_AT_ONCE, len(rows)) if self.store.is_remote else 1
+        return list(in_threads(self._fetch_one, rows, threads))
+
+    def _fetch_one(self, row: int) -> bytes | Exception:
+        store, shard, column = self.store, self._container(row), self.contents["column"]
+        group, start, size = (self.contents[k].item(row) for k in ("group", "offset", "bytes"))
+        span = Span(shard.name)
+        block = CacheBlock(store.cache_key(span, store.version(shard), column, group), span, True)
+
+        def fetch(spans: Sequence[Span]) -> list[bytes | Exception]:
+            try:
+                with _open_table(CorpusFile.of(store, shard)) as table:
+                    files = io.BytesIO()
+                    for data, _, _ in _rows_of(table, group, column, None, shard.name):
+                        files.write(data)
+            except OSError as error:
+                raise self._lost_container(row, error) from None
+            return [files.getvalue()]
+
+        def is_sound(_: int, data: bytes) -> bool:
+            return self._has_indexed_head(row, data)
+
+        try:
+            if store.caches.disk:
+                return store.caches.read([(block, start, size)], fetch, is_sound)[0]
+            whole = self._row_groups.get(
+                block.key, lambda: store.caches.read([(block, 0, None)], fetch)[0]
+            )
+        except DataError as error:
+            if type(error) is not DataError:
+                raise
+            return error
+        if self._row_groups.is_thrashing() and self.run_length == 1:
+            logger.warning(
+                "%s: each sample costs its whole row group. Set storage.disk_cache, or the "
+                "sub-task's sampler to block",
+                store.root,
+            )
+        return whole[start : start + size]
+
+
+class Parquet(ShardFormat):
+    name = "Parquet"
+    column_class = ParquetColumn
+
+    def has_extension(self, path: str) -> bool:
+        return extension_of(path) == ".parquet"
+
+    def claim(self, listing: Listing, query: Query) -> Iterable[str]:
+        """Beside other samples, a table may only describe them, as img2dataset's do."""
+        series: dict[str, list[str]] = {}
+        for path in sorted(super().claim(listing, query)):
+            series.setdefault(re.sub(r"\d+", "0", path), []).append(path)
+        is_alone = not listing.claims or not query.kind
+        kept = (
+            paths for paths in series.values() if is_alone or _has_files(listing.file(paths[0]))
+        )
+        return list(itertools.chain.from_iterable(kept))
+
+    def values(self, file: CorpusFile, column: Column) -> Iterator[str | None]:
+        with _open_table(file) as table:
+            schema = table.schema_arrow
+            if column.role == SPLIT and column.name not in schema.names:
+                raise DataError(f'{file.address} lacks the column "{column.name}". Add it.')
+            fitting = [
+                field.name
+                for field in schema
+                if str(field.type).endswith(("string", "string_view"))
+                or (column.role != TEXT and str(field.type).startswith(_LABEL_TYPES))
+            ]
+            name = _pick_column(file.address, schema.names, fitting, column)
+            for group in range(table.num_row_groups):
+                for rows in _read_group(table, group, [name], file.address):
+                    yield from (cell if cell is None else str(cell) for cell in rows[0].to_pylist())
+
+    def class_names(self, file: CorpusFile, column: Column) -> list[str]:
+        with _open_table(file) as table:
+            return _class_names(table.schema_arrow, column.name)
+
+    def scan(self, store: Store, shard: Entry, query: Query) -> tuple[Contents, Contents]:
+        files, labels, address = FilesWriter(), ValuesWriter(), shard.name
+        row, first_path, has_only_paths = 0, "", True
+        with _open_table(CorpusFile.of(store, shard)) as table:
+            schema = table.schema_arrow
+            column = _pick_column(address, schema.names, _file_columns(schema), query.sample)
+            label = query.label.name or (LABEL if LABEL in schema.names else None)
+            if label and label not in schema.names:
+                advice = suggest(label, schema.names)
+                raise DataError(f'{address} has no label_column "{label}". {advice}')
+            for group in range(table.num_row_groups):
+                offset = 0
+                for data, path, value in _rows_of(table, group, column, label, address):
+                    opener = partial(io.BytesIO, data)
+                    probe = probe_file(query.file_kind, f"{address}[{row}]", len(data), opener)
+                    cell = Reference(path or f"{address.rpartition('/')[2]}[{row}]")
+                    where = {"row": row, "group": group, "offset": offset, "has_path": bool(path)}
+                    files.append(cell, probe, (), crc=zlib.crc32(data), **where)
+                    labels.append("" if value is None else str(value))
+                    row, offset, first_path = row + 1, offset + len(data), first_path or path
+                    has_only_paths &= bool(path and not data)
+        if row and has_only_paths:
+            raise _only_paths(address, first_path)
+        class_names = _class_names(schema, label)
+        return files.pack() | {"column": column}, labels.pack() | {"class_names": class_names}
+
+    def join_facts(self, shards: Sequence[Contents]) -> Contents:
+        return {"column": next((shard["column"] for shard in shards if len(shard["bytes"])), "")}
+
+    def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
+        store, entries, split = group.location.store, group.entries(), Split[SampleTable]()
+        if len(table := self.table(store, entries, query)):
+            class_paths = [shard.class_path for shard in group.shards]
+            values = {FOLDER: ValueColumn(class_paths, table.samples.contents["container"])}
+            reader = self.column_reader([CorpusFile.of(store, entry) for entry in entries])
+            split.add(
+                replace(table, values={**table.values, **values}, read_column=reader), self.name
+            )
+        return split
 
 
 @contextmanager
-def open_table(store: Store, shard: Entry) -> Iterator[Any]:
-    parquet = import_extra("pyarrow.parquet", "parquet", shard.name)
+def _open_table(shard: CorpusFile) -> Iterator[Any]:
+    parquet = import_extra("pyarrow.parquet", "parquet", shard.address)
     from pyarrow import ArrowException, ArrowNotImplementedError
 
-    with store.open_entry(shard, least=0) as file:
-        refuse_pointer_file(file, shard.size, shard.name)
+    with shard.open(least=0) as file:
+        refuse_pointer_file(file, shard.size, shard.address)
         try:
             table = parquet.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
             yield table
@@ -56,18 +242,20 @@ def open_table(store: Store, shard: Entry) -> Iterator[Any]:
                 raise
             cause = summarise(error).splitlines()[0].rstrip(".")
             if is_outage(error):
-                raise OutageError(f"{shard.name}: {cause}. It may be sound: run again.") from None
+                raise OutageError(
+                    f"{shard.address}: {cause}. It may be sound: run again."
+                ) from None
             if isinstance(error, ArrowNotImplementedError):
                 raise DataError(
-                    f"{shard.name}: this pyarrow cannot read it ({cause}). Upgrade pyarrow, or "
+                    f"{shard.address}: this pyarrow cannot read it ({cause}). Upgrade pyarrow, or "
                     "write the file again with its defaults."
                 ) from None
             raise DataError(
-                f"{shard.name} is no whole Parquet file: {cause}. Copy it again."
+                f"{shard.address} is no whole Parquet file: {cause}. Copy it again."
             ) from None
 
 
-def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> Iterator[Any]:
+def _read_group(table: Any, group: int, columns: Sequence[str], address: str) -> Iterator[Any]:
     """In batches of rows, since an Arrow array of files holds at most 2 GiB."""
     from pyarrow import ArrowCapacityError, ArrowNotImplementedError
 
@@ -96,221 +284,64 @@ def read_group(table: Any, group: int, columns: Sequence[str], address: str) -> 
                 raise
 
 
-def pick_column(
-    address: str,
-    names: Sequence[str],
-    fitting: Sequence[str],
-    chosen: str | None,
-    usual: str,
-    key: str,
-) -> str:
-    if chosen is None and (usual in fitting or len(fitting) == 1):
-        return usual if usual in fitting else fitting[0]
+def _pick_column(address: str, names: Sequence[str], fitting: Sequence[str], column: Column) -> str:
+    role, chosen = column
+    if chosen is None and (role in fitting or len(fitting) == 1):
+        return role if role in fitting else fitting[0]
     if chosen not in fitting:
-        fault = f'has no {usual} in a column "{chosen}"' if chosen else f"has no one {usual} column"
-        raise DataError(f"{address} {fault}. Set {key}. {suggest(chosen or '', fitting or names)}")
+        fault = f'has no {role} in a column "{chosen}"' if chosen else f"has no one {role} column"
+        advice = f"Set {column.key}. {suggest(chosen or '', fitting or names)}"
+        raise DataError(f"{address} {fault}. {advice}")
     return str(chosen)
 
 
-class ParquetList(ShardedList):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._held = _HeldGroups()
-
-    @staticmethod
-    def scan(store: Store, shard: Entry, kind: FileKind, columns: tuple[str | None, ...]) -> Scan:
-        names: list[str] = []
-        labels: list[Any] = []
-        inspected, places, only_paths = [], [], 0
-        with open_table(store, shard) as table:
-            schema = table.schema_arrow
-            fitting = [field.name for field in schema if _holds_files(field.type)]
-            column = pick_column(shard.name, schema.names, fitting, columns[0], kind.name, "column")
-            label = columns[1] or ("label" if "label" in schema.names else None)
-            if label and label not in schema.names:
-                raise DataError(
-                    f'{shard.name} has no label_column "{label}". {suggest(label, schema.names)}'
-                )
-            for group in range(table.num_row_groups):
-                offset = 0
-                for data, path, own in _rows_of(table, group, column, label, shard.name):
-                    labels.append(own)
-                    address, opener = f"{shard.name}[{len(names)}]", partial(io.BytesIO, data)
-                    inspected.append(inspect(kind, address, len(data), opener))
-                    places.append((len(names), group, offset, zlib.crc32(data), bool(path)))
-                    only_paths += bool(path and not data)
-                    names.append(path or f"{shard.name.rpartition('/')[2]}[{len(names)}]")
-                    offset += len(data)
-        if names and only_paths == len(names):
-            raise _only_paths(shard, names[0])
-        where = np.array(places, np.int64).reshape(-1, 5).T
-        arrays = {
-            **inspection_columns(inspected),
-            **dict(zip(("row", "group", "offset", "content", "has_path"), where, strict=True)),
-        }
-        facts = {"column": column, "class_names": class_names_in(schema, label)}
-        return Scan(names, arrays, [None if v is None else str(v) for v in labels], facts=facts)
-
-    def address(self, number: int) -> str:
-        return f"{self.shard_of(number).name}[row {self.index['row'][number]}]"
-
-    def cells_of(self, column: str) -> Iterator[str]:
-        """For each row of each shard."""
-        for shard in self.shards:
-            with open_table(self.store, shard) as table:
-                if column not in table.schema_arrow.names:
-                    raise DataError(f'{shard.name} lacks the column "{column}". Add it.')
-                yield from map(str, table.read([column], use_threads=False)[0].to_pylist())
-
-    def side_keys(self) -> np.ndarray:
-        """A row's number moves, and many rows may have one path. Those go by their content."""
-        by_name = super().side_keys()
-        names = Counter(self.names())
-        is_unique = np.fromiter((names[name] == 1 for name in self.names()), bool, len(self))
-        has_name = is_unique & self.index["has_path"].astype(bool)
-        return np.where(has_name, by_name, self.index["content"].astype(np.uint64))
-
-    def _read(self, numbers: Sequence[int]) -> Sequence[bytes | Exception]:
-        threads = min(_GROUPS_AT_ONCE, len(numbers)) if self.store.is_remote else 1
-        return list(in_threads(self._read_one, numbers, threads))
-
-    def _read_one(self, number: int) -> bytes | Exception:
-        store, shard, column = self.store, self.shard_of(number), self.index.facts["column"]
-        group, start, size = (
-            int(self.index[name][number]) for name in ("group", "offset", "bytes")
-        )
-        span = Span(shard.name)
-        piece = CacheBlock(store.cache_key(span, store.version(shard), column, group), span, True)
-
-        def fetch(spans: Sequence[Span]) -> list[bytes | Exception]:
-            try:
-                with open_table(store, shard) as table:
-                    files = io.BytesIO()
-                    for data, _, _ in _rows_of(table, group, column, None, shard.name):
-                        files.write(data)
-            except OSError as error:
-                raise self.lost_shard(number, error) from None
-            return [files.getvalue()]
-
-        def is_sound(_: int, data: bytes) -> bool:
-            return self._is_as_indexed(number, data)
-
-        try:
-            if store.caches.disk:
-                return store.caches.read([(piece, start, size)], fetch, is_sound)[0]
-            whole = self._held.get(
-                piece.key, lambda: store.caches.read([(piece, 0, None)], fetch)[0]
-            )
-        except DataError as error:
-            if type(error) is not DataError:
-                raise
-            return error
-        if self._held.is_thrashing() and self.run_length == 1:
-            logger.warning(
-                "%s: each sample costs its whole row group. Set storage.disk_cache, or the "
-                "sub-task's sampler to block",
-                store.root,
-            )
-        return whole[start : start + size]
-
-
-class _HeldGroups:
-    """The row groups read last. Threads that want the same one read it once."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._groups: OrderedDict[str, tuple[threading.Lock, list[bytes]]] = OrderedDict()
-        self._bytes = self._hits = self._evictions = 0
-        self._has_told = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _HeldGroups, ()
-
-    def get(self, key: str, read: Any) -> bytes:
-        with self._lock:
-            lock, value = self._groups.setdefault(key, (threading.Lock(), []))
-            self._groups.move_to_end(key)
-        with lock:
-            if value:
-                self._hits += 1
-                return value[0]
-            data = read()
-            with self._lock:
-                value.append(data)
-                self._bytes = sum(len(held[0]) for _, held in self._groups.values() if held)
-                while self._bytes > HELD_BYTES and len(self._groups) > 2:
-                    self._bytes -= sum(map(len, self._groups.popitem(last=False)[1][1]))
-                    self._evictions += 1
-        self._make_room()
-        return data
-
-    def _make_room(self) -> None:
-        """Empties the lists that read longest ago, or memory would grow with their number."""
-        with _all_held_lock:
-            _all_held.pop(self, None)
-            _all_held[self] = None
-            lists = list(_all_held)
-            excess = sum(own._bytes for own in lists) - _LISTS_HELD_IN_FULL * HELD_BYTES
-            for other in lists[:-_LISTS_HELD_IN_FULL]:
-                if excess > 0:
-                    with other._lock:
-                        excess -= other._bytes
-                        other._evictions += len(other._groups)
-                        other._groups.clear()
-                        other._bytes = 0
-                    del _all_held[other]
-
-    def is_thrashing(self) -> bool:
-        """True once, when more groups have been thrown out than were found here."""
-        tells = not self._has_told and self._evictions > max(self._hits, 16)
-        self._has_told |= tells
-        return tells
-
-
-def has_files(store: Store, shard: Entry) -> bool:
-    """False for a table that only describes files. One of only their paths is refused."""
-    with open_table(store, shard) as table:
-        fitting = [field.name for field in table.schema_arrow if _holds_files(field.type)]
+def _has_files(file: CorpusFile) -> bool:
+    """A table of only their paths is refused."""
+    with _open_table(file) as table:
+        fitting = _file_columns(table.schema_arrow)
         if len(fitting) == 1 and table.num_row_groups:
             rows = next(table.iter_batches(1, columns=fitting, use_threads=False), None)
             if rows and (first := next(_files_in(rows[0])))[1] and not first[0]:
-                raise _only_paths(shard, first[1])
+                raise _only_paths(file.address, first[1])
     return bool(fitting)
 
 
-def _only_paths(shard: Entry, example: str) -> DataError:
+def _only_paths(address: str, example: str) -> DataError:
     return DataError(
-        f"{shard.name} holds only the paths of its files, such as {example}, and such a table is "
+        f"{address} holds only the paths of its files, such as {example}, and such a table is "
         "not read yet. Point data at the files, with their labels in a manifest."
     )
 
 
-def _holds_files(kind: Any) -> bool:
+def _file_columns(schema: Any) -> list[str]:
     from pyarrow import types
 
-    if types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0
-    return types.is_binary(kind) or types.is_large_binary(kind)
+    def holds_files(kind: Any) -> bool:
+        if types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return types.is_binary(kind) or types.is_large_binary(kind)
+
+    return [field.name for field in schema if holds_files(field.type)]
 
 
 def _rows_of(
     table: Any, group: int, column: str, label: str | None, address: str
-) -> Iterator[tuple[bytes, str | None, Any]]:
+) -> Iterator[tuple[bytes, str, Any]]:
     """Each row's file, path and label."""
-    for rows in read_group(table, group, [column, *filter(None, [label])], address):
+    for rows in _read_group(table, group, [column, *filter(None, [label])], address):
         labels = rows[label].to_pylist() if label else [None] * len(rows)
         for (data, path), own in zip(_files_in(rows[column]), labels, strict=True):
             yield data, path, own
 
 
-def _files_in(column: Any) -> Iterator[tuple[bytes, str | None]]:
+def _files_in(column: Any) -> Iterator[tuple[bytes, str]]:
     """A row without bytes is an empty file, and so a broken sample."""
     for value in column.to_pylist():
         cell = value if isinstance(value, dict) else {"bytes": value}
         yield cell["bytes"] or b"", (cell.get("path") or "").rpartition("/")[2]
 
 
-def class_names_in(schema: Any, label: str | None) -> list[str]:
+def _class_names(schema: Any, label: str | None) -> list[str]:
     with suppress(KeyError, TypeError, ValueError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return list(map(str, features[label]["names"]))

@@ -1,41 +1,37 @@
-"""Gives each class one number, in all splits: the one that it has in training."""
+"""Gives each class one number, in all splits: the one that it has in training.
+
+A column with a `source` has labels as the data gives them. One without has `SplitPart.class_path`s.
+"""
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from decimal import Decimal
 
 import numpy as np
 
-from taskdata.corpus.labels import texts as label_texts
+from taskdata.corpus.columns import ValueColumn
 from taskdata.corpus.labels.folders import held_out_folders, training_folders
-from taskdata.corpus.labels.texts import folded, plain, whole_number
 from taskdata.errors import DataError
 
 #: The label of a sample that is in no class. torch's losses pass over it.
 NO_CLASS = -100
 _MOST_UNNAMED_CLASSES = 1_000_000
+_NUMBER = re.compile(r"[-+]?\d{1,18}(?:\.\d{0,30})?(?:[eE][-+]?\d\d?)?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:[.,]\d{3})+")
+_THREE_DECIMALS = re.compile(r"-?\d+\.\d{3}")
+# "none" is a usual name of a class, so it is a gap only among numbers.
+_GAP = re.compile(r"(?i:nan|n/a|<na>|null|#n/a|#[a-z/0]+[!?])|NA|NaT|")
+_GAP_AMONG_NUMBERS = re.compile(r"na|none|-?inf|#.+|[-?.]", re.IGNORECASE)
+_FULL_STOP = re.compile(r"(?<=[^\W\d]{3})\.$")
+# Scripts without spaces have a word in about two characters.
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\s_]+(?:_\S*)?")
+_WORDS_IF_UNIQUE, _WORDS_IF_REPEATED = 3, 9
 _EXACT = "or set exact_labels=true if it is a class's name"
-
-
-class Labels(NamedTuple):
-    """What one folder, list or set of shards says of its samples' classes."""
-
-    #: Each distinct label, or where `source` is None, each distinct `SplitPart.class_path`.
-    texts: Sequence[str]
-    #: Each sample's place in `texts`.
-    codes: np.ndarray
-    #: The address of what gives the labels.
-    source: str | None = None
-    #: From a sample to where its label is written.
-    place_of: Callable[[int], str] = str
-    #: The classes in the order of their numbers, where a table states them.
-    class_names: Sequence[str] = ()
-
-    def counts(self) -> list[int]:
-        return np.bincount(self.codes, minlength=len(self.texts)).tolist()
 
 
 @dataclass
@@ -79,10 +75,10 @@ class Classes:
         if self.is_exact:
             return [name]
         number = whole_number(name)
-        return [folded(name), plain(name).casefold(), *[str(number)] * (number is not None)]
+        return [_folded(name), plain(name).casefold(), *[str(number)] * (number is not None)]
 
 
-def find_classes(train: Sequence[Labels], is_exact: bool, is_chosen: bool) -> Classes:
+def find_classes(train: Sequence[ValueColumn], is_exact: bool, is_chosen: bool) -> Classes:
     """`is_chosen`: the user has named the labels' column, so they are meant for classes."""
     given = [labels for labels in train if labels.source]
     stated = next((list(labels.class_names) for labels in given if labels.class_names), [])
@@ -114,7 +110,9 @@ def find_classes(train: Sequence[Labels], is_exact: bool, is_chosen: bool) -> Cl
     return classes
 
 
-def number_labels(split: Sequence[Labels], classes: Classes, is_train: bool) -> np.ndarray | None:
+def number_labels(
+    split: Sequence[ValueColumn], classes: Classes, is_train: bool
+) -> np.ndarray | None:
     """Each sample's label, or None if no sample is in a class."""
     if not classes:
         return None
@@ -133,7 +131,7 @@ def number_labels(split: Sequence[Labels], classes: Classes, is_train: bool) -> 
 
 
 def _names(
-    split: Sequence[Labels], stated: Sequence[str] | None, known: Classes | None
+    split: Sequence[ValueColumn], stated: Sequence[str] | None, known: Classes | None
 ) -> Iterator[list[str | None]]:
     """For each of `split`, what each of its texts says. Without `known` it is the train split."""
     folders = [labels for labels in split if not labels.source]
@@ -153,9 +151,9 @@ def _names(
 
 
 def _why_no_classes(counts: Counter[str]) -> str:
-    if label_texts.are_sentences(counts):
+    if _are_sentences(counts):
         return "the labels are sentences"
-    is_scored = label_texts.are_scores(counts) and not label_texts.may_have_thousands(counts)
+    is_scored = _are_scores(counts) and not _may_have_thousands(counts)
     return "the labels are no whole numbers" if is_scored else ""
 
 
@@ -163,12 +161,12 @@ def _one_spelling_each(counts: dict[str, int]) -> list[str]:
     """In order. Of several spellings the commonest stands, and has no say in the order."""
     spellings: dict[str, str] = {}
     for name in sorted(counts, key=lambda n: (-counts[n], n != plain(n), n != n.lower(), n)):
-        spellings.setdefault(folded(name), name)
+        spellings.setdefault(_folded(name), name)
     differ_in_case = len(spellings) < len({plain(name) for name in counts})
-    return sorted(spellings.values(), key=folded if differ_in_case else None)
+    return sorted(spellings.values(), key=_folded if differ_in_case else None)
 
 
-def _refuse_unclear(labels: Labels, names: Sequence[str | None], classes: Classes) -> None:
+def _refuse_unclear(labels: ValueColumn, names: Sequence[str | None], classes: Classes) -> None:
     used = zip(names, labels.counts(), strict=True)
     counts = Counter({name: count for name, count in used if count and name is not None})
 
@@ -183,11 +181,11 @@ def _refuse_unclear(labels: Labels, names: Sequence[str | None], classes: Classe
     if classes.is_exact or labels.class_names:
         return
     among_numbers = classes.keeps_numbers and not classes.stated
-    if gaps := [name for name in counts if label_texts.is_gap(name, among_numbers)]:
+    if gaps := [name for name in counts if _is_gap(name, among_numbers)]:
         if len(gaps) == len(counts) and labels.source != classes.source:
             return
         raise refusal(gaps[0], f'lacks a label: it has "{gaps[0][:80]}". Give it one, {_EXACT}')
-    if among_numbers and (name := label_texts.may_have_thousands(counts)):
+    if among_numbers and (name := _may_have_thousands(counts)):
         raise refusal(name, f'has the label "{name}", which may be two numbers. Write only digits')
     named = [name for name in counts if whole_number(name) is None]
     if mistyped := [name for name in named if among_numbers and any(map(str.isdigit, name))]:
@@ -201,3 +199,45 @@ def _refuse_unclear(labels: Labels, names: Sequence[str | None], classes: Classe
             f"{classes.source} has {'numbers' if among_numbers else 'names'}, and nothing ties the "
             "two. Write both in one way."
         )
+
+
+def plain(text: str) -> str:
+    """One form for all that look the same."""
+    return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def _folded(text: str) -> str:
+    """The same for all spellings of a class. A single letter's case is what it is about."""
+    text = _FULL_STOP.sub("", plain(text))
+    return text if len(text) == 1 else text.casefold()
+
+
+def whole_number(text: str) -> int | None:
+    """Spreadsheets, pandas and NumPy write 3 as 3.0 or 3.000e+00."""
+    if not _NUMBER.fullmatch(text := plain(text)):
+        return None
+    number = Decimal(text)
+    return int(number) if number == int(number) and abs(number) < 2**63 else None
+
+
+def _is_gap(text: str, among_numbers: bool) -> bool:
+    text = plain(text)
+    return bool(_GAP.fullmatch(text) or (among_numbers and _GAP_AMONG_NUMBERS.fullmatch(text)))
+
+
+def _may_have_thousands(texts: Counter[str]) -> str | None:
+    """The first such as 12.000, unless all have three decimals as it does."""
+    if all(map(_THREE_DECIMALS.fullmatch, texts)):
+        return None
+    return next((text for text in texts if _GROUPED.fullmatch(text)), None)
+
+
+def _are_scores(texts: Counter[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, texts)) and None in map(whole_number, texts)
+
+
+def _are_sentences(texts: Counter[str]) -> bool:
+    """Transcripts and captions. A class's name is short, or at least comes again and again."""
+    words = sum(len(_WORD.findall(text)) * count for text, count in texts.items())
+    least = _WORDS_IF_UNIQUE if 2 * len(texts) > texts.total() else _WORDS_IF_REPEATED
+    return words >= least * texts.total()

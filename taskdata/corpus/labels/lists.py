@@ -5,33 +5,32 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from taskdata.corpus.file_contents import openers
-from taskdata.corpus.file_index import FileKind, pack_labels
-from taskdata.corpus.file_list import FileList
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
+from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.index import cached_index
-from taskdata.corpus.labels.classes import NO_CLASS, Classes, Labels
-from taskdata.corpus.labels.texts import whole_number
+from taskdata.corpus.labels.classes import NO_CLASS, Classes, whole_number
 from taskdata.corpus.locations import Location
+from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.lists import Finder, column_key, composed, find_header, rows_of
 from taskdata.corpus.splits.names import HELD_OUT, split_of
+from taskdata.corpus.table import LABEL
 
-_FILE_COLUMN, _LABEL_COLUMN = "file_name", "label"
+_FILE_COLUMN = "file_name"
 
 
 def from_metadata(
-    location: Location, files: FileList, paths: Sequence[str], kind: FileKind, column: str | None
-) -> Labels | None:
+    location: Location, files: FileColumn, paths: Sequence[str], kind: FileKind, column: str | None
+) -> ValueColumn | None:
     """Hugging Face's metadata.csv or metadata.jsonl, whose paths start from its own folder."""
 
     def read() -> dict[str, str]:
         labels: dict[str, str] = {}
-        for path, opener in openers(location, list(paths)).items():
+        for path, opener in location.openers(paths).items():
             address = location.address(path)
             header, file_column = find_header(rows_of(address, opener), [_FILE_COLUMN])
-            label_column = column or next((c for c in header if column_key(c) == _LABEL_COLUMN), "")
+            label_column = column or next((c for c in header if column_key(c) == LABEL), "")
             if file_column and label_column:
                 columns = file_column, label_column
                 rows = PathList(location.store, address, kind.extensions, columns).read()
@@ -43,14 +42,14 @@ def from_metadata(
 
 
 def from_held_out_lists(
-    location: Location, files: FileList, paths: Sequence[str], kind: FileKind, classes: Classes
-) -> Labels | None:
+    location: Location, files: FileColumn, paths: Sequence[str], kind: FileKind, classes: Classes
+) -> ValueColumn | None:
     """For a flat folder, as ImageNet's: each row names a file, and then a class of training."""
     paths = [path for path in paths if split_of(path.rpartition("/")[2]) in HELD_OUT]
 
     def read() -> dict[str, str]:
-        finder, labels = Finder(files.names(), kind.has_extension), {}
-        for path, opener in openers(location, list(paths)).items():
+        finder, labels = Finder(files.paths, kind.has_extension), {}
+        for path, opener in location.openers(paths).items():
             for row in rows_of(location.address(path), opener):
                 # A number may as well count the rows.
                 words = (own for cell in row for own in (cell, *cell.split()[:2]))
@@ -64,20 +63,20 @@ def from_held_out_lists(
 
 def _labels(
     location: Location,
-    files: FileList,
+    files: FileColumn,
     paths: Sequence[str],
     identity: Sequence[object],
     read: Callable[[], dict[str, str]],
-) -> Labels | None:
-    def build(draft: Path) -> dict[str, Any]:
+) -> ValueColumn | None:
+    def build(draft: Path) -> Contents:
         labels = {composed(name): label for name, label in read().items()}
-        return pack_labels(labels.get(composed(name), str(NO_CLASS)) for name in files.names())
+        texts = (labels.get(composed(name), str(NO_CLASS)) for name in files.paths)
+        return prefixed(LABEL, pack_values(texts))
 
     if not paths:
         return None
     store, addresses = location.store, list(map(location.address, paths))
     versions = [store.version(store.look_up(address)) for address in addresses]
     index = cached_index("labels", [files.index.folder, *paths, *versions, *identity], build)
-    if index.facts["label_texts"] == [str(NO_CLASS)]:
-        return None
-    return Labels(index.facts["label_texts"], index["label_codes"], addresses[0], files.address)
+    labels = ValueColumn.stored(index, LABEL, addresses[0], files.address)
+    return None if list(labels.texts) == [str(NO_CLASS)] else labels

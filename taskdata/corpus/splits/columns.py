@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from taskdata.corpus.file_index import pack_labels
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN, split_of
 from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in, select
@@ -32,7 +31,8 @@ class SplitRows:
         return [self.column.folder, *self.values]
 
     def mask(self) -> np.ndarray:
-        return np.isin(self.column.facts["label_texts"], self.values)[self.column["label_codes"]]
+        column = ValueColumn.stored(self.column, "split")
+        return np.isin(list(column.texts), self.values)[column.codes]
 
 
 def split_rows(
@@ -46,14 +46,14 @@ def split_rows(
     `cells_of` raises `DataError` for a column that the table lacks.
     """
 
-    def build(draft: Path) -> dict[str, Any]:
+    def build(draft: Path) -> Contents:
         name = next((name for name in SPLIT_COLUMNS if _has_column(cells_of, name)), None)
-        return pack_labels(map(str.strip, cells_of(name)) if name else ())
+        return prefixed("split", pack_values(map(str.strip, cells_of(name)) if name else ()))
 
     if EVERYTHING in names_in(subsets.train or TRAIN):
         return None
     column = cached_index("splits", identity, build)
-    values = column.facts["label_texts"]
+    values = list(ValueColumn.stored(column, "split").texts)
     if not any(split_of(f"{value}/") in HELD_OUT for value in values):
         return None
     # The train subset's name has picked the table, and does not pick rows too.

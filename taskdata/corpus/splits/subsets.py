@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
+from taskdata import keys
 from taskdata.corpus.splits.layout import Layout, Place, SplitPart, parts_called
 from taskdata.corpus.splits.names import (
     HELD_OUT,
@@ -15,6 +18,7 @@ from taskdata.corpus.splits.names import (
     VALID,
     words_of,
 )
+from taskdata.errors import DataError
 
 EVERYTHING = "."
 
@@ -58,6 +62,12 @@ class Selection:
 
     def files(self) -> dict[str, SplitPart]:
         return {f: part for parts in self.chosen.values() for part in parts for f in part.files}
+
+    def split_folder(self, subsets: Subsets, wrapper: str = "") -> str:
+        """The wanted split's folder, if it is at the top under just that name."""
+        names = SPELLINGS[VALID] if subsets.wanted == VALID else [subsets.wanted.rstrip("/")]
+        paths = {part.path for parts in self.chosen.values() for part in parts if part.is_named}
+        return next((f"{name}/" for name in names if f"{wrapper}{name}/" in paths), "")
 
     def others_near(self, others: Iterable[str], subsets: Subsets) -> list[str]:
         """Those in the chosen folders. Training also answers for what is in no part's."""
@@ -146,3 +156,12 @@ def _to_train_on(folder: SplitPart, parts: list[SplitPart]) -> list[SplitPart]:
 def _paths_without(paths: Sequence[str], parts: Iterable[SplitPart]) -> Sequence[str]:
     gone = {file for part in parts for file in part.files}
     return [path for path in paths if path not in gone] if gone else paths
+
+
+def held_out(side_keys: np.ndarray, fraction: float, address: str) -> np.ndarray:
+    """For `valid_fraction`. A side follows from the sample's key, and from no seed or other."""
+    chances = keys.uniform(keys.derive_each(0, side_keys), 1, "hold out")[:, 0]
+    if not len(chances) or chances.min() == chances.max():
+        raise DataError(f"{address} has too few distinct samples to share. Set valid_fraction=0.")
+    # Neither side is empty.
+    return ((chances < fraction) | (chances == chances.min())) & (chances < chances.max())

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import shutil
 import struct
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from taskdata import keys
-from taskdata.corpus.index import Index, stamp_of
+from taskdata.corpus.digests import Digests, digest_of
+from taskdata.corpus.index import Index, cached_index, stamp_of
 from taskdata.errors import DataError, summarise
 from taskdata.storage.retries import is_outage
+from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.system.memory_map import map_file
 
@@ -22,6 +27,9 @@ _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CHECKED_PIECES, _PIECE_LINES = 64, 16_384
 _FINGERPRINT_PIECES, _PIECE_TOKENS = 64, 8192
+_CHUNK_BYTES = 1 << 23
+#: Reading this much takes a fraction of a second, once for each version of the files.
+MAX_BYTES_DIGESTED = 1 << 28
 _REDO = 'Binarise the text again with "taskdata prepare text", or point data at the raw text.'
 
 
@@ -111,6 +119,50 @@ class TokenFile:
         except OSError as error:
             advice = "The file may be sound: run again." if is_outage(error) else _REDO
             raise DataError(f"{self.prefix}{suffix}: {summarise(error)}. {advice}") from error
+
+
+def open_token_file(store: Store, stem: str) -> TokenFile:
+    """It has to be mapped, so a remote one is fetched into the cache."""
+    if path := store.local_path(stem):
+        return TokenFile(path)
+    entries = {suffix: store.stat(stem + suffix) for suffix in (".bin", ".idx")}
+
+    def build(draft: Path) -> dict[str, Any]:
+        for suffix, entry in entries.items():
+            if entry is None:
+                raise DataError(f"{stem}{suffix} does not exist. Put it beside the other files.")
+            shown = {"desc": f"fetching {suffix}", "delay": 2, "disable": None, "leave": False}
+            with (
+                store.open_entry(entry._replace(name=stem + suffix)) as source,
+                open(draft / f"copy{suffix}", "wb") as file,
+                tqdm.wrapattr(file, "write", entry.size, **shown) as target,  # type: ignore[call-overload]
+            ):
+                shutil.copyfileobj(source, target, _CHUNK_BYTES)
+        return {}
+
+    identity = [store.identity(stem), *map(store.version, entries.values())]
+    index = cached_index("copy", identity, build)
+    return TokenFile(str(index.folder / "copy"), index)
+
+
+def token_digests(files: Sequence[TokenFile]) -> Digests:
+    """Of all line lengths, and of all tokens unless there are too many."""
+    if not files:
+        return {}
+    is_small = sum(own.tokens.nbytes for own in files) <= MAX_BYTES_DIGESTED
+
+    def build(draft: Path) -> dict[str, Any]:
+        found = digest_of("lines", "", _checksums(own.line_lengths for own in files))
+        if is_small:
+            types = " ".join(own.dtype.str for own in files)
+            found |= digest_of("tokens", types, _checksums(own.read(0, len(own)) for own in files))
+        return found
+
+    return cached_index("digests", [*(own.identity() for own in files), is_small], build).facts
+
+
+def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array([zlib.crc32(own.data) for own in arrays], "<u4")
 
 
 def _stamp(path: str) -> list[int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
+from taskdata.corpus.config import TextCorpusConfig
+from taskdata.corpus.formats.text import is_binarised
 from taskdata.corpus.locations import stat
+from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.modalities.text.contents import is_binarised
-from taskdata.modalities.text.corpus import Binarised, TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
 from taskdata.modalities.text.raw import count_dictionary
@@ -42,7 +43,7 @@ def given_dictionary(corpus: TextCorpus) -> Dictionary | None:
                     'Binarise it with that one: "taskdata prepare text" takes it.'
                 )
     if chosen is None and any(
-        isinstance(own, Binarised) for own in corpus.open(cfg.train_split).parts
+        isinstance(own, Binarised) for own in corpus.open(cfg.train_split).tables
     ):
         raise DataError(
             f"{corpus.address} has binarised text but no {DICTIONARY_FILE}. Copy in the one that "
@@ -58,7 +59,7 @@ def counted_dictionary(corpora: Sequence[TextCorpus]) -> Dictionary:
     limits = {corpus.cfg.max_words for corpus in corpora} - {None}
     if len(limits) > 1:
         raise ConfigError("Text sub-tasks share one dictionary, so give them the same max_words.")
-    sources = [source for own in corpora for source in own.open(own.cfg.train_split).raw]
+    sources = [source for own in corpora for source in raw_tables(own.open(own.cfg.train_split))]
     return count_dictionary(sources, limits.pop() if limits else None)
 
 
@@ -69,7 +70,8 @@ def refuse_max_words(cfg: TextCorpusConfig) -> None:
 
 def own_dictionaries(corpus: TextCorpus) -> Iterator[tuple[Store, str, bool]]:
     """Each `dict.txt` at the top or beside the text, and whether binarised text is beside it."""
-    for location, texts, others in corpus.contents:
+    for listing in corpus.listings:
+        location, texts, others = listing.location, listing.claims, set(listing.unclaimed())
         folders = {path[: path.rfind("/") + 1] for path in texts}
         binarised = {path[: path.rfind("/") + 1] for path in texts if is_binarised(path)}
         for folder in sorted({"", *folders}):

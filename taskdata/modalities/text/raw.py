@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import hashlib
+import itertools
 import logging
 import re
 from collections import Counter
@@ -16,11 +17,11 @@ import numpy as np
 from tqdm import tqdm
 
 from taskdata.corpus.index import cached_index
+from taskdata.corpus.text_corpus import TextTable
 from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
 from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.modalities.text.sources import TextSource
 from taskdata.system.threads import Mapper
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=\S)\s")
 _Batch = tuple[list[str], list[int]]
 
 
-def count_dictionary(sources: Sequence[TextSource], max_words: int | None) -> Dictionary:
+def count_dictionary(sources: Sequence[TextTable], max_words: int | None) -> Dictionary:
     def build(draft: Path) -> dict[str, Any]:
         write_dictionary(sources, max_words, draft)
         return {}
@@ -51,12 +52,11 @@ def read_counted(folder: Path) -> Dictionary:
 
 
 def write_dictionary(
-    sources: Sequence[TextSource], max_words: int | None, folder: Path, each: Mapper = map
+    sources: Sequence[TextTable], max_words: int | None, folder: Path, each: Mapper = map
 ) -> None:
     counts: Counter[str] = Counter()
-    for source in sources:
-        for found in each(_words if each is map else _counted, _batches(source, "counting words")):
-            counts.update(found)
+    for found in each(_words if each is map else _counted, _batches(sources, "counting words")):
+        counts.update(found)
     if not counts:
         raise DataError(f"{sources[0].address} holds no words: it is empty. Check the path.")
     lines = dictionary_lines(counts, max_words)
@@ -64,13 +64,13 @@ def write_dictionary(
 
 
 def write_tokens(
-    source: TextSource, dictionary: Dictionary, prefix: Path, each: Mapper = map
+    sources: Sequence[TextTable], dictionary: Dictionary, prefix: Path, each: Mapper = map
 ) -> dict[str, Any]:
     """Writes `PREFIX.bin` and `PREFIX.idx`, and gives the facts about them."""
     dtype, hasher = token_type(len(dictionary)), hashlib.sha256()
     offsets, written, unknown = array.array("q", [0]), 0, 0
     with open(prefix.with_suffix(".bin"), "wb") as file:
-        for ids, ends in each(partial(_encoded, dictionary), _batches(source, "binarising")):
+        for ids, ends in each(partial(_encoded, dictionary), _batches(sources, "binarising")):
             file.write(ids.astype(dtype).data)
             hasher.update(ids.astype("<i8", copy=False).data)
             offsets.frombytes((written + ends).tobytes())
@@ -81,9 +81,9 @@ def write_tokens(
     return {**counts, "fingerprint": hasher.hexdigest()}
 
 
-def binarise(source: TextSource, dictionary: Dictionary) -> TokenFile:
+def binarise(source: TextTable, dictionary: Dictionary) -> TokenFile:
     def build(draft: Path) -> dict[str, Any]:
-        return write_tokens(source, dictionary, draft / "text")
+        return write_tokens([source], dictionary, draft / "text")
 
     index = cached_index("text", [*source.identity, dictionary.encoding_identity()], build)
     tokens = TokenFile(str(index.folder / "text"), index, index.facts["fingerprint"])
@@ -112,15 +112,15 @@ def _encoded(dictionary: Dictionary, batch: _Batch) -> tuple[np.ndarray, np.ndar
     return np.insert(ids, ends, dictionary.eos()), ends + np.arange(1, len(ends) + 1)
 
 
-def _batches(source: TextSource, label: str) -> Iterator[_Batch]:
+def _batches(sources: Sequence[TextTable], label: str) -> Iterator[_Batch]:
     """Stripped lines, long ones in parts, and the places of the parts that do not end a line."""
     texts: list[str] = []
     unfinished: list[int] = []
-    size = 0
+    size, total = 0, sum(source.size for source in sources)
     with tqdm(
-        desc=label, total=source.size, unit="B", unit_scale=True, delay=2, disable=None, leave=False
+        desc=label, total=total, unit="B", unit_scale=True, delay=2, disable=None, leave=False
     ) as bar:
-        for line in source.lines():
+        for line in itertools.chain.from_iterable(source.lines() for source in sources):
             line, start = line.strip(), 0
             while True:
                 end = len(line) if len(line) - start <= _PART_CHARACTERS else _cut(line, start)

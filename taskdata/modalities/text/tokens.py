@@ -1,30 +1,38 @@
-"""A split's tokens: mapped as they are, or binarised first."""
+"""A split's tokens, mapped or binarised first, and those that `valid_fraction` holds out.
+
+A record's words decide its side, before any block is cut.
+"""
 
 from __future__ import annotations
 
+import array
 import os
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskdata import keys
+from taskdata.corpus.config import BreakMode
 from taskdata.corpus.index import cached_index
+from taskdata.corpus.splits.subsets import held_out
+from taskdata.corpus.text_corpus import Binarised, TextTable
 from taskdata.errors import DataError
-from taskdata.modalities.text.binarised import TokenFile
-from taskdata.modalities.text.corpus import Binarised
+from taskdata.modalities.text.binarised import TokenFile, open_token_file, write_idx
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.raw import binarise
-from taskdata.modalities.text.sources import TextSource
 
-_TOKENS_AT_ONCE = 1 << 24
+_BLANK = -1
+_TOKENS_AT_ONCE, _LINES_AT_ONCE = 1 << 24, 1 << 16
 
 
 class Tokens(NamedTuple):
     address: str
     file: TokenFile
     #: None for text that came binarised.
-    source: TextSource | None
+    source: TextTable | None
 
     def lines(self, dictionary: Dictionary) -> Iterator[str]:
         if self.source:
@@ -38,13 +46,13 @@ class Tokens(NamedTuple):
             start += length
 
 
-def open_tokens(parts: Sequence[TextSource | Binarised], dictionary: Dictionary) -> list[Tokens]:
+def open_tokens(parts: Sequence[TextTable | Binarised], dictionary: Dictionary) -> list[Tokens]:
     found = []
     for part in parts:
         if not isinstance(part, Binarised):
             found.append(Tokens(part.address, binarise(part, dictionary), part))
             continue
-        files = [Tokens(address, file, None) for address, file in part.files()]
+        files = [Tokens(f"{s}.bin", open_token_file(part.store, s), None) for s in part.stems]
         if part.raw and (fault := _difference(part, part.raw, files, dictionary)):
             raise DataError(
                 f"{part.raw.address} and {part.address} differ: {fault}. Binarise the text again "
@@ -55,7 +63,7 @@ def open_tokens(parts: Sequence[TextSource | Binarised], dictionary: Dictionary)
 
 
 def _difference(
-    part: Binarised, raw: TextSource, files: Sequence[Tokens], dictionary: Dictionary
+    part: Binarised, raw: TextTable, files: Sequence[Tokens], dictionary: Dictionary
 ) -> str:
     """Empty if the raw text may be what was binarised, be it with another tokenizer."""
 
@@ -87,3 +95,76 @@ def _difference(
     ]
     is_same = cached_index("compared", identity, compare).facts["is_same"]
     return "" if is_same else "the text is newer, and gives other tokens"
+
+
+def held_out_lines(
+    parts: Sequence[Tokens], dictionary: Dictionary, fraction: float, mode: BreakMode
+) -> np.ndarray:
+    """For each line of each part in turn. A blank one stays with the line above it."""
+    side_keys = np.concatenate([_side_keys(part, dictionary, mode) for part in parts])
+    has_words = side_keys != _BLANK
+    is_held = held_out(side_keys[has_words], fraction, parts[0].address)
+    return is_held[np.maximum(has_words.cumsum() - 1, 0)]
+
+
+def one_side(
+    parts: Sequence[Tokens],
+    dictionary: Dictionary,
+    fraction: float,
+    mode: BreakMode,
+    is_valid: bool,
+) -> list[Tokens]:
+    """Each part with only the lines of one side, so that no block has some of both."""
+    lengths = [part.file.line_lengths for part in parts]
+    if mode == "none" and len(parts) == 1 and len(lengths[0]) == 1 and lengths[0][0] > 2:
+        # A corpus of one line, as text8 is, has no records. Its end is held out.
+        tail = min(max(round(fraction * int(lengths[0][0])), 1), int(lengths[0][0]) - 1)
+        lengths, is_held = [np.array([lengths[0][0] - tail, tail])], np.array([False, True])
+    else:
+        is_held = held_out_lines(parts, dictionary, fraction, mode)
+    kept = np.split(is_held == is_valid, np.cumsum([len(own) for own in lengths])[:-1])
+    side = "valid" if is_valid else "train"
+    return [
+        Tokens(f"{part.address}[{side} side]", _only(part.file, own, is_kept), part.source)
+        for part, own, is_kept in zip(parts, lengths, kept, strict=True)
+    ]
+
+
+def _side_keys(part: Tokens, dictionary: Dictionary, mode: BreakMode) -> np.ndarray:
+    def build(draft: Path) -> dict[str, Any]:
+        return {"keys": _keys_of(part.lines(dictionary), mode == "complete_doc")}
+
+    identity = (
+        part.source.identity if part.source else [part.file.identity(), dictionary.fingerprint]
+    )
+    return cached_index("sides", [*identity, mode == "complete_doc"], build)["keys"]
+
+
+def _keys_of(lines: Iterable[str], as_documents: bool) -> np.ndarray:
+    """A document's lines all have its key, which is the one that it would have as one line."""
+    found, key, waiting = array.array("q"), 0, 0
+    for line in lines:
+        if words := line.split():
+            key = zlib.crc32(" ".join(["", *words]).encode(errors="surrogatepass"), key)
+            waiting += 1
+        if not (words and as_documents):
+            found.extend([key] * waiting + [_BLANK] * (not words))
+            key = waiting = 0
+    found.extend([key] * waiting)
+    return np.array(found, np.int64)
+
+
+def _only(file: TokenFile, lengths: np.ndarray, is_kept: np.ndarray) -> TokenFile:
+    def build(draft: Path) -> dict[str, Any]:
+        start = 0
+        with open(draft / "text.bin", "wb") as out:
+            for at in range(0, len(lengths), _LINES_AT_ONCE):
+                lot = slice(at, at + _LINES_AT_ONCE)
+                wanted = np.repeat(is_kept[lot], lengths[lot])
+                out.write(file.read(start, start := start + len(wanted))[wanted].data)
+        write_idx(draft / "text.idx", lengths[is_kept], file.dtype)
+        return {}
+
+    side = keys.digest(is_kept, lengths.astype("<i8"))
+    index = cached_index("side", [*file.identity(), side], build)
+    return TokenFile(str(index.folder / "text"), index, keys.digest(file.fingerprint(), side))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +13,18 @@ import numpy as np
 
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_corpus import FileCorpus
-from taskdata.corpus.file_index import FileKind
-from taskdata.corpus.file_list import FileList
+from taskdata.corpus.formats.folders import Folders
+from taskdata.corpus.formats.order import file_formats
 from taskdata.corpus.labels.classes import NO_CLASS, Classes
-from taskdata.corpus.splits.hold_out import held_out
+from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.layout import listed
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
+from taskdata.corpus.splits.subsets import held_out
+from taskdata.corpus.table import SplitFiles
 from taskdata.errors import DataError
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
-from taskdata.storage.addresses import below
+from taskdata.storage.addresses import below, common_folders
 from taskdata.tools.output import drafting
 from taskdata.tools.prepare import file_sets
 from taskdata.tools.prepare.splits import open_splits
@@ -95,28 +98,30 @@ def _find(
     cfg: FileConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
 ) -> _Found:
     whole = replace(cfg, valid_fraction=0)
-    corpus = FileCorpus(whole, kind)
-    splits = open_splits(whole, lambda name: corpus.open(whole.subsets_for(name), True))
+    corpus_for = partial(FileCorpus, whole, kind=kind, formats=file_formats())
+    corpus = corpus_for(whole.train_split)
+    splits = open_splits(whole, lambda name: corpus_for(name).open(has_class_folders=True))
     if valid_fraction and VALID in splits:
         parts = listed(splits[VALID].summary.parts)
         raise DataError(f"There is {parts} in {corpus.address} already. Remove --valid-fraction.")
-    if any(split.summary.formats != ["files"] for split in splits.values()):
+    if any(split.summary.formats != [Folders.name] for split in splits.values()):
         raise DataError(
             f"{corpus.address}: archives and Parquet need no manifest. Train on them as they are, "
             "with valid_fraction if they have no validation split."
         )
-    root = corpus.root
+    roots = [f"{location.root.rstrip('/')}/" for location in corpus.locations]
+    root = "/".join(common_folders(roots)) or "/"
     found = _Found(root, {split: [] for split in (TRAIN, *HELD_OUT)}, [])
-    for split, (files, labels, classes, *_) in splits.items():
+    for split, (_, files, labels, classes, _) in splits.items():
         is_held = np.zeros(len(files), bool)
         if split == TRAIN and VALID not in splits:
             is_held = _held_out(files, valid_fraction, corpus.address)
-        for number, header in enumerate(files.index["headers"].tolist()):
-            holder = files.holder_of(number)
-            path = below(holder.root, files.name(number)).removeprefix(f"{root.rstrip('/')}/")
-            if (is_broken := files.index["is_broken"][number]) or unfit.search(path):
+        for number, header in enumerate(files.headers.tolist()):
+            column, row = files.locate(number)
+            path = below(column.root, column.paths[row]).removeprefix(f"{root.rstrip('/')}/")
+            if (is_broken := files.is_broken[number]) or unfit.search(path):
                 why = "it cannot be read" if is_broken else "a manifest cannot hold its name"
-                found.left_out.append({"address": files.address(number), "why": why})
+                found.left_out.append({"address": column.address(row), "why": why})
                 continue
             label = None if labels is None else _label_text(int(labels[number]), classes)
             found.splits[VALID if is_held[number] else split].append(_File(path, label, header))
@@ -134,7 +139,7 @@ def _label_text(label: int, classes: Classes) -> str:
     return classes.names[label] if is_named else str(label)
 
 
-def _held_out(files: FileList, fraction: float | None, address: str) -> np.ndarray:
+def _held_out(files: SplitFiles, fraction: float | None, address: str) -> np.ndarray:
     if fraction is None:
         fraction = DEFAULT_VALID_FRACTION if len(files) > 1 else 0
     if not fraction:

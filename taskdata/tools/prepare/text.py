@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from taskdata.corpus.config import TextCorpusConfig
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
 from taskdata.corpus.splits.subsets import EVERYTHING
+from taskdata.corpus.text_corpus import TextCorpus, TextTable, raw_tables
 from taskdata.errors import ConfigError, DataError
-from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import (
     dictionary_file,
@@ -20,7 +21,6 @@ from taskdata.modalities.text.dictionary_choice import (
 )
 from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
-from taskdata.modalities.text.sources import JoinedText, TextSource
 from taskdata.storage.store import Store
 from taskdata.system.processes import in_processes
 from taskdata.system.text import read_text
@@ -45,9 +45,10 @@ def prepare_text(
         corpus = TextCorpus(replace(cfg, valid_fraction=0), takes_binarised=False)
         sources = _sources(corpus, valid)
 
-        def mapper(source: TextSource) -> Mapper:
+        def mapper(tables: list[TextTable]) -> Mapper:
             # A tokenizer has threads of its own.
-            is_worth_it = source.size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
+            size = sum(table.size for table in tables)
+            is_worth_it = size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
             return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
 
         own = None if cfg.max_words else _own_dictionary(corpus, out)
@@ -57,26 +58,26 @@ def prepare_text(
             dictionary = _copy_dictionary(*given, draft)
         else:
             train = sources["train"]
-            write_dictionary([train], cfg.max_words, draft, mapper(train))
+            write_dictionary(train, cfg.max_words, draft, mapper(train))
             dictionary = read_counted(draft)
         figures = {}
         for split, source in sources.items():
             written = write_tokens(source, dictionary, draft / split, mapper(source))
             if not written["lines"]:
-                raise DataError(f"{source.address} holds no text: it is empty. Check the path.")
+                raise DataError(f"{source[0].address} holds no text: it is empty. Check the path.")
             figures[split] = {key: written[key] for key in ("lines", "tokens", "unknown")}
     keys = {"data": str(out), **({"tokenizer": cfg.tokenizer} if cfg.tokenizer else {})}
     return {"splits": figures, "left_out": [], "keys": keys}
 
 
-def _sources(corpus: TextCorpus, valid: str | None) -> dict[str, TextSource]:
+def _sources(corpus: TextCorpus, valid: str | None) -> dict[str, list[TextTable]]:
     splits = open_splits(corpus.cfg, corpus.open)
     if valid and VALID in splits:
-        raise ConfigError(f"There is {splits[VALID].raw[0].address} already. Remove --valid.")
+        raise ConfigError(f"There is {splits[VALID].tables[0].address} already. Remove --valid.")
     if valid:
         whole = replace(corpus.cfg, data=valid, train_subset=EVERYTHING, valid_subset=None)
         splits[VALID] = TextCorpus(whole, takes_binarised=False).open(EVERYTHING)
-    return {name: JoinedText(splits[name].raw) for name in (TRAIN, *HELD_OUT) if name in splits}
+    return {name: raw_tables(splits[name]) for name in (TRAIN, *HELD_OUT) if name in splits}
 
 
 def _own_dictionary(corpus: TextCorpus, out: Path) -> tuple[Store, str] | None:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import FileConfig
-from taskdata.corpus.file_index import FileKind
+from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.base import Query, Split
 from taskdata.corpus.formats.path_list_file import Listed, PathList
-from taskdata.corpus.index import cached_index
+from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
+from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.columns import values_of
 from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
 from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in
 from taskdata.corpus.summary import Summary
+from taskdata.corpus.table import LABEL, SampleTable, index_rows, pack_rows
 from taskdata.errors import DataError
-from taskdata.storage.addresses import below
+from taskdata.storage.addresses import below, is_absolute, scheme_of
 from taskdata.storage.store import Store
 from taskdata.urls import public
 
+NAME = "a manifest"
 SPLIT_MARK = "{split}"
+_LINE = "line"
 
 
-class Rows(NamedTuple):
+class _Rows(NamedTuple):
     """A manifest's rows that have one of these in their column of splits, or with None all."""
 
     manifest: PathList
@@ -49,9 +56,96 @@ class Rows(NamedTuple):
         )
 
 
-def find_rows(
+def read_path_lists(
+    cfg: FileConfig, location: Location, query: Query, shards: Callable[[], SampleTable | None]
+) -> Split[SampleTable]:
+    """`shards` gives the table to pick the files from, unless they are loose."""
+    manifests, summary = _find_rows(cfg, location, query.subsets, query.file_kind)
+    split, whole = Split[SampleTable]([], summary), shards() if manifests else None
+    for rows in manifests:
+        files, index = (
+            _pick(whole, rows, query) if whole is not None else _index(location, rows, query)
+        )
+        address = rows.manifest.address
+        labels = ValueColumn.stored(index, LABEL, address, partial(_line_of, address, index))
+        values = {LABEL: labels} if labels.texts else {}
+        split.add(SampleTable(address, NAME, {query.sample.role: files}, values), NAME)
+    return split
+
+
+def _index(location: Location, rows: _Rows, query: Query) -> tuple[FileColumn, Index]:
+    manifest, root, name, kind = rows.manifest, location.root, query.sample.role, query.file_kind
+    store = location.store.with_rows(manifest.signed_rows())
+
+    def is_file(path: str) -> bool:
+        entry = store.look_for(below(root, path))
+        return entry is not None and not entry.is_folder
+
+    def build() -> Contents:
+        listed = rows.read(is_file)
+        for url in (path for path in listed.paths if "://" in path):
+            if is_absolute(url) and scheme_of(url) != scheme_of(root):
+                raise DataError(
+                    f"{manifest.address} lists {url}, but data is {root}. "
+                    "Point data at that URL's server."
+                )
+        paths = _with_extensions(listed.paths, kind, is_file)
+        packed = pack_rows(store, root, ({name: p} for p in paths), {name: kind}, [], len(paths))
+        if not packed[f"{name}.bytes"].array.any():
+            raise DataError(
+                f"None of the files in {manifest.address} exists, such as {below(root, paths[0])}. "
+                "Point data at the folder that its paths start from."
+            )
+        manifest.require_whole_files(listed, packed[f"{name}.headers"])
+        return packed | _labels_and_lines(listed)
+
+    files = index_rows(store, root, rows.identity(), {name: kind}, build)[name]
+    return files, files.index
+
+
+def _pick(whole: SampleTable, rows: _Rows, query: Query) -> tuple[FileColumn, Index]:
+    files = whole.samples
+
+    def build(draft: Path) -> Contents:
+        numbers, listed = {path: row for row, path in enumerate(files.paths)}, rows.read()
+        paths = [path.removeprefix(files.contents["folder"]) for path in listed.paths]
+        names = _with_extensions(paths, query.file_kind, numbers.__contains__)
+        if missing := [name for name in names if name not in numbers]:
+            raise DataError(
+                f"{rows.manifest.address} lists {len(missing):,} files that are not in "
+                f"{files.root}, such as {missing[0]}. Its paths look like {files.paths[0]}."
+            )
+        picked = np.array([numbers[name] for name in names], np.int64)
+        rows.manifest.require_whole_files(listed, files.contents["headers"][picked])
+        return {"rows": picked, **_labels_and_lines(listed)}
+
+    index = cached_index("picked", [files.index.folder, *rows.identity()], build)
+    return files.take([index.folder], index["rows"]), index
+
+
+def _labels_and_lines(listed: Listed) -> Contents:
+    labels = prefixed(LABEL, pack_values(listed.labels or ()))
+    return {**labels, _LINE: np.array(listed.lines, np.int64)}
+
+
+def _line_of(address: str, index: Index, row: int) -> str:
+    return f"{address}:{index[_LINE][row]}"
+
+
+def _with_extensions(
+    names: Sequence[str], kind: FileKind, is_file: Callable[[str], bool]
+) -> Sequence[str]:
+    """Lists such as VOC's and Food-101's leave out the extension that all their files have."""
+    if any(map(kind.has_extension, names)) or is_file(names[0]):
+        return names
+    endings = (spelt for own in sorted(kind.extensions) for spelt in (own, own.upper()))
+    ending = next((own for own in endings if is_file(names[0] + own)), "")
+    return [name + ending for name in names]
+
+
+def _find_rows(
     cfg: FileConfig, location: Location, subsets: Subsets, kind: FileKind
-) -> tuple[list[Rows], Summary]:
+) -> tuple[list[_Rows], Summary]:
     pattern, train_names = str(cfg.manifest), names_in(cfg.train_split)
 
     def manifests(subset: str) -> dict[str, list[PathList]]:
@@ -83,11 +177,11 @@ def find_rows(
         apart = ((name, [m for m in own if m.address not in trained_on]) for name, own in found)
         return {name: own for name, own in apart if own}
 
-    rows, summary = [], Summary(formats=["a manifest"])
+    rows, summary = [], Summary(formats=[NAME])
     if not subsets.is_train:
         is_held_out = subsets.wanted in (subsets.valid, TEST)
         own = others(subsets.wanted) if is_held_out else manifests(subsets.wanted)
-        rows, summary.found = [Rows(m) for found in own.values() for m in found], list(own)
+        rows, summary.found = [_Rows(m) for found in own.values() for m in found], list(own)
         summary.parts = [_name(own.manifest) for own in rows]
     else:
         summary.valid, summary.test = (
@@ -100,7 +194,7 @@ def find_rows(
         inner = Subsets(TRAIN if subsets.is_train else subsets.wanted, TRAIN, subsets.valid)
     for manifest in trained_on.values():
         splits, found = _by_column(manifest, inner, is_asked_for=SPLIT_MARK in pattern)
-        rows += [Rows(manifest, splits)] if found.found else []
+        rows += [_Rows(manifest, splits)] if found.found else []
         found.found = list(train) if inner is not subsets and subsets.is_train else found.found
         summary.add(found)
     return rows, summary
@@ -109,7 +203,7 @@ def find_rows(
 def _by_column(
     manifest: PathList, subsets: Subsets, is_asked_for: bool
 ) -> tuple[list[str] | None, Summary]:
-    def build(draft: Path) -> dict[str, Any]:
+    def build(draft: Path) -> Contents:
         return {"splits": sorted(set(manifest.read().splits or ()))}
 
     values = cached_index("split_names", manifest.identity(), build).facts["splits"]

@@ -1,0 +1,193 @@
+"""From `data` to the tables of a split, for every modality and format.
+
+1. `locate` gives the places that `data` names.
+2. In each, `list_files` lets the formats claim their files.
+3. `choose` applies the rule for splits to those files' names.
+4. Each format reads its chosen files into tables.
+5. A table's column of splits, if it has one, sorts its rows.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
+
+from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.formats.base import Format, Listing, Query, Shard, ShardGroup, Split
+from taskdata.corpus.locations import Location, locate
+from taskdata.corpus.splits.columns import SplitRows, split_rows
+from taskdata.corpus.splits.lists import lists_among, split_by_lists
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN
+from taskdata.corpus.splits.subsets import Selection, Setting, Subsets, select
+from taskdata.corpus.summary import Summary
+from taskdata.errors import DataError
+from taskdata.storage.addresses import extension_of
+from taskdata.storage.base import Entry
+
+_NOT_READ = {
+    ".arrow": "Load them with the plugin taskdata-hf, or write them with to_parquet",
+    **dict.fromkeys((".7z", ".rar"), "Unpack them"),
+    **dict.fromkeys((".tfrecord", ".tfrecords"), "Write their samples as files, tar or Parquet"),
+}
+_Table = TypeVar("_Table")
+
+
+class Corpus(ABC, Generic[_Table]):
+    """A subclass says what a table is: indexed rows of files, or text that is streamed."""
+
+    def __init__(self, cfg: CorpusConfig, formats: Sequence[Format]) -> None:
+        self._train_split, self._formats = cfg.train_split, formats
+        self.locations = locate(cfg.data, cfg.storage)
+        self.address = ", ".join(location.store.root for location in self.locations)
+        self._by_names: dict[Subsets, Split[_Table]] = {}
+
+    def find(self, subsets: Subsets) -> Split[_Table]:
+        """What there is of a subset, which may be nothing."""
+        train, named = map(self._named, [subsets._replace(wanted=self._train_split), subsets])
+        found = Split([] if subsets.is_train else [*named.tables], replace(named.summary))
+        for table in train.tables:
+            if not self._add_rows(found, table, subsets) and subsets.is_train:
+                found.tables.append(table)
+        if train.tables and not found.tables and subsets.is_train:
+            found.summary.found = []
+        return found
+
+    @abstractmethod
+    def _read(self, location: Location, subsets: Subsets, found: Split[_Table]) -> None:
+        """Adds the tables that the names of this location's files put into the subset."""
+
+    @abstractmethod
+    def _add_rows(self, found: Split[_Table], table: _Table, subsets: Subsets) -> bool:
+        """Adds what a table of the train split has of the subset, if `_split_rows` finds any."""
+
+    def _named(self, subsets: Subsets) -> Split[_Table]:
+        if subsets not in self._by_names:
+            found: Split[_Table] = Split()
+            for location in self.locations:
+                self._read(location, subsets, found)
+            self._by_names[subsets] = found
+        return self._by_names[subsets]
+
+    def _split_rows(
+        self,
+        address: str,
+        identity: Sequence[object],
+        read_column: Callable[[str], Iterable[str]],
+        subsets: Subsets,
+    ) -> SplitRows | None:
+        is_asked_for = any(location.setting.is_asked_for for location in self.locations)
+        setting = Setting(address, is_asked_for=is_asked_for)
+        return split_rows(identity, read_column, subsets, setting)
+
+    def _groups(
+        self, location: Location, shards: Iterable[Shard], lists: Sequence[str] = ()
+    ) -> Iterator[tuple[Format, ShardGroup]]:
+        formats = {format_.name: format_ for format_ in self._formats}
+        groups: dict[tuple[str, str], list[Shard]] = {}
+        for shard in shards:
+            groups.setdefault((shard.format, shard.place), []).append(shard)
+        return ((formats[name], ShardGroup(location, g, lists)) for (name, _), g in groups.items())
+
+
+def list_files(location: Location, formats: Sequence[Format], query: Query) -> Listing:
+    """An earlier format has the first claim."""
+
+    def worth_listing(top: list[Entry]) -> list[Entry]:
+        for format_ in formats:
+            top = format_.worth_listing(location, top, query)
+        return top
+
+    usual = {name for format_ in formats for name in format_.usual_names(query)}
+    files, folders = location.tree(usual, worth_listing)
+    listing = Listing(location, {entry.name: entry for entry in files}, folders)
+    for format_ in formats:
+        listing.claims |= dict.fromkeys(format_.claim(listing, query), format_)
+    return listing
+
+
+def refuse_unread(listing: Listing) -> None:
+    """Where most of the data is in a container that is not read, the rest is not the corpus."""
+    files, claims = listing.files, listing.claims
+    unread = [files[path] for path in listing.unclaimed() if extension_of(path) in _NOT_READ]
+    if not unread or any(format_.lists_samples for format_ in claims.values()):
+        return
+    if sum(entry.size for entry in unread) > 2 * sum(files[path].size for path in claims):
+        address, extension = listing.location.address(unread[0].name), extension_of(unread[0].name)
+        raise DataError(f"{address}: {extension} files are not read yet. {_NOT_READ[extension]}.")
+
+
+def no_samples(
+    address: str, kind: str, extensions: Iterable[str], other: str, advice: str = ""
+) -> DataError:
+    found = f", only others, such as {other}" if other else ": it is empty"
+    return DataError(
+        f"{address} holds no {kind} files ({', '.join(sorted(extensions))}){found}. Point data at "
+        f"a folder that does{advice}."
+    )
+
+
+class Choice(NamedTuple):
+    """The files of one location that are in a subset."""
+
+    selection: Selection
+    #: Those that are one sample each, with their class paths.
+    samples: dict[str, str]
+    shards: list[Shard]
+    #: The paths of lists that may give splits or labels.
+    lists: list[str]
+    summary: Summary
+
+
+def choose(listing: Listing, query: Query) -> Choice:
+    location, subsets, kind = listing.location, query.subsets, query.kind
+    paths, others = listing.claimed(), listing.unclaimed()
+    formats = {p: listing.claims[p] for p in paths if not listing.claims[p].claims_samples}
+    samples = listing.claims.keys() - formats.keys()
+    odd_names = {p.rpartition("/")[2] for p in samples if kind and not kind.has_extension(p)}
+    listers = (path for path, format_ in formats.items() if format_.lists_samples)
+    lists = lists_among([*others, *listers], samples) if kind else []
+
+    def is_sample(path: str) -> bool:
+        return path in samples or path in odd_names or bool(kind and kind.has_extension(path))
+
+    openers, address = location.openers(lists), location.setting.address
+    refine = partial(split_by_lists, lists=openers, is_sample=is_sample, address=address)
+    selection = select(paths, subsets, location.setting, is_sample, refine)
+    chosen = selection.files()
+    class_paths = {p: chosen[p].class_path(p) for p in paths if p in chosen and p in samples}
+    shards = [s._replace(entry=listing.files[s.path]) for s in _shards(selection, subsets, formats)]
+    unopened = {shard.path for shard in shards if shard.place}
+    summary = Summary.of(
+        selection, location.label, unopened, selection.others_near(others, subsets)
+    )
+    return Choice(selection, class_paths, shards, lists, summary)
+
+
+def _shards(selection: Selection, subsets: Subsets, formats: Mapping[str, Format]) -> list[Shard]:
+    """Those of `formats` that are wanted, and the archives that have to be looked into."""
+    chosen, trained_on = selection.files(), {}
+    is_by_rule = [name in SPLIT_OF_WORD for name in subsets.names]
+    by_rule = {
+        file
+        for name in itertools.compress(subsets.names, is_by_rule)
+        for part in selection.chosen.get(name, ())
+        for file in part.files
+    }
+    wants_more = any(is_by_rule) or selection.chosen.keys() != {*subsets.names}
+    for part in selection.parts if wants_more else ():
+        trained_on.update(dict.fromkeys(part.files if part.split == TRAIN else (), part))
+    found, wants_train = [], TRAIN in map(SPLIT_OF_WORD.get, subsets.names)
+    for path, format_ in formats.items():
+        is_passed_over = wants_train and path not in chosen
+        is_open = path in trained_on and format_.holds_folders and not is_passed_over
+        if is_open and (path in by_rule or path not in chosen):
+            part = trained_on[path]
+            place = "in_train" if part.is_named else "top"
+            found.append(Shard(path, format_.name, part.class_path(path), place))
+        elif path in chosen:
+            found.append(Shard(path, format_.name, chosen[path].class_path(path)))
+    return found

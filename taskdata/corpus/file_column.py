@@ -1,0 +1,402 @@
+"""A column whose cells refer to files: where each one's bytes are, and what they were when indexed.
+
+It reads those bytes, and makes sure that they are still the same.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import os
+import zlib
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.corpus.columns import Contents, Strings, StringsWriter, contents_of, prefixed
+from taskdata.corpus.digests import digest_of
+from taskdata.corpus.index import Index, ReadByRow, cached_index
+from taskdata.corpus.probing import HEAD_BYTES, Probe, head_checksum, unreadable
+from taskdata.errors import OutageError, ReplacedError, SampleError, summarise
+from taskdata.storage.addresses import below, is_absolute
+from taskdata.storage.base import Entry, Pin, Span, version_number
+from taskdata.storage.caches import CacheBlock
+from taskdata.storage.local import times_of
+from taskdata.storage.store import Store
+from taskdata.system.threads import claim_core
+from taskdata.urls import public
+
+# Up to this many files, each start compares every file with the index. Above, only a sample.
+MAX_FILES_COMPARED, MAX_REMOTE_FILES_COMPARED, FILES_SAMPLED = 50_000, 2000, 256
+_BROKEN_FILES_COMPARED = 1000
+_READ_AT_START = ("headers", "is_broken", "container", "probed_rows")
+
+
+class Reference(NamedTuple):
+    """A cell that stands for a file, or for a part of one."""
+
+    #: An address, or a path from the table's root.
+    path: str
+    #: Its bytes in that file. None is up to the end.
+    start: int = 0
+    length: int | None = None
+    #: Its stretch of the recording that those bytes are, in seconds.
+    start_time: float = 0.0
+    duration: float | None = None
+
+
+class Stamp(NamedTuple):
+    """What a store says of a file. The first two are its `Pin`, and the times are a local one's."""
+
+    size: int = 0
+    version: int = 0
+    modified: int = 0
+    changed: int = 0
+
+    @staticmethod
+    def of(store: Store, entry: Entry | None) -> Stamp:
+        return Stamp(*Pin.of(entry), *times_of(store, entry)) if entry else Stamp()
+
+
+class FilesWriter:
+    def __init__(self) -> None:
+        self._paths, self._headers, self._stamps = StringsWriter(), array("q"), array("Q")
+        self._numbers: dict[str, array[int]] = defaultdict(partial(array, "q"))
+        self._common, self._seconds = array("q"), array("d")
+
+    def append(self, cell: Reference, probe: Probe, stamp: Sequence[int] = (), **more: int) -> None:
+        """A file in a container has no `stamp`, but may need `more` numbers to be found there."""
+        self._paths.append(cell.path)
+        length = (probe.size if cell.start else -1) if cell.length is None else cell.length
+        self._common.extend((probe.size, probe.checksum, probe.header is None, cell.start, length))
+        self._seconds.extend(
+            (cell.start_time, math.inf if cell.duration is None else cell.duration)
+        )
+        self._headers.extend(map(int, () if probe.header is None else probe.header))
+        self._stamps.extend(stamp)
+        for name, number in more.items():
+            self._numbers[name].append(number)
+
+    def pack(self) -> Contents:
+        sizes, checksums, broken, *byte_range = np.reshape(self._common, (-1, 5)).T
+        seconds, readable = np.reshape(self._seconds, (-1, 2)), len(sizes) - int(broken.sum())
+        headers = np.zeros((len(sizes), len(self._headers) // max(readable, 1)), np.int64)
+        headers[broken == 0] = np.reshape(self._headers, (readable, headers.shape[1]))
+        contents = {**self._paths.pack(), **{k: np.asarray(v) for k, v in self._numbers.items()}}
+        contents.update(bytes=sizes.copy(), checksums=checksums.astype(np.uint32))
+        contents.update(headers=headers, is_broken=broken.astype(bool))
+        if (byte_range[1] >= 0).any():
+            contents.update(start=byte_range[0], length=byte_range[1])
+        if (seconds != (0, math.inf)).any():
+            contents["seconds"] = seconds
+        if self._stamps:
+            stamps = np.reshape(self._stamps, (-1, len(Stamp._fields)))
+            contents.update(stamps=stamps, has_versions=bool(stamps[:, 1].all()))
+        return contents
+
+
+def pack_files(column: str, contents: Contents) -> Contents:
+    """A file column's part of an index, with what a resume compares of it."""
+    if "probed_rows" not in contents:
+        # No names: the same files are the same data, in a folder or under an archive's keys.
+        parts = (contents[name] for name in ("bytes", "checksums", "seconds") if name in contents)
+        # A zip states each file's CRC-32, and reading Parquet gives it. A tar's are negative.
+        is_known = (whole := contents.get("crc", np.empty(0))) >= 0
+        digests = digest_of("whole", is_known, whole) if is_known.any() else {}
+        contents = {**contents, "fingerprint": keys.digest(*parts), "digests": digests}
+    by_row = {
+        name: ReadByRow(value)
+        for name, value in contents.items()
+        if isinstance(value, np.ndarray) and name not in _READ_AT_START
+    }
+    return prefixed(column, contents | by_row)
+
+
+def concatenate_headers(headers: Sequence[np.ndarray]) -> np.ndarray:
+    """Where no file could be read, nothing says how many numbers a header has."""
+    width = max(part.shape[1] for part in headers)
+    return np.concatenate([np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in headers])
+
+
+def sampled_rows(count: int) -> list[int]:
+    """Evenly spread, with the first and the last."""
+    return np.linspace(0, count - 1, min(count, FILES_SAMPLED)).astype(int).tolist()
+
+
+class FileColumn:
+    """Files below `root`, or else inside `containers`, which are named by their addresses.
+
+    A format may probe only some files. Then `probed_rows` says which, and only those have `bytes`,
+    `checksums` and `stamps`. A local one of the others is known by `indexed_at`.
+    """
+
+    #: Samples are read in runs of this many, which may be fetched together.
+    run_length = 1
+    #: The folder of a split, such as "train/", which is no part of its samples' names.
+    split_folder = ""
+    #: The address of a list that states the headers, if they were not read from the files.
+    headers_stated_by: str | None = None
+    #: Whether this run has compared every file with the index.
+    was_compared = False
+
+    def __init__(
+        self, store: Store, root: str, index: Index, name: str, containers: Sequence[Entry] = ()
+    ) -> None:
+        self.store, self.root, self.index, self.containers = store, root, index, containers
+        self.column_name = name
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is mapped or can be asked again."""
+        kind = type(self)
+        cached = {n for n in vars(self) if isinstance(getattr(kind, n, None), cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
+    @cached_property
+    def contents(self) -> Contents:
+        return contents_of(self.index, self.column_name)
+
+    @cached_property
+    def paths(self) -> Strings:
+        return Strings(self.contents)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, identity: Sequence[object], rows: np.ndarray) -> FileColumn:
+        """These rows, in this order. `identity` changes when they do."""
+
+        def build(draft: Path) -> Contents:
+            contents = {
+                name: value[rows] if isinstance(value, np.ndarray) and name != "text" else value
+                for name, value in self.contents.items()
+            }
+            made_from = [str(self.index.folder), *self.index.facts.get("made_from", [])]
+            return {**pack_files(self.column_name, contents), "made_from": made_from}
+
+        taken = copy.copy(self)
+        taken.index = cached_index("part", [self.index.folder, self.column_name, *identity], build)
+        return taken
+
+    # Where a file is.
+
+    def cell(self, row: int) -> Reference:
+        start, duration = self.contents["seconds"][row] if "seconds" in self.contents else (0, None)
+        return Reference(*self.span(row)[:3], start, None if duration == math.inf else duration)
+
+    def span(self, row: int) -> Span:
+        contents = self.contents
+        file = self._container(row).name if self.containers else below(self.root, self.paths[row])
+        if "length" not in contents or (length := contents["length"].item(row)) < 0:
+            return Span(file, 0, None, self.size(row))
+        return Span(file, contents["start"].item(row), length, length)
+
+    def size(self, row: int) -> int | None:
+        return None if "probed_rows" in self.contents else self.contents["bytes"].item(row)
+
+    def local_path(self, row: int) -> str | None:
+        if self.containers or (span := self.span(row)).length is not None:
+            return None
+        return self.store.local_path(span.address)
+
+    def address(self, row: int) -> str:
+        """Where a person would find it."""
+        address, start, length, *_ = self.span(row)
+        return public(address) + ("" if length is None else f":{start}:{length}")
+
+    def sample_name(self, row: int) -> str:
+        """What tells a file from the others, wherever the data is."""
+        if is_absolute(self.paths[row]):
+            return self.address(row).removeprefix(f"{self.root.rstrip('/')}/")
+        return self._name(row)
+
+    def side_keys(self) -> np.ndarray:
+        """A number for each file that stays its own when others come and go."""
+        names = map(os.fsencode, map(self._name, range(len(self))))
+        return np.fromiter(map(zlib.crc32, names), np.uint64, len(self))
+
+    def _name(self, row: int) -> str:
+        name = self.paths[row].removeprefix(self.split_folder)
+        if self.containers or "length" not in self.contents:
+            return name
+        _, start, length, *_ = self.span(row)
+        return name if length is None else f"{name}:{start}:{length}"
+
+    def _container(self, row: int) -> Entry:
+        return self.containers[self.contents["container"].item(row)]
+
+    # Reading.
+
+    def read(self, rows: Sequence[int]) -> list[bytes | Exception]:
+        """Each file's bytes, or why it has none. All requests go out at once."""
+        contents = self._fetch(rows)
+        claim_core()
+        look_up = cache(self.store.look_up)  # Many may be in one shard.
+        return [
+            data
+            if isinstance(data, Exception)
+            or (self._has_indexed_head(row, data) and self._has_indexed_rest(row, data, look_up))
+            else self.changed(row)
+            for row, data in zip(rows, contents, strict=True)
+        ]
+
+    def explain(self, row: int, error: Exception) -> Exception:
+        """The error to raise for one that came while this file was read or decoded."""
+        return unreadable(self.address(row), error)
+
+    def _fetch(self, rows: Sequence[int]) -> Sequence[bytes | Exception]:
+        store, spans = self.store, list(map(self._pinned_span, rows))
+        if store.caches.are_on:
+            keys_ = map(store.cache_key, spans, self._current_versions(rows))
+            blocks = [(block, 0, None) for block in map(CacheBlock, keys_, spans)]
+            found: Sequence[bytes | Exception] = store.caches.read(
+                blocks, store.fetch, lambda place, data: self._has_indexed_head(rows[place], data)
+            )
+        else:
+            found = store.fetch(spans)
+        for span, data in zip(spans, found, strict=True):
+            if isinstance(data, ReplacedError) and span.length is not None:
+                self.index.discard()
+                raise data  # An archive takes all its samples with it, so none may be skipped.
+        pairs = zip(rows, found, strict=True)
+        return [
+            self.changed(row) if isinstance(data, ReplacedError) else data for row, data in pairs
+        ]
+
+    def _pinned_span(self, row: int) -> Span:
+        span = self.span(row)
+        return span._replace(pin=self._pin(row, span)) if self.store.is_remote else span
+
+    def _pin(self, row: int, span: Span) -> Pin | None:
+        """A whole file's version is not worth a request of its own, so the answer must tell."""
+        is_wanted = span.length is not None or (self.store.checks_answers and self._head(row))
+        return Pin(*stamp[:2]) if is_wanted and (stamp := self._stamp(row)) else None
+
+    def _lost_container(self, row: int, error: BaseException) -> OutageError:
+        if isinstance(error, OutageError):
+            return error
+        return OutageError(
+            f"{self._container(row).name}: {summarise(error)}. It was there when the run began. "
+            "Put it back, and run again."
+        )
+
+    @cached_property
+    def _versions(self) -> np.ndarray:
+        return np.zeros(len(self), np.uint64)
+
+    def _current_versions(self, rows: Sequence[int]) -> list[int]:
+        """Where this run has not compared the files with the index, each is asked for once."""
+        if self.was_compared and self.contents["has_versions"]:
+            return self.contents["stamps"][list(rows), 1].tolist()
+        store, unknown = self.store, [row for row in rows if not self._versions[row]]
+        entries = store.each(store.look_up, [self.span(row).address for row in unknown])
+        self._versions[unknown] = [version_number(store.version(entry)) for entry in entries]
+        return self._versions[list(rows)].tolist()
+
+    # Whether a file is still the one that was indexed.
+
+    @property
+    def compares_all(self) -> bool:
+        most = MAX_REMOTE_FILES_COMPARED if self.store.is_remote else MAX_FILES_COMPARED
+        return len(self.contents.get("stamps", ())) <= most
+
+    def is_current(self) -> bool:
+        """Of many files, it asks only for a sample and the broken ones: users mend those."""
+        stamps, rows = (
+            self.contents.get("stamps", np.empty((0, 2))),
+            self.contents.get("probed_rows"),
+        )
+        places = np.arange(len(stamps) * self.compares_all)
+        if not self.compares_all:
+            is_broken = self.contents["is_broken"][slice(None) if rows is None else rows]
+            broken = np.flatnonzero(is_broken)[:_BROKEN_FILES_COMPARED]
+            places = np.union1d(broken, sampled_rows(len(stamps)))
+        files = [
+            self.span(row).address for row in (places if rows is None else rows[places]).tolist()
+        ]
+        distinct = dict.fromkeys(files)
+        entries = dict(zip(distinct, self.store.each(self.store.look_up, distinct), strict=True))
+        pins = (Pin.of(entries[file] or Entry(file, False)) for file in files)
+        return list(map(list, pins)) == stamps[places, :2].tolist()
+
+    def require_unchanged(self, row: int, path: str) -> None:
+        """For a file that a decoder has just read from its `local_path`."""
+        try:
+            status = os.stat(path)
+        except OSError:
+            return  # It has gone since it was read, or the decoder has said why not.
+        if stamp := self._stamp(row):
+            now = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if now == (stamp.size, stamp.modified, stamp.changed):
+                return
+        elif status.st_ctime_ns <= self.contents["indexed_at"]:
+            return
+        if self.store.is_remote:  # Its version would cost a request.
+            if (head := self._head(row)) and status.st_size != head[0]:
+                raise self.changed(row)
+        elif not self._has_indexed_version(row, self.store.look_up(self.span(row).address)):
+            (data,) = self.read([row])  # Its bytes may yet show that it is the same.
+            if isinstance(data, Exception):
+                raise data
+
+    def changed(self, row: int) -> SampleError:
+        """The error for a file that is no longer as the index has it."""
+        self.index.discard()
+        return SampleError(
+            f"{self.address(row)} has changed since it was indexed. Run again to index it anew."
+        )
+
+    def _place(self, row: int) -> int | None:
+        """Among the rows that were probed."""
+        rows = self.contents.get("probed_rows")
+        if rows is None or len(rows) == len(self):
+            return row
+        place = int(rows.searchsorted(row))
+        return place if place < len(rows) and rows.item(place) == row else None
+
+    def _stamp(self, row: int) -> Stamp | None:
+        """That of the file that holds this one's bytes."""
+        if self.containers:
+            return Stamp.of(self.store, self._container(row))
+        place = self._place(row)
+        return None if place is None else Stamp._make(self.contents["stamps"][place].tolist())
+
+    def _head(self, row: int) -> tuple[int, int] | None:
+        """A readable file's size, and the checksum of its first bytes."""
+        contents = self.contents
+        if contents["is_broken"].item(row) or (place := self._place(row)) is None:
+            return None
+        return contents["bytes"].item(place), contents["checksums"].item(place)
+
+    def _has_indexed_head(self, row: int, data: bytes) -> bool:
+        return self._head(row) in (None, (len(data), head_checksum(data)))
+
+    def _has_indexed_version(self, row: int, entry: Entry | None) -> bool:
+        """A file that has gone since it was read has not changed."""
+        if entry is None:
+            return True
+        if stamp := self._stamp(row):
+            return stamp[:2] == Pin.of(entry)
+        return times_of(self.store, entry)[1] <= self.contents["indexed_at"]
+
+    def _has_indexed_rest(
+        self, row: int, data: bytes, look_up: Callable[[str], Entry | None]
+    ) -> bool:
+        """Past the head, a local file's version has to tell. A remote read is pinned to its own."""
+        contents = self.contents
+        if self.store.is_remote or contents["is_broken"].item(row):
+            return True
+        if len(data) <= HEAD_BYTES and self._head(row):
+            return True
+        if self._has_indexed_version(row, entry := look_up(self.span(row).address)):
+            return True
+        # A chmod, or a backup's hard link, gives a file a new version and must not end a job.
+        modified = (self._stamp(row) or Stamp()).modified
+        if modified and modified == Stamp.of(self.store, entry).modified:
+            return True
+        return "crc" in contents and zlib.crc32(data) == contents["crc"].item(row)

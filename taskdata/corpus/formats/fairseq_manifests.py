@@ -1,0 +1,314 @@
+"""fairseq's audio manifests. They state each file's frames, and so spare opening most files."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from taskdata import keys
+from taskdata.corpus.columns import Contents, Strings, StringsWriter, contents_of
+from taskdata.corpus.digests import digest_of
+from taskdata.corpus.file_column import FileColumn, Stamp, pack_files, sampled_rows
+from taskdata.corpus.formats.base import Format, Listing, Query, ShardGroup, Split
+from taskdata.corpus.formats.fairseq_manifest_file import SLICE, Manifest, read_manifest
+from taskdata.corpus.index import Index, cached_index
+from taskdata.corpus.locations import Location
+from taskdata.corpus.probing import FileKind, probe_each, probe_span, with_progress
+from taskdata.corpus.splits.layout import parts_called
+from taskdata.corpus.splits.lists import rows_of
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN, split_of
+from taskdata.corpus.splits.subsets import EVERYTHING, Subsets, names_in
+from taskdata.corpus.table import SampleTable
+from taskdata.errors import SampleError
+from taskdata.storage.addresses import absolute, below, child, is_absolute
+from taskdata.storage.base import Entry, Pin, Span, Storage
+from taskdata.storage.signed_rows import SignedRows, parted
+from taskdata.storage.store import Store
+from taskdata.system.compression import without_suffix
+from taskdata.urls import HIDDEN, without_secret
+
+# A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
+# they agree, all are planned at that rate. Loading goes by each file's own.
+MOST_OPENED = 4096
+_MISSING_KEPT = 256
+# A digest is not compared once one of its files is mended or lost, so there are several.
+_DIGESTS = 4
+_MAY_BE_SIGNED = re.compile(rb"://[^\n?@]*[?@]")
+
+
+class ManifestColumn(FileColumn):
+    """Paths, or `archive.zip:offset:length` for a file that is stored uncompressed in a zip."""
+
+    _archives: dict[str, Pin | None]
+
+    def span(self, row: int) -> Span:
+        return _span(self.paths[row], self.root, self.contents["root"])
+
+    def explain(self, row: int, error: Exception) -> Exception:
+        if not isinstance(error, FileNotFoundError):
+            return super().explain(row, error)
+        self.index.discard()  # It may hold a guess at the rate of missing files.
+        return SampleError(
+            f"{self.address(row)} does not exist, but {self.headers_stated_by} lists it. "
+            "If the files have moved, set root to their folder."
+        )
+
+    def is_current(self) -> bool:
+        """A missing file that has come since may be the start of a whole other set of files."""
+        missing = [self.span(row).address for row in self.contents["missing"]]
+        return super().is_current() and not any(self.store.each(self.store.look_up, missing))
+
+    def pin_archives(self) -> None:
+        """Those that these rows miss are pinned when they are first read."""
+        self._archives = {}
+        if self.store.is_remote:
+            spans = {row: self.span(row) for row in sampled_rows(len(self))}
+            firsts = {span.address: row for row, span in spans.items() if span.length is not None}
+            list(self.store.each(self._pinned_span, firsts.values()))
+
+    def _pin(self, row: int, span: Span) -> Pin | None:
+        if span.length is None:
+            return super()._pin(row, span)
+        if span.address not in self._archives:
+            entry = self.store.look_up(span.address)
+            self._archives[span.address] = entry and Pin.of(entry)
+        return self._archives[span.address]
+
+
+class FairseqManifests(Format):
+    """For sound whose header is its frames and its sample rate."""
+
+    name = "fairseq's manifest"
+    extensions = (".tsv",)
+    lists_samples = True
+
+    def __init__(self, root: str | None, default_rate: int) -> None:
+        """`root` replaces a manifest's first line. `default_rate` is for files that do not open."""
+        self._root, self._default_rate = root, default_rate
+        self._cell_counts: dict[str, int] = {}
+
+    def usual_names(self, query: Query) -> Iterable[str]:
+        names = {*SPLIT_OF_WORD, *_asked_for(query.subsets)} - {EVERYTHING}
+        return (f"{name}.tsv{ending}" for name in names for ending in ("", ".gz"))
+
+    def worth_listing(self, location: Location, top: list[Entry], query: Query) -> list[Entry]:
+        """Where a manifest is the train split, the files that it lists need not be looked for."""
+        subsets, files = query.subsets, [entry.name for entry in top if not entry.is_folder]
+        train, names = names_in(subsets.train or TRAIN), self._at_top(location, files, subsets)
+        splits = set(map(split_of, names))
+        if not names or not any(
+            SPLIT_OF_WORD[name] in splits if name in SPLIT_OF_WORD else _called(name, names)
+            for name in train
+        ):
+            return top
+        asked = {*_asked_for(subsets)} - {n.partition(".")[0] for n in names} - SPLIT_OF_WORD.keys()
+
+        def is_another_split(name: str) -> bool:
+            return name in asked or split_of(f"{name}/") not in {None, *splits}
+
+        return [e for e in top if (is_another_split(e.name) if e.is_folder else e.name in names)]
+
+    def claim(self, listing: Listing, query: Query) -> Iterable[str]:
+        location, paths, subsets = listing.location, listing.unclaimed(), query.subsets
+        if location.is_one_file:
+            return paths
+        is_pattern = location.matched is not None
+        found = [] if is_pattern else self._at_top(location, paths, subsets)
+        return (
+            found if found or listing.claims else self._named(location, paths, subsets, is_pattern)
+        )
+
+    def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
+        split = Split[SampleTable]()
+        for entry in group.entries():
+            files = self._index(group.location.store, entry.name, query.file_kind)
+            split.add(SampleTable(entry.name, self.name, {query.sample.role: files}), self.name)
+        return split
+
+    def _at_top(self, location: Location, paths: list[str], subsets: Subsets) -> list[str]:
+        if names_in(subsets.train or TRAIN) == [EVERYTHING]:
+            return []
+        return self._named(location, [path for path in paths if "/" not in path], subsets)
+
+    def _named(
+        self, location: Location, paths: list[str], subsets: Subsets, takes_any: bool = False
+    ) -> list[str]:
+        """Those that are named for a split. One with a header, as Common Voice's, is a list."""
+        tables = list(filter(self.has_extension, paths))
+        tables = [p for p in tables if p == without_suffix(p) or without_suffix(p) not in tables]
+        named = {path for name in _asked_for(subsets) for path in _called(name, tables)}
+        named.update(path for path in tables if takes_any or split_of(path.rpartition("/")[2]))
+        return [p for p in tables if p in named and self._starts_with_a_root(location, p)]
+
+    def _starts_with_a_root(self, location: Location, path: str) -> bool:
+        store, address = location.store, location.address(path)
+
+        def build(draft: Path) -> Contents:
+            return {"cells": len(next(rows_of(address, partial(store.open, address)), ()))}
+
+        if address not in self._cell_counts:
+            identity = [store.identity(address), store.version(store.look_up(address))]
+            self._cell_counts[address] = cached_index("heading", identity, build).facts["cells"]
+        return self._cell_counts[address] < 3
+
+    def _index(self, store: Store, address: str, kind: FileKind) -> ManifestColumn:
+        def files_store(stated_root: str, first_name: str) -> Store:
+            own = signing.at(self._root or _resolve_root(store, address, stated_root, first_name))
+            # Rows that are whole URLs say themselves which store has them.
+            if "://" in first_name and not first_name.startswith((own.root, stated_root)):
+                return own.at(without_secret(first_name)[0].rpartition("/")[0])
+            return own
+
+        def build(draft: Path) -> Contents:
+            written = read_manifest(store, address, kind.extensions)
+            manifest = _without_secrets(written)
+            rates, probed = _probe(manifest, files_store(manifest.root, manifest.name(0)), kind)
+            rates = np.where(rates, rates, self._default_rate)
+            is_signed = manifest.names is not written.names
+            contents = {
+                "root": manifest.root,
+                "text": manifest.names,
+                "starts": manifest.name_starts,
+                "ends": manifest.name_ends,
+                "headers": np.column_stack([manifest.frames, rates]),
+                "fingerprint": _fingerprint(manifest),
+                "signed_fingerprint": _fingerprint(written) if is_signed else None,
+            }
+            return pack_files(kind.name, contents | probed)
+
+        def column_of(index: Index) -> ManifestColumn:
+            contents = contents_of(index, kind.name)
+            own = files_store(contents["root"], Strings(contents)[0])
+            return ManifestColumn(own, own.root, index, kind.name)
+
+        identity = [store.identity(address), store.version(store.stat(address))]
+        read_paths = partial(_written_paths, store, address, kind.extensions)
+        signing = store.with_rows(SignedRows(address, identity, read_paths))
+        settings = [self._root and store.at(self._root).root, self._default_rate, *kind.identity()]
+        index = cached_index(
+            "manifest", identity + settings, build, lambda index: column_of(index).is_current()
+        )
+        column = column_of(index)
+        column.headers_stated_by = address
+        column.pin_archives()
+        return column
+
+
+def _asked_for(subsets: Subsets) -> list[str]:
+    return names_in(f"{subsets.wanted},{subsets.train or ''},{subsets.valid}")
+
+
+def _called(name: str, paths: Sequence[str]) -> list[str]:
+    return [path for part in parts_called(name, paths, lambda path: False) for path in part.files]
+
+
+def _span(name: str, root: str, stated_root: str) -> Span:
+    if name.startswith("~/"):
+        name = os.path.expanduser(name)
+    # A path that repeats the stated root moves with it, unless it is signed for that place.
+    if is_absolute(name) and f"?{HIDDEN}" not in name:
+        name = name.removeprefix(stated_root.rstrip("/") + "/") if stated_root.strip("/") else name
+    if name[-1].isdigit() and (piece := SLICE.fullmatch(name)):
+        return Span(below(root, piece[1]), int(piece[2]), int(piece[3]), int(piece[3]))
+    return Span(below(root, name))
+
+
+def _resolve_root(storage: Storage, address: str, root: str, first_name: str) -> str:
+    """A relative root starts from the manifest's folder or, as in fairseq, from the working one."""
+    if is_absolute(root):
+        return root
+    beside = address.rpartition("/")[0] if root == "." else child(address.rpartition("/")[0], root)
+    if storage.is_remote:
+        return beside
+    is_here, is_beside = (
+        os.path.isfile(_span(first_name, storage.local_path(own) or own, root).address)
+        for own in (absolute(root), beside)
+    )
+    return beside if storage.is_folder(beside) and (is_beside or not is_here) else absolute(root)
+
+
+def _probe(manifest: Manifest, store: Store, kind: FileKind) -> tuple[np.ndarray, Contents]:
+    """Each file's rate or 0, and the contents of an index about a sample and the broken files."""
+    count, began = len(manifest.frames), time.time_ns()
+    sample = range(count) if count <= MOST_OPENED else sampled_rows(count)
+    is_sampled, is_broken, missing = set(sample), np.zeros(count, bool), set[int]()
+    known: dict[int, tuple[int, ...]] = {}
+
+    def rate_of(row: int) -> int:
+        span = _span(manifest.name(row), store.root, manifest.root)
+        if (entry := store.look_up(span.address)) is None:
+            missing.add(row)
+            return 0
+        size, checksum, header = probe_span(kind, store, span, entry.size)
+        is_broken[row] = header is None
+        if header is None or row in is_sampled:
+            known[row] = size, checksum, *Stamp.of(store, entry)
+        return header[1] if header else 0
+
+    def rates_of(rows: Sequence[int]) -> np.ndarray:
+        rates = with_progress(probe_each(store, rate_of, rows), len(rows), "reading sample rates")
+        return np.fromiter(rates, np.int64)
+
+    rates = rates_of(sample)
+    if len(distinct := set(rates.tolist()) - {0}) <= 1:
+        rates = np.full(count, max(distinct, default=0))
+    elif len(rates) < count:
+        rates = rates_of(range(count))
+    digests: dict[str, str] = {}
+    for group in range(_DIGESTS):
+        if rows := [row for row in sample[group::_DIGESTS] if row in known and not is_broken[row]]:
+            heads = np.array([known[row][:2] for row in rows], "<i8")
+            digests |= digest_of(f"heads{group}", np.array(rows, "<i8"), heads)
+    table = np.array([known[row] for row in sorted(known)], np.uint64).reshape(-1, 6)
+    return rates, {
+        "probed_rows": np.array(sorted(known), np.int64),
+        "bytes": table[:, 0],
+        "checksums": table[:, 1],
+        "stamps": table[:, 2:],
+        "is_broken": is_broken,
+        "missing": sorted(missing)[:_MISSING_KEPT],
+        "digests": digests,
+        # A file server's clock may be ahead of ours.
+        "indexed_at": int(table[:, -1].max(initial=began)),
+    }
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """Of the lengths and the ends of the paths, which stay when absolute paths move."""
+    tails, inside = [], np.ones(len(manifest.frames), bool)
+    for back in range(1, 25):
+        places = manifest.name_ends - back
+        letters = manifest.names[np.maximum(places, 0)]
+        inside &= (places >= manifest.name_starts) & (letters != ord("/"))
+        tails.append(keys.digest(letters * inside))
+    return keys.digest(manifest.frames, *tails)
+
+
+def _without_secrets(manifest: Manifest) -> Manifest:
+    manifest = manifest._replace(root=parted(manifest.root))
+    if not _MAY_BE_SIGNED.search(manifest.names.data):
+        return manifest
+    names = StringsWriter()
+    for name in map(manifest.name, range(len(manifest.frames))):
+        path = _path_in(name)
+        names.append(parted(path) + name[len(path) :])
+    text, starts, ends = names.pack().values()
+    return manifest._replace(names=text, name_starts=starts, name_ends=ends)
+
+
+def _written_paths(store: Store, address: str, extensions: Collection[str]) -> Iterator[str]:
+    """With their secrets."""
+    manifest = read_manifest(store, address, extensions)
+    yield manifest.root
+    yield from (_path_in(manifest.name(row)) for row in range(len(manifest.frames)))
+
+
+def _path_in(name: str) -> str:
+    piece = SLICE.fullmatch(name)
+    return piece[1] if piece else name

@@ -1,0 +1,129 @@
+"""Loose files, one for each sample. Their index also keeps what else the split has in the folder.
+
+A large folder is so listed once, and later starts only ask whether its folders have changed.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from taskdata import keys
+from taskdata.corpus import file_column
+from taskdata.corpus.columns import Contents, ValueColumn
+from taskdata.corpus.corpus import Choice, choose
+from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.base import Format, Listing, Query, Shard
+from taskdata.corpus.index import Index, cached_index
+from taskdata.corpus.labels.lists import from_held_out_lists, from_metadata
+from taskdata.corpus.locations import Location
+from taskdata.corpus.probing import filter_alike, has_no_extension, probe_span
+from taskdata.corpus.summary import Summary
+from taskdata.corpus.table import FOLDER, LABEL, SampleTable, pack_rows
+from taskdata.storage.base import Span
+
+_METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's.
+
+
+class Folders(Format):
+    name = "files"
+    claims_samples = True
+
+    def claim(self, listing: Listing, query: Query) -> Iterable[str]:
+        """Files without an extension are judged by their headers."""
+        kind, location, paths = query.file_kind, listing.location, listing.unclaimed()
+
+        def is_of_kind(path: str) -> bool:
+            span, size = Span(location.address(path)), listing.files[path].size
+            return bool(size) and probe_span(kind, location.store, span, size).header is not None
+
+        found = list(filter(kind.has_extension, paths))
+        if kind.probe_tells_kind and not location.is_one_file:
+            unknown = [path for path in paths if has_no_extension(path.rpartition("/")[2])]
+            found += filter_alike(unknown, is_of_kind, location.store.each)
+        return found
+
+
+class Survey(NamedTuple):
+    """A subset in one location: the table of its loose files, and the rest of its `Choice`."""
+
+    table: SampleTable
+    shards: list[Shard]
+    lists: list[str]
+    summary: Summary
+
+
+def survey(
+    location: Location, query: Query, formats: Iterable[Format], listing: Callable[[], Listing]
+) -> Survey:
+    store, root, name, kind = location.store, location.root, query.sample.role, query.file_kind
+    choice = cache(lambda: choose(listing(), query))
+
+    def signature() -> str:
+        files, samples = listing().files, choice().samples
+        return keys.digest(json.dumps([(*files[path], samples[path]) for path in samples]))
+
+    def is_current(index: Index) -> bool:
+        if _has_same_folders(location, index.facts["watched"]):
+            return FileColumn(store, root, index, name).is_current()
+        return index.facts["signature"] == signature()
+
+    def build(draft: Path) -> Contents:
+        samples = choice().samples
+        rows = ({name: path, FOLDER: class_path} for path, class_path in samples.items())
+        return {
+            **pack_rows(store, root, rows, {name: kind}, [FOLDER], len(samples), listing().files),
+            **_facts(listing(), choice(), query),
+            "signature": signature(),
+            "watched": _watched(listing(), choice()),
+        }
+
+    setting, names = location.setting._replace(address=""), [format_.name for format_ in formats]
+    identity = [store.identity(store.root), setting, query.subsets, names, *kind.identity()]
+    index = cached_index(kind.name, identity, build, is_current)
+    was_listed = choice.cache_info().currsize > 0
+    facts = _facts(listing(), choice(), query) if was_listed else index.facts
+    files, lists = FileColumn(store, root, index, name), facts["lists"]
+    files.was_compared, files.split_folder = was_listed or files.compares_all, facts["split_folder"]
+    values = {FOLDER: ValueColumn.stored(index, FOLDER)}
+    if labels := from_metadata(location, files, facts["metadata"], kind, query.label.name):
+        values[LABEL] = labels
+    find_labels = partial(from_held_out_lists, location, files, lists, kind)
+    table = SampleTable(root, Folders.name, {name: files}, values, None, find_labels)
+    shards = choice().shards if was_listed else [Shard(*shard) for shard in facts["shards"]]
+    return Survey(table, shards, lists, Summary(**facts["summary"]))
+
+
+def _facts(listing: Listing, choice: Choice, query: Query) -> Contents:
+    def folder_of(path: str) -> str:
+        return path[: path.rfind("/") + 1]
+
+    metadata = [path for path in listing.unclaimed() if path.rpartition("/")[2] in _METADATA]
+    folders = set(map(folder_of, choice.samples)) if metadata else ()
+    return {
+        "shards": [shard[:4] for shard in choice.shards],
+        "lists": choice.lists,
+        "metadata": [p for p in metadata if any(f.startswith(folder_of(p)) for f in folders)],
+        "split_folder": choice.selection.split_folder(query.subsets),
+        "summary": asdict(choice.summary),
+    }
+
+
+def _watched(listing: Listing, choice: Choice) -> list[tuple[str, str]]:
+    """What says whether a large folder has changed. A small one is listed at each start."""
+    shards = sum(not format_.claims_samples for format_ in listing.claims.values())
+    if len(listing.files) - shards <= file_column.MAX_FILES_COMPARED or not listing.folders:
+        return []
+    entries = [*listing.folders, *map(listing.files.__getitem__, choice.lists)]
+    return [(entry.name, entry.version) for entry in entries]
+
+
+def _has_same_folders(location: Location, watched: list[tuple[str, str]]) -> bool:
+    if not watched or not all(version for _, version in watched):
+        return False
+    entries = ((location.store.look_up(location.address(path)), was) for path, was in watched)
+    return all(entry and entry.version == was for entry, was in entries)

@@ -1,0 +1,20 @@
+"""The formats that a corpus is tried with. An earlier one has the first claim on a file."""
+
+from __future__ import annotations
+
+from taskdata.corpus.formats.archives import Archives
+from taskdata.corpus.formats.base import Format
+from taskdata.corpus.formats.folders import Folders
+from taskdata.corpus.formats.parquet import Parquet
+from taskdata.corpus.formats.text import TextArchives, TextFiles
+
+#: Those that give `rows`, and so serve every modality. A new format goes here.
+ROW_FORMATS: list[type[Format]] = [Parquet]
+
+
+def file_formats() -> list[Format]:
+    return [Folders(), Archives(), *(format_() for format_ in ROW_FORMATS)]
+
+
+def text_formats() -> list[Format]:
+    return [*(format_() for format_ in ROW_FORMATS), TextFiles(), TextArchives()]

@@ -1,0 +1,222 @@
+"""Text: lines, JSON Lines, CSV and fairseq's binarised text, loose or in archives."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import BinaryIO
+
+from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.archives import Archives, is_archive
+from taskdata.corpus.formats.base import TEXT, Column, CorpusFile, Format, Listing, Query
+from taskdata.corpus.formats.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
+from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension
+from taskdata.corpus.splits.layout import is_aside
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, is_split_word, splits_in
+from taskdata.corpus.splits.subsets import names_in
+from taskdata.corpus.table import SampleTable
+from taskdata.errors import DataError, summarise
+from taskdata.storage.addresses import extension_of
+from taskdata.storage.base import Entry
+from taskdata.storage.store import Store
+from taskdata.system.compression import SUFFIXES, unpacked, without_suffix
+from taskdata.system.threads import Mapper
+
+_RECORD_READERS: dict[str, Callable[..., Iterable[str | None]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), read_json_lines),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+}
+EXTENSIONS = (".txt", ".text", ".tokens", *_RECORD_READERS)
+#: These are text only if their first bytes say so, and their names do not call them notes.
+_DOUBTFUL_EXTENSIONS = (".raw", ".md", ".rst")
+# As in train.en and valid.src. Those left out are programs, and HuBERT's labels.
+_LANGUAGE = re.compile(r"\.(?!py|sh|js|ts|rb|cc|km)(?:[a-z]{2}|src|tgt|trg|source|target|tok|bpe)")
+_HEAD_BYTES = 1 << 16
+_NOTES = re.compile(
+    r"(?:read_?me|licen[cs]e|copying|notice|(?:md5|sha\d+)sums?|dict(?:\.[\w-]+)?)\.txt",
+    re.IGNORECASE,
+)
+_DOUBTFUL_NOTES = re.compile(
+    r"(?:(?i:read_?me|licen[cs]e|change(?:log|s)|(?:make|docker)file|data_?(?:card|sheet)).*"
+    r"|[A-Z][A-Z\d_-]{3,}(?:\.md|\.rst)?)"
+)
+_MEMBERS_AT_ONCE, _BYTES_AT_ONCE = 256, 1 << 24
+
+
+def format_of(name: str) -> str:
+    return extension_of(without_suffix(name.rpartition("/")[2]))
+
+
+def is_binarised(path: str) -> bool:
+    return path.endswith(".idx")
+
+
+class TextFiles(Format):
+    """Of binarised text it claims the `.idx`, which has no `values`: its tokens are mapped."""
+
+    name = "text"
+
+    def usual_names(self, query: Query) -> Iterable[str]:
+        raw = (ending + packed for ending in (".txt", *_RECORD_READERS) for packed in ("", ".gz"))
+        endings, given = [".idx", *raw], f"{query.subsets.train or ''},{query.subsets.valid}"
+        stems = {"train", "valid", "val", "validation", "dev", "test", *names_in(given)}
+        return ["dict.txt", *(stem + ending for stem in stems for ending in endings)]
+
+    def claim(self, listing: Listing, query: Query) -> Iterable[str]:
+        location, files = listing.location, listing.files
+        paths = [path for path in listing.unclaimed() if not is_archive(path)]
+        if location.is_one_file:
+            if format_of(address := location.store.root) == ".bin":
+                raise DataError(f"{address} is not text. For binarised text, give its folder.")
+            return paths
+
+        def head_of(path: str) -> str:
+            if not files[path].size:  # As a dead link has.
+                return ""
+            try:
+                with location.store.open_sized(location.address(path), files[path].size) as file:
+                    return _head_of(file, path)
+            except OSError as error:
+                cause = f"{location.address(path)}: {summarise(error)}"
+                raise DataError(f"{cause}. Make it readable.") from error
+
+        each, claimed = location.store.each, listing.claims
+        texts = {*_texts_among(list(files), query.sample, head_of, each, claimed), *claimed}
+        if location.matched is not None and not location.store.root.endswith(("*", "/")):
+            texts.update(entry.name for entry in location.matched if _is_spelt_out(entry))
+        texts.update(path for path in paths if _is_an_index(path, files))
+        # A file that is there unpacked is not read a second time.
+        twins = {
+            path for path in texts if path != (plain := without_suffix(path)) and plain in texts
+        }
+        return [path for path in paths if path in texts and path not in twins]
+
+    def has_columns(self, address: str) -> bool:
+        return format_of(address) in _RECORD_READERS
+
+    def values(self, file: CorpusFile, column: Column) -> Iterable[str | None]:
+        if read := _RECORD_READERS.get(format_of(file.address)):
+            key = TEXT_KEY if column.role == TEXT else LABEL_KEY
+            return file.read_with(partial(read, column=column.name or TEXT, key=key))
+        if column.role != TEXT:
+            raise no_labels_in(file.address)
+        return file.lines()
+
+
+class TextArchives(Archives):
+    """Its table has a row for each member that is text, which `TextFiles` then reads."""
+
+    def table(self, store: Store, shards: Sequence[Entry], query: Query) -> SampleTable:
+        extensions = {"", *SUFFIXES, *EXTENSIONS, *_DOUBTFUL_EXTENSIONS}
+        kind = FileKind(TEXT, extensions, _no_header)
+        return super().table(store, shards, Query(query.subsets, query.sample, kind))
+
+    def _is_sample(self, name: str, query: Query) -> bool:
+        return format_of(name) in EXTENSIONS
+
+    def _pick(self, files: FileColumn, names: list[str], query: Query) -> list[str]:
+        rows = {name: row for row, name in enumerate(names)}
+
+        def head_of(name: str) -> str:
+            return _head_of(next(members_of(files, [rows[name]])).open(), name)
+
+        texts = _texts_among(names, query.sample, head_of)
+        return texts or [name for name in names if format_of(name) == ".json"]
+
+
+def members_of(files: FileColumn, rows: Iterable[int]) -> Iterator[CorpusFile]:
+    """They are fetched many at a time."""
+    waiting = iter(rows)
+    while True:
+        batch, size = [], 0
+        for row in waiting:
+            batch.append(row)
+            if (
+                len(batch) == _MEMBERS_AT_ONCE
+                or (size := size + (files.size(row) or 0)) > _BYTES_AT_ONCE
+            ):
+                break
+        if not batch:
+            return
+        for row, data in zip(batch, files.read(batch), strict=True):
+            if isinstance(data, Exception):
+                raise files.explain(row, data)
+            yield CorpusFile(files.address(row), len(data), partial(io.BytesIO, data))
+
+
+def no_labels_in(address: str) -> DataError:
+    return DataError(
+        f"label_column is set, but {address} has no columns. Give CSV, JSON Lines or Parquet, or "
+        "remove label_column."
+    )
+
+
+def _texts_among(
+    paths: Sequence[str],
+    column: Column,
+    head_of: Callable[[str], str],
+    each: Mapper = map,
+    claimed: Collection[str] = (),
+) -> list[str]:
+    """The raw text. `head_of` gives a file's first characters, or none if it is not text."""
+    has_column = re.compile(rf'"{re.escape(column.name or TEXT)}"\s*:\s*(?:"|null)')
+
+    def kind_of(path: str) -> str:
+        name = without_suffix(path.rpartition("/")[2])
+        if path.lower().endswith(".json"):
+            return "json"
+        if extension_of(name) in EXTENSIONS:
+            return "" if _NOTES.fullmatch(name) else "sure"
+        is_doubtful = extension_of(name) in _DOUBTFUL_EXTENSIONS or has_no_extension(name)
+        if not is_doubtful and splits_in(name):
+            extension = extension_of(name)
+            return "split" if is_split_word(extension[1:]) or _LANGUAGE.fullmatch(extension) else ""
+        is_note = _DOUBTFUL_NOTES.fullmatch(name) and name.lower() not in SPLIT_OF_WORD
+        return "doubtful" if is_doubtful and not is_note and not is_aside(name) else ""
+
+    def is_records(path: str) -> bool:
+        """Other JSON describes the data."""
+        head = head_of(path)
+        return bool(has_column.search(head.partition("\n")[0] if head[:1] == "{" else head))
+
+    def is_prose(path: str) -> bool:
+        return bool(head := head_of(path)) and not head.startswith("#!")
+
+    kinds = {path: kind_of(path) for path in paths}
+    texts = {path for path, kind in kinds.items() if kind == "sure"}
+    for kind, test in (("json", is_records), ("doubtful", is_prose)):
+        texts.update(filter_alike([path for path in paths if kinds[path] == kind], test, each))
+    # Beside splits in a usual form, train.en is what they were made from.
+    usual = (p for p in paths if p in texts or p in claimed or is_binarised(p) or is_archive(p))
+    by_split = [path for path in paths if kinds[path] == "split"]
+    if by_split and not any(splits_in(path.rpartition("/")[2]) for path in usual):
+        texts.update(filter_alike(by_split, is_prose, each))
+    return [path for path in paths if path in texts]
+
+
+def _head_of(file: BinaryIO, name: str) -> str:
+    """Bytes that are not UTF-8 do not make it binary: reading it says which line has them."""
+    try:
+        data = unpacked(file, name).read(_HEAD_BYTES)
+    except DataError:
+        return "damaged"
+    text = data.decode(json.detect_encoding(data), "replace")
+    return "" if "\0" in text else text.lstrip()
+
+
+def _is_spelt_out(entry: Entry) -> bool:
+    name = entry.name.rpartition("/")[2]
+    is_describing = _NOTES.fullmatch(name) or format_of(name) in (".bin", ".json")
+    return not entry.is_folder and not is_describing
+
+
+def _is_an_index(path: str, files: Mapping[str, Entry]) -> bool:
+    stem = path.removesuffix(".idx")
+    return stem != path and (f"{stem}.bin" in files or stem.rpartition("/")[2] in SPLIT_OF_WORD)
+
+
+def _no_header(source: object) -> tuple[()]:
+    return ()

@@ -1,0 +1,140 @@
+"""Reads a file's first bytes: for its header, its checksum, and whether it is a sample at all."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import BinaryIO, NamedTuple, TypeVar
+
+from tqdm import tqdm
+
+from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
+from taskdata.storage.addresses import extension_of
+from taskdata.storage.base import Span
+from taskdata.storage.ranged_file import ranged_file
+from taskdata.storage.retries import is_outage
+from taskdata.storage.store import Store
+from taskdata.system.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
+from taskdata.system.threads import Mapper, in_threads
+
+HEAD_BYTES = 16_384
+# A local header takes little longer to read than to hand to a thread, so each gets a run of them.
+_LOCAL_THREADS, _LOCAL_RUN = 4, 16
+_NO_EXTENSION = re.compile(r"[^.]*|.*\.(?:\d+|[a-z]{2,4}[-_:?&=].*|[a-z]+[-_]\d.*)", re.IGNORECASE)
+_FILES_TRIED = 64
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class FileKind(NamedTuple):
+    """`probe` gives the numbers in a file's header that planning and loading need."""
+
+    name: str
+    extensions: Collection[str]
+    probe: Callable[[str | BinaryIO], Sequence[int]]
+    #: Whether `probe` refuses all other kinds of file, so that it can judge one with no extension.
+    probe_tells_kind: bool = False
+
+    def has_extension(self, name: str) -> bool:
+        return extension_of(name) in self.extensions
+
+    def identity(self) -> list[str]:
+        return [self.probe.__module__, self.probe.__qualname__, *sorted(self.extensions)]
+
+
+class Probe(NamedTuple):
+    size: int
+    #: Of the first `HEAD_BYTES`.
+    checksum: int
+    #: None for a file that cannot be read.
+    header: Sequence[int] | None
+
+
+def head_checksum(data: bytes) -> int:
+    return zlib.crc32(memoryview(data)[:HEAD_BYTES])
+
+
+def probe_file(
+    kind: FileKind, address: str, size: int, opener: Callable[[], BinaryIO], path: str | None = None
+) -> Probe:
+    """A broken file stays in the index, so that skipping it moves no other sample."""
+    checksum = 0
+    try:
+        with opener() as file:
+            checksum = head_checksum(head := file.read(HEAD_BYTES))
+            refuse_pointer(head, address)
+            file.seek(0)
+            return Probe(size, checksum, kind.probe(path or file))
+    except PointerError:
+        raise  # The rest of the clone is no better, so it is not one file to skip.
+    except Exception as error:
+        blamed = unreadable(address, error)
+        if isinstance(blamed, SampleError):
+            return Probe(size, checksum, None)
+        raise blamed from error
+
+
+def probe_span(kind: FileKind, store: Store, span: Span, file_size: int) -> Probe:
+    address, size = span.address, span.length_in(file_size)
+    if span.length is None and not span.start:
+        opener = partial(store.open_sized, address, size, HEAD_BYTES)
+        return probe_file(kind, address, size, opener, store.local_path(address))
+
+    def read(offset: int, length: int) -> bytes:
+        return store.fetch_one(Span(address, span.start + offset, length, length))
+
+    return probe_file(kind, address, size, partial(ranged_file, read, size, HEAD_BYTES, size))
+
+
+def probe_each(
+    store: Store, probe: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Iterator[_Result]:
+    """`map`, in as many threads as suit the store."""
+    threads, run = (store.cfg.concurrency, 1) if store.is_remote else (_LOCAL_THREADS, _LOCAL_RUN)
+    waiting = iter(items)
+    runs = iter(lambda: list(itertools.islice(waiting, run)), [])
+    return itertools.chain.from_iterable(in_threads(lambda run: [*map(probe, run)], runs, threads))
+
+
+def with_progress(
+    items: Iterable[_Item], total: int | None, label: str, unit: str = "file"
+) -> Iterator[_Item]:
+    """Shows a bar on a terminal, once the work has taken a while."""
+    return iter(tqdm(items, label, total, unit=unit, delay=2, disable=None, leave=False))
+
+
+def unreadable(address: str, error: BaseException) -> TaskdataError:
+    """The error to raise for one that came while a file was read."""
+    if isinstance(error, (ConfigError, OutageError, SampleError)):
+        return error
+    cause = summarise(error).rstrip(".")
+    if is_outage(error):
+        return OutageError(f"{address}: {cause}. The file may be sound: run again.")
+    try:  # Of the files that a fairseq manifest lists, few are probed.
+        if os.path.isfile(address):
+            with open(address, "rb") as file:
+                refuse_pointer(file.read(MAX_POINTER_BYTES), address)
+    except PointerError as pointer:
+        return pointer
+    except OSError:
+        pass
+    return SampleError(f"{address}: {cause}. Mend the file or remove it.")
+
+
+def has_no_extension(name: str) -> bool:
+    """True for 0001, scan.2020, a.jpg_large and news.en-00001-of-00100."""
+    return bool(_NO_EXTENSION.fullmatch(name))
+
+
+def filter_alike(paths: Sequence[str], test: Callable[[str], bool], each: Mapper) -> Sequence[str]:
+    """`filter`, where many files are taken to be alike if a spread of them is."""
+    spread = paths[:: len(paths) // _FILES_TRIED or 1]
+    verdicts = list(each(test, spread))
+    if len(spread) < len(paths):
+        verdicts = [verdicts[0]] * len(paths) if len({*verdicts}) == 1 else [*each(test, paths)]
+    return list(itertools.compress(paths, verdicts))

@@ -1,0 +1,292 @@
+"""A corpus of text. Token blocks cut across rows, so its tables are streamed and not indexed."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
+from taskdata.corpus.config import BreakMode, TextCorpusConfig
+from taskdata.corpus.corpus import Corpus, choose, list_files, no_samples, refuse_unread
+from taskdata.corpus.formats.base import (
+    SPLIT,
+    TEXT,
+    Column,
+    CorpusFile,
+    Format,
+    Listing,
+    Query,
+    ShardGroup,
+    Split,
+)
+from taskdata.corpus.formats.order import text_formats
+from taskdata.corpus.formats.shards import renamed
+from taskdata.corpus.formats.text import (
+    EXTENSIONS,
+    TextArchives,
+    TextFiles,
+    format_of,
+    is_binarised,
+    members_of,
+    no_labels_in,
+)
+from taskdata.corpus.index import cached_index
+from taskdata.corpus.labels.classes import NO_CLASS, Classes, find_classes, number_labels
+from taskdata.corpus.locations import Location
+from taskdata.corpus.splits.columns import SplitRows
+from taskdata.corpus.splits.subsets import Subsets
+from taskdata.corpus.table import LABEL
+from taskdata.errors import ConfigError, DataError
+from taskdata.storage.store import Store
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """Raw text in some files of one format."""
+
+    address: str
+    #: For the line that says what was read.
+    format_name: str
+    format: Format
+    files: Callable[[], Iterable[CorpusFile]]
+    #: Changes when the files do.
+    version: Sequence[object]
+    #: In bytes, for the progress bar.
+    size: int
+    has_columns: bool
+    column: Column
+    mode: BreakMode
+    #: Where a column of splits keeps only some rows.
+    rows: SplitRows | None = None
+
+    @property
+    def identity(self) -> list[object]:
+        """Changes when the lines may."""
+        reading = [self.column, self.mode] if self.has_columns else []
+        return [*self.version, *reading, *(self.rows.identity if self.rows else [])]
+
+    def lines(self) -> Iterator[str]:
+        """The texts that each end with one `</s>`. They may hold line breaks."""
+        if self.rows:
+            return iter(self._as_lines(text or None for text in self.values(self.column)))
+        return itertools.chain.from_iterable(map(self._lines_of, self.files()))
+
+    def values(self, column: Column) -> Iterator[str]:
+        usual = self.class_names(column)
+
+        def of_file(file: CorpusFile) -> Iterable[str | None]:
+            own = self.format.class_names(file, column) if column.role == LABEL else ()
+            return renamed(self.format.values(file, column), own, usual)
+
+        cells = (cell or "" for file in self.files() for cell in of_file(file))
+        return itertools.compress(cells, self.rows.mask()) if self.rows else cells
+
+    def class_names(self, column: Column) -> Sequence[str]:
+        if column.role != LABEL:
+            return ()
+        return self.format.class_names(next(iter(self.files())), column)
+
+    def labels(self, column: Column) -> ValueColumn:
+        def build(draft: Path) -> Contents:
+            labels = prefixed(LABEL, pack_values(map(str.strip, self.values(column))))
+            return {**labels, "class_names": self.class_names(column)}
+
+        def place_of(row: int) -> str:
+            return f"{self.address}[row {row + 1}]"
+
+        index = cached_index("labels", [*self.identity, column], build)
+        return ValueColumn.stored(index, LABEL, self.address, place_of, index.facts["class_names"])
+
+    def _lines_of(self, file: CorpusFile) -> Iterable:
+        values = self.format.values(file, self.column)
+        return self._as_lines(values) if self.format.has_columns(file.address) else values
+
+    def _as_lines(self, records: Iterable[str | None]) -> Iterable[str]:
+        """A record is one line. For `complete_doc` it gives its own lines, and then a blank one."""
+        if self.mode == "eos":  # A null is no sample there either, but keeps its row's number.
+            return (text or "" for text in records)
+        texts = (text for text in records if text is not None)
+        if self.mode != "complete_doc":
+            return texts
+        return (line for text in texts for line in (*filter(str.strip, text.split("\n")), ""))
+
+
+class Binarised(NamedTuple):
+    store: Store
+    #: The addresses of each pair of `.bin` and `.idx`, without those endings.
+    stems: list[str]
+    #: Raw text of the same split beside it, which it should have been made from.
+    raw: TextTable | None
+
+    @property
+    def address(self) -> str:
+        return f"{self.stems[0]}.idx"
+
+
+TextSplit = Split[TextTable | Binarised]
+
+
+def raw_tables(split: TextSplit) -> list[TextTable]:
+    return [table for table in split.tables if isinstance(table, TextTable)]
+
+
+class TextCorpus(Corpus[TextTable | Binarised]):
+    def __init__(self, cfg: TextCorpusConfig, takes_binarised: bool = True) -> None:
+        super().__init__(cfg, text_formats())
+        self.cfg, self._takes_binarised = cfg, takes_binarised
+        self._query = Query(cfg.subsets_for(cfg.train_split), Column(TEXT, cfg.text_column))
+
+    @cached_property
+    def listings(self) -> list[Listing]:
+        return list(map(self._listing, self.locations))
+
+    def open(self, split: str) -> TextSplit:
+        """With `valid_fraction`, both sides of it are all of the train split."""
+        found = self.find(subsets := self.cfg.subsets_for(split))
+        found.summary.require(self.cfg, subsets, self.address)
+        has_columns = any(table.has_columns for table in raw_tables(found))
+        if self.cfg.text_column and subsets.is_train and not has_columns:
+            raise ConfigError(
+                f"text_column is set, but {self.address} has no columns. Remove text_column."
+            )
+        return found
+
+    def labels(
+        self, split: TextSplit, are_blank: Sequence[np.ndarray]
+    ) -> tuple[Classes, np.ndarray | None]:
+        """The classes, and a label for each row of each table in turn."""
+
+        def labels_of(table: TextTable | Binarised) -> ValueColumn:
+            if isinstance(table, Binarised):
+                raise no_labels_in(table.address)
+            return table.labels(Column(LABEL, self.cfg.label_column))
+
+        columns = []
+        for labels, is_blank in zip([*map(labels_of, split.tables)], are_blank, strict=True):
+            if len(labels.codes) != len(is_blank):
+                raise DataError(
+                    f"{labels.source} has {len(is_blank):,} texts, but {len(labels.codes):,} "
+                    "labels. Give text_column and label_column both by name, or both by number."
+                )
+            # A row with no text is no sample, and so needs no label.
+            codes = np.where(is_blank, len(labels.texts), labels.codes)
+            columns.append(labels._replace(texts=[*labels.texts, str(NO_CLASS)], codes=codes))
+        train = self.find(self._query.subsets).tables or split.tables
+        classes = find_classes([*map(labels_of, train)], self.cfg.exact_labels, is_chosen=True)
+        return classes, number_labels(columns, classes, is_train=False)
+
+    def _listing(self, location: Location) -> Listing:
+        listing = list_files(location, self._formats, self._query)
+        refuse_unread(listing)
+        # With nothing else, they are what was meant, and reading them says what is wrong.
+        listing.claims = listing.claims or {
+            path: TextFiles() for path in listing.files if format_of(path) == ".json"
+        }
+        if not listing.claims:
+            other = min(listing.files, default="")
+            raise no_samples(location.setting.address, TEXT, EXTENSIONS, other, ", or at the files")
+        return listing
+
+    def _read(self, location: Location, subsets: Subsets, found: TextSplit) -> None:
+        listing = next(listing for listing in self.listings if listing.location is location)
+        # What goes with binarised text is not named among the files that were left out.
+        hidden = {path for path in listing.unclaimed() if path.endswith((".bin", "dict.txt"))}
+        hidden.update(() if self._takes_binarised else filter(is_binarised, listing.claims))
+        files = {path: entry for path, entry in listing.files.items() if path not in hidden}
+        claims = {path: format_ for path, format_ in listing.claims.items() if path in files}
+        query = self._query._replace(subsets=subsets)
+        choice = choose(replace(listing, files=files, claims=claims), query)
+        found.summary.add(choice.summary)
+        paths = {part.path for parts in choice.selection.chosen.values() for part in parts}
+        folder = location.address(paths.pop() if len(paths) == 1 else "")
+        shards = sorted(choice.shards, key=lambda shard: shard.format != TextFiles.name)
+        for format_, group in self._groups(location, shards):
+            if isinstance(format_, TextArchives):
+                found.extend(self._archived(format_, group, folder, query))
+                continue
+            indexes = [shard.path for shard in group.shards if is_binarised(shard.path)]
+            raw = group._replace(shards=[s for s in group.shards if not is_binarised(s.path)])
+            table = self._loose(format_, raw, folder) if raw.shards else None
+            if indexes:
+                stems = _stems(location, indexes)
+                found.add(Binarised(location.store, stems, table), "binarised text")
+            elif table:
+                found.add(table, table.format_name)
+
+    def _loose(self, format_: Format, group: ShardGroup, folder: str) -> TextTable:
+        store, entries = group.location.store, group.entries()
+        address = entries[0].name if len(entries) == 1 else folder
+        files = [CorpusFile.of(store, entry) for entry in entries]
+        versions = ((entry.name.removeprefix(address), store.version(entry)) for entry in entries)
+        return TextTable(
+            *(address, format_.name, format_, files.copy, [store.identity(address), *versions]),
+            size=sum(file.size for file in files),
+            has_columns=any(format_.has_columns(file.address) for file in files),
+            column=self._query.sample,
+            mode=self.cfg.break_mode,
+        )
+
+    def _archived(
+        self, archives: TextArchives, group: ShardGroup, folder: str, query: Query
+    ) -> TextSplit:
+        members, entries = archives.tables(group, query), group.entries()
+        address, text = entries[0].name if len(entries) == 1 else folder, TextFiles()
+        is_alone = all(len(listing.claims) <= len(entries) for listing in self.listings)
+        if (
+            is_alone
+            and not members.tables
+            and not archives.table(group.location.store, entries, query)
+        ):
+            raise DataError(f"{address} holds no text files. Check data.")
+        tables: list[TextTable | Binarised] = [
+            TextTable(
+                *(address, members.summary.formats[-1], text),
+                files=partial(members_of, files, range(len(files))),
+                version=[files.index.folder, self._query.sample],
+                size=int(files.contents["bytes"].sum()),
+                has_columns=any(map(text.has_columns, files.paths)),
+                column=self._query.sample,
+                mode=self.cfg.break_mode,
+            )
+            for files in (table.samples for table in members.tables)
+        ]
+        return Split(tables, members.summary)
+
+    def _add_rows(self, found: TextSplit, table: TextTable | Binarised, subsets: Subsets) -> bool:
+        if isinstance(table, Binarised) or not table.has_columns:
+            return False
+        if (self.cfg.text_column or "").isdigit():
+            return False
+
+        def read_column(name: str) -> Iterator[str]:
+            return table.values(Column(SPLIT, name))
+
+        if not (rows := self._split_rows(table.address, table.identity, read_column, subsets)):
+            return False
+        found.summary.add(rows.summary)
+        if rows.values:
+            address = f"{table.address}[{', '.join(rows.values)}]"
+            found.add(replace(table, address=address, rows=rows), table.format_name)
+        return True
+
+
+def _stems(location: Location, indexes: Sequence[str]) -> list[str]:
+    """In the order of their numbers. train1.idx goes on from train.idx, whatever has named that."""
+    stems: dict[str, None] = {}
+
+    def in_order(stem: str) -> list[str]:
+        return [own.zfill(20) if own.isdigit() else own for own in re.split(r"(\d+)", stem)]
+
+    listed = sorted((location.address(path).removesuffix(".idx") for path in indexes), key=in_order)
+    for stem in listed:
+        numbered = (f"{stem}{number}" for number in itertools.count(1))
+        more = itertools.takewhile(lambda own: location.store.look_for(f"{own}.idx"), numbered)
+        stems.update(dict.fromkeys([stem, *([] if stem[-1].isdigit() else more)]))
+    return list(stems)
