@@ -63,11 +63,7 @@ def test_planning_needs_no_library_but_numpy():
     ],
 )
 def test_torch_is_not_imported_by(code):
-    check = f"{code}; import sys; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], capture_output=True).returncode == 0
-
-
-def test_every_public_name_exists_and_is_in_the_docs():
-    docs = "".join(path.read_text() for path in PACKAGE.parent.glob("docs/*.md"))
-    assert all(hasattr(taskdata, name) for name in taskdata.__all__)
-    assert [name for name in taskdata.__all__ if name not in docs] == []
+    # At exit, since `--help` ends the program.
+    check = f"import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); {code}"
+    printed = subprocess.run([sys.executable, "-c", check], capture_output=True, check=True).stdout
+    assert printed.endswith(b"False\n")

@@ -90,8 +90,8 @@ class CroppingDataset(FileDataset):
         return self.load(draw.ids)
 
     def _loaded_bytes(self, ids: np.ndarray, echoes: bool) -> list[int]:
-        index, sizes = self.files.index, self._source_bytes(ids, echoes)
-        return (sizes + index["bytes"][ids] if "bytes" in index else sizes).tolist()
+        files, sizes = self.files.sizes, self._source_bytes(ids, echoes)
+        return (sizes if files is None else sizes + files[ids]).tolist()
 
 
 def _runs(sizes: list[int], room: int) -> Iterator[slice]:

@@ -17,7 +17,6 @@ from PIL import Image
 
 from taskdata import TaskdataError, open_storage
 from taskdata.corpus.formats import archive_members as members
-from taskdata.corpus.formats import parquet
 from taskdata.corpus.formats.path_list_file import PathList
 from tests.support.damage import damaged
 from tests.support.loading import frozen, iterator, make_task, one_epoch
@@ -214,7 +213,7 @@ def test_sizes_in_headers_are_not_believed():
     info = tarfile.TarInfo("x")
     info.type, info.size = tarfile.XHDTYPE, 2**32
     with pytest.raises(TaskdataError, match="a header of 4,294,967,296 bytes"):
-        list(members.tar_members(io.BytesIO(info.tobuf()), "a.tar", 512))
+        list(members.read_members(io.BytesIO(info.tobuf()), "a.tar", 512))
     with pytest.raises(TaskdataError, match="the limit is 1 GiB"):
         members.unpack(b"", 2**31, zipfile.ZIP_DEFLATED, 0)
 
@@ -232,9 +231,11 @@ def small(write, mode):
 
 @given(damaged(small(zipfile.ZipFile, "w"), small(lambda f, m: tarfile.open(None, m, f), "w")))  # noqa: SIM115
 def test_any_bytes_give_members_or_our_error(data):
-    for read in (members.zip_members, members.tar_members):
+    for name in ("a.zip", "a.tar"):
         try:
-            for _, size, offset, stored, *how, _ in read(io.BytesIO(data), "a", len(data)):
+            for _, size, offset, stored, *how, _ in members.read_members(
+                io.BytesIO(data), name, len(data)
+            ):
                 assert 0 <= offset <= offset + stored <= len(data)
                 assert len(members.unpack(data[offset : offset + stored], size, *how)) == size
         except TaskdataError:
@@ -287,8 +288,13 @@ def test_parquet_columns_are_picked_and_classes_named(corpus, tmp_path):
 def test_a_row_group_is_read_once_while_it_is_held(corpus, tmp_path, batches_of, monkeypatch):
     data, groups = as_hub_parquet(corpus / "image", tmp_path), []
     batches_of("image", data)
-    read_group = parquet.read_group
-    monkeypatch.setattr(parquet, "read_group", lambda *a: groups.append(a[1::2]) or read_group(*a))
+    iter_batches = pyarrow.parquet.ParquetFile.iter_batches
+
+    def counted(table, count, wanted, *arguments, **keywords):
+        groups.append((str(table.metadata.to_dict()), *wanted))
+        return iter_batches(table, count, wanted, *arguments, **keywords)
+
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "iter_batches", counted)
     batches_of("image", data)
     assert len(groups) == len(set(groups)) == 6
 
@@ -348,7 +354,7 @@ def test_a_manifest_keeps_its_order_and_its_paths_spaces(corpus, tmp_path):
         ("", "lists no files"),
         ("a/00.png 1\na/02.png\n", "list:2: this row lacks a label"),
         ("a/00.png,1,2\n", 'list:1: expected "path label"'),
-        ("path,label\na/00.png,1,2\n", "list:2: 3 columns"),
+        ("path,label\na/00.png,1,2\n", "list:2: expected 2 columns, found 3"),
         ('{"path": "a/00.png"}\n1\n', "list:2: broken JSON"),
         ("x,y\na/00.png,a/02.png\n", "which column has the paths"),
         ("/data\na/00.png\t1600\n", "list:1: this is a root folder"),

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from taskdata import TaskdataError
-from taskdata.corpus import file_list, folders, listed_files
+from taskdata.corpus import file_column
 from tests.support import files
 from tests.support.loading import iterator, make_task
 
@@ -50,8 +50,8 @@ def test_a_cached_index_opens_no_file_until_one_changes(tmp_path, monkeypatch):
 def test_a_large_corpus_is_compared_by_folder_and_a_rewritten_file_is_caught_on_reading(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
-    monkeypatch.setattr(file_list, "FILES_SAMPLED", 1)  # A start does not look at b.wav.
+    monkeypatch.setattr(file_column, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(file_column, "FILES_SAMPLED", 1)  # A start does not look at b.wav.
     files.write_audio(tmp_path / "deep/a.wav", 100)
     assert sizes(tmp_path) == [100]
     time.sleep(0.02)  # Past the file system's clock tick.
@@ -65,8 +65,8 @@ def test_a_large_corpus_is_compared_by_folder_and_a_rewritten_file_is_caught_on_
 
 @pytest.mark.parametrize("keys", ["", "/train.tsv", ", manifest: list.txt"])
 def test_a_mended_file_is_read_in_the_very_next_run(tmp_path, monkeypatch, keys):
-    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
-    monkeypatch.setattr(listed_files, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(file_column, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(file_column, "MAX_FILES_COMPARED", 0)
     files.write_audio(tmp_path / "a.wav", 900)
     (tmp_path / "b.wav").write_text("broken")
     (tmp_path / "list.txt").write_text("a.wav\nb.wav")

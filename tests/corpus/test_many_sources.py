@@ -119,7 +119,7 @@ def test_subtasks_that_wait_their_turn_keep_no_samples(tmp_path, monkeypatch, ho
     write_places(tmp_path, samples := 200_000)
     place, keys = f"{tmp_path}/audio/{{}}", {"echo": 2}
     if holder == "parquet":
-        monkeypatch.setattr(parquet, "HELD_BYTES", 1000)
+        monkeypatch.setattr(parquet, "CACHED_BYTES", 1000)
         place, keys = f"{tmp_path}/{{}}.parquet", {}
         for n in range(MANY):
             clip = (tmp_path / f"audio/{n}/a.wav").read_bytes()

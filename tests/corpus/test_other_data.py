@@ -10,10 +10,10 @@ import pytest
 
 from taskdata import TaskdataError
 from taskdata.cli.main import main
-from taskdata.corpus import file_list, folders, listed_files
+from taskdata.corpus import file_column
+from taskdata.corpus.formats import fairseq_manifests
 from taskdata.errors import StateError
-from taskdata.modalities.audio import manifest
-from taskdata.modalities.text import binarised, token_digests
+from taskdata.modalities.text import binarised
 from taskdata.planning.state import unpacked
 from tests.support.commands import train_here
 from tests.support.files import write_audio, write_image, write_text
@@ -107,12 +107,10 @@ def assert_refused(batches, state):
 def size(request, monkeypatch):
     """Of a large corpus, a start compares only the files 0, 5 and 11."""
     if request.param == "large":
-        for module in (folders, listed_files):
-            monkeypatch.setattr(module, "MAX_FILES_COMPARED", 3)
-        for module in (listed_files, manifest):
-            monkeypatch.setattr(module, "MAX_REMOTE_FILES_COMPARED", 3)
-        monkeypatch.setattr(manifest, "MOST_OPENED", 3)
-        monkeypatch.setattr(file_list, "FILES_SAMPLED", 3)
+        monkeypatch.setattr(file_column, "MAX_FILES_COMPARED", 3)
+        monkeypatch.setattr(file_column, "MAX_REMOTE_FILES_COMPARED", 3)
+        monkeypatch.setattr(fairseq_manifests, "MOST_OPENED", 3)
+        monkeypatch.setattr(file_column, "FILES_SAMPLED", 3)
     return request.param
 
 
@@ -269,7 +267,7 @@ def test_a_state_without_digests_resumes_as_it_did(tmp_path):
 
 @pytest.mark.slow
 def test_a_real_long_tsv_whose_files_were_all_replaced_stops_a_resume(tmp_path):
-    rows = range(manifest.MOST_OPENED + 1)
+    rows = range(fairseq_manifests.MOST_OPENED + 1)
     (tmp_path / "train.tsv").write_text("".join(["data\n", *(f"{n}.wav\t400\n" for n in rows)]))
 
     def batches_with(seed):
@@ -333,7 +331,7 @@ def test_one_other_token_stops_a_resume_and_is_in_the_next_runs_batches(text, tm
 
 
 def test_other_lines_stop_a_resume_at_any_size(text, monkeypatch):
-    monkeypatch.setattr(token_digests, "MAX_BYTES_DIGESTED", 0)
+    monkeypatch.setattr(binarised, "MAX_BYTES_DIGESTED", 0)
     state = text_batches(text).state_dict()
     lengths = np.array(binarised.TokenFile(str(text / "train")).line_lengths)
     binarised.write_idx(text / "train.idx", lengths[::-1], np.dtype("<u2"))

@@ -1,6 +1,6 @@
 """Lists what users' programs may rely on: names, signatures, components, flags and config keys.
 
-python -m tests.release.surface > tests/release/surface.txt
+At a release, `python -m tests.release.surface` freezes the list under its version.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import inspect
 import re
+from pathlib import Path
 
 import importlib_metadata
 
@@ -23,27 +24,31 @@ from taskdata.planning.samplers.base import Samples
 from taskdata.tasks.config import TaskContext
 from tests.support.commands import ROOT
 
+FROZEN = Path(__file__).with_name("surfaces")
 # A class's public members, less those that it inherits. All fields of a config are public.
 _MEMBERS = {
     "Collator": "__call__ __init__ cfg",
-    "Dataset": "__len__ address default_limits describe encoder_settings fingerprint load mode "
-    "sizes "
-    "too_long_advice transform",
+    "Dataset": "__len__ address default_limits describe describe_lengths encoder_settings "
+    "field_class fingerprint inspect_samples load mode sizes too_long_advice transform",
     "Draw": "ids keys shape training uniform",
     "Encoder": "__init__ build_frontend cfg config_class count_positions draw_masks grid",
     "Entry": "__new__ is_folder name size version",
     "Evaluator": "__init__ cfg evaluate fit_split needs",
+    "Field": "__init__ cfg colours each_input fault_kinds preprocess sample_rate saved_keys",
     "FileDataset": "__init__ cfg changed class_folders classes decode each_file extensions headers "
     "labels probe targets",
     "GroupedEpochBatchIterator": "__enter__ __iter__ __len__ addresses check_accumulation close "
     "end_of_epoch endless epoch load_state_dict next_epoch_idx next_epoch_itr seek skipped "
     "state_dict update_freq",
+    "Inspection": "digest fault",
+    "Lengths": "crop limit of sizes_per_second unit",
+    "Limits": "batch_size max_tokens multiple",
     "Loss": "__init__ by_sample count stats total",
     "MaskSettings": "__init__",
     "Model": "__init__ architecture_keys cfg config_for finish_update host_inputs num_updates "
     "sample_features shard_units",
     "ResultDump": "__enter__ __init__ add",
-    "Sampler": "__init__ cfg fingerprint keeps_order order samples",
+    "Sampler": "__init__ cfg fingerprint keeps_order limits order samples",
     "Storage": "__init__ cfg is_remote list read stat",
     "Task": "__init__ cfg config_class context dataset datasets default_model encoder_settings "
     "get_batch_iterator load_dataset max_positions modality sample_results setup_task "
@@ -143,4 +148,5 @@ def surface():
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    with open(FROZEN / f"{taskdata.__version__}.txt", "x") as file:
+        print(*surface(), sep="\n", file=file)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import taskdata
 from taskdata.config.load import config_from, read_sources
-from taskdata.modalities.text.corpus import TextCorpusConfig
+from taskdata.corpus.config import TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_file import format_dictionary, parse_dictionary
 from taskdata.runs.saved_run import with_runs_dictionary

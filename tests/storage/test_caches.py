@@ -9,7 +9,7 @@ import torch
 
 from taskdata import TaskdataError, open_storage
 from taskdata.config.groups import DiskCacheConfig, StorageConfig
-from taskdata.corpus import folders
+from taskdata.corpus import file_column
 from taskdata.storage.disk_cache import DiskCache
 from tests.support import commands, files, servers
 from tests.support.loading import frozen, iterator, make_task
@@ -84,7 +84,7 @@ def test_a_later_run_fetches_nothing_until_the_source_changes(
 
 
 def test_a_large_local_folder_is_not_served_stale_either(tmp_path, batches_of, cache, monkeypatch):
-    monkeypatch.setattr(folders, "MAX_FILES_COMPARED", 0)
+    monkeypatch.setattr(file_column, "MAX_FILES_COMPARED", 0)
     path = files.write_audio(tmp_path / "data/a.wav", 15_000)
     before = batches_of("audio", path.parent, cache)
     time.sleep(0.02)  # Past the file system's clock tick.

@@ -69,16 +69,17 @@ class _RowGroupCache:
         )
         remember = cached(self._groups, lambda key, read: key, condition=self._lock, info=True)
         self._get = remember(lambda key, read: read())
-        self._has_told = False
+        self._bytes, self._has_told = 0, False
 
     def get(self, key: str, read: Any) -> bytes:
         group = self._get(key, read)
         # Those that read longest ago are emptied, or memory would grow with their number.
         with self._lock:
+            self._bytes = max(int(self._groups.currsize), len(group))
             self._all[self] = self._all.pop(self, None)
             caches = list(self._all)
             for oldest in caches[:-_CACHES_KEPT_FULL]:
-                if sum(c._groups.currsize for c in caches) > _CACHES_KEPT_FULL * CACHED_BYTES:
+                if sum(cache._bytes for cache in caches) > _CACHES_KEPT_FULL * CACHED_BYTES:
                     oldest._groups.clear()
                     del self._all[oldest]
         return group

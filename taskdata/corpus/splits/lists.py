@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import BinaryIO
 
 from taskdata.corpus.delimited import OPENING_LINES, lines_of, loose_cells
-from taskdata.corpus.labels.texts import plain
+from taskdata.corpus.labels.classes import plain
 from taskdata.corpus.splits.columns import SPLIT_COLUMNS
 from taskdata.corpus.splits.layout import SplitPart
 from taskdata.corpus.splits.names import (

@@ -6,19 +6,18 @@ import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata.corpus.file_corpus import ManifestReader
+from taskdata.corpus.formats.base import Format
+from taskdata.corpus.formats.fairseq_manifests import FairseqManifests
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.dataset import Draw, Lengths, SuspectIds, overrides, pickled_state
 from taskdata.loading.inspection import Inspection
 from taskdata.modalities import Modality
 from taskdata.modalities.audio import decoding, limits
 from taskdata.modalities.audio.field import AudioConfig, AudioField, Excerpt, as_waveform
-from taskdata.modalities.audio.manifest import ManifestList, index_manifest
 from taskdata.modalities.cropping import CroppingDataset
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset
@@ -50,7 +49,7 @@ class AudioDataset(CroppingDataset):
         self._past_limits = np.flatnonzero(is_broken)
         if len(unreadable := self._in_split(self._past_limits)) == len(self):
             self.load(unreadable[:1])
-        is_broken |= self.files.index["is_broken"] & (lengths == 0)
+        is_broken |= self.files.is_broken & (lengths == 0)
         if is_broken.any():
             # They keep a place in the plan, so that they are reported when their turn comes.
             lengths[is_broken] = np.sort(lengths[~is_broken])[(~is_broken).sum() // 2]
@@ -72,17 +71,6 @@ class AudioDataset(CroppingDataset):
                 '"taskdata prepare audio" writes one.'
             )
         return decoding.resample(waveform, rate, self.cfg.sample_rate)
-
-    def explain(self, index: int, error: Exception) -> Exception:
-        if not isinstance(error, FileNotFoundError) or not (manifest := self.manifest_of(index)):
-            return super().explain(index, error)
-        self.files.holder_of(
-            index
-        ).index.discard()  # It may hold a guess at the rate of missing files.
-        return SampleError(
-            f"{self.address(index)} does not exist, but {manifest} lists it. "
-            "If the files have moved, set root to their folder."
-        )
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
         return _FLOAT_BYTES * np.maximum(self.headers[ids, 0], self._whole_lengths(ids))
@@ -113,7 +101,7 @@ class AudioDataset(CroppingDataset):
         waveform, rate, stated = decoding.decode(source)
         found, frames = self._field.inspect(waveform, rate), int(self.headers[index, 0])
         is_wrong = frames not in (len(waveform), stated)
-        if self.files.index["is_broken"][index] or (is_wrong and not self.manifest_of(index)):
+        if self.files.is_broken[index] or (is_wrong and not self.manifest_of(index)):
             raise self.changed(index)
         if is_wrong:
             cause = f"it has {len(waveform)} frames, and the manifest says {frames}"
@@ -139,8 +127,7 @@ class AudioDataset(CroppingDataset):
 
     def manifest_of(self, index: int) -> str | None:
         """The address of the .tsv file that lists this sample, if one does."""
-        holder = self.files.holder_of(index)
-        return holder.manifest if isinstance(holder, ManifestList) else None
+        return self.files.locate(index)[0].headers_stated_by
 
     def _whole_lengths(self, ids: np.ndarray | slice) -> np.ndarray:
         """By the index, at `sample_rate`."""
@@ -169,8 +156,8 @@ class AudioDataset(CroppingDataset):
         lasting = {"enable_padding": cfg.enable_padding}
         self.load_traits = replace(self.load_traits, lasting_settings=lasting)
 
-    def _manifest_reader(self) -> ManifestReader:
-        return partial(index_manifest, root=self.cfg.root, default_rate=self.cfg.sample_rate)
+    def _formats(self) -> list[Format]:
+        return [*super()._formats(), FairseqManifests(self.cfg.root, self.cfg.sample_rate)]
 
     def _left_out(self) -> list[str]:
         return [f"{self._too_short:,} under min_sample_size"] if self._too_short else []

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
+from taskdata.corpus.config import BreakMode
 from taskdata.corpus.index import Index, cached_index
 from taskdata.modalities.text.binarised import TokenFile
-
-BreakMode = Literal["none", "complete", "complete_doc", "eos"]
 
 
 class Blocks:

@@ -11,6 +11,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.corpus.labels.classes import Classes
 from taskdata.corpus.summary import Understood
+from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import DataError, SampleError
 from taskdata.loading.dataset import (
     Dataset,
@@ -26,15 +27,12 @@ from taskdata.loading.inspection import Inspection
 from taskdata.loading.preloading import page_in
 from taskdata.modalities import Modality
 from taskdata.modalities.masking import require_complete
+from taskdata.modalities.text.binarised import token_digests
 from taskdata.modalities.text.blocks import Blocks
-from taskdata.modalities.text.corpus import TextCorpus
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import counted_dictionary, given_dictionary
 from taskdata.modalities.text.field import TextConfig, TextField
-from taskdata.modalities.text.hold_out import held_out_lines, one_side
-from taskdata.modalities.text.labels import read_labels
-from taskdata.modalities.text.token_digests import token_digests
-from taskdata.modalities.text.tokens import Tokens, open_tokens
+from taskdata.modalities.text.tokens import Tokens, held_out_lines, one_side, open_tokens
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset
 
@@ -53,12 +51,12 @@ class TextDataset(Dataset):
         require_complete(cfg.precompute_mask_config)
         self.cfg = cfg
         corpus = TextCorpus(cfg)
-        found, summary = corpus.open(split)
+        found = corpus.open(split)
         dictionary = dictionary or given_dictionary(corpus) or counted_dictionary([corpus])
         self.dictionary = dictionary
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
         self._pad, self._field = dictionary.pad(), TextField(cfg, dictionary)
-        files, mode = open_tokens(found, dictionary), cfg.reader().mode
+        files, mode = open_tokens(found.tables, dictionary), cfg.break_mode
         self._binarised = [each.file for each in files if each.source is None]
         is_train = split == cfg.train_split
         fraction = cfg.valid_fraction if cfg.subsets_for(split).is_train else 0
@@ -78,12 +76,12 @@ class TextDataset(Dataset):
                 is_kept &= held_out_lines(files, dictionary, fraction, mode) != is_train
             self.ids = None if is_kept.all() else np.flatnonzero(is_kept).astype(np.uint32)
             if cfg.label_column:
-                classes, self._labels = read_labels(corpus, found, are_blank)
+                classes, self._labels = corpus.labels(found, are_blank)
         if not len(self):
             raise _no_text(files[0].address)
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
-        self._understood = Understood(summary, classes, fraction, is_train)
+        self._understood = Understood(found.summary, classes, fraction, is_train)
         lengths = np.concatenate([part.lengths() for part in self._parts])
         self.sizes = self._field.shortened(lengths + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)

@@ -13,6 +13,8 @@ from typing import Any, Literal
 import numpy as np
 
 from taskdata.config.schema import setting
+from taskdata.corpus.config import TextCorpusConfig
+from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import ConfigError, DataError, StateError, TaskdataError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw, pickled_state
@@ -20,7 +22,6 @@ from taskdata.loading.field import Field, Transform
 from taskdata.loading.inspection import FEWEST_TOKENS, Inspection
 from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.modalities.text.bert import BertMasking
-from taskdata.modalities.text.corpus import TextCorpus, TextCorpusConfig
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import given_dictionary
 from taskdata.modalities.text.dictionary_file import (

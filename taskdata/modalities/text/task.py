@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from taskdata.config.typed import conformed
+from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import blame
 from taskdata.modalities import Modality
 from taskdata.modalities.corpus_task import CorpusTask
 from taskdata.modalities.masking import MaskSettings
-from taskdata.modalities.text.corpus import TextCorpus
 from taskdata.modalities.text.dataset import TextDataset
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import (

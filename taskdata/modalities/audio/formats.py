@@ -1,5 +1,0 @@
-"""Which files are sound."""
-
-from taskdata.modalities.audio.decoding import EXTENSIONS
-
-__all__ = ["EXTENSIONS"]

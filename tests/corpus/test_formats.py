@@ -1,0 +1,133 @@
+"""A format that only gives rows serves every modality, and the table holds what fields need."""
+
+import io
+import json
+import wave
+
+import numpy as np
+import pytest
+
+import taskdata
+from taskdata.corpus.columns import ValueColumn
+from taskdata.corpus.file_column import Reference
+from taskdata.corpus.formats import order
+from taskdata.corpus.formats.base import Format
+from taskdata.corpus.probing import FileKind
+from taskdata.corpus.table import index_rows, pack_rows
+from tests.support import files
+from tests.support.loading import frozen, make_task, one_epoch
+
+
+class Catalogue(Format):
+    """A JSON object on each line. A list in it is a `Reference`."""
+
+    name = "a catalogue"
+    extensions = (".catalogue",)
+
+    def rows(self, file):
+        for line in file.lines():
+            row = json.loads(line).items()
+            yield {key: Reference(*cell) if isinstance(cell, list) else cell for key, cell in row}
+
+
+@pytest.fixture(autouse=True)
+def catalogue(monkeypatch):
+    monkeypatch.setattr(order, "ROW_FORMATS", [*order.ROW_FORMATS, Catalogue])
+
+
+def write(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def packed_clips(folder, *lengths):
+    """Where each is in one file that has them all, beside the same as loose files."""
+    clips, ranges = b"", []
+    for number, length in enumerate(lengths):
+        files.write_audio(path := folder / f"loose/{number}.wav", length)
+        ranges.append(["clips.raw", len(clips), path.stat().st_size])
+        clips += path.read_bytes()
+    (folder / "packed").mkdir()
+    (folder / "packed/clips.raw").write_bytes(clips)
+    return ranges
+
+
+def audio(data, *keys, split="train"):
+    return make_task("audio_pretraining", f"task.data={data}", *keys, split=split).dataset(split)
+
+
+def test_byte_ranges_give_the_batches_of_the_same_files_loose(tmp_path, web):
+    ranges = packed_clips(web.folder, 900, 1000, 1100)
+    write(web.folder / "packed/all.catalogue", *({"audio": cell} for cell in ranges))
+    expected = frozen(one_epoch("audio_pretraining", f"task.data={web.folder}/loose"))
+    for data in (web.folder / "packed", f"{web.url}/packed"):
+        assert frozen(one_epoch("audio_pretraining", f"task.data={data}")) == expected
+    loose, packed = audio(web.folder / "loose"), audio(web.folder / "packed")
+    assert packed.fingerprint() == loose.fingerprint()
+    assert packed.address(1) == "{}/packed/{}:{}:{}".format(web.folder, *ranges[1])
+
+
+def test_rows_get_splits_from_names_and_from_a_column_and_one_number_for_each_class(tmp_path):
+    one, two, three, four = packed_clips(tmp_path, 900, 1000, 1100, 1200)
+    rows = [(one, "dog", "train"), (two, "cat", "train"), (three, "dog", "dev")]
+    rows = [dict(zip(("audio", "label", "split"), row, strict=True)) for row in rows]
+    write(tmp_path / "packed/train.catalogue", *rows)
+    write(tmp_path / "packed/test.catalogue", {"audio": four, "label": "cat"})
+    found = {split: audio(tmp_path / "packed", split=split) for split in ("train", "valid", "test")}
+    assert {
+        split: (dataset.sizes.tolist(), dataset.labels(np.arange(len(dataset))).tolist())
+        for split, dataset in found.items()
+    } == {"train": ([900, 1000], [1, 0]), "valid": ([1100], [1]), "test": ([1200], [0])}
+
+
+def test_a_changed_file_behind_a_row_is_indexed_again(tmp_path):
+    files.write_audio(tmp_path / "clips/a.wav", 900)
+    write(tmp_path / "all.catalogue", {"audio": "clips/a.wav"})
+    assert audio(tmp_path / "all.catalogue").sizes.tolist() == [900]
+    files.write_audio(tmp_path / "clips/a.wav", 1000)
+    assert audio(tmp_path / "all.catalogue").sizes.tolist() == [1000]
+
+
+def test_the_same_rows_serve_text(tmp_path):
+    lines = ["one two three", "four five", "six"]
+    write(tmp_path / "a.catalogue", *({"said": line} for line in lines))
+    (tmp_path / "a.txt").write_text("\n".join(lines))
+    expected = frozen(one_epoch("masked_lm", f"task.data={tmp_path}/a.txt"))
+    keys = f"task.data={tmp_path}/a.catalogue", "task.text_column=said"
+    assert frozen(one_epoch("masked_lm", *keys)) == expected
+    with pytest.raises(taskdata.DataError, match=r'lacks the column "text"\. Set text_column'):
+        one_epoch("masked_lm", keys[0])
+
+
+def test_a_stretch_of_time_is_not_taken_for_its_whole_recording(tmp_path):
+    files.write_audio(tmp_path / "clips/a.wav", 32_000)
+    write(tmp_path / "all.catalogue", {"audio": ["clips/a.wav", 0, None, 0.5, 1.0]})
+    with pytest.raises(taskdata.DataError, match="rows that are segments"):
+        audio(tmp_path / "all.catalogue")
+
+
+def frames(source):
+    with wave.open(source) as file:
+        return [file.getnframes()]
+
+
+def test_a_table_has_several_columns_of_files_and_of_values(tmp_path):
+    ranges = packed_clips(tmp_path, 900, 1000)
+    root, kind = str(tmp_path / "packed"), FileKind("audio", [".wav"], frames)
+    store, kinds = taskdata.open_storage(root), {"near": kind, "far": kind}
+    rows = [
+        {"near": Reference(*ranges[0]), "far": Reference("../loose/1.wav", 0, None, 0.25, 0.5)},
+        {"near": Reference(*ranges[1]), "far": "../loose/0.wav", "text": "ça va \ud800"},
+    ]
+    columns = index_rows(
+        store, root, [], kinds, lambda: pack_rows(store, root, rows, kinds, ["text"])
+    )
+    near, far = columns.values()
+    assert [frames(io.BytesIO(data)) for data in near.read([1, 0])] == [[1000], [900]]
+    assert far.contents["headers"].tolist() == [[1000], [900]]
+    assert [near.cell(1)[1:], far.cell(0)[1:], far.cell(1)[1:]] == [
+        (*ranges[1][1:], 0, None),
+        (0, None, 0.25, 0.5),
+        (0, None, 0, None),
+    ]
+    text = ValueColumn.stored(near.index, "text")
+    assert [text.texts[code] for code in text.codes] == ["", "ça va \ud800"]
