@@ -78,6 +78,10 @@ class FileDataset(Dataset):
     def decode(self, index: int, source: str | BinaryIO) -> Any:
         """One file's content. `transform` gets a list of these."""
 
+    def file_kind(self) -> FileKind:
+        name = str(self.mode or "data")
+        return FileKind(name, self.extensions, self.probe, self._probe_tells_kind)
+
     @property
     def headers(self) -> np.ndarray:
         """What `probe` said of each file, by id. All zeros for a file that it could not read."""
@@ -212,9 +216,7 @@ class FileDataset(Dataset):
         return file_formats()
 
     def _open_corpus(self) -> tuple[str, FileSplit]:
-        name = str(self.mode or "data")
-        kind = FileKind(name, self.extensions, self.probe, self._probe_tells_kind)
-        corpus = FileCorpus(self.cfg, self._split, kind, self._formats())
+        corpus = FileCorpus(self.cfg, self._split, self.file_kind(), self._formats())
         return corpus.address, corpus.open(self.class_folders)
 
     def _left_out(self) -> list[str]:

@@ -51,8 +51,8 @@ def packed_clips(folder, *lengths):
     return ranges
 
 
-def audio(data, *keys, split="train"):
-    return make_task("audio_pretraining", f"task.data={data}", *keys, split=split).dataset(split)
+def audio(data, split="train"):
+    return make_task("audio_pretraining", f"task.data={data}", splits=[split]).dataset(split)
 
 
 def test_byte_ranges_give_the_batches_of_the_same_files_loose(tmp_path, web):
