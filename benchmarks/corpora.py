@@ -10,8 +10,7 @@ import soundfile
 from PIL import Image
 
 from taskdata.modalities.text.binarised import write_idx
-from taskdata.modalities.text.dictionary import EOS, dictionary_lines
-from taskdata.modalities.text.dictionary_file import parse_dictionary
+from taskdata.modalities.text.dictionary import EOS, dictionary_lines, parse_dictionary
 
 REPEATS, SERVED_REPEATS = 60, 12
 TEXT_TOKENS, MANY_FILES, MANY_LINES = 100_000_000, 1_000_000, 10_000_000

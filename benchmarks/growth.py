@@ -31,7 +31,7 @@ from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.modalities.audio import decoding as audio
 from taskdata.modalities.image import decoding as image
 from taskdata.modalities.text.binarised import write_idx
-from taskdata.modalities.text.dictionary_file import parse_dictionary
+from taskdata.modalities.text.dictionary import parse_dictionary
 from taskdata.system.text import read_lines
 
 WORDS = 5000

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from taskdata import logs as _logs
+from taskdata import errors as _errors
 from taskdata.config.load import load_config
 from taskdata.config.schema import setting
 from taskdata.corpus.config import FileConfig
@@ -13,9 +13,8 @@ from taskdata.errors import ConfigError, DataError, MissingSplitError, TaskdataE
 from taskdata.loading.collators import Collator
 from taskdata.loading.dataset import Dataset, Draw, Lengths
 from taskdata.loading.fetcher import current_pass
-from taskdata.loading.field import Field
+from taskdata.loading.field import Field, Inspection
 from taskdata.loading.file_dataset import FileDataset
-from taskdata.loading.inspection import Inspection
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.preloading import preload
 from taskdata.modalities import Modality
@@ -50,7 +49,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_logs.spell_out_control_characters()
+_errors.spell_out_control_characters()
 
 __all__ = [
     "Collator",

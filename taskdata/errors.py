@@ -1,15 +1,16 @@
-"""Errors that a user can mend. Each message says what is wrong, where, and what to do next."""
+"""Errors that a user can mend, each saying what, where and what next, and printable log lines."""
 
 from __future__ import annotations
 
 import difflib
 import importlib
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from taskdata.urls import foreign
+from taskdata.addresses import redact_text
 
 _NEXT_LINE = "\n  "  # In a message that lists several causes.
 # A deep path is shorter than a long word, and a list of all choices than a long line.
@@ -22,7 +23,7 @@ class TaskdataError(Exception):
 
     def __str__(self) -> str:
         # Our own addresses hold no secrets, but a plugin's error, or a refused argument, may.
-        lines = foreign(super().__str__()).split(_NEXT_LINE)
+        lines = redact_text(super().__str__()).split(_NEXT_LINE)
         return _abridged(_NEXT_LINE.join(map(printable, lines)))
 
 
@@ -68,7 +69,7 @@ class TrainingError(TaskdataError):
 
 def excerpt(value: object, most: int = 80) -> str:
     """For a message that quotes what it was given."""
-    text = foreign(str(value))  # Before it is cut, which could leave half of a password.
+    text = redact_text(str(value))  # Before it is cut, which could leave half of a password.
     return text if len(text) <= most else f"{text[:most]}..."
 
 
@@ -109,8 +110,8 @@ def summarise(error: BaseException) -> str:
     if isinstance(error, TaskdataError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
-        return foreign(str(error.strerror))
-    return foreign(f"{type(error).__name__}: {error}").rstrip(": .")
+        return redact_text(str(error.strerror))
+    return redact_text(f"{type(error).__name__}: {error}").rstrip(": .")
 
 
 @contextmanager
@@ -150,3 +151,17 @@ def exit_code_for(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return 130
     return 2 if isinstance(error, TaskdataError) else 1
+
+
+def spell_out_control_characters() -> None:
+    """A filter would not do: a logger's own never sees the records of the loggers below it."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_printable_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        is_ours = str(record.name).startswith(("taskdata.", "taskdata_"))
+        if is_ours and not (message := record.getMessage()).isprintable():
+            record.msg, record.args = printable(message), ()
+        return record
+
+    logging.setLogRecordFactory(make_printable_record)

@@ -17,12 +17,12 @@ from PIL import Image
 
 from taskdata import TaskdataError, load_config
 from taskdata.config import sources
-from taskdata.config.expansion import MAX_INTERPOLATIONS
+from taskdata.config.nodes import MAX_INTERPOLATIONS
 from taskdata.corpus.formats import archive_members as members
 from taskdata.corpus.formats.parquet import MAX_ROW_GROUP_BYTES
-from taskdata.corpus.patterns import MAX_SHARDS
+from taskdata.corpus.listing import MAX_SHARDS
 from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
-from taskdata.modalities.audio import limits as audio
+from taskdata.modalities.audio import waveforms as audio
 from taskdata.modalities.image.dataset import MAX_BATCH_VALUES
 from taskdata.modalities.image.decoding import MAX_PIXELS
 from taskdata.planning.samplers.image_size import MAX_SIDE

@@ -9,8 +9,9 @@ import taskdata
 
 PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
-    {"urls"},
-    {"errors", "logs", "registry", "config", "keys", "system"},
+    {"addresses"},
+    {"errors", "registry", "keys", "config"},
+    {"system"},
     {"storage"},
     {"corpus"},
     {"planning"},
@@ -19,7 +20,8 @@ LAYERS = [
     {"modalities"},
     {"models", "from_fairseq"},
     {"runs"},
-    {"evaluation", "training"},
+    {"evaluation"},
+    {"training"},
     {"tools"},
     {"cli", "testing"},
     {"train", "__init__", "__main__"},

@@ -12,7 +12,7 @@ from miniaudio import ffi, lib
 from benchmarks.contestants import work
 
 
-def in_threads(decode, paths, workers):
+def thread_map(decode, paths, workers):
     files = {path: Path(path).resolve() for path in paths}
     contents = {file: file.read_bytes() for file in set(files.values())}
     stream = itertools.cycle(contents[files[path]] for path in paths)
@@ -29,7 +29,7 @@ def photos(folder, workers):
         simplejpeg.decode_jpeg(data)
         return 1
 
-    return in_threads(decode, work.photo_paths(folder), workers)
+    return thread_map(decode, work.photo_paths(folder), workers)
 
 
 def speech(folder, workers):
@@ -40,4 +40,4 @@ def speech(folder, workers):
         lib.ma_dr_flac_close(decoder)
         return frames / work.RATE
 
-    return in_threads(decode, [path for path, _ in work.speech_rows(folder)], workers)
+    return thread_map(decode, [path for path, _ in work.speech_rows(folder)], workers)

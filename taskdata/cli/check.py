@@ -7,9 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from taskdata.cli.console import out_path, setting_argument
+from taskdata.cli.console import add_workers_flag, out_path, setting_argument, worker_count
 from taskdata.cli.run_arguments import add_run_arguments, read_config
-from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.errors import printable
 from taskdata.tools.check import KINDS
 

@@ -1,8 +1,10 @@
-"""How commands talk: log lines on standard error, and short errors with an exit code."""
+"""What commands share: their common flags, their log lines, and short errors with an exit code."""
 
 from __future__ import annotations
 
 import argparse
+import gc
+import importlib
 import json
 import logging
 import os
@@ -10,11 +12,94 @@ import re
 import shlex
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from taskdata.cli.user_dir import import_user_dir
-from taskdata.errors import ConfigError, TaskdataError, exit_code_for, printable, suggest
-from taskdata.urls import foreign
+from taskdata.addresses import redact_text
+from taskdata.config.schema import check_values
+from taskdata.errors import (
+    ConfigError,
+    PluginError,
+    TaskdataError,
+    exit_code_for,
+    printable,
+    suggest,
+    summarise,
+)
+from taskdata.registry import user_modules
+
+
+def add_user_dir_flag(parser: argparse.ArgumentParser) -> None:
+    """`taskdata` imports these before it runs the command."""
+    parser.add_argument(
+        "--user-dir", metavar="DIR", action="append", help="your components: a folder or .py file"
+    )
+
+
+def import_user_dir(given: str) -> None:
+    """Import a `.py` file, a package, or the `.py` files or else packages of a plain folder.
+
+    They are imported by name from `sys.path`, which worker processes inherit.
+    """
+    path = Path(given).expanduser().resolve()
+    if path.is_dir() and not (path / "__init__.py").exists():
+        modules = sorted(file for file in path.glob("*.py") if not file.name.startswith((".", "_")))
+        for packages in ("src/*/__init__.py", "[!._]*/__init__.py"):
+            modules = modules or sorted(file.parent for file in path.glob(packages))
+    else:
+        modules = [path] if path.is_dir() or (path.is_file() and path.suffix == ".py") else []
+    if not modules:
+        found = "holds no Python code" if path.exists() else "does not exist"
+        raise PluginError(f"--user-dir {given} {found}. Give a .py file, or a folder of them.")
+    if (parent := str(modules[0].parent)) not in sys.path:
+        sys.path.append(parent)
+    importlib.invalidate_caches()
+    for module in modules:
+        name = module.name.removesuffix(".py")
+        if "." in name:
+            raise PluginError(f"{module} cannot be imported with a dot in its name. Rename it.")
+        try:
+            imported = Path(importlib.import_module(name).__file__ or "")
+        except (Exception, SystemExit) as error:
+            raise PluginError(
+                f"{module} cannot be imported: {summarise(error)}. --debug shows where."
+            ) from error
+        if module not in (imported, imported.parent):
+            raise PluginError(f'{module} has the name of the installed module "{name}". Rename it.')
+        user_modules.add(name)
+
+
+_MOST_BY_DEFAULT = 16
+
+
+def add_workers_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workers",
+        metavar="N",
+        type=int,
+        help=f"how many work at once; by default one for each core, up to {_MOST_BY_DEFAULT}",
+    )
+
+
+def worker_count(arguments: argparse.Namespace) -> int:
+    check_values(arguments.workers, "--workers", {"at_least": 1, "at_most": 1024})
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return arguments.workers or min(cores or 1, _MOST_BY_DEFAULT)
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """Importing torch makes no garbage, and the collector would walk all of it again and again."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def is_first_rank() -> bool:
@@ -56,7 +141,7 @@ def run_command(arguments: argparse.Namespace, leftovers: list[str]) -> int:
         return arguments.run(arguments) or 0
     except (TaskdataError, KeyboardInterrupt) as error:
         if arguments.debug:
-            lines = foreign(traceback.format_exc()).split("\n")
+            lines = redact_text(traceback.format_exc()).split("\n")
             print("\n".join(map(printable, lines)), end="", file=sys.stderr)
         print(f"error: {error}" if str(error) else "Interrupted.", file=sys.stderr)
         return exit_code_for(error)

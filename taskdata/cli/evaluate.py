@@ -8,9 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from taskdata.cli.console import is_first_rank, out_path
-from taskdata.cli.start_up import importing_torch
-from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.cli.console import add_user_dir_flag, importing_torch, is_first_rank, out_path
 from taskdata.errors import ConfigError, printable
 from taskdata.evaluation.results import METRICS
 

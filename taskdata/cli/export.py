@@ -8,9 +8,7 @@ import os
 import re
 from pathlib import Path
 
-from taskdata.cli.console import out_path
-from taskdata.cli.start_up import importing_torch
-from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.cli.console import add_user_dir_flag, importing_torch, out_path
 from taskdata.errors import ConfigError, printable
 
 SUMMARY = "Write a run's model as safetensors, with its dictionary and preprocessing."
@@ -31,14 +29,13 @@ def run(arguments: argparse.Namespace) -> None:
     out = out_path(arguments.out)
     with importing_torch():
         from taskdata.runs.export import export, recorded_checksums
-        from taskdata.runs.export_folder import FILES, RECORD
-        from taskdata.runs.restore import find_checkpoint
-        from taskdata.tools.output import FileSet, drafting
+        from taskdata.runs.restore import FILES, RECORD, find_checkpoint
+        from taskdata.tools.output import FileSet, staging_folder
 
     _refuse_a_run(out)
     checkpoint = find_checkpoint(arguments.run_dir)
     files = FileSet("|".join(map(re.escape, FILES)), RECORD, recorded_checksums)
-    with drafting(out, files, arguments.force) as draft:
+    with staging_folder(out, files, arguments.force) as draft:
         facts = export(checkpoint, draft, arguments.teacher, arguments.modality)
         sizes = {path.name: path.stat().st_size for path in sorted(draft.iterdir())}
     if arguments.json:

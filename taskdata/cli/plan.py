@@ -11,8 +11,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from taskdata.cli.console import importing_torch
 from taskdata.cli.run_arguments import add_run_arguments, read_config, read_given
-from taskdata.cli.start_up import importing_torch
 from taskdata.config.schema import check_values
 from taskdata.errors import printable
 
@@ -58,7 +58,7 @@ def _of_new_run(arguments: argparse.Namespace) -> _Answer:
 
 
 def _of_run(arguments: argparse.Namespace) -> _Answer:
-    from taskdata.runs.starts import read_starts
+    from taskdata.runs.run_folder import read_starts
     from taskdata.tools.plan import text as plan_text
     from taskdata.tools.plan.replay import update_of_run
 

@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any
 
-from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.cli.console import add_user_dir_flag
 from taskdata.config.describe import KeyHelp, describe_component, format_keys
 from taskdata.errors import PluginError, suggest
 from taskdata.registry import REGISTRIES, STORAGE, Provider, Registry

@@ -8,16 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from taskdata.cli.console import add_debug_flag, out_path, setting_argument
+from taskdata.addresses import public
+from taskdata.cli.console import (
+    add_debug_flag,
+    add_workers_flag,
+    out_path,
+    setting_argument,
+    worker_count,
+)
 from taskdata.cli.run_arguments import add_run_arguments, read_config
-from taskdata.cli.workers_flag import add_workers_flag, worker_count
 from taskdata.config.groups import StorageConfig
 from taskdata.config.load import read_sources
-from taskdata.config.schema import check_values
-from taskdata.config.typed import parse_config
-from taskdata.corpus.config import TextCorpusConfig
+from taskdata.config.parsing import parse_config
+from taskdata.config.schema import check_values, config_class_for
+from taskdata.corpus.config import FileConfig
 from taskdata.errors import ConfigError, printable
-from taskdata.urls import public
+from taskdata.registry import DATASETS
 
 SUMMARY = "Write manifests of audio or images, or binarise text."
 
@@ -85,13 +91,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(json.dumps(result, indent=2) if arguments.json else _describe(result))
 
 
-def _config_class(kind: str) -> Any:
-    from taskdata.modalities.audio.dataset import AudioConfig
-    from taskdata.modalities.image.dataset import ImageConfig
-
-    return {"audio": AudioConfig, "image": ImageConfig, "text": TextCorpusConfig}[kind]
-
-
 def _from_path(arguments: argparse.Namespace) -> tuple[str, Any]:
     if not arguments.overrides:
         raise ConfigError("Give the path of the data, or a run's --task or --config.")
@@ -104,7 +103,9 @@ def _from_path(arguments: argparse.Namespace) -> tuple[str, Any]:
             )
     given = read_sources([], overrides).get("storage", {})
     storage = parse_config(StorageConfig, given, "storage")
-    return f"task.{arguments.kind}", _config_class(arguments.kind)(data=data, storage=storage)
+    return f"task.{arguments.kind}", config_class_for(DATASETS, arguments.kind)(
+        data=data, storage=storage
+    )
 
 
 def _from_run(arguments: argparse.Namespace) -> tuple[str, Any]:
@@ -112,9 +113,9 @@ def _from_run(arguments: argparse.Namespace) -> tuple[str, Any]:
     from taskdata.tasks.setup import setup_task
 
     task, kind = setup_task(read_config(arguments)), arguments.kind
-    for own in getattr(task, "subtasks", {"": task}).values():
-        if isinstance(own.cfg, _config_class(kind)):
-            if getattr(own.cfg, "manifest", None):
+    for own in task.tasks_by_name().values():
+        if isinstance(own.cfg, config_class_for(DATASETS, kind)):
+            if isinstance(own.cfg, FileConfig) and own.cfg.manifest:
                 raise ConfigError(
                     f"{own.context.key} has a manifest already. Train on it as it is."
                 )

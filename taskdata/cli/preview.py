@@ -10,7 +10,7 @@ from taskdata.cli.console import out_path
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.config.schema import check_values
 from taskdata.errors import ConfigError, printable
-from taskdata.system.files import in_the_way, is_replaceable, require_writable, write_whole
+from taskdata.system.files import in_the_way, is_replaceable, require_writable, write_output
 
 SUMMARY = "Write one web page with the mix, the lengths, and real batches under their masks."
 
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     report = preview(cfg, arguments.world_size, arguments.batches, arguments.samples)
     _require_page(out)
-    write_whole(out, page := render(report))
+    write_output(out, page := render(report))
     if not arguments.json:
         print(printable(f"Wrote {out} ({max(len(page) / 1e6, 0.1):.1f} MB). Open it in a browser."))
         return

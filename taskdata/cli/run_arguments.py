@@ -6,9 +6,7 @@ import argparse
 import logging
 import sys
 
-from taskdata.cli.console import is_first_rank
-from taskdata.cli.start_up import importing_torch
-from taskdata.cli.user_dir import add_user_dir_flag
+from taskdata.cli.console import add_user_dir_flag, importing_torch, is_first_rank
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import config_from, read_sources, task_name
 from taskdata.config.sources import Tree, leaves
@@ -67,7 +65,7 @@ def checked_config(given: Tree, arguments: argparse.Namespace, goes_on: bool = F
     with importing_torch():
         # A recipe describes its run in full.
         if (goes_on or is_finetuned) and not arguments.fairseq_config:
-            from taskdata.runs.kept_settings import with_kept_settings
+            from taskdata.runs.saved_run import with_kept_settings
 
             given = with_kept_settings(given, goes_on)
         cfg = config_from(given)

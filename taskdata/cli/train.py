@@ -6,13 +6,12 @@ import argparse
 from collections.abc import Sequence
 
 from taskdata.cli import run_arguments
-from taskdata.cli.console import add_debug_flag, is_first_rank, run_command
-from taskdata.cli.start_up import importing_torch
+from taskdata.cli.console import add_debug_flag, importing_torch, is_first_rank, run_command
 from taskdata.config.describe import describe, describe_general_groups, format_keys
 from taskdata.config.load import default_model, task_name
-from taskdata.config.secrets import public_yaml
+from taskdata.config.parsing import complete_component
+from taskdata.config.saved import public_yaml
 from taskdata.config.sources import Tree
-from taskdata.config.typed import complete_component
 from taskdata.registry import MODELS, TASKS
 from taskdata.tools.demo import recipe
 

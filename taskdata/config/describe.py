@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from taskdata.config.groups import RunConfig
+from taskdata.config.parsing import complete, complete_component
 from taskdata.config.schema import Key, TypedTree, as_plain, choices_of, join, keys_of
-from taskdata.config.typed import complete, complete_component
 from taskdata.registry import Registry
 
 _KEY_COLUMN = 44

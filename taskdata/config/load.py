@@ -10,9 +10,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from taskdata.config.expansion import require_bounded
 from taskdata.config.groups import RunConfig
-from taskdata.config.nodes import node_of, omegaconf_errors
+from taskdata.config.nodes import node_of, omegaconf_errors, require_bounded
+from taskdata.config.parsing import as_dataclasses, complete, instantiate
 from taskdata.config.schema import TypedTree
 from taskdata.config.sources import (
     Tree,
@@ -22,7 +22,6 @@ from taskdata.config.sources import (
     text_of,
     value_at,
 )
-from taskdata.config.typed import complete, conformed, instantiate
 from taskdata.errors import ConfigError, blame, suggest
 from taskdata.registry import TASKS
 
@@ -47,7 +46,7 @@ def as_run_config(cfg: DictConfig | RunConfig) -> RunConfig:
         raise ConfigError(
             f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."
         )
-    return conformed(cfg, "")
+    return as_dataclasses(cfg, "")
 
 
 def read_sources(paths: Iterable[str | os.PathLike[str]], overrides: Iterable[str]) -> Tree:

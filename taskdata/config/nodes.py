@@ -1,13 +1,14 @@
-"""OmegaConf, for two things: it resolves interpolations, and `load_config` returns its node."""
+"""OmegaConf: it resolves a bounded number of interpolations, and `load_config` returns its node."""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
 import functools
+import re
 import typing
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from taskdata.config.schema import MISSING, Key, TypedTree, keys_of
-from taskdata.config.sources import Scalar
+from taskdata.config.sources import Scalar, text_of, value_at
 from taskdata.errors import ConfigError
 
 # OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
@@ -89,3 +90,36 @@ def _simple_hint(key: Key) -> Any:
     if origin is tuple:  # Its length is checked later, with a better message.
         hint = tuple[items.pop() if len(items) == 1 else Any, ...]  # type: ignore[misc]
     return hint | None if key.optional else hint
+
+
+MAX_INTERPOLATIONS = 5_000
+_CHARACTERS_EACH = 1_000  # A longer value counts as several.
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]*)")
+
+
+def require_bounded(tree: Mapping[str, Any]) -> None:
+    """Follows each reference as OmegaConf will, but only so many: they can double at each step."""
+    steps = 0
+    # Each value with its key, and the key whose interpolation led to it.
+    waiting: list[tuple[Any, tuple[str, ...], str]] = [(tree, (), "")]
+    while waiting:
+        value, key, origin = waiting.pop()
+        if isinstance(value, Mapping | list):
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+            waiting += [(entry, (*key, str(name)), origin) for name, entry in entries]
+            steps += len(value) if origin else 0
+        else:
+            text = text_of(value)
+            steps += len(text) // _CHARACTERS_EACH if origin else 0
+            references = _REFERENCE.findall(text)
+            steps += len(references)
+            origin = origin or ".".join(key)
+            for dots, path in references[:MAX_INTERPOLATIONS]:
+                target = (*key[: -len(dots)], *re.findall(r"[\w-]+", path))
+                with suppress(LookupError):  # A default, or a resolver.
+                    waiting += [(value_at(tree, target), target, origin)] if target else []
+        if steps > MAX_INTERPOLATIONS:
+            raise ConfigError(
+                f"{origin}: a config may resolve {MAX_INTERPOLATIONS:,} interpolations. "
+                "Look for ${...} values that repeat or refer to each other."
+            )

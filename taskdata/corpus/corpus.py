@@ -16,16 +16,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
+from taskdata.addresses import extension_of
 from taskdata.corpus.config import CorpusConfig
 from taskdata.corpus.formats.base import Format, Listing, Query, Shard, ShardGroup, Split
 from taskdata.corpus.locations import Location, locate
-from taskdata.corpus.splits.columns import SplitRows, split_rows
-from taskdata.corpus.splits.lists import lists_among, split_by_lists
+from taskdata.corpus.splits.lists import SplitRows, lists_among, split_by_lists, split_rows
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN
 from taskdata.corpus.splits.subsets import Selection, Setting, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
 
 _NOT_READ = {

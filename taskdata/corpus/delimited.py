@@ -3,7 +3,7 @@
 A file is a heading, which may be empty, and then rows. A heading has titles and perhaps a header,
 and joined files repeat it. A format says only where its rows start: by a column that the header
 names (`Table.find_header`), or by what a row looks like (`Table.opening`). Most need only
-`read_records`.
+`CorpusFile.records`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from taskdata.addresses import redact_text
 from taskdata.corpus.quoting import (
     BYTE_ORDER_MARK,
     MAX_RECORD_CHARACTERS,
@@ -27,7 +28,6 @@ from taskdata.corpus.quoting import (
 from taskdata.errors import DataError, suggest
 from taskdata.system.compression import unpacked
 from taskdata.system.text import read_lines
-from taskdata.urls import foreign
 
 logger = logging.getLogger(__name__)
 
@@ -56,20 +56,6 @@ class Header(NamedTuple):
         """Of the columns with this name or, if there is none, with it in another case."""
         exact = [n for n, name in enumerate(self.names) if name == column]
         return exact or [n for n, name in enumerate(self.names) if name.lower() == column.lower()]
-
-
-def read_records(file: BinaryIO, name: str, column: str, key: str = "column") -> Iterator[Record]:
-    """Streams JSON Lines, or a table whose header names `column`, which the config's `key` sets.
-
-    >>> for line, record in read_records(file, "train.tsv", "path"):
-    ...     clips[record["path"]] = record["sentence"]
-
-    A file that is neither raises a `DataError` with `name` and the line.
-    """
-    table = Table(lines_of(file, name), name)
-    if table.is_json() or not table.opening:
-        return table.json_records()
-    return table.records(table.require_header(column, key))
 
 
 def lines_of(file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS) -> Iterator[Line]:
@@ -212,7 +198,7 @@ def log_titles(name: str, titles: Iterable[Line]) -> None:
 
 def shown(text: str) -> str:
     """A line, for a message."""
-    text = foreign(text)
+    text = redact_text(text)
     return repr(text if len(text) <= 80 else text[:77] + "...")
 
 

@@ -19,18 +19,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import below, is_absolute, public
 from taskdata.corpus.columns import Contents, Strings, StringsWriter, contents_of, prefixed
 from taskdata.corpus.digests import digest_of
 from taskdata.corpus.index import Index, ReadByRow, cached_index
 from taskdata.corpus.probing import HEAD_BYTES, Probe, head_checksum, unreadable
 from taskdata.errors import OutageError, ReplacedError, SampleError, summarise
-from taskdata.storage.addresses import below, is_absolute
 from taskdata.storage.base import Entry, Pin, Span, version_number
 from taskdata.storage.caches import CacheBlock
 from taskdata.storage.local import times_of
 from taskdata.storage.store import Store
-from taskdata.system.threads import claim_core
-from taskdata.urls import public
+from taskdata.system.parallel import claim_core
 
 # Up to this many files, each start compares every file with the index. Above, only a sample.
 MAX_FILES_COMPARED, MAX_REMOTE_FILES_COMPARED, FILES_SAMPLED = 50_000, 2000, 256

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import extension_of
+from taskdata.corpus.classes import Classes, find_classes, number_labels
 from taskdata.corpus.columns import ValueColumn
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.corpus import Corpus, list_files, no_samples, refuse_unread
-from taskdata.corpus.folders import is_litter
 from taskdata.corpus.formats.archives import label_field
 from taskdata.corpus.formats.base import Column, Format, Listing, Query, Shard, ShardGroup, Split
 from taskdata.corpus.formats.folders import Folders, survey
 from taskdata.corpus.formats.path_lists import SPLIT_MARK, read_path_lists
 from taskdata.corpus.formats.shards import ShardFormat
-from taskdata.corpus.labels.classes import Classes, find_classes, number_labels
+from taskdata.corpus.listing import is_litter
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.segments import NOT_READ_YET
@@ -26,7 +27,6 @@ from taskdata.corpus.splits.subsets import Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable, SplitFiles
 from taskdata.errors import ConfigError, DataError, MissingSplitError, RefusedError
-from taskdata.storage.addresses import extension_of
 
 
 class FileSplit(NamedTuple):

@@ -24,7 +24,7 @@ from taskdata.errors import DataError, OutageError, summarise
 from taskdata.system.cache_folder import cache_folder, close_files, make_private, private_folder
 from taskdata.system.files import sync
 from taskdata.system.locks import locked
-from taskdata.system.memory_map import is_mapped, let_go, map_file
+from taskdata.system.memory import is_mapped, let_go, map_file
 
 FORMAT_VERSION = 5
 PAGE_BYTES = 1 << 14
@@ -33,13 +33,8 @@ _PAGES_AT_ONCE = 16
 SMALL_BYTES = 1 << 22
 _UNUSED_SECONDS = 30 * 24 * 3600
 _CONTENTS, _SUMS, _STAMPS, _DISCARDED = "index.json", "checksums", "stamps.json", "discarded"
-# A start does not read these, so it need not check them. Tokens are checked by the page as they are
-# read. The columns only lead to a sample's bytes, which are then compared with the index.
+# A start does not read tokens. They are checked by the page, as they are read.
 _TOKEN_SUFFIXES = (".bin", ".idx")
-_READ_BY_ROW = frozenset(
-    {"names", "name_starts", "name_ends", "bytes", "checksums", "versions", "times"}
-    | {"offset", "stored", "method", "crc", "place", "group", "row"}
-)
 _OUT_OF_RESOURCES = {
     errno.EMFILE: "Raise the limit with ulimit -n.",
     errno.ENFILE: "The machine has too many files open.",
@@ -172,7 +167,7 @@ class Index:
         stamps = {name: stamp_of(folder / name) for name in sizes}
         large = _large(stamps)
         trusted = _read_stamps(folder) if large else {}
-        by_row = {*contents["by_row"], *_READ_BY_ROW}
+        by_row = set(contents["by_row"])
         for name, size in sizes.items():
             stem, suffix = os.path.splitext(name)
             self._files[name] = data = map_file(folder / name)

@@ -9,9 +9,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
+from taskdata.addresses import child, common_folders, name_below
 from taskdata.config.groups import StorageConfig
-from taskdata.corpus.folders import FolderTree, list_folder
-from taskdata.corpus.patterns import fixed_folder, is_pattern, matches, split_at_colons
+from taskdata.corpus.listing import (
+    FolderTree,
+    fixed_folder,
+    is_pattern,
+    list_folder,
+    matches,
+    split_at_colons,
+)
 from taskdata.corpus.splits.names import (
     HELD_OUT,
     TRAIN,
@@ -21,7 +28,6 @@ from taskdata.corpus.splits.names import (
 )
 from taskdata.corpus.splits.subsets import Setting
 from taskdata.errors import ConfigError, DataError, RefusedError, summarise
-from taskdata.storage.addresses import child, common_folders, name_below
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store, open_storage
 

@@ -12,14 +12,14 @@ from typing import BinaryIO, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from taskdata.addresses import extension_of
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Span
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
-from taskdata.system.threads import Mapper, in_threads
+from taskdata.system.parallel import Mapper, thread_map
 
 HEAD_BYTES = 16_384
 # A local header takes little longer to read than to hand to a thread, so each gets a run of them.
@@ -98,7 +98,7 @@ def probe_each(
     threads, run = (store.cfg.concurrency, 1) if store.is_remote else (_LOCAL_THREADS, _LOCAL_RUN)
     waiting = iter(items)
     runs = iter(lambda: list(itertools.islice(waiting, run)), [])
-    return itertools.chain.from_iterable(in_threads(lambda run: [*map(probe, run)], runs, threads))
+    return itertools.chain.from_iterable(thread_map(lambda run: [*map(probe, run)], runs, threads))
 
 
 def with_progress(

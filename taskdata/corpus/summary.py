@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 
 import numpy as np
 
+from taskdata.corpus.classes import NO_CLASS, Classes
 from taskdata.corpus.config import CorpusConfig
-from taskdata.corpus.labels.classes import NO_CLASS, Classes
 from taskdata.corpus.splits.layout import SplitPart, listed
 from taskdata.corpus.splits.names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
 from taskdata.corpus.splits.subsets import Selection, Subsets

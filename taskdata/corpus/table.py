@@ -14,7 +14,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import below
 from taskdata.corpus import digests
+from taskdata.corpus.classes import Classes
 from taskdata.corpus.columns import Contents, ValueColumn, ValuesWriter, prefixed
 from taskdata.corpus.file_column import (
     FileColumn,
@@ -25,9 +27,7 @@ from taskdata.corpus.file_column import (
     pack_files,
 )
 from taskdata.corpus.index import Index, cached_index
-from taskdata.corpus.labels.classes import Classes
 from taskdata.corpus.probing import FileKind, Probe, probe_each, probe_span, with_progress
-from taskdata.storage.addresses import below
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.store import Store
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.corpus.classes import NO_CLASS, Classes, find_classes, number_labels
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import BreakMode, TextCorpusConfig
 from taskdata.corpus.corpus import Corpus, choose, list_files, no_samples, refuse_unread
@@ -38,9 +39,8 @@ from taskdata.corpus.formats.text import (
     no_labels_in,
 )
 from taskdata.corpus.index import cached_index
-from taskdata.corpus.labels.classes import NO_CLASS, Classes, find_classes, number_labels
 from taskdata.corpus.locations import Location
-from taskdata.corpus.splits.columns import SplitRows
+from taskdata.corpus.splits.lists import SplitRows
 from taskdata.corpus.splits.subsets import Subsets
 from taskdata.corpus.table import LABEL
 from taskdata.errors import ConfigError, DataError

@@ -1,16 +1,27 @@
-"""Evaluators turn a sub-task's results into figures."""
+"""Evaluators turn a sub-task's results into figures: the loss, accuracy, and probes of features."""
 
 from __future__ import annotations
 
+import itertools
+import logging
 import math
+import statistics
+import warnings
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from taskdata.errors import DataError
+import numpy as np
+
+from taskdata.config.schema import ComponentConfig, setting
+from taskdata.corpus.classes import NO_CLASS
+from taskdata.errors import ConfigError, DataError, import_extra
 from taskdata.evaluation.results import Results
 from taskdata.registry import register_evaluator
+
+logger = logging.getLogger(__name__)
 
 
 class Evaluator(ABC):
@@ -48,3 +59,210 @@ class LossEvaluator(Evaluator):
                     raise DataError(f'the "{name}" of {result["address"]} is not one number.')
                 sums[name] += weight * (math.nan if mean is None else mean)
         return {name: total / count if count else math.nan for name, total in sums.items()}
+
+
+@register_evaluator("accuracy")
+class AccuracyEvaluator(Evaluator):
+    """For a model or task that gives `logits`."""
+
+    needs = ("label", "logits")
+
+    def evaluate(self, results: Results) -> dict[str, Any]:
+        lines = itertools.compress(results, scored := in_a_class(results))
+        figures = accuracies((class_of(line, results), _rank_of_label(line)) for line in lines)
+        return {**figures, **unscored(scored)}
+
+
+def in_a_class(results: Results) -> np.ndarray:
+    """For each line. The others have no label, or one that training lacks, and get no score."""
+    has_class = np.fromiter((line["label"] != NO_CLASS for line in results), bool)
+    if not has_class.any():
+        raise DataError(f'no sample of "{results.subtask}" is in a class. Check its labels.')
+    return has_class
+
+
+def unscored(has_class: np.ndarray) -> dict[str, int]:
+    return {} if has_class.all() else {"in_no_class": int((~has_class).sum())}
+
+
+def class_of(line: Mapping[str, Any], results: Results) -> str:
+    """Splits are compared by their classes' names, which need not be numbered alike."""
+    label = line["label"]
+    if not isinstance(label, int | str):
+        raise DataError(
+            f"{line['address']} has the label {label!r:.40}. Give each sample one class, as a "
+            "whole number or a name."
+        )
+    is_named = isinstance(label, int) and 0 <= label < len(results.classes)
+    return results.classes[int(label)] if is_named else str(label)
+
+
+def rank_among(scores: np.ndarray, column: int) -> int | None:
+    """How many classes come before this one, or None if it has no score. Ties go to the first."""
+    score = scores[column]
+    if not np.isfinite(score):
+        return None
+    return int((scores[:column] >= score).sum() + (scores[column:] > score).sum())
+
+
+def accuracies(ranks: Iterable[tuple[str, int | None]]) -> dict[str, Any]:
+    """From each sample's class, and that class's rank among the predictions."""
+    counts: Counter[str] = Counter()
+    firsts: Counter[str] = Counter()
+    in_top5 = 0
+    for name, rank in ranks:
+        counts[name] += 1
+        firsts[name] += rank == 0
+        in_top5 += rank is not None and rank < 5
+    per_class = {name: firsts[name] / counts[name] for name in sorted(counts)}
+    return {
+        "top1": firsts.total() / counts.total(),
+        "top5": in_top5 / counts.total(),
+        "mean_per_class": statistics.fmean(per_class.values()),
+        "per_class": per_class,
+    }
+
+
+def _rank_of_label(line: Mapping[str, Any]) -> int | None:
+    label, logits = line["label"], line["logits"]
+    if not isinstance(logits, list) or not all(isinstance(x, int | float | None) for x in logits):
+        raise DataError(f"the logits of {line['address']} are not one number for each class.")
+    if not isinstance(label, int) or not 0 <= label < len(logits):
+        raise DataError(
+            f"{line['address']} has the label {label!r}, but there are logits for 0 to "
+            f"{len(logits) - 1}. Use data with the classes that the model was trained on."
+        )
+    return rank_among(np.array(logits, float), label)
+
+
+_NUMBERS_AT_ONCE = 1 << 23
+
+
+@dataclass
+class ProbeConfig(ComponentConfig):
+    fit_split: str = setting("train", "The split that it is fitted on.")
+
+    def check(self) -> None:
+        if not self.fit_split:
+            raise ConfigError("fit_split is empty. Name a split, such as train.")
+
+
+class Probe(Evaluator):
+    needs = ("label", "features")
+
+    def evaluate(self, results: Results) -> dict[str, Any]:
+        fit = results.fit
+        assert fit is not None
+        is_fitted, scored = in_a_class(fit), in_a_class(results)
+        fit_names = [class_of(line, fit) for line in itertools.compress(fit, is_fitted)]
+        classes, codes = np.unique(fit_names, return_inverse=True)
+        if len(classes) < 2:
+            raise DataError(
+                f'all of "{self.fit_split}" has the class "{classes[0]}". A probe needs two.'
+            )
+        fitted, queries = _finite_features(fit), _finite_features(results)
+        # Picking rows copies them, so the usual case keeps the mapped files.
+        fitted = fitted if is_fitted.all() else fitted[is_fitted]
+        queries = queries if scored.all() else queries[scored]
+        if fitted.shape[1] != queries.shape[1]:
+            raise DataError(
+                f'there are {queries.shape[1]} features, but "{self.fit_split}" has '
+                f"{fitted.shape[1]}. Dump both splits with one model."
+            )
+        columns = {name: column for column, name in enumerate(classes.tolist())}
+        names = [class_of(line, results) for line in itertools.compress(results, scored)]
+        if unseen := sorted(set(names) - columns.keys()):
+            logger.warning(
+                '%s: "%s" lacks %d of the classes, such as "%s". Their samples count as wrong',
+                *(results.subtask, self.fit_split, len(unseen), unseen[0]),
+            )
+        rows = itertools.chain.from_iterable(self.scores(fitted, codes, queries))
+        figures = accuracies(
+            (name, rank_among(scores, columns[name]) if name in columns else None)
+            for name, scores in zip(names, rows, strict=True)
+        )
+        return {**figures, "fit_samples": len(fit_names), **unscored(scored)}
+
+    @abstractmethod
+    def scores(
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """For each chunk of `queries`, a score for each class. `codes` label `fitted`."""
+
+
+@dataclass
+class KnnConfig(ProbeConfig):
+    k: int = setting(20, "The neighbours that vote.", at_least=1)
+    temperature: float = setting(0.07, "A vote weighs exp(cosine / temperature).", above=0)
+
+
+@register_evaluator("knn", dataclass=KnnConfig)
+class KnnEvaluator(Probe):
+    """A weighted vote of the nearest samples, by cosine."""
+
+    def scores(
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        fitted, k, classes = _unit_rows(fitted), min(self.cfg.k, len(fitted)), codes.max() + 1
+        for chunk in _in_chunks(queries, len(fitted)):
+            cosines = _unit_rows(chunk) @ fitted.T
+            nearest = np.argpartition(cosines, -k, axis=1)[:, -k:]
+            near = np.take_along_axis(cosines, nearest, axis=1).astype(np.float64)
+            weights = np.exp((near - near.max(axis=1, keepdims=True)) / self.cfg.temperature)
+            votes = np.zeros((len(chunk), classes))
+            np.add.at(votes, (np.arange(len(chunk))[:, None], codes[nearest]), weights)
+            yield np.where(votes > 0, votes, -np.inf)  # A class with no vote is in no top 5.
+
+
+@dataclass
+class LinearProbeConfig(ProbeConfig):
+    c: float = setting(1.0, "The inverse of the L2 penalty's strength: scikit-learn's C.", above=0)
+    max_iter: int = setting(1000, "The most steps of L-BFGS.", at_least=1)
+
+
+@register_evaluator("linear_probe", dataclass=LinearProbeConfig)
+class LinearProbeEvaluator(Probe):
+    """Logistic regression on standardised features. Needs the probe extra."""
+
+    def __init__(self, cfg: LinearProbeConfig) -> None:
+        super().__init__(cfg)
+        import_extra("sklearn", "probe", "linear_probe", "scikit-learn")  # Before any work is done.
+
+    def scores(
+        self, fitted: np.ndarray, codes: np.ndarray, queries: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+
+        regression = LogisticRegression(C=self.cfg.c, max_iter=self.cfg.max_iter)
+        probe = make_pipeline(StandardScaler(), regression)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            probe.fit(fitted.astype(np.float64), codes)
+        if regression.n_iter_.max() >= self.cfg.max_iter:
+            logger.warning("The probe has not converged. Raise evaluator.max_iter, or lower its c")
+        for chunk in _in_chunks(queries, max(queries.shape[1], len(regression.classes_))):
+            scores = probe.decision_function(chunk.astype(np.float64))
+            yield np.column_stack([-scores, scores]) if scores.ndim == 1 else scores
+
+
+def _finite_features(results: Results) -> np.ndarray:
+    features = results.features
+    if len(faulty := np.flatnonzero(~np.isfinite(features.sum(axis=1, dtype=np.float64)))):
+        line = next(itertools.islice(results, faulty[0], None))
+        raise DataError(
+            f"{len(faulty):,} samples have features that are not finite, such as "
+            f"{line['address']}. Check those samples, or use an earlier checkpoint."
+        )
+    return features
+
+
+def _in_chunks(rows: np.ndarray, numbers_for_each: int) -> Iterator[np.ndarray]:
+    step = max(_NUMBERS_AT_ONCE // numbers_for_each, 1)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
+
+
+def _unit_rows(rows: np.ndarray) -> np.ndarray:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)

@@ -13,7 +13,13 @@ import numpy as np
 from filelock import Timeout
 
 from taskdata.errors import ConfigError, StateError, require_version, summarise
-from taskdata.system.files import DRAFT, in_the_way, is_replaceable, left_overs, write_atomically
+from taskdata.system.files import (
+    DRAFT,
+    in_the_way,
+    is_replaceable,
+    leftover_drafts,
+    write_atomically,
+)
 from taskdata.system.locks import claim
 
 FORMAT_VERSION = 1
@@ -43,7 +49,11 @@ def clear_ranks(folder: Path) -> None:
     """Removes what earlier launches left. No rank may be writing."""
     with writing_in(folder):
         dumps = filter(is_ours, folder.glob("ranks/[0-9]*.dump"))
-        for path in [*dumps, *left_overs(folder / "ranks", DRAFT), *left_overs(folder, DRAFT)]:
+        for path in [
+            *dumps,
+            *leftover_drafts(folder / "ranks", DRAFT),
+            *leftover_drafts(folder, DRAFT),
+        ]:
             path.unlink()
 
 

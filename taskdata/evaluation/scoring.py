@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from taskdata.config.parsing import component_config
 from taskdata.config.saved import as_saved
 from taskdata.config.schema import build_component
-from taskdata.config.typed import component_config
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, blame
 from taskdata.evaluation.dump import plain_value
 from taskdata.evaluation.evaluators import Evaluator

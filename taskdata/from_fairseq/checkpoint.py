@@ -13,18 +13,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from taskdata.config.parsing import component_config
 from taskdata.config.sources import Tree, leaves, merge
-from taskdata.config.typed import component_config
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq.model_keys import open_model, translate_model
 from taskdata.from_fairseq.pickles import plain_config, read_torch_file
 from taskdata.from_fairseq.section import Source
 from taskdata.modalities import Modality
 from taskdata.modalities.image.dataset import patch_grid
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE
 from taskdata.modalities.text.dictionary_choice import read_dictionary
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.models.data2vec import Data2VecMultiModel
-from taskdata.models.data2vec_config import Data2VecMultiConfig
+from taskdata.models.data2vec import Data2VecMultiConfig, Data2VecMultiModel
 from taskdata.models.encoders.image import GridPositions
 from taskdata.registry import MODELS
 from taskdata.storage.store import open_storage
@@ -142,7 +141,7 @@ class FairseqCheckpoint:
             )
 
 
-def is_fairseqs(path: str | os.PathLike[str]) -> bool:
+def is_fairseq_file(path: str | os.PathLike[str]) -> bool:
     """Our own checkpoints and exports are folders, whose files are not torch.save's."""
     path = Path(path).expanduser()
     return path.is_file() and path.suffix not in (".json", ".safetensors", ".txt", ".yaml")

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from taskdata.config.parsing import convert
 from taskdata.config.schema import join
 from taskdata.config.sources import MAX_DEPTH, Scalar, Tree, place_of, text_of, value_at
-from taskdata.config.typed import convert
 from taskdata.errors import ConfigError, blame
 
 _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")

@@ -12,8 +12,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import ConfigError
-from taskdata.loading.field import Field, Vocabulary
-from taskdata.loading.inspection import Inspection, inspect_batch, require_finite
+from taskdata.loading.field import Field, Inspection, Vocabulary, inspect_batch, require_finite
 from taskdata.loading.tracing import each_sample
 from taskdata.planning.samplers.batching import Limits
 

@@ -1,10 +1,12 @@
-"""Makes a batch from a sub-task's dataset. This is all that runs in a worker."""
+"""Makes a batch from a sub-task's dataset, in a worker. Leaves out and counts broken samples."""
 
 from __future__ import annotations
 
 import copy
+import itertools
+import logging
 import threading
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata import keys
-from taskdata.errors import ConfigError, SampleError
-from taskdata.loading.collators import require_keys
+from taskdata.addresses import public
+from taskdata.errors import ConfigError, DataError, SampleError
+from taskdata.loading.collators import count_tokens, require_keys
 from taskdata.loading.dataset import Dataset, Draw
-from taskdata.loading.token_counts import count_tokens
 from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
-from taskdata.urls import public
+
+logger = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
 _MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
@@ -222,3 +225,45 @@ class Fetcher:
             return True
         is_row = self.dataset.load_traits.may_reorder and np.shape(given) == ids.shape
         return is_row and np.array_equal(np.sort(np.asarray(given)), np.sort(ids))
+
+
+_LOGGED = 10
+
+
+class TooManyErrors(DataError):
+    pass
+
+
+@dataclass
+class SkippedSamples:
+    """A sample counts once, however many epochs or echoes meet it."""
+
+    max_errors: int
+    records: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
+    on_new: Callable[[dict[str, Any]], None] | None = None
+
+    def first_readable(self, subtask: str, batch: Fetched, others: Iterable[Job]) -> Fetched:
+        """The batch or, if nothing is left of it, one of the others. Counts what is broken."""
+        for tried in itertools.chain([batch], (wait() for wait in others)):
+            self._add(subtask, tried.broken)
+            if len(tried.ids):
+                return tried
+        _, address, cause = batch.broken[0]
+        raise SampleError(f"{address}: {cause}. No other sample can be read either.")
+
+    def _add(self, subtask: str, broken: Iterable[BrokenSample]) -> None:
+        for index, address, cause in broken:
+            if (subtask, address) not in self.records:
+                record = {"subtask": subtask, "id": index, "address": address, "cause": cause}
+                self.records[subtask, address] = record
+                if self.on_new:
+                    self.on_new(record)
+                if len(self.records) <= _LOGGED:
+                    last = ". No more are logged" if len(self.records) == _LOGGED else ""
+                    logger.warning("%s: skipped %s: %s%s", subtask, address, cause, last)
+            if len(self.records) > self.max_errors:
+                raise TooManyErrors(
+                    f"{len(self.records)} samples are broken, over dataset.max_errors "
+                    f"({self.max_errors}). The last is {address}: {cause}. Mend them, or raise it. "
+                    '"taskdata check" finds them all.'
+                )

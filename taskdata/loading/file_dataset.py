@@ -30,7 +30,7 @@ from taskdata.loading.dataset import (
     overrides,
     pickled_state,
 )
-from taskdata.loading.inspection import Inspection, content_digest, require_finite
+from taskdata.loading.field import Inspection, content_digest, require_finite
 from taskdata.loading.preloading import preload
 from taskdata.loading.tracing import each_sample
 
@@ -77,10 +77,6 @@ class FileDataset(Dataset):
     @abstractmethod
     def decode(self, index: int, source: str | BinaryIO) -> Any:
         """One file's content. `transform` gets a list of these."""
-
-    def file_kind(self) -> FileKind:
-        name = str(self.mode or "data")
-        return FileKind(name, self.extensions, self.probe, self._probe_tells_kind)
 
     @property
     def headers(self) -> np.ndarray:
@@ -216,7 +212,7 @@ class FileDataset(Dataset):
         return file_formats()
 
     def _open_corpus(self) -> tuple[str, FileSplit]:
-        corpus = FileCorpus(self.cfg, self._split, self.file_kind(), self._formats())
+        corpus = FileCorpus(self.cfg, self._split, file_kind(self), self._formats())
         return corpus.address, corpus.open(self.class_folders)
 
     def _left_out(self) -> list[str]:
@@ -249,3 +245,8 @@ class FileDataset(Dataset):
 
     def _in_split(self, ids: np.ndarray) -> np.ndarray:
         return ids if self.ids is None or not len(ids) else ids[np.isin(ids, self.ids)]
+
+
+def file_kind(dataset: FileDataset | type[FileDataset]) -> FileKind:
+    name = str(dataset.mode or "data")
+    return FileKind(name, dataset.extensions, dataset.probe, dataset._probe_tells_kind)

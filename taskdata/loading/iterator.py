@@ -15,21 +15,20 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from taskdata import keys
+from taskdata.addresses import public
 from taskdata.config.groups import DatasetConfig, OptimizationConfig
 from taskdata.config.schema import check_values
 from taskdata.errors import ConfigError, DataError, StateError, blame
 from taskdata.loading.arrays import as_tensors
 from taskdata.loading.dataset import Dataset
-from taskdata.loading.fetcher import Batch
+from taskdata.loading.fetcher import Batch, SkippedSamples
 from taskdata.loading.shards import Shard, read_too_early, require_right_share
-from taskdata.loading.skipping import SkippedSamples
 from taskdata.loading.state import SubtaskData, whole_state
 from taskdata.loading.workers.pool import Prefetcher
 from taskdata.planning.mix import describe_mix
 from taskdata.planning.schedule import Schedule
 from taskdata.planning.state import Restored, restore_position, save_position, unpacked
 from taskdata.planning.updates import Delivery, Position
-from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 

@@ -1,19 +1,55 @@
-"""Gives any object with `__len__` and `__getitem__` the guarantees of a `Dataset`."""
+"""Gives any object with `__getitem__` the guarantees of a `Dataset`, by seeding its generators."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 
 from taskdata.errors import ConfigError, DataError
-from taskdata.loading.collators import Collator, DefaultCollator, FunctionCollator, require_keys
+from taskdata.loading.collators import (
+    Collator,
+    DefaultCollator,
+    FunctionCollator,
+    count_tokens,
+    require_keys,
+)
 from taskdata.loading.dataset import Dataset, Draw, LoadTraits
 from taskdata.loading.field import Field
-from taskdata.loading.generators import generators_borrowed, seed_generators
-from taskdata.loading.token_counts import count_tokens
 from taskdata.loading.tracing import each_sample
+
+_in_use = threading.RLock()
+
+
+def seed_generators(key: int) -> None:
+    import torch
+
+    random.seed(key)
+    np.random.seed(key >> 32)
+    torch.default_generator.manual_seed(key)
+
+
+@contextmanager
+def generators_borrowed(lock: AbstractContextManager[Any] = _in_use) -> Iterator[None]:
+    import torch
+
+    with lock:
+        saved: Any = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
+        try:
+            yield
+        finally:
+            random.setstate(saved[0])
+            np.random.set_state(_with_list(saved[1]))
+            torch.default_generator.set_state(saved[2])
+
+
+def _with_list(state: Any) -> Any:
+    """NumPy reads the Mersenne twister's words one by one, and much faster from a list."""
+    return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state
 
 
 class PlainDataset(Dataset):

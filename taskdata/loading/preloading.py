@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import DataError, SampleError, TaskdataError, summarise
-from taskdata.system.shared_memory import SharedFile, free_bytes, shared_file
-from taskdata.system.threads import in_threads
+from taskdata.system.memory import SharedFile, free_bytes, shared_file
+from taskdata.system.parallel import thread_map
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _SAMPLES_WEIGHED = 32
@@ -77,13 +77,13 @@ def preload(
             spread = sorted(
                 {count * n // _SAMPLES_WEIGHED for n in range(_SAMPLES_WEIGHED) if count}
             )
-            weighed = dict(zip(spread, in_threads(packed, spread, threads), strict=True))
+            weighed = dict(zip(spread, thread_map(packed, spread, threads), strict=True))
             expected = sum(map(len, weighed.values())) * count // max(len(spread), 1)
         _require_room(name, expected)
         bounds = np.empty(count + 1, np.int64)
         start = file.tell()
         bounds[0] = checked = file.seek(start + bounds.nbytes) - start
-        items = in_threads(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
+        items = thread_map(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
         with closing(items), tqdm(desc=f"preloading {name}", total=count, unit="sample") as bar:  # type: ignore[type-var]
             for done, item in enumerate(items, 1):
                 bounds[done] = end = bounds[done - 1] + file.write(item)
@@ -108,7 +108,7 @@ def page_in(mapped: Sequence[np.ndarray], name: str) -> None:
     ]
     _require_room(name, total := sum(map(len, parts)))
     with tqdm(desc=f"preloading {name}", total=total, unit="B", unit_scale=True) as bar:
-        touched = in_threads(
+        touched = thread_map(
             lambda part: (part[:: mmap.PAGESIZE].max(), len(part)), parts, _THREADS
         )
         for _, size in touched:

@@ -16,7 +16,7 @@ import torch
 
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, require_version, summarise
-from taskdata.runs.preprocessing_files import INPUT_FILES
+from taskdata.runs.preprocessing import INPUT_FILES
 from taskdata.runs.run_folder import writing_to
 from taskdata.runs.tensor_files import save_tensors
 from taskdata.system import files
@@ -87,7 +87,7 @@ def save_checkpoint(
     draft = target.parent / ranks.on_first(lambda: files.draft_name(_DRAFT))
 
     def start() -> None:
-        for left_over in files.left_overs(target.parent, _DRAFT):
+        for left_over in files.leftover_drafts(target.parent, _DRAFT):
             shutil.rmtree(left_over, ignore_errors=True)
         draft.mkdir()
 
@@ -178,7 +178,7 @@ def written_files(checkpoint: Path) -> list[str]:
             names = {*listed, _AMENDMENT} & {*os.listdir(checkpoint)} - {MANIFEST}
             return [
                 *names,
-                *(path.name for path in files.left_overs(checkpoint, files.DRAFT)),
+                *(path.name for path in files.leftover_drafts(checkpoint, files.DRAFT)),
                 MANIFEST,
             ]
     return []

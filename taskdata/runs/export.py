@@ -14,14 +14,21 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
+from taskdata.addresses import public_setting
 from taskdata.config.saved import as_saved
 from taskdata.errors import ConfigError, blame, suggest
 from taskdata.models.base import Model
-from taskdata.runs.export_folder import CONFIG, FORMAT_VERSION, RECORD, WEIGHTS
-from taskdata.runs.preprocessing_files import files_of_mode, read_input_files, subtasks_in
-from taskdata.runs.restore import checkpoint_model, load_model, providers_of
+from taskdata.runs.preprocessing import files_of_mode, read_input_files, subtasks_in
+from taskdata.runs.restore import (
+    CONFIG,
+    FORMAT_VERSION,
+    RECORD,
+    WEIGHTS,
+    checkpoint_model,
+    load_model,
+    providers_of,
+)
 from taskdata.system.files import sha256_of
-from taskdata.urls import public_setting
 
 logger = logging.getLogger(__name__)
 

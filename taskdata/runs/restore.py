@@ -1,8 +1,9 @@
-"""Opens a saved model with no data present, and names any plugin that it lacks."""
+"""Opens a saved model with no data present: a run's, a checkpoint's, an export's or fairseq's."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,20 +11,68 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from taskdata.config.saved import saved_component
 from taskdata.config.schema import build_component, keys_of
-from taskdata.errors import PluginError, StateError, blame
-from taskdata.from_fairseq.checkpoint import is_fairseqs, read_checkpoint
+from taskdata.errors import PluginError, StateError, blame, require_version, summarise
+from taskdata.from_fairseq.checkpoint import is_fairseq_file, read_checkpoint
 from taskdata.models.base import Model
 from taskdata.registry import MODELS, REGISTRIES, Registry, stored_names
 from taskdata.runs.checkpoints import MANIFEST, find_damage, newest_whole, read_state
-from taskdata.runs.export_folder import RECORD, find_export, read_record, read_weights
-from taskdata.runs.preprocessing_files import read_input_files
-from taskdata.runs.preprocessor import Preprocessor
+from taskdata.runs.preprocessing import (
+    INPUT_FILES,
+    PREPROCESSING_FILE,
+    Preprocessor,
+    read_input_files,
+)
 from taskdata.runs.tensor_files import load_tensors
+from taskdata.system.files import sha256_of
 from taskdata.system.ranks import Ranks
+
+FORMAT_VERSION = 1
+RECORD, CONFIG, WEIGHTS = "export.json", "config.json", "model.safetensors"
+FILES = (RECORD, CONFIG, WEIGHTS, *INPUT_FILES)
+
+
+def find_export(path: str | os.PathLike[str]) -> Path | None:
+    """The export that `path` is, or is one of the files of."""
+    path = Path(path).expanduser()
+    folder = path.parent if path.name in FILES and os.path.isfile(path) else path
+    return folder if os.path.isfile(folder / RECORD) else None
+
+
+def read_record(folder: Path, with_weights: bool = True) -> dict[str, Any]:
+    """`export.json` with the model's config as `model`, once the checksums hold."""
+    name = RECORD
+    try:
+        record = json.loads((folder / RECORD).read_bytes())
+        require_version(folder, record["version"], FORMAT_VERSION)
+        update, checksums = int(record["update"]), dict(record["sha256"])
+        listed = {CONFIG, WEIGHTS, PREPROCESSING_FILE, *(checksums.keys() & INPUT_FILES)}
+        for name in sorted(listed if with_weights else listed - {WEIGHTS}):
+            if sha256_of(folder / name) != checksums[name]:
+                raise StateError(f"{folder / name} fails its checksum. Copy or export it again.")
+        return {**record, "update": update, "model": json.loads((folder / CONFIG).read_bytes())}
+    except StateError:
+        raise
+    except OSError as error:
+        raise StateError(f"{folder / name}: {summarise(error)}. Copy the whole export.") from None
+    except (KeyError, TypeError, ValueError):
+        raise StateError(f"{folder / RECORD} is damaged. Copy or export it again.") from None
+
+
+def read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """The model's whole state dict."""
+    try:
+        with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            aliases = json.loads(file.metadata()["aliases"])
+        return {**tensors, **{name: tensors[kept] for name, kept in dict(aliases).items()}}
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise StateError(f"{folder / WEIGHTS} is not an export's: {summarise(error)}.") from None
+
 
 _DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]*")
 _ALONE = Ranks(0, 1, torch.device("cpu"))
@@ -33,7 +82,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     """The model of a run, a checkpoint, an export or a fairseq file, on the CPU in eval mode."""
     if export := find_export(path):
         return _exported_model(export)
-    if is_fairseqs(path):
+    if is_fairseq_file(path):
         return read_checkpoint(path).model().eval()
     return checkpoint_model(find_checkpoint(path))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from taskdata import keys
-from taskdata.system.threads import in_threads
+from taskdata.system.parallel import thread_map
 
 CUT_SHORT = "the answer was cut short"
 _READING_THREADS = 16
@@ -113,10 +113,6 @@ class Storage(ABC):
     def __init__(self, cfg: Any) -> None:
         self.cfg = cfg
 
-    @property
-    def _checks_answers(self) -> bool:
-        return self.checks_answers
-
     @abstractmethod
     def stat(self, address: str) -> Entry | None:
         """The entry at `address`, or None if there is none."""
@@ -138,7 +134,7 @@ class Storage(ABC):
             except Exception as error:
                 return error
 
-        return list(in_threads(attempt, spans, _READING_THREADS if self.is_remote else 1))
+        return list(thread_map(attempt, spans, _READING_THREADS if self.is_remote else 1))
 
     def open(self, address: str) -> BinaryIO:
         return io.BytesIO(self.read(address))

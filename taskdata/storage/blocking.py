@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from taskdata.storage.base import CUT_SHORT, Entry
 from taskdata.storage.file_systems import RemoteStorage, entries_in, entry_from
-from taskdata.system.threads import pause, result_of
+from taskdata.system.parallel import pause, result_of
 
 # Each is a login, and servers allow one address only so many.
 _MOST_CLIENTS = 8

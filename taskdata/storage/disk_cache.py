@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from taskdata.errors import summarise
-from taskdata.system.threads import pause
+from taskdata.system.parallel import pause
 
 logger = logging.getLogger(__name__)
 

@@ -15,12 +15,11 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+from taskdata.addresses import public, scheme_of, without_secret
 from taskdata.errors import ConfigError, TaskdataError, summarise
-from taskdata.storage.addresses import scheme_of
 from taskdata.storage.base import Entry, Span, Storage, unwrap
 from taskdata.storage.retries import RetriesSpentError, may_pass, pause_after
-from taskdata.system.threads import result_of
-from taskdata.urls import public, without_secret
+from taskdata.system.parallel import result_of
 
 _BYTES_PER_TIMEOUT = 8_000_000
 # What the file systems call the things that change with a file's content, best first.

@@ -13,10 +13,20 @@ from functools import cache, partial
 from typing import Any, BinaryIO, TypeVar
 
 from taskdata import keys
+from taskdata.addresses import (
+    HIDDEN,
+    absolute,
+    extension_of,
+    is_absolute,
+    public,
+    scheme_of,
+    with_login_quoted,
+    without_secret,
+)
 from taskdata.config.groups import StorageConfig
+from taskdata.config.parsing import as_dataclasses, component_config, parse_config
+from taskdata.config.saved import secret_values
 from taskdata.config.schema import build_component
-from taskdata.config.secrets import secret_values
-from taskdata.config.typed import component_config, conformed, parse_config
 from taskdata.errors import (
     ConfigError,
     OutageError,
@@ -26,14 +36,12 @@ from taskdata.errors import (
     summarise,
 )
 from taskdata.registry import STORAGE
-from taskdata.storage.addresses import absolute, extension_of, is_absolute, scheme_of
 from taskdata.storage.base import CUT_SHORT, Entry, Pin, Span, Storage, UnsureAnswerError, unwrap
 from taskdata.storage.caches import CacheBlock, Caches
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.retries import RetriesSpentError, may_pass, pause_after
-from taskdata.storage.signed_rows import SignedRows, is_parted, scrubbed
-from taskdata.system.threads import in_threads, pause
-from taskdata.urls import HIDDEN, public, with_login_quoted, without_secret
+from taskdata.storage.secrets import SignedRows, is_redacted, scrubbed
+from taskdata.system.parallel import pause, thread_map
 
 _LEAST_READ, _MOST_READ = 1 << 18, 1 << 23
 _VERSIONS_KEPT = 65_536
@@ -47,7 +55,7 @@ def open_storage(address: str, settings: Any = None) -> Store:
     if isinstance(settings, dict):
         settings = parse_config(StorageConfig, settings, "storage")
     address = _normalised(os.fspath(address))
-    settings = conformed(settings or StorageConfig(), "storage")
+    settings = as_dataclasses(settings or StorageConfig(), "storage")
     scheme = scheme_of(address)
     inherited = settings.options.get("http", {}) if scheme == "https" else {}
     options = settings.options.get(scheme, inherited)
@@ -230,7 +238,7 @@ class Store(Storage):
 
     def each(self, function: Callable[[Any], _Result], items: Iterable[Any]) -> Iterable[_Result]:
         """`map`, for a function that asks this store."""
-        return in_threads(function, items, self.cfg.concurrency if self.is_remote else 1)
+        return thread_map(function, items, self.cfg.concurrency if self.is_remote else 1)
 
     def fetch_one(self, span: Span) -> bytes:
         return unwrap(self.fetch([span])[0])
@@ -322,7 +330,7 @@ class Store(Storage):
 
     def _signed(self, address: str) -> str:
         """Only the backend ever sees the result."""
-        if self._rows and is_parted(address):
+        if self._rows and is_redacted(address):
             address = _normalised(self._rows.restored(address))
         return self._secret.added_to(address)
 

@@ -11,12 +11,11 @@ from html.parser import HTMLParser
 from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
+from taskdata.addresses import child, extension_of, without_secret
 from taskdata.registry import register_storage
-from taskdata.storage.addresses import child, extension_of
 from taskdata.storage.base import CUT_SHORT, Entry, Pin, Span, UnsureAnswerError, total_size
 from taskdata.storage.file_systems import AsyncStorage
 from taskdata.storage.web_client import CHUNK_BYTES, WebClient
-from taskdata.urls import without_secret
 
 logger = logging.getLogger(__name__)
 

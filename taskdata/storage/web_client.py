@@ -19,8 +19,8 @@ from http.client import responses
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes, urljoin
 
+from taskdata.addresses import WEB, with_login_quoted, without_secret
 from taskdata.errors import import_extra
-from taskdata.urls import WEB, with_login_quoted, without_secret
 
 CHUNK_BYTES = 1 << 20
 _URL_MARKS = "%/:?&=@!$'()*+,;~[]"

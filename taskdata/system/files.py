@@ -21,7 +21,7 @@ DRAFT = ".draft-"
 
 
 def draft_name(prefix: str = DRAFT) -> str:
-    """A name that has never been used, and that `left_overs` finds."""
+    """A name that has never been used, and that `leftover_drafts` finds."""
     return f"{prefix}{uuid.uuid4().hex}"
 
 
@@ -73,7 +73,7 @@ def require_writable(path: Path) -> None:
         raise DataError(f"{nearest} is no folder that you can write to. Choose another --out.")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_output(path: Path, text: str) -> None:
     """Writes the `--out` of a command."""
     try:
         if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
@@ -132,7 +132,7 @@ def keep_aside(path: Path) -> None:
     logger.warning("%s may not be as taskdata wrote it, so it is kept as %s", path, target.name)
 
 
-def left_overs(folder: Path, prefix: str) -> list[Path]:
+def leftover_drafts(folder: Path, prefix: str) -> list[Path]:
     """The drafts that kills have left. Their names are `prefix` and a random number."""
     name = re.compile(f"{re.escape(prefix)}[0-9a-f]+")
     return [path for path in folder.glob(f"{prefix}*") if name.fullmatch(path.name)]

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+from taskdata.config.parsing import as_dataclasses
 from taskdata.config.schema import check_values
-from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, PluginError, suggest
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.iterator import GroupedEpochBatchIterator
@@ -39,7 +39,7 @@ class Task:
 
     def __init__(self, cfg: Any) -> None:
         refuse_task_hooks(type(self))
-        cfg = conformed(cfg, "task")
+        cfg = as_dataclasses(cfg, "task")
         if not isinstance(cfg, BatchingConfig):
             raise PluginError(
                 f"{type(self).__name__} got a {type(cfg).__name__} as its config. Derive that from "

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, ModelConfig, StorageConfig
+from taskdata.config.parsing import as_dataclasses
 from taskdata.config.schema import ComponentConfig, component, setting
-from taskdata.config.typed import conformed
 from taskdata.corpus.config import Data, DefaultName
 from taskdata.planning.schedule import MAX_RATIO
 from taskdata.registry import COLLATORS, SAMPLERS
@@ -74,7 +74,7 @@ class TaskContext:
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
         """A dataset's config with the run's storage and split names, and its name for `split`."""
-        cfg = cfg if is_dataclass(cfg) else conformed(cfg, self.key)
+        cfg = cfg if is_dataclass(cfg) else as_dataclasses(cfg, self.key)
         if getattr(cfg, "storage", "") is None:
             cfg = replace(cfg, storage=self.storage)
         if not hasattr(cfg, "train_subset") or not hasattr(cfg, "valid_subset"):

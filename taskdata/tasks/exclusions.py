@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import redact_text
 from taskdata.config.groups import StorageConfig
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.loading.dataset import Dataset
 from taskdata.storage.store import open_storage
 from taskdata.system.text import read_lines
-from taskdata.urls import foreign
 
 FORMAT, VERSION = "taskdata-exclude", 1
 HEADING = json.dumps({"format": FORMAT, "version": VERSION})
@@ -210,7 +210,7 @@ def _parse(lines: Iterator[tuple[int, str]], address: str) -> Iterator[tuple[int
         if record is None or not _is_entry(record):
             raise DataError(
                 f'{address}:{number}: expected an entry such as {{"name": "a/b.wav"}} or '
-                f'{{"id": 7}}, found {foreign(line)[:80]!r}. Mend the line.'
+                f'{{"id": 7}}, found {redact_text(line)[:80]!r}. Mend the line.'
             )
         yield number, Exclusion(**record)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from taskdata.config.parsing import as_dataclasses
 from taskdata.config.schema import (
     ArgumentsConfig,
     ComponentConfig,
@@ -18,7 +19,6 @@ from taskdata.config.schema import (
     takes_split,
 )
 from taskdata.config.sources import merge_component
-from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError
 from taskdata.registry import COLLATORS, DATASETS, SAMPLERS, register_task
 from taskdata.tasks.base import Task
@@ -74,7 +74,7 @@ class GenericTask(Task):
     """Loads a dataset with a sampler and a collator, all by name. Any split may have its own."""
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        cfg = conformed(task_cfg, self.context.key) or self.cfg
+        cfg = as_dataclasses(task_cfg, self.context.key) or self.cfg
         key = f"{self.context.key}.splits.{split}"
         override = cfg.splits.get(split)
         if override is None:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, OptimizationConfig
+from taskdata.config.parsing import component_config, parse_config
 from taskdata.config.schema import keys_of
-from taskdata.config.typed import component_config, parse_config
 from taskdata.errors import ConfigError, suggest
 from taskdata.loading.collators import FunctionCollator, FunctionCollatorConfig
 from taskdata.loading.iterator import GroupedEpochBatchIterator

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from taskdata.config.groups import MAX_UPDATE_FREQ
+from taskdata.config.parsing import as_dataclasses
 from taskdata.config.schema import component, setting
-from taskdata.config.typed import conformed
 from taskdata.errors import ConfigError, DataError, MissingSplitError, blame, suggest
 from taskdata.planning.passes import Stream
 from taskdata.planning.schedule import MAX_RATIO, Schedule
@@ -228,7 +228,7 @@ class MultimodalPretrainingTask(Task):
         return tasks
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        task_cfg = conformed(task_cfg, self.context.key)
+        task_cfg = as_dataclasses(task_cfg, self.context.key)
         others = {name: cfg for name, _, cfg, _ in task_cfg.subtasks()} if task_cfg else None
         datasets, missing = {}, {}
         for name, task in self.subtasks.items():

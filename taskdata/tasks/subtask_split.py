@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from taskdata.addresses import public
 from taskdata.config.schema import build_component
 from taskdata.errors import ConfigError, DataError, OutageError, blame
 from taskdata.loading.collators import Collator, FunctionCollator, FunctionCollatorConfig
@@ -16,7 +17,6 @@ from taskdata.registry import COLLATORS
 from taskdata.tasks.config import TaskConfig, TaskContext
 from taskdata.tasks.exclusions import Exclusion, Matches, match_entries, read_list
 from taskdata.tasks.fairseq_hooks import own_hook, refuse_dataset_hooks, sizes_of
-from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from taskdata.addresses import child, with_login_quoted
 from taskdata.loading.dataset import Dataset, Draw
-from taskdata.storage.addresses import child
 from taskdata.storage.base import Entry, Storage
 from taskdata.storage.store import open_storage
 from taskdata.tasks.loader import build_loader
 from taskdata.testing.trial import CANNOT_CROSS, failing_as, require
-from taskdata.urls import with_login_quoted
 
 _THREADS = 4
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.errors import summarise
-from taskdata.loading.generators import generators_borrowed, seed_generators
 from taskdata.loading.iterator import GroupedEpochBatchIterator
+from taskdata.loading.plain import generators_borrowed, seed_generators
 
 #: A digest of each part of a value, by its path.
 Snapshot = dict[str, str]

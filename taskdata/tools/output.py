@@ -51,7 +51,7 @@ class ExistingFiles(NamedTuple):
     users: list[str]
 
 
-def find_earlier(folder: Path, files: FileSet) -> ExistingFiles:
+def find_existing(folder: Path, files: FileSet) -> ExistingFiles:
     names = os.listdir(folder) if folder.is_dir() else []
     names = sorted(name for name in names if re.fullmatch(files.names, name))
 
@@ -70,7 +70,7 @@ def find_earlier(folder: Path, files: FileSet) -> ExistingFiles:
 
 
 @contextmanager
-def drafting(folder: Path, files: FileSet, force: bool) -> Iterator[Path]:
+def staging_folder(folder: Path, files: FileSet, force: bool) -> Iterator[Path]:
     """A folder to write in. Its files then replace those of the set that taskdata wrote before."""
     is_new, draft = not folder.exists(), folder / _DRAFT
     lock = folder / f"{_DRAFT}.lock"
@@ -100,7 +100,7 @@ def drafting(folder: Path, files: FileSet, force: bool) -> Iterator[Path]:
 
 
 def _replaceable(folder: Path, files: FileSet, force: bool) -> ExistingFiles:
-    existing = find_earlier(folder, files)
+    existing = find_existing(folder, files)
     for name in existing.users:
         if not re.fullmatch(files.may_be_users, name):
             raise in_the_way(folder / name, "--out")

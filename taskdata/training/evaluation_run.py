@@ -12,9 +12,8 @@ from typing import Any
 from taskdata import keys
 from taskdata.config.groups import RunConfig
 from taskdata.config.load import read_sources
-from taskdata.config.saved import saved_component
+from taskdata.config.saved import public_yaml, saved_component
 from taskdata.config.schema import build_component
-from taskdata.config.secrets import public_yaml
 from taskdata.config.sources import leaves, merge_component
 from taskdata.errors import ConfigError, DataError, StateError, blame, suggest, summarise
 from taskdata.evaluation import results

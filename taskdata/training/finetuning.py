@@ -14,14 +14,20 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from taskdata.config.saved import as_saved
 from taskdata.config.sources import leaves
 from taskdata.errors import StateError, TaskdataError
-from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseqs, read_checkpoint
+from taskdata.from_fairseq.checkpoint import FairseqCheckpoint, is_fairseq_file, read_checkpoint
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import Model
 from taskdata.models.encoders.text import with_positions
 from taskdata.runs.checkpoints import read_state
-from taskdata.runs.export_folder import find_export, read_record, read_weights
-from taskdata.runs.preprocessing_files import kept_dictionary, read_input_files
-from taskdata.runs.restore import find_checkpoint, prefixed, shapes_of
+from taskdata.runs.preprocessing import kept_dictionary, read_input_files
+from taskdata.runs.restore import (
+    find_checkpoint,
+    find_export,
+    prefixed,
+    read_record,
+    read_weights,
+    shapes_of,
+)
 from taskdata.runs.tensor_files import load_tensors, saved_shapes
 from taskdata.system.ranks import Ranks
 
@@ -38,7 +44,7 @@ def start_from(path: str, model: Model, dictionary: Dictionary | None, ranks: Ra
     whole = fairseqs = None
     if source := find_export(path):
         saved_cfg, whole = read_record(source)["model"], prefixed("model", read_weights(source))
-    elif is_fairseqs(path):
+    elif is_fairseq_file(path):
         fairseqs = read_checkpoint(path)
         source, saved_cfg = fairseqs.path, fairseqs.config
         _refuse_another_transformer(source, config_changes(saved_cfg, cfg))
@@ -134,7 +140,7 @@ def _learned_other_tokens(source: Path | FairseqCheckpoint, dictionary: Dictiona
     if found := source.find_dictionary():
         is_comparable = not (dictionary.splits_words and found.is_of_numbers)
         return is_comparable and found.symbols != dictionary.symbols
-    if dictionary._is_counted:
+    if dictionary.is_counted:
         raise StateError(
             f"checkpoint.finetune_from_model: {source.path} does not hold its dictionary, and one "
             "that is counted from the text may give its embeddings to other words. Put its "

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from taskdata import keys
 from taskdata.config.groups import RunConfig
+from taskdata.config.saved import public_yaml
 from taskdata.config.schema import build_component
-from taskdata.config.secrets import public_yaml
 from taskdata.errors import ConfigError
 from taskdata.registry import EVALUATORS, MODELS
 from taskdata.runs import checkpoints, run_folder
-from taskdata.runs.kept_settings import with_learned_dictionary
-from taskdata.runs.preprocessing_files import input_files
-from taskdata.runs.starts import STARTS, record_launch, start_at, start_records
+from taskdata.runs.preprocessing import input_files
+from taskdata.runs.run_folder import STARTS, record_launch, start_at, start_records
+from taskdata.runs.saved_run import with_learned_dictionary
 from taskdata.system.files import head_of, in_the_way, is_replaceable
 from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task

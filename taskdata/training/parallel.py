@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from taskdata.errors import PluginError
-from taskdata.loading.generators import seed_generators
+from taskdata.loading.plain import seed_generators
 from taskdata.models.base import Loss, Model
 from taskdata.system.ranks import Ranks
 

@@ -12,9 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from taskdata.errors import DataError, OutageError
 from taskdata.loading.arrays import as_arrays
-from taskdata.loading.fetcher import Batch
+from taskdata.loading.fetcher import Batch, TooManyErrors
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.loading.skipping import TooManyErrors
 
 
 @dataclass(frozen=True)

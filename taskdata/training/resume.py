@@ -21,7 +21,7 @@ from taskdata.models.base import Model
 from taskdata.registry import MODELS
 from taskdata.runs import checkpoints
 from taskdata.runs.checkpoints import peek_newest, read_state
-from taskdata.runs.preprocessing_files import with_kept_inputs
+from taskdata.runs.preprocessing import with_kept_inputs
 from taskdata.runs.restore import prefixed, providers_of, saved_components, shapes_of
 from taskdata.runs.tensor_files import load_tensors, saved_shapes
 from taskdata.system.ranks import Ranks

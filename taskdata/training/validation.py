@@ -21,7 +21,7 @@ from taskdata.evaluation.results import FIT, METRICS, clear_ranks, require_ours,
 from taskdata.evaluation.scoring import Figures, evaluate_results, require_needs
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
-from taskdata.system.files import draft_name, left_overs
+from taskdata.system.files import draft_name, leftover_drafts
 from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split
@@ -88,7 +88,7 @@ class Scorer:
         except _Stopped:
             figures = None
         self.ranks.gather(None)  # Every rank has let go of its files.
-        for scratch in left_overs(run_dir, _SCRATCH) if self.ranks.is_first else ():
+        for scratch in leftover_drafts(run_dir, _SCRATCH) if self.ranks.is_first else ():
             shutil.rmtree(scratch, ignore_errors=True)
         return None if figures is None else dict(sorted(figures.items()))
 

@@ -13,8 +13,7 @@ from omegaconf import OmegaConf
 import taskdata
 from taskdata import TaskdataError, load_config
 from taskdata.config.load import config_from, read_sources
-from taskdata.config.saved import as_saved, saved_component
-from taskdata.config.secrets import public_yaml
+from taskdata.config.saved import as_saved, public_yaml, saved_component
 from taskdata.registry import TASKS
 
 TASK = "task._name=multimodal_pretraining"

@@ -25,8 +25,7 @@ class Catalogue(Format):
     extensions = (".catalogue",)
 
     def rows(self, file):
-        for line in file.lines():
-            row = json.loads(line).items()
+        for row in map(dict.items, file.records("audio")):
             yield {key: Reference(*cell) if isinstance(cell, list) else cell for key, cell in row}
 
 

@@ -12,7 +12,7 @@ import pytest
 from taskdata import TaskdataError
 from taskdata.corpus import index as index_cache
 from taskdata.corpus.index import ReadByRow, cached_index
-from taskdata.system import memory_map as mapping
+from taskdata.system import memory as mapping
 from tests.support import commands, files
 from tests.support.damage import FILE_DAMAGES, damage_file
 from tests.support.loading import frozen, iterator, make_task

@@ -12,8 +12,8 @@ from taskdata import TaskdataError, open_storage
 from taskdata.cli.main import main
 from taskdata.corpus import index as index_cache
 from taskdata.corpus.formats import parquet
-from taskdata.system import memory_map as mapping
-from taskdata.system import shared_memory as node_memory
+from taskdata.system import memory as mapping
+from taskdata.system import memory as node_memory
 from tests.support import buckets, files, ftp, servers
 from tests.support.loading import frozen, iterator, make_task
 from tests.support.packing import write_parquet

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata.corpus.delimited import read_records
+from taskdata.corpus.formats.base import Column
 from taskdata.corpus.formats.path_list_file import PathList
-from taskdata.corpus.formats.records import read_csv, read_json_lines
+from taskdata.corpus.formats.text import read_csv, read_json_lines
 from taskdata.errors import DataError
 from taskdata.storage.store import open_storage
 from taskdata.system.compression import zstd
@@ -43,7 +44,7 @@ def dataset(task, data, manifest=None):
 
 
 def texts(table, column="text"):
-    return list(read_csv(io.BytesIO(table.encode()), "a", column))
+    return list(read_csv(io.BytesIO(table.encode()), "a", Column("text", column)))
 
 
 def listed(folder, text):
@@ -136,7 +137,7 @@ def test_a_manifests_only_row_needs_no_line_end(tmp_path):
 
 def test_a_null_is_not_an_empty_text():
     lines = io.BytesIO(b'{"text": null}\n{"text": ""}\n{"text": NaN}')
-    assert list(read_json_lines(lines, "a", "text")) == [None, "", None]
+    assert list(read_json_lines(lines, "a", Column("text"))) == [None, "", None]
 
 
 def test_a_first_row_is_no_title(cases):

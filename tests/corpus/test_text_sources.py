@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata.corpus.formats.records import read_csv, read_json_lines
+from taskdata.corpus.formats.base import Column
+from taskdata.corpus.formats.text import read_csv, read_json_lines
 from taskdata.errors import DataError, TaskdataError
 from taskdata.system.compression import unpacked
 from tests.support.damage import damaged
@@ -40,7 +41,7 @@ SAVINGS = [
 
 
 def column_of(read, data, column="text"):
-    return list(read(unpacked(io.BytesIO(data), "a"), "a", column))
+    return list(read(unpacked(io.BytesIO(data), "a"), "a", Column("text", column)))
 
 
 @pytest.mark.parametrize(("name", "text"), FORMS)

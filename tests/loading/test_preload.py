@@ -13,7 +13,7 @@ import torch
 import taskdata
 from taskdata import TaskdataError
 from taskdata.loading import preloading
-from taskdata.system import shared_memory as node_memory
+from taskdata.system import memory as node_memory
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 from tests.support.web import WebServer

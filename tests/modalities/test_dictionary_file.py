@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from taskdata.errors import DataError
-from taskdata.modalities.text.dictionary_file import parse_dictionary
+from taskdata.modalities.text.dictionary import parse_dictionary
 from taskdata.system.text import read_lines
 from tests.support.damage import damaged
 

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from taskdata import FileDataset, TaskdataError
-from taskdata.modalities import cropping
+from taskdata.modalities import base as cropping
 from tests.support import files
 from tests.support.loading import frozen, iterator, make_task, one_epoch
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskdata import TaskdataError
-from taskdata.corpus.patterns import split_at_colons
+from taskdata.corpus.listing import split_at_colons
 from taskdata.modalities.text import raw
 from taskdata.modalities.text.binarised import TokenFile, write_idx
 from tests.support import files

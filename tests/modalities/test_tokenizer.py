@@ -11,8 +11,8 @@ from tokenizers import models, pre_tokenizers, processors, trainers
 
 import taskdata
 from taskdata import TaskdataError
+from taskdata.modalities.text.bert import find_words
 from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.words import find_words
 from taskdata.models.masked_lm import MaskedLMModel, MaskedLMModelConfig
 from tests.support.commands import ROOT
 from tests.support.loading import iterator, make_task, one_epoch

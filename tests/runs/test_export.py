@@ -14,7 +14,7 @@ import torch
 
 import taskdata
 from taskdata import TaskdataError, registry
-from taskdata.runs.preprocessor import Preprocessor
+from taskdata.runs.preprocessing import Preprocessor
 from taskdata.system.files import sha256_of
 from tests.support import commands, files
 from tests.support.loading import iterator, make_task, sources_by_id

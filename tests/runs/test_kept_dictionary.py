@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 import taskdata
 from taskdata.config.load import config_from, read_sources
 from taskdata.corpus.config import TextCorpusConfig
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_file import format_dictionary, parse_dictionary
+from taskdata.modalities.text.dictionary import Dictionary, format_dictionary, parse_dictionary
 from taskdata.runs.saved_run import with_runs_dictionary
 from taskdata.tools.prepare.text import prepare_text
 from tests.support.files import write_text

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from taskdata import FileConfig, FileDataset, TaskdataError, open_storage
-from taskdata.corpus.patterns import matches
+from taskdata.corpus.listing import matches
 from taskdata.storage.web import LinkPage
 from tests.support.damage import damaged
 

@@ -220,7 +220,7 @@ def test_damaged_values_in_memcached_cost_one_warning(
 def test_a_memcached_that_dies_or_hangs_costs_one_warning(
     corpus, expected, memcached, caplog, number, monkeypatch
 ):
-    monkeypatch.setattr("taskdata.storage.memcached._TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr("taskdata.storage.caches._TIMEOUT_SECONDS", 0.5)
     keys = (
         f"task={{data: {corpus}/audio, max_tokens: 20000}}",
         f"storage.memcached.servers={memcached[0][:1]}",

@@ -60,8 +60,8 @@ def test_s3_gives_the_local_batches_in_threads_and_processes(
         ("audio", "tables"),
     ]:
         assert batches_of(mode, f"s3://bucket/same/{folder}", s3_keys(s3)) == expected(mode)
-    in_processes = s3_keys(s3), "dataset={worker_type: process, num_workers: 1}"
-    assert batches_of("audio", "s3://bucket/same/audio", *in_processes) == expected("audio")
+    process_map = s3_keys(s3), "dataset={worker_type: process, num_workers: 1}"
+    assert batches_of("audio", "s3://bucket/same/audio", *process_map) == expected("audio")
 
 
 @pytest.mark.slow

@@ -12,13 +12,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from taskdata import ConfigError, TaskdataError, open_storage
+from taskdata.addresses import public, redact_text
 from taskdata.cli.main import main
 from taskdata.config.load import config_from, read_sources
-from taskdata.config.secrets import public_yaml
-from taskdata.corpus.patterns import split_at_colons
+from taskdata.config.saved import public_yaml
+from taskdata.corpus.listing import split_at_colons
 from taskdata.errors import OutageError
 from taskdata.tasks.exclusions import Exclusion, list_text
-from taskdata.urls import foreign, public
 from tests.support import commands, files, ftp
 from tests.support.loading import frozen, iterator, make_task
 
@@ -61,7 +61,7 @@ def test_a_url_is_parted_from_its_secrets_whatever_they_hold(password, query, ho
     url = signed(plain, password, query)
     assert public(url) == signed(plain, "", "<hidden>").replace("me:", "<hidden>")
     assert split_at_colons(f"{url}:{url}", os.path.exists) == [url, url]
-    assert_nowhere(public(f"{url}:{url}"), foreign(f"No luck with {url}, or with url={url!r}."))
+    assert_nowhere(public(f"{url}:{url}"), redact_text(f"No luck with {url}, or with url={url!r}."))
     if host[-2:] == ":1" or "@" not in password:  # Else a piece of it may pass for the host.
         store = open_storage(url)
         assert store.root == plain
@@ -237,8 +237,8 @@ def test_worker_processes_read_signed_rows(places, web, batches_of, expected):
     own = places("hush", "sig=hush")
     web.fault, data = own.admit, own.subtasks()["rows"][1]["data"]
     batches_of("audio", data)  # From here on the index is cached, and holds no secret.
-    in_processes = "dataset={worker_type: process, num_workers: 1}"
-    assert batches_of("audio", data, in_processes) == expected("audio")
+    process_map = "dataset={worker_type: process, num_workers: 1}"
+    assert batches_of("audio", data, process_map) == expected("audio")
 
 
 def test_rows_that_only_their_queries_tell_apart_are_each_read(corpus, web, batches_of, expected):

@@ -10,8 +10,7 @@ import torch
 
 import taskdata
 from taskdata.config.schema import ComponentConfig
-from taskdata.models.data2vec import Data2VecMultiModel
-from taskdata.models.data2vec_config import Data2VecMultiConfig
+from taskdata.models.data2vec import Data2VecMultiConfig, Data2VecMultiModel
 
 
 def is_cue(name, update):

@@ -5,7 +5,7 @@ import pytest
 
 import taskdata
 from taskdata import TaskdataError
-from taskdata.modalities.text.task import MaskedLMConfig, MaskedLMTask
+from taskdata.modalities.text.dataset import MaskedLMConfig, MaskedLMTask
 from tests.support.loading import Numbers, iterator, make_task, numbers_task, task_of
 
 TENS = {"sizes": [10] * 120}

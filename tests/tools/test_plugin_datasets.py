@@ -11,8 +11,7 @@ import torch
 import taskdata
 from taskdata.modalities.image.dataset import ImageDataset
 from taskdata.modalities.image.field import ImageConfig
-from taskdata.runs.preprocessing_files import input_files
-from taskdata.runs.preprocessor import Preprocessor
+from taskdata.runs.preprocessing import Preprocessor, input_files
 from tests.support.loading import make_task
 
 PACKAGE = Path(taskdata.__file__).parent

@@ -34,10 +34,10 @@ def suggested(output, kind):
     return [word.replace(f"task.{kind}.", "task.", 1) for word in words]
 
 
-@pytest.mark.parametrize("in_processes", [False, True])
-def test_text_is_binarised_as_fairseq_does(command, test_data, tmp_path, monkeypatch, in_processes):
+@pytest.mark.parametrize("process_map", [False, True])
+def test_text_is_binarised_as_fairseq_does(command, test_data, tmp_path, monkeypatch, process_map):
     reference = test_data / "reference" / "text"
-    if in_processes:
+    if process_map:
         monkeypatch.setattr(preparing_text, "LEAST_BYTES_FOR_PROCESSES", 100_000)
         monkeypatch.setattr(raw, "_BATCH_LINES", 16)
         assert (reference / "train.txt").stat().st_size > 100_000

@@ -238,7 +238,7 @@ def test_a_store_that_falls_silent_while_the_ranks_meet_ends_them(tmp_path):
 def test_one_ranks_long_indexing_or_probe_does_not_time_the_others_out(tmp_path):
     (tmp_path / "unhurried.py").write_text(
         "import os, time, taskdata\n"
-        "from taskdata.modalities.text.task import MaskedLMConfig, MaskedLMTask\n"
+        "from taskdata.modalities.text.dataset import MaskedLMConfig, MaskedLMTask\n"
         "@taskdata.register_task('unhurried', dataclass=MaskedLMConfig)\n"
         "class Indexing(MaskedLMTask):\n"
         "    def load_dataset(self, split):\n"

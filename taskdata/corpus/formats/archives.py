@@ -17,9 +17,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
-from taskdata.corpus.folders import is_litter
 from taskdata.corpus.formats.archive_members import (
     COMPRESSED_TAR,
     NO_CHECKSUM,
@@ -32,6 +32,7 @@ from taskdata.corpus.formats.archive_members import (
 from taskdata.corpus.formats.base import Column, Listing, Query, Shard, ShardGroup, Split
 from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.index import Index, cached_index
+from taskdata.corpus.listing import is_litter
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.probing import HEAD_BYTES, probe_file
 from taskdata.corpus.splits.layout import SplitPart
@@ -41,7 +42,6 @@ from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.errors import DataError
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import BlockRange, CacheBlock
 from taskdata.storage.ranged_file import ranged_file

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
+from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents, ValueColumn
+from taskdata.corpus.delimited import Table
 from taskdata.corpus.file_column import Reference
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.probing import FileKind
+from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
 from taskdata.corpus.splits.subsets import Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, Row, SampleTable, index_rows, pack_rows
 from taskdata.errors import DataError, suggest, summarise
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 from taskdata.system.compression import unpacked, without_suffix
@@ -24,6 +26,7 @@ from taskdata.system.text import read_lines
 #: Roles of columns, besides `LABEL` and a `FileKind`'s name.
 TEXT, SPLIT = "text", "split"
 _Table = TypeVar("_Table")
+_Item = TypeVar("_Item")
 
 
 class Column(NamedTuple):
@@ -71,7 +74,18 @@ class CorpusFile(NamedTuple):
         """In any compression and encoding, without their ends."""
         return self.read_with(read_lines)
 
-    def read_with(self, read: Callable[[BinaryIO, str], Iterable[str | None]]) -> Iterator:
+    def records(self, column: str) -> Iterator[dict[str, Any]]:
+        """Of JSON Lines, or of a table with any delimiter whose header names `column`."""
+
+        def read(file: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
+            table = Table(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
+            if table.is_json() or not table.opening:
+                return (record for _, record in table.json_records())
+            return (record for _, record in table.records(table.require_header(column, "column")))
+
+        return self.read_with(read)
+
+    def read_with(self, read: Callable[[BinaryIO, str], Iterable[_Item]]) -> Iterator[_Item]:
         """`read` gets the unpacked file and its address."""
         try:
             with self.open() as file:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import extension_of
 from taskdata.corpus.delimited import PADDING, Table, log_titles, shown
 from taskdata.corpus.quoting import BYTE_ORDER_MARK, Line, unquoted
 from taskdata.corpus.segments import NOT_READ_YET, refuse_kaldi_list
 from taskdata.errors import DataError
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Storage
 from taskdata.system.compression import unpacked
 from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS, read_text

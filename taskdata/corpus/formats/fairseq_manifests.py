@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import HIDDEN, absolute, below, child, is_absolute, without_secret
 from taskdata.corpus.columns import Contents, Strings, StringsWriter, contents_of
 from taskdata.corpus.digests import digest_of
 from taskdata.corpus.file_column import FileColumn, Stamp, pack_files, sampled_rows
@@ -26,12 +27,10 @@ from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN, split_of
 from taskdata.corpus.splits.subsets import EVERYTHING, Subsets, names_in
 from taskdata.corpus.table import SampleTable
 from taskdata.errors import SampleError
-from taskdata.storage.addresses import absolute, below, child, is_absolute
 from taskdata.storage.base import Entry, Pin, Span, Storage
-from taskdata.storage.signed_rows import SignedRows, parted
+from taskdata.storage.secrets import SignedRows, redacted_row
 from taskdata.storage.store import Store
 from taskdata.system.compression import without_suffix
-from taskdata.urls import HIDDEN, without_secret
 
 # A manifest gives no sample rates, so its files are opened. Of a long one only some are, and if
 # they agree, all are planned at that rate. Loading goes by each file's own.
@@ -291,13 +290,13 @@ def _fingerprint(manifest: Manifest) -> str:
 
 
 def _without_secrets(manifest: Manifest) -> Manifest:
-    manifest = manifest._replace(root=parted(manifest.root))
+    manifest = manifest._replace(root=redacted_row(manifest.root))
     if not _MAY_BE_SIGNED.search(manifest.names.data):
         return manifest
     names = StringsWriter()
     for name in map(manifest.name, range(len(manifest.frames))):
         path = _path_in(name)
-        names.append(parted(path) + name[len(path) :])
+        names.append(redacted_row(path) + name[len(path) :])
     text, starts, ends = names.pack().values()
     return manifest._replace(names=text, name_starts=starts, name_ends=ends)
 

@@ -23,6 +23,7 @@ from typing import Any, ClassVar
 import numpy as np
 from cachetools import LRUCache, cached
 
+from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents, ValueColumn, ValuesWriter
 from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
 from taskdata.corpus.formats.base import (
@@ -39,13 +40,12 @@ from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.probing import probe_file
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.errors import DataError, OutageError, TaskdataError, import_extra, suggest, summarise
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.caches import CacheBlock
 from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import refuse_pointer_file
-from taskdata.system.threads import in_threads
+from taskdata.system.parallel import thread_map
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ class ParquetColumn(FileColumn):
 
     def _fetch(self, rows: Sequence[int]) -> Sequence[bytes | Exception]:
         threads = min(_GROUPS_AT_ONCE, len(rows)) if self.store.is_remote else 1
-        return list(in_threads(self._fetch_one, rows, threads))
+        return list(thread_map(self._fetch_one, rows, threads))
 
     def _fetch_one(self, row: int) -> bytes | Exception:
         store, shard, column = self.store, self._container(row), self.contents["column"]

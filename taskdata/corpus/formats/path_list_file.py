@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import extension_of, is_absolute
 from taskdata.corpus import delimited, segments
 from taskdata.corpus.delimited import DELIMITERS, Record, Table, shown
 from taskdata.corpus.quoting import unquoted
 from taskdata.errors import DataError, suggest, summarise
-from taskdata.storage.addresses import extension_of, is_absolute
-from taskdata.storage.signed_rows import SignedRows, parted
+from taskdata.storage.secrets import SignedRows, redacted_row
 from taskdata.storage.store import Store
 from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS
 
@@ -94,7 +94,7 @@ class PathList(NamedTuple):
             if not row.path or (split in labelled and not label):
                 lacking = "a label, though other rows have one" if row.path else "a path"
                 raise DataError(f"{self.address}:{row.line}: this row lacks {lacking}. Mend it.")
-        paths = [parted(_normal_path(row.path)) for row in rows]
+        paths = [redacted_row(_normal_path(row.path)) for row in rows]
         numbers, stretches = [row.line for row in rows], None
         if any(row.stretch for row in rows):
             stretches = np.array([row.stretch or (math.nan, math.nan) for row in rows])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import below, is_absolute, public, scheme_of
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_column import FileColumn
@@ -18,15 +19,13 @@ from taskdata.corpus.formats.path_list_file import Listed, PathList
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind
-from taskdata.corpus.splits.columns import values_of
+from taskdata.corpus.splits.lists import values_of
 from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
 from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import LABEL, SampleTable, index_rows, pack_rows
 from taskdata.errors import DataError
-from taskdata.storage.addresses import below, is_absolute, scheme_of
 from taskdata.storage.store import Store
-from taskdata.urls import public
 
 NAME = "a manifest"
 SPLIT_MARK = "{split}"

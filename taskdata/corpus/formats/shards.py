@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from taskdata.addresses import common_folders
 from taskdata.corpus.columns import (
     Contents,
     Strings,
@@ -26,10 +27,9 @@ from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.probing import with_progress
 from taskdata.corpus.table import LABEL, SampleTable
 from taskdata.errors import DataError, summarise
-from taskdata.storage.addresses import common_folders
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
-from taskdata.system.threads import in_threads
+from taskdata.system.parallel import thread_map
 
 _SCANS_AT_ONCE = 16
 _SPLIT_FOLDERS = ("train", "valid", "val", "validation", "test")
@@ -70,7 +70,7 @@ class ShardFormat(Format, ABC):
             return cached_index("shard", identity(shard), build).folder
 
         def build(draft: Path) -> Contents:
-            scans = in_threads(scanned, shards, min(_SCANS_AT_ONCE, len(shards)))
+            scans = thread_map(scanned, shards, min(_SCANS_AT_ONCE, len(shards)))
             folders = list(with_progress(scans, len(shards), f"indexing {kind.name}", "shard"))
             files, labels = [], []
             for index in map(Index, folders):

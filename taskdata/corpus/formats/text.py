@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import BinaryIO
 
+from taskdata.addresses import extension_of
+from taskdata.corpus.delimited import Table, missing_column
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.archives import Archives, is_archive
 from taskdata.corpus.formats.base import TEXT, Column, CorpusFile, Format, Listing, Query
-from taskdata.corpus.formats.records import LABEL_KEY, TEXT_KEY, read_csv, read_json_lines
 from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension
+from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
 from taskdata.corpus.splits.layout import is_aside
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, is_split_word, splits_in
 from taskdata.corpus.splits.subsets import names_in
 from taskdata.corpus.table import SampleTable
 from taskdata.errors import DataError, summarise
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 from taskdata.system.compression import SUFFIXES, unpacked, without_suffix
-from taskdata.system.threads import Mapper
+from taskdata.system.parallel import Mapper
+from taskdata.system.text import read_lines
 
-_RECORD_READERS: dict[str, Callable[..., Iterable[str | None]]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".json"), read_json_lines),
-    **dict.fromkeys((".csv", ".tsv"), read_csv),
-}
-EXTENSIONS = (".txt", ".text", ".tokens", *_RECORD_READERS)
+_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
+_TABLES = (*_JSON_LINES, ".csv", ".tsv")
+EXTENSIONS = (".txt", ".text", ".tokens", *_TABLES)
 #: These are text only if their first bytes say so, and their names do not call them notes.
 _DOUBTFUL_EXTENSIONS = (".raw", ".md", ".rst")
 # As in train.en and valid.src. Those left out are programs, and HuBERT's labels.
@@ -60,7 +61,7 @@ class TextFiles(Format):
     name = "text"
 
     def usual_names(self, query: Query) -> Iterable[str]:
-        raw = (ending + packed for ending in (".txt", *_RECORD_READERS) for packed in ("", ".gz"))
+        raw = (ending + packed for ending in (".txt", *_TABLES) for packed in ("", ".gz"))
         endings, given = [".idx", *raw], f"{query.subsets.train or ''},{query.subsets.valid}"
         stems = {"train", "valid", "val", "validation", "dev", "test", *names_in(given)}
         return ["dict.txt", *(stem + ending for stem in stems for ending in endings)]
@@ -95,12 +96,12 @@ class TextFiles(Format):
         return [path for path in paths if path in texts and path not in twins]
 
     def has_columns(self, address: str) -> bool:
-        return format_of(address) in _RECORD_READERS
+        return format_of(address) in _TABLES
 
     def values(self, file: CorpusFile, column: Column) -> Iterable[str | None]:
-        if read := _RECORD_READERS.get(format_of(file.address)):
-            key = TEXT_KEY if column.role == TEXT else LABEL_KEY
-            return file.read_with(partial(read, column=column.name or TEXT, key=key))
+        if self.has_columns(file.address):
+            read = read_json_lines if format_of(file.address) in _JSON_LINES else read_csv
+            return file.read_with(partial(read, column=column))
         if column.role != TEXT:
             raise no_labels_in(file.address)
         return file.lines()
@@ -220,3 +221,50 @@ def _is_an_index(path: str, files: Mapping[str, Entry]) -> bool:
 
 def _no_header(source: object) -> tuple[()]:
     return ()
+
+
+def read_json_lines(file: BinaryIO, name: str, column: Column) -> Iterator[str | None]:
+    """None stands for a null."""
+    wanted = column.name or TEXT
+    for number, record in _table(file, name).json_records():
+        if wanted not in record:
+            raise missing_column(f"{name}:{number}", wanted, record, column.key)
+        cell = record[wanted]
+        if isinstance(cell, str):
+            yield _encodable(cell)
+        elif cell is None or (isinstance(cell, float) and math.isnan(cell)):
+            yield None
+        elif column.role != TEXT and isinstance(cell, int | float):
+            yield str(cell)
+        else:
+            raise DataError(
+                f'{name}:{number}: "{wanted}" is {type(cell).__name__}, not text. '
+                f"Set {column.key} to a column of text."
+            )
+
+
+def read_csv(file: BinaryIO, name: str, column: Column) -> Iterator[str]:
+    """`column` has a name in the header, or a number from 1 for a table with no header."""
+    table, wanted = _table(file, name), column.name or TEXT
+    if table.opening:
+        if re.fullmatch(r"[1-9][0-9]{0,5}", wanted):
+            header = table.numbered_header(int(wanted))
+        else:
+            header = table.require_header(wanted, column.key)
+        (place,) = header.places(wanted)
+        for _, cells in table.rows(header):
+            yield cells[place]
+
+
+def _table(file: BinaryIO, name: str) -> Table:
+    """Of a file that is unpacked already."""
+    return Table(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell zeros and halves of characters, and scraped text has them. A file cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text.replace("\0", "\ufffd")

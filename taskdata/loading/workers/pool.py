@@ -20,7 +20,7 @@ from taskdata.loading.fetcher import EchoCache, Fetched, Fetcher, FetchRequest, 
 from taskdata.loading.workers.process import NotPicklable, WorkerProcess, pack_fetcher
 from taskdata.planning.passes import Cursor
 from taskdata.planning.updates import Delivery
-from taskdata.system.threads import Pool
+from taskdata.system.parallel import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ class Workers:
 
     def close(self) -> None:
         for pool in self._pools:
-            pool.call_off(wait=False)
+            pool.cancel(wait=False)
         for process in self._processes:
             process.kill()
         # The garbage collector may call this from one of our own threads, which cannot wait.
@@ -162,7 +162,7 @@ class Workers:
             threading.Thread(target=self.close).start()
             return
         for pool in self._pools:
-            pool.call_off()
+            pool.cancel()
         for process in self._processes:
             process.close()
 

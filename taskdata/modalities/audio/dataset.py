@@ -1,11 +1,11 @@
-"""Batches of waveforms from a folder or a manifest."""
+"""Batches of waveforms from a folder or a manifest, and the task that pretrains on them."""
 
 from __future__ import annotations
 
 import copy
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,15 +14,17 @@ from taskdata.corpus.formats.base import Format
 from taskdata.corpus.formats.fairseq_manifests import FairseqManifests
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.dataset import Draw, Lengths, SuspectIds, overrides, pickled_state
-from taskdata.loading.inspection import Inspection
+from taskdata.loading.field import Inspection
 from taskdata.modalities import Modality
-from taskdata.modalities.audio import decoding, limits
+from taskdata.modalities.audio import decoding, waveforms
 from taskdata.modalities.audio.field import AudioConfig, AudioField, Excerpt, as_waveform
-from taskdata.modalities.cropping import CroppingDataset
+from taskdata.modalities.base import CorpusTask, CroppingDataset
 from taskdata.planning.samplers.batching import Limits
-from taskdata.registry import register_dataset
+from taskdata.registry import register_dataset, register_task
+from taskdata.tasks.config import TaskConfig
 
 logger = logging.getLogger(__name__)
+
 
 _FLOAT_BYTES = 4
 
@@ -45,7 +47,7 @@ class AudioDataset(CroppingDataset):
             raise ConfigError("root is for a .tsv file, and data has none. Remove root.")
         lengths = self._whole_lengths(slice(None))
         # One whose header could not be read has the rate 0.
-        is_broken = ~limits.can_resample(lengths, self.headers[:, 1], cfg.sample_rate)
+        is_broken = ~waveforms.can_resample(lengths, self.headers[:, 1], cfg.sample_rate)
         self._past_limits = np.flatnonzero(is_broken)
         if len(unreadable := self._in_split(self._past_limits)) == len(self):
             self.load(unreadable[:1])
@@ -188,3 +190,18 @@ class AudioDataset(CroppingDataset):
                 *(address, self._too_short, before, least),
             )
         return kept
+
+
+@dataclass
+class AudioPretrainingConfig(AudioConfig, TaskConfig):
+    pass
+
+
+@register_task("audio_pretraining", dataclass=AudioPretrainingConfig)
+class AudioPretrainingTask(CorpusTask):
+    """Waveforms of like length. Without limits, a batch holds 1,000,000 audio samples."""
+
+    modality = Modality.AUDIO
+
+    def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
+        self.datasets[split] = AudioDataset(*self._dataset_arguments(task_cfg, split))

@@ -14,7 +14,7 @@ import soundfile
 import soxr
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio import containers, flac, limits, pyav
+from taskdata.modalities.audio import containers, flac, pyav, waveforms
 
 _READ = """
     .wav .wave .bwf .rf64 .bw64 .w64 .flac .mp3 .mp2 .mpga .ogg .oga .opus .spx .aif .aifc .aiff
@@ -42,7 +42,7 @@ def probe(source: str | BinaryIO) -> tuple[int, int]:
 def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
     """A file's channels as one, its sample rate, and the number of frames its header states."""
     waveform, rate, stated = _read(source, flac.decode, _decode_sound, pyav.decode)
-    return limits.mixed_down(waveform), rate, stated
+    return waveforms.mixed_down(waveform), rate, stated
 
 
 def resampled_length(frames: _Frames, rate: _Frames | int, target_rate: int) -> _Frames:
@@ -53,7 +53,7 @@ def resample(waveform: np.ndarray, rate: int, target_rate: int) -> np.ndarray:
     if rate == target_rate:
         return waveform
     length = resampled_length(len(waveform), rate, target_rate)
-    limits.require_resamplable(length, rate, target_rate)
+    waveforms.require_resamplable(length, rate, target_rate)
     resampled = soxr.resample(waveform, rate, target_rate)[:length]
     return np.pad(resampled, (0, length - len(resampled))) if len(resampled) < length else resampled
 
@@ -96,7 +96,7 @@ def _read(
             if sound.frames < (hints.estimated_frames or 0):
                 return with_pyav(view, "an MP3 whose header misstates its length")
             frames = hints.estimated_frames or sound.frames
-            limits.require_within_limits(frames, sound.channels, sound.samplerate)
+            waveforms.require_within_limits(frames, sound.channels, sound.samplerate)
             try:
                 return with_libsndfile(sound, hints.estimated_frames)
             except soundfile.LibsndfileError as error:
@@ -117,7 +117,7 @@ def _decode_sound(
             f"it is damaged or cut off: {len(waveform)} of {sound.frames} frames decode"
         )
     if sound.subtype in ("FLOAT", "DOUBLE"):
-        limits.require_sound(waveform)
+        waveforms.require_sound(waveform)
     return waveform, sound.samplerate, sound.frames
 
 

@@ -13,12 +13,11 @@ from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw
-from taskdata.loading.field import Field, Transform
-from taskdata.loading.inspection import Inspection, content_digest
-from taskdata.modalities.audio import decoding, limits
+from taskdata.loading.field import Field, Inspection, Transform, content_digest
+from taskdata.modalities.audio import decoding, waveforms
 from taskdata.modalities.audio.frames import count_frames, parse_feature_encoder_spec
+from taskdata.modalities.base import as_one_array
 from taskdata.modalities.masking import MaskSettings, draw_masks
-from taskdata.modalities.user_transform import as_one_array
 
 _VARIANCE_FLOOR = 1e-5  # As in a layer norm. It keeps silence at zero.
 #: A thousandth of full scale is -60 dB.
@@ -47,7 +46,7 @@ class AudioConfig(FileConfig):
     )
     root: str | None = setting(None, "Where a .tsv file's paths start, instead of its first line.")
     sample_rate: int = setting(
-        16_000, "Files are resampled to this rate.", at_least=1, at_most=limits.MAX_RATE
+        16_000, "Files are resampled to this rate.", at_least=1, at_most=waveforms.MAX_RATE
     )
     normalize: bool = setting(True, "Give each waveform mean 0 and variance 1, after cropping.")
     min_sample_size: int = setting(1, "Leave out shorter waveforms, in samples.", at_least=0)
@@ -133,7 +132,7 @@ class AudioField(Field):
         """Of a file's samples at its own rate."""
         target = self.cfg.sample_rate
         length = decoding.resampled_length(len(waveform), rate, target)
-        limits.require_resamplable(length, rate, target)
+        waveforms.require_resamplable(length, rate, target)
         is_silent = len(waveform) and np.ptp(waveform) < 2 * _SILENT_PEAK
         fault = ("silent", "it never reaches -60 dB") if is_silent else None
         return Inspection(content_digest([waveform, rate]), fault, rate)

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio.limits import is_within_limits, require_within_limits
+from taskdata.modalities.audio.waveforms import is_within_limits, require_within_limits
 
 try:
     from miniaudio import ffi, lib

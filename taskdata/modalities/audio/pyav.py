@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from taskdata.errors import DataError, import_extra
-from taskdata.modalities.audio.limits import mixed_down, require_sound, require_within_limits
+from taskdata.modalities.audio.waveforms import mixed_down, require_sound, require_within_limits
 
 # Not every format that FFmpeg has: a playlist named .wav would have it open other files and URLs.
 _FORMATS = "aac,aiff,asf,au,caf,flac,matroska,mov,mp3,nistsphere,ogg,w64,wav"

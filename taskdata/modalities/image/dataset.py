@@ -1,9 +1,9 @@
-"""Batches of cropped, normalised images from a folder."""
+"""Batches of cropped, normalised images, and the task that pretrains on them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,13 +11,14 @@ from PIL import Image
 
 from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Draw, Lengths, overrides
-from taskdata.loading.inspection import Inspection
+from taskdata.loading.field import Inspection
 from taskdata.modalities import Modality
-from taskdata.modalities.cropping import CroppingDataset
+from taskdata.modalities.base import CorpusTask, CroppingDataset
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.field import ImageConfig, ImageField
 from taskdata.modalities.image.pictures import Jpeg, Picture
-from taskdata.registry import register_dataset
+from taskdata.registry import register_dataset, register_task
+from taskdata.tasks.config import TaskConfig
 
 MAX_BATCH_VALUES = 1 << 31
 _FLOAT_BYTES = 4
@@ -121,3 +122,18 @@ def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:
             "least twice it. Change it, or model.modalities.image.patch_size."
         )
     return input_size // patch_size, input_size // patch_size
+
+
+@dataclass
+class MaeImagePretrainingConfig(ImageConfig, TaskConfig):
+    pass
+
+
+@register_task("mae_image_pretraining", dataclass=MaeImagePretrainingConfig)
+class MaeImagePretrainingTask(CorpusTask):
+    """Random crops of images, labelled by their folders. Without limits, a batch holds 16."""
+
+    modality = Modality.IMAGE
+
+    def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
+        self.datasets[split] = ImageDataset(*self._dataset_arguments(task_cfg, split))

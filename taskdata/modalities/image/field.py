@@ -14,8 +14,8 @@ from taskdata.config.schema import setting
 from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError
 from taskdata.loading.dataset import Draw
-from taskdata.loading.field import Field, Transform
-from taskdata.loading.inspection import Inspection, content_digest
+from taskdata.loading.field import Field, Inspection, Transform, content_digest
+from taskdata.modalities.base import as_one_array
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.pictures import (
     Jpeg,
@@ -28,7 +28,6 @@ from taskdata.modalities.image.pictures import (
     squared,
 )
 from taskdata.modalities.masking import MaskSettings, draw_masks
-from taskdata.modalities.user_transform import as_one_array
 from taskdata.planning.samplers.image_size import MAX_SIDE
 
 

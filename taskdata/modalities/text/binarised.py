@@ -20,7 +20,7 @@ from taskdata.errors import DataError, summarise
 from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
-from taskdata.system.memory_map import map_file
+from taskdata.system.memory import map_file
 
 _MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQ")  # Magic, version, type code, number of lines.

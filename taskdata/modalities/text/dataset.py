@@ -1,18 +1,23 @@
-"""Batches of token blocks."""
+"""Batches of token blocks, and the task that pretrains on them."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
+import logging
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from taskdata import keys
-from taskdata.corpus.labels.classes import Classes
+from taskdata.config.parsing import as_dataclasses
+from taskdata.corpus.classes import Classes
 from taskdata.corpus.summary import Understood
 from taskdata.corpus.text_corpus import TextCorpus
-from taskdata.errors import DataError, SampleError
+from taskdata.errors import DataError, SampleError, blame
 from taskdata.loading.dataset import (
     Dataset,
     Draw,
@@ -23,18 +28,26 @@ from taskdata.loading.dataset import (
     overrides,
     pickled_state,
 )
-from taskdata.loading.inspection import Inspection
+from taskdata.loading.field import Inspection
 from taskdata.loading.preloading import page_in
 from taskdata.modalities import Modality
-from taskdata.modalities.masking import require_complete
+from taskdata.modalities.base import CorpusTask
+from taskdata.modalities.masking import MaskSettings, require_complete
 from taskdata.modalities.text.binarised import token_digests
 from taskdata.modalities.text.blocks import Blocks
 from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_choice import counted_dictionary, given_dictionary
+from taskdata.modalities.text.dictionary_choice import (
+    counted_dictionary,
+    given_dictionary,
+    refuse_max_words,
+)
 from taskdata.modalities.text.field import TextConfig, TextField
 from taskdata.modalities.text.tokens import Tokens, held_out_lines, one_side, open_tokens
 from taskdata.planning.samplers.batching import Limits
-from taskdata.registry import register_dataset
+from taskdata.registry import register_dataset, register_task
+from taskdata.tasks.config import TaskConfig
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_TOKENS = 4096
 
@@ -197,3 +210,60 @@ def _blank_lines(tokens: Tokens) -> np.ndarray:
 
 def _no_text(address: str) -> DataError:
     return DataError(f"{address} holds no text: it is empty. Check the path.")
+
+
+@dataclass
+class MaskedLMConfig(TextConfig, TaskConfig):
+    pass
+
+
+@register_task("masked_lm", dataclass=MaskedLMConfig)
+class MaskedLMTask(CorpusTask):
+    """Blocks of tokens. Without limits, a batch holds 4,096 tokens."""
+
+    modality = Modality.TEXT
+    default_model = "masked_lm"
+
+    def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
+        cfg = as_dataclasses(task_cfg, self.context.key) or self.cfg
+        if cfg.skip_masking is None:
+            is_subtask = self.context.subtasks is not None
+            cfg = replace(cfg, skip_masking=is_subtask or self.context.model_draws_masks)
+        if cfg.mask_whole_words and cfg.skip_masking and cfg.precompute_mask_config is None:
+            cfg = replace(cfg, precompute_mask_config=MaskSettings())  # The model knows no words.
+        cfg, name = self._dataset_arguments(cfg, split)
+        self.datasets[split] = TextDataset(cfg, name, self.dictionary)
+
+    @cached_property
+    def dictionary(self) -> Dictionary:
+        """Text sub-tasks share an embedding, so all that are given no dictionary get the same."""
+        if self._given_dictionary is not None:
+            return self._given_dictionary
+        tasks = (self.context.subtasks or {}).values()
+        texts = [task for task in tasks if isinstance(task, MaskedLMTask)] or [self]
+        for task in (task for task in texts if task._given_dictionary is not None):
+            refuse_max_words(self.cfg)
+            logger.info("%s: using the dictionary of %s", self.context.key, task.context.key)
+            return task.dictionary
+        if self is not texts[0]:
+            return texts[0].dictionary
+        return counted_dictionary([task._corpus() for task in texts])
+
+    @cached_property
+    def _given_dictionary(self) -> Dictionary | None:
+        with blame(self.context.key) if self.context.subtasks else nullcontext():
+            return given_dictionary(self._corpus())
+
+    def _corpus(self) -> TextCorpus:
+        return TextCorpus(self.context.own_split(self.cfg, "train")[0])
+
+    @property
+    def source_dictionary(self) -> Dictionary:
+        return self.dictionary
+
+    @property
+    def target_dictionary(self) -> Dictionary:
+        return self.dictionary
+
+    def max_positions(self) -> int:
+        return self.cfg.tokens_per_sample

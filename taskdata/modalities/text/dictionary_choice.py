@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
+from taskdata.addresses import child, is_absolute, public
 from taskdata.corpus.config import TextCorpusConfig
 from taskdata.corpus.formats.text import is_binarised
 from taskdata.corpus.locations import stat
 from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
 from taskdata.errors import ConfigError, DataError, summarise
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE, parse_dictionary
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, parse_dictionary
 from taskdata.modalities.text.raw import count_dictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
-from taskdata.storage.addresses import child, is_absolute
 from taskdata.storage.store import Store, open_storage
 from taskdata.system.text import read_lines, read_text
-from taskdata.urls import public
 
 _LONGEST_DICTIONARY_LINE = 1 << 20
 

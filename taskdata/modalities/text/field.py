@@ -18,19 +18,17 @@ from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import ConfigError, DataError, StateError, TaskdataError
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.dataset import Draw, pickled_state
-from taskdata.loading.field import Field, Transform
-from taskdata.loading.inspection import FEWEST_TOKENS, Inspection
+from taskdata.loading.field import FEWEST_TOKENS, Field, Inspection, Transform
 from taskdata.modalities.masking import MaskSettings, draw_masks
-from taskdata.modalities.text.bert import BertMasking
-from taskdata.modalities.text.dictionary import Dictionary
-from taskdata.modalities.text.dictionary_choice import given_dictionary
-from taskdata.modalities.text.dictionary_file import (
+from taskdata.modalities.text.bert import BertMasking, Words, find_words
+from taskdata.modalities.text.dictionary import (
     DICTIONARY_FILE,
+    Dictionary,
     format_dictionary,
     parse_dictionary,
 )
+from taskdata.modalities.text.dictionary_choice import given_dictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
-from taskdata.modalities.text.words import Words, find_words
 from taskdata.system.text import read_lines
 
 

@@ -20,9 +20,8 @@ from taskdata.corpus.index import cached_index
 from taskdata.corpus.text_corpus import TextTable
 from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
-from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
-from taskdata.system.threads import Mapper
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, dictionary_lines
+from taskdata.system.parallel import Mapper
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def count_dictionary(sources: Sequence[TextTable], max_words: int | None) -> Dic
 
     identity = [*(part for source in sources for part in source.identity), max_words]
     dictionary = read_counted(cached_index("dictionary", identity, build).folder)
-    dictionary._is_counted = True
+    dictionary.is_counted = True
     return dictionary
 
 

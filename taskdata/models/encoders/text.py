@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from taskdata.config.parsing import parse_flag
 from taskdata.config.schema import setting
 from taskdata.config.sources import Tree, merge
-from taskdata.config.typed import truth_of
 from taskdata.errors import DataError
 from taskdata.modalities.text.dictionary import PAD
 from taskdata.models.base import required
@@ -52,8 +52,8 @@ class TextEncoderConfig(EmbeddingConfig, EncoderConfig):
         needed = "cls_loss", "num_extra_tokens"
         # These make the mean over positions zero, which is what the CLS token predicts.
         barred = "instance_norm_target_layer", "instance_norm_targets"
-        can_learn = all(truth_of(given.get(key, True)) is True for key in needed) and all(
-            truth_of(given.get(key, False)) is False for key in barred
+        can_learn = all(parse_flag(given.get(key, True)) is True for key in needed) and all(
+            parse_flag(given.get(key, False)) is False for key in barred
         )
         return merge({} if can_learn else PAPER_TEXT_OBJECTIVE, given)
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from taskdata.errors import ConfigError, DataError, suggest
-from taskdata.system.files import require_writable, write_whole
+from taskdata.system.files import require_writable, write_output
 from taskdata.tasks.base import Task
 from taskdata.tasks.exclusions import Exclusion, entries_for, list_text, read_list
 from taskdata.tasks.setup import load_split, load_validation
@@ -96,7 +96,7 @@ def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) 
         )
     elif not entries and not path.exists():
         return None
-    write_whole(path, list_text(entries))
+    write_output(path, list_text(entries))
     return str(path)
 
 

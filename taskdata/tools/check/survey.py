@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import public
 from taskdata.config.groups import WorkerType
 from taskdata.errors import DataError, blame
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.fetcher import Fetched, Fetcher, FetchRequest
-from taskdata.loading.inspection import DIGEST_BYTES, FEWEST_TOKENS, Inspection
+from taskdata.loading.field import DIGEST_BYTES, FEWEST_TOKENS, Inspection
 from taskdata.loading.workers.pool import REMOTE_THREADS_PER_WORKER, Workers
-from taskdata.system.threads import started_ahead
+from taskdata.system.parallel import started_ahead
 from taskdata.tasks.exclusions import Exclusion
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, match_list
 from taskdata.tools import progress_bar
-from taskdata.urls import public
 
 _SAMPLES_PER_JOB, _INSTANT_SAMPLES_PER_JOB = 16, 256
 _MANY_UNKNOWN = 0.1

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from taskdata.addresses import public
 from taskdata.config.groups import OptimizationConfig, RunConfig
 from taskdata.config.load import config_from
 from taskdata.config.saved import read_saved_config
 from taskdata.config.sources import Tree, merge
 from taskdata.errors import DataError, StateError
 from taskdata.loading.iterator import GroupedEpochBatchIterator
-from taskdata.runs.kept_settings import with_learned_dictionary
-from taskdata.runs.starts import Start, config_path, read_starts
+from taskdata.runs.run_folder import Start, config_path, read_starts
+from taskdata.runs.saved_run import with_learned_dictionary
 from taskdata.tasks.setup import setup_task
 from taskdata.tools import progress_bar
 from taskdata.tools.plan.forecast import open_plan
-from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 

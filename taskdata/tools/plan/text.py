@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterable, Iterator, Sequence
 
 from taskdata.planning.mix import describe_mix
-from taskdata.runs.starts import Start
+from taskdata.runs.run_folder import Start
 from taskdata.tools.plan.forecast import Forecast, SubtaskForecast
 from taskdata.tools.plan.replay import PlannedUpdate
 

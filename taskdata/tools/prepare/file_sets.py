@@ -1,17 +1,18 @@
-"""The files that each kind of `prepare` writes.
-
-Where the ledger does not have a folder's files, they are known by their form alone.
-"""
+"""The splits that `prepare` finds, and the files that each kind of it writes."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-from taskdata.errors import DataError
+from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.splits.names import TEST, TRAIN, VALID
+from taskdata.errors import DataError, MissingSplitError
 from taskdata.modalities.text.binarised import TokenFile
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE
 from taskdata.system.files import head_of
 from taskdata.tools.output import Checksums, FileSet
 
@@ -38,8 +39,8 @@ def _binarised_text(folder: Path) -> Checksums:
         with suppress(DataError):
             TokenFile(str(folder / split))
             found |= dict.fromkeys([f"{split}.bin", f"{split}.idx"])
-    is_fairseqs = (folder / "preprocess.log").exists()
-    return {**found, DICTIONARY_FILE: None} if "train.idx" in found and not is_fairseqs else {}
+    is_fairseq_file = (folder / "preprocess.log").exists()
+    return {**found, DICTIONARY_FILE: None} if "train.idx" in found and not is_fairseq_file else {}
 
 
 AUDIO = FileSet(r"(train|valid|test)\.tsv", "train.tsv", _audio_manifests, r"(valid|test)\.tsv")
@@ -50,3 +51,17 @@ IMAGES = FileSet(
 TEXT = FileSet(
     r"(train|valid|test)[0-9]*\.(bin|idx)|dict\.txt", "train.idx", _binarised_text, r"dict\.txt"
 )
+
+
+_Split = TypeVar("_Split")
+
+
+def open_splits(cfg: CorpusConfig, open_split: Callable[[str], _Split]) -> dict[str, _Split]:
+    """Each under its usual name, whatever the config calls it."""
+    found, names = {}, {TRAIN: cfg.train_split, VALID: cfg.valid_split}
+    if TEST not in names.values():
+        names[TEST] = TEST
+    for split, name in names.items():
+        with suppress(MissingSplitError):
+            found[split] = open_split(name)
+    return found

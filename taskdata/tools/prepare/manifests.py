@@ -11,23 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import below, common_folders
+from taskdata.corpus.classes import NO_CLASS, Classes
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_corpus import FileCorpus
 from taskdata.corpus.formats.folders import Folders
 from taskdata.corpus.formats.order import file_formats
-from taskdata.corpus.labels.classes import NO_CLASS, Classes
-from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.layout import listed
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
 from taskdata.corpus.splits.subsets import held_out
 from taskdata.corpus.table import SplitFiles
 from taskdata.errors import DataError
-from taskdata.modalities.audio import decoding as audio
-from taskdata.modalities.image import decoding as image
-from taskdata.storage.addresses import below, common_folders
-from taskdata.tools.output import drafting
+from taskdata.loading.file_dataset import file_kind
+from taskdata.registry import DATASETS
+from taskdata.tools.output import staging_folder
 from taskdata.tools.prepare import file_sets
-from taskdata.tools.prepare.splits import open_splits
+from taskdata.tools.prepare.file_sets import open_splits
 
 DEFAULT_VALID_FRACTION = 0.01
 # What a manifest's reader would take for something else, and bytes that are not UTF-8.
@@ -54,9 +53,8 @@ class _Found(NamedTuple):
 def prepare_audio(
     cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
-    kind = FileKind("audio", audio.EXTENSIONS, audio.probe, True)
-    with drafting(out, file_sets.AUDIO, force) as draft:
-        root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_TSV)
+    with staging_folder(out, file_sets.AUDIO, force) as draft:
+        root, splits, left_out = _find(cfg, valid_fraction, "audio", _UNFIT_FOR_TSV)
         if _UNFIT_FOR_TSV.search(root) or root != root.strip(" ,;"):
             raise DataError(f"A manifest cannot hold the root {root!r}. Rename the folder.")
         for split, files in splits.items():
@@ -78,9 +76,8 @@ def prepare_audio(
 def prepare_images(
     cfg: FileConfig, valid_fraction: float | None, out: Path, force: bool
 ) -> dict[str, Any]:
-    kind = FileKind("image", image.EXTENSIONS, image.probe, True)
-    with drafting(out, file_sets.IMAGES, force) as draft:
-        root, splits, left_out = _find(cfg, valid_fraction, kind, _UNFIT_FOR_JSON)
+    with staging_folder(out, file_sets.IMAGES, force) as draft:
+        root, splits, left_out = _find(cfg, valid_fraction, "image", _UNFIT_FOR_JSON)
         for split, files in splits.items():
             with open(draft / f"{split}.jsonl", "w", encoding="utf-8") as manifest:
                 for path, label, _ in files:
@@ -95,9 +92,9 @@ def prepare_images(
 
 
 def _find(
-    cfg: FileConfig, valid_fraction: float | None, kind: FileKind, unfit: re.Pattern[str]
+    cfg: FileConfig, valid_fraction: float | None, dataset: str, unfit: re.Pattern[str]
 ) -> _Found:
-    whole = replace(cfg, valid_fraction=0)
+    whole, kind = replace(cfg, valid_fraction=0), file_kind(DATASETS.get(dataset).cls)
     corpus_for = partial(FileCorpus, whole, kind=kind, formats=file_formats())
     corpus = corpus_for(whole.train_split)
     splits = open_splits(whole, lambda name: corpus_for(name).open(has_class_folders=True))

@@ -12,22 +12,20 @@ from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
 from taskdata.corpus.splits.subsets import EVERYTHING
 from taskdata.corpus.text_corpus import TextCorpus, TextTable, raw_tables
 from taskdata.errors import ConfigError, DataError
-from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary
 from taskdata.modalities.text.dictionary_choice import (
     dictionary_file,
     load_tokenizer,
     own_dictionaries,
     read_dictionary,
 )
-from taskdata.modalities.text.dictionary_file import DICTIONARY_FILE
 from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
 from taskdata.storage.store import Store
-from taskdata.system.processes import in_processes
+from taskdata.system.parallel import Mapper, process_map
 from taskdata.system.text import read_text
-from taskdata.system.threads import Mapper
-from taskdata.tools.output import drafting, find_earlier
+from taskdata.tools.output import find_existing, staging_folder
 from taskdata.tools.prepare import file_sets
-from taskdata.tools.prepare.splits import open_splits
+from taskdata.tools.prepare.file_sets import open_splits
 
 # Less text is done before processes have started.
 LEAST_BYTES_FOR_PROCESSES = 1 << 23
@@ -41,7 +39,7 @@ def prepare_text(
             "label_column is set, but binarised text holds no labels. Train on the data as it "
             "is, or remove label_column."
         )
-    with drafting(out, file_sets.TEXT, force) as draft:
+    with staging_folder(out, file_sets.TEXT, force) as draft:
         corpus = TextCorpus(replace(cfg, valid_fraction=0), takes_binarised=False)
         sources = _sources(corpus, valid)
 
@@ -49,7 +47,7 @@ def prepare_text(
             # A tokenizer has threads of its own.
             size = sum(table.size for table in tables)
             is_worth_it = size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
-            return partial(in_processes, count=workers) if is_worth_it and workers > 1 else map
+            return partial(process_map, count=workers) if is_worth_it and workers > 1 else map
 
         own = None if cfg.max_words else _own_dictionary(corpus, out)
         if cfg.tokenizer:
@@ -85,7 +83,7 @@ def _own_dictionary(corpus: TextCorpus, out: Path) -> tuple[Store, str] | None:
     for store, address, _ in own_dictionaries(corpus):
         path = store.local_path(address)
         is_in_out = path is not None and Path(path).parent.resolve() == out.resolve()
-        if not is_in_out or DICTIONARY_FILE in find_earlier(out, file_sets.TEXT).users:
+        if not is_in_out or DICTIONARY_FILE in find_existing(out, file_sets.TEXT).users:
             return store, address
     return None
 

@@ -18,8 +18,8 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from taskdata.addresses import redact_text
 from taskdata.errors import printable
-from taskdata.urls import foreign
 
 #: Consecutive bins of the forecast with one mix, each as a dict of the fields of `Bin`.
 _Phase = Sequence[dict[str, Any]]
@@ -57,7 +57,7 @@ def _fit_to_show(value: Any) -> Any:
     """Every value passes through here, so that no template can forget to."""
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
-    return printable(foreign(value))
+    return printable(redact_text(value))
 
 
 def _number(value: float) -> str:

@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from taskdata import keys
+from taskdata.addresses import public
 from taskdata.config.groups import RunConfig
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.dataset import Dataset, Lengths
 from taskdata.loading.fetcher import Batch
 from taskdata.loading.field import Field, Vocabulary
-from taskdata.loading.generators import generators_borrowed, seed_generators
+from taskdata.loading.plain import generators_borrowed, seed_generators
 from taskdata.planning.schedule import Schedule
 from taskdata.registry import MODELS
 from taskdata.tasks.base import Task
@@ -28,7 +29,6 @@ from taskdata.tools import progress_bar
 from taskdata.tools.plan.forecast import Forecast, forecast_of
 from taskdata.tools.preview.page import round_step
 from taskdata.tools.preview.views import Masks, Viewer, shapes_of
-from taskdata.urls import public
 
 logger = logging.getLogger(__name__)
 

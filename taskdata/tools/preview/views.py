@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from taskdata.addresses import redact_text
 from taskdata.loading.fetcher import Batch
 from taskdata.loading.field import Field, Vocabulary
 from taskdata.tools.preview import page
-from taskdata.urls import foreign
 
 View = dict[str, Any]
 
@@ -222,7 +222,7 @@ def _over(grid: np.ndarray) -> View:
 def _in_short(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         value = value.item() if value.ndim == 0 else value.detach()
-    text = foreign(str(value))  # Before it is cut, which could make a URL unrecognisable.
+    text = redact_text(str(value))  # Before it is cut, which could make a URL unrecognisable.
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}…"
 
 

@@ -1,11 +1,14 @@
-"""Parts a URL from its secrets: its login, and on the web its query."""
+"""Addresses: paths, and URLs with their secrets, which are the login and on the web the query."""
 
 from __future__ import annotations
 
 import hashlib
+import itertools
+import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 HIDDEN = "<hidden>"
 SCHEME = r"[a-zA-Z][a-zA-Z0-9+._-]*://"
@@ -105,7 +108,7 @@ def public_setting(value: str) -> str:
     return _HUB_TOKEN.sub(HIDDEN, public(value))
 
 
-def foreign(text: str) -> str:
+def redact_text(text: str) -> str:
     """Text that is not ours and cannot be parsed: a library's error, or a line that is refused.
 
     Only such text is searched for secrets, where it comes in, and before it is cut short.
@@ -173,3 +176,44 @@ def _likeness(host: re.Match[str]) -> int:
     """How surely it is a host, and not a piece of a password or a path: from 0 to 2."""
     name, port = host.groups()
     return ("." in name or name[0] == "[" or name == "localhost") + bool(port)
+
+
+def scheme_of(address: str) -> str:
+    scheme = _START.match(address)
+    return scheme[0][:-3].lower() if scheme else "file"
+
+
+def is_absolute(address: str) -> bool:
+    return address.startswith("/") or bool(_START.match(address))
+
+
+def absolute(address: str) -> str:
+    """An address that stays right when the working folder changes."""
+    return address if is_absolute(address) else os.path.abspath(os.path.expanduser(address))
+
+
+def child(folder: str, name: str) -> str:
+    if folder[0] != "/" and scheme_of(folder) in WEB:
+        name = quote(os.fsencode(name))
+    return f"{folder.removesuffix('/')}/{name}"
+
+
+def name_below(folder: str, address: str) -> str:
+    """The reverse of `child`."""
+    name = address.removeprefix(f"{folder.removesuffix('/')}/")
+    return unquote(name, errors="surrogateescape") if scheme_of(address) in WEB else name
+
+
+def below(root: str, name: str) -> str:
+    return name if is_absolute(name) else child(root, name)
+
+
+def common_folders(names: Sequence[str]) -> list[str]:
+    first, last = (name.split("/")[:-1] for name in (min(names), max(names)))
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    return [folder for folder, _ in pairs]
+
+
+def extension_of(name: str) -> str:
+    _, dot, extension = name.rpartition(".")
+    return dot + extension.lower() if dot else ""

@@ -52,7 +52,7 @@ def component_config(registry: Registry, given: Any, path: str, name: str | None
     return instantiate(complete_component(registry, tree_of(given), path, name), path)
 
 
-def conformed(cfg: Any, path: str) -> Any:
+def as_dataclasses(cfg: Any, path: str) -> Any:
     """A config from a user's code as dataclasses: a part of `load_config`'s, or one made by hand.
 
     One made by hand gets its paths as text, and its dicts as the dataclasses meant.
@@ -72,7 +72,7 @@ def conformed(cfg: Any, path: str) -> Any:
         elif dataclasses.is_dataclass(key.hint) and isinstance(value, dict | str):
             new = instantiate(_convert_key(key, tree_of(value), key_path), key_path)
         elif dataclasses.is_dataclass(key.hint):
-            new = conformed(value, key_path)
+            new = as_dataclasses(value, key_path)
         if new is not value:
             changes[name] = new
     return dataclasses.replace(cfg, **changes) if changes else cfg
@@ -171,7 +171,7 @@ def convert(hint: Any, value: Any, path: str, default: Any = None) -> Any:
     return _convert_scalar(hint, value, place_of(value) + path)
 
 
-def truth_of(value: Any) -> bool | None:
+def parse_flag(value: Any) -> bool | None:
     """Whether a given flag or number is on. None if that is not yet known."""
     text = text_of(value).strip().lower()
     try:
@@ -320,10 +320,3 @@ def _instance_of(value: Any, path: str) -> Any:
     for name in entries.keys() & late:
         setattr(instance, name, entries[name])
     return instance
-
-
-typed_node = parse_config
-
-
-def checked_object(cfg: Any, path: str = "") -> Any:
-    return conformed(cfg, path) if isinstance(cfg, DictConfig) else cfg

@@ -1,4 +1,4 @@
-"""The files that say how a run's data becomes the model's input. Each checkpoint keeps them."""
+"""How a run's data becomes the model's input: the files that say so, and what applies them."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from taskdata.config.typed import parse_config
-from taskdata.errors import ConfigError, PluginError, StateError, summarise
+from taskdata.config.parsing import parse_config
+from taskdata.errors import ConfigError, DataError, PluginError, StateError, suggest, summarise
 from taskdata.loading.dataset import Dataset, overrides
-from taskdata.loading.field import Field, Vocabulary
+from taskdata.loading.field import Field, Transform, Vocabulary
 from taskdata.registry import DATASETS, stored_names
 from taskdata.tasks.base import Task
 
@@ -136,3 +136,48 @@ def with_kept_inputs(files: Mapping[str, str], checkpoint: Path) -> dict[str, st
 
 def _format(subtasks: Mapping[str, SavedSubtask]) -> str:
     return json.dumps({name: asdict(each) for name, each in subtasks.items()}, indent=1)
+
+
+class Preprocessor:
+    """Files and sentences to a model's input, by the fields that its run's datasets had."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._files, self._subtasks = files, subtasks_in(files)
+        self._fields: dict[str, Field] = {}
+
+    def __call__(self, inputs: Any, mode: str, transform: Transform = None) -> dict[str, Any]:
+        """The arguments of `extract_features` for one input, or for a list of them.
+
+        An input is a sentence, or a file's path or bytes. `mode` may be a sub-task's name.
+        `transform` is the function that the run's key of that name stood for.
+        """
+        import torch
+
+        subtask = self._find(name := str(mode))
+        if name not in self._fields:  # On use, since it may need a plugin or an extra.
+            self._fields[name] = subtask.restore(name, self._files)
+        if (named := subtask.settings.get("transform")) and transform is None:
+            raise ConfigError(
+                f'The run had the transform "{named}", and a saved file never imports anything. '
+                "Pass that function as transform=."
+            )
+        inputs = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+        if not inputs:
+            raise DataError("The list of inputs is empty. Give at least one.")
+        arrays = self._fields[name].preprocess(inputs, transform)
+        return {key: torch.as_tensor(rows) for key, rows in arrays.items()} | {"mode": subtask.mode}
+
+    def _find(self, name: str) -> SavedSubtask:
+        if name in self._subtasks:
+            return self._subtasks[name]
+        found = {key: each for key, each in self._subtasks.items() if each.mode == name}
+        if not found:
+            choices = {*self._subtasks, *(each.mode for each in self._subtasks.values())}
+            raise ConfigError(f'The model has no mode "{name}". {suggest(name, choices)}')
+        first, *others = found.values()
+        if any(other != first for other in others):
+            raise ConfigError(
+                f"The sub-tasks {', '.join(found)} each prepare {name} in their own way. "
+                "Give one of those names as the mode."
+            )
+        return first

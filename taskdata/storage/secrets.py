@@ -14,10 +14,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from taskdata import keys
+from taskdata.addresses import HIDDEN, public, public_name
 from taskdata.errors import DataError, ReplacedError, TaskdataError, summarise
 from taskdata.storage.retries import NO_SUCH_FILE
-from taskdata.system.shared_memory import SharedFile, shared_file
-from taskdata.urls import HIDDEN, public, public_name
+from taskdata.system.memory import SharedFile, shared_file
 
 
 def scrubbed(error: Exception, address: str, secrets: Iterable[str]) -> Exception:
@@ -40,7 +40,7 @@ def scrubbed(error: Exception, address: str, secrets: Iterable[str]) -> Exceptio
     return next(kind for kind in kinds if isinstance(error, kind))(error.errno or 0, cause)
 
 
-def parted(row: str) -> str:
+def redacted_row(row: str) -> str:
     """A row's path, as an index and all messages have it."""
     return public_name(row) if _has_secret(row) else row
 
@@ -49,7 +49,7 @@ def _has_secret(row: str) -> bool:
     return "://" in row and HIDDEN not in row and public(row) != row
 
 
-def is_parted(address: str) -> bool:
+def is_redacted(address: str) -> bool:
     return HIDDEN in address and "://" in address
 
 
@@ -83,7 +83,7 @@ class SignedRows:
         table = np.frombuffer(data[-8 - 24 * count : -8], "<i8").reshape(3, count)
         first, last = table[0].searchsorted([wanted := _checksum(address), wanted + 1])
         for _, start, end in table[:, first:last].T.tolist():
-            if parted(row := os.fsdecode(bytes(data[start:end]))) == address:
+            if redacted_row(row := os.fsdecode(bytes(data[start:end]))) == address:
                 return row
         raise ReplacedError(
             f"{self._manifest} no longer lists {address}. Run again to index it anew."
@@ -93,7 +93,7 @@ class SignedRows:
         """The rows, a table of their checksums, starts and ends in order of the first, a count."""
         columns, place = array("q"), 0
         for row in filter(_has_secret, self._read()):
-            columns.extend([_checksum(parted(row)), place, place + len(os.fsencode(row))])
+            columns.extend([_checksum(redacted_row(row)), place, place + len(os.fsencode(row))])
             place += file.write(os.fsencode(row))
         table = np.array(columns, "<i8").reshape(-1, 3)
         file.write(bytes(-place % 8))

@@ -1,19 +1,25 @@
-"""The base of datasets whose samples are cut from sources that may be far larger."""
+"""What the built-in modalities share: their tasks' base, crops, and the user's transform."""
 
 from __future__ import annotations
 
+import pkgutil
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from taskdata.config.parsing import as_dataclasses
+from taskdata.errors import ConfigError, summarise
 from taskdata.loading.dataset import Draw, LoadTraits, overrides
 from taskdata.loading.file_dataset import FileDataset
-from taskdata.modalities.masking import require_complete
-from taskdata.modalities.user_transform import UserTransform
-from taskdata.system.threads import claim_core
+from taskdata.loading.plain import generators_borrowed, seed_generators
+from taskdata.loading.tracing import each_sample
+from taskdata.modalities.masking import complete_from_model, require_complete
+from taskdata.system.parallel import claim_core
+from taskdata.tasks.base import Task
 
 #: Sources may take this much together, or as much as their batch, so that they are fetched at once.
 CHUNK_BYTES = 1 << 25
@@ -103,3 +109,54 @@ def _runs(sizes: list[int], room: int) -> Iterator[slice]:
             start, taken = place, 0
         taken += size
     yield slice(start, None)
+
+
+def as_one_array(value: Any, axes: int, wanted: str) -> np.ndarray:
+    """What a transform gave, as floats. A list will do only if it spells out one such array."""
+    with suppress(TypeError, ValueError):
+        array = np.asarray(value, np.float32)
+        if array.ndim == axes or hasattr(value, "shape"):
+            return array
+    kind = "None" if value is None else f"a {type(value).__name__}"
+    count = f" of {len(value)}" if isinstance(value, (list, tuple)) else ""
+    raise ConfigError(
+        f"transform returned {kind}{count}. Return one {wanted}. For several views of a sample, "
+        "write a dataset whose __getitem__ returns a dict of them."
+    )
+
+
+class UserTransform:
+    """A function or any other callable. A class is called once, with no arguments, to get one."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            found = pkgutil.resolve_name(name)
+            self._function = found() if isinstance(found, type) else found
+        except Exception as error:
+            raise ConfigError(
+                f'transform "{name}" cannot be imported: {summarise(error)}. Write it as '
+                "package.module:name, and pass --user-dir if it is not installed."
+            ) from error
+        if not callable(self._function):
+            raise ConfigError(f'transform "{name}" is a {type(found).__name__}. Name a function.')
+
+    def apply(self, values: Iterable[Any], draw: Draw, address: Callable[[int], str]) -> list[Any]:
+        """It may use the global generators, as torchvision's transforms do."""
+        waiting = zip(values, draw.keys.tolist(), strict=True)
+
+        def apply_to_next(index: int) -> Any:
+            value, key = next(waiting)
+            seed_generators(key)
+            return self._function(value)
+
+        with generators_borrowed():
+            return each_sample(draw.ids, apply_to_next, address)
+
+
+class CorpusTask(Task):
+    def _dataset_arguments(self, task_cfg: Any, split: str) -> tuple[Any, str]:
+        """The config to load with, completed from the run's, and the data's name for the split."""
+        cfg = as_dataclasses(task_cfg, self.context.key) or self.cfg
+        if (masks := cfg.precompute_mask_config) is not None:
+            masks = complete_from_model(masks, self.context.model, str(self.modality))
+        return self.context.own_split(replace(cfg, precompute_mask_config=masks), split)

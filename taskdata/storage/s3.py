@@ -10,9 +10,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from taskdata.addresses import extension_of
 from taskdata.errors import DataError, import_extra
 from taskdata.registry import register_storage
-from taskdata.storage.addresses import extension_of
 from taskdata.storage.base import CUT_SHORT, Entry, Span, UnsureAnswerError, total_size
 from taskdata.storage.file_systems import AsyncStorage, RemoteSettings, Request, entry_from
 

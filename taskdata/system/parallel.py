@@ -1,16 +1,28 @@
-"""Work in threads that ends promptly: a thread that waits for a store can be cancelled."""
+"""Bounded maps in threads or processes, which end promptly even while they wait for a store."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import multiprocessing
+import os
+import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    wait,
+)
 from functools import partial
 from typing import Any, TypeVar
+
+from taskdata.errors import DataError
 
 _POLL_SECONDS = 0.1
 _AHEAD_PER_THREAD = 4
@@ -46,7 +58,7 @@ class Pool(ThreadPoolExecutor):
     def submit(self, job: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         return super().submit(_run, partial(job, *args, **kwargs), self._cancelled, self._cores)
 
-    def call_off(self, wait: bool = True) -> None:
+    def cancel(self, wait: bool = True) -> None:
         self._cancelled.set()
         self.shutdown(wait, cancel_futures=True)
 
@@ -96,7 +108,7 @@ def started_ahead(jobs: Iterable[_Result], count: int) -> Iterator[_Result]:
         running.extend(itertools.islice(jobs, 1))
 
 
-def in_threads(
+def thread_map(
     function: Callable[[Any], _Result], items: Iterable[Any], count: int
 ) -> Iterator[_Result]:
     """`map`. The first error in any thread, or Ctrl-C, ends it at once and leaves no thread."""
@@ -122,4 +134,39 @@ def in_threads(
                 pause(0)
             yield (failure if failure.done() else future).result()
     finally:
-        pool.call_off()
+        pool.cancel()
+
+
+_AHEAD_PER_PROCESS = 2
+_function: Callable[[Any], Any]
+
+
+def process_map(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
+    """Each process gets `function` once, and only a few items are in memory at a time."""
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (function,))
+    futures = (pool.submit(_call, item) for item in items)
+    try:
+        for future in started_ahead(futures, count * _AHEAD_PER_PROCESS):
+            yield future.result()
+    except BrokenExecutor:
+        raise DataError("A worker process died. If memory ran out, lower --workers.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(function: Callable[[Any], Any]) -> None:
+    global _function
+    _function = function
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)

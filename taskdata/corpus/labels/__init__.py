@@ -1,1 +1,0 @@
-"""Gives each class one number in every split."""
