@@ -25,8 +25,11 @@ class Catalogue(Format):
     extensions = (".catalogue",)
 
     def rows(self, file):
-        for row in map(dict.items, file.records("audio")):
-            yield {key: Reference(*cell) if isinstance(cell, list) else cell for key, cell in row}
+        for _, row in file.records("audio"):
+            yield {
+                key: Reference(*cell) if isinstance(cell, list) else cell
+                for key, cell in row.items()
+            }
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata.corpus.delimited import read_records
-from taskdata.corpus.formats.base import Column
+from taskdata.corpus.formats.base import Column, CorpusFile
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.formats.text import read_csv, read_json_lines
 from taskdata.errors import DataError
@@ -122,8 +121,8 @@ def test_a_repeated_header_is_no_row_in_any_reader(tmp_path):
     ],
 )
 def test_any_table_gives_whole_records_with_their_lines(text):
-    file = io.BytesIO(gzip.compress(text.encode("utf-16")))
-    assert list(read_records(file, "a", "path")) == [
+    data = gzip.compress(text.encode("utf-16"))
+    assert list(CorpusFile("a", len(data), lambda: io.BytesIO(data)).records("path")) == [
         (3, {"path": "a.wav", "sentence": 'Yes, "go"'}),
         (6, {"path": "b.wav", "sentence": "No"}),
     ]

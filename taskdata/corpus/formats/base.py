@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
+from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents, ValueColumn
-from taskdata.corpus.delimited import Table
+from taskdata.corpus.delimited import Record, Table
 from taskdata.corpus.file_column import Reference
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.probing import FileKind
@@ -74,14 +74,14 @@ class CorpusFile(NamedTuple):
         """In any compression and encoding, without their ends."""
         return self.read_with(read_lines)
 
-    def records(self, column: str) -> Iterator[dict[str, Any]]:
-        """Of JSON Lines, or of a table with any delimiter whose header names `column`."""
+    def records(self, column: str) -> Iterator[Record]:
+        """Each with its line's number, from JSON Lines or any table whose header has `column`."""
 
-        def read(file: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
+        def read(file: BinaryIO, name: str) -> Iterator[Record]:
             table = Table(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
             if table.is_json() or not table.opening:
-                return (record for _, record in table.json_records())
-            return (record for _, record in table.records(table.require_header(column, "column")))
+                return table.json_records()
+            return table.records(table.require_header(column, "column"))
 
         return self.read_with(read)
 
