@@ -96,8 +96,8 @@ def _mix(values: np.ndarray) -> np.ndarray:
 def _by_rank(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """For a few places, which a Feistel network would shuffle unevenly."""
     scores = bits(keys, int(counts.max()), "rank")
-    own = scores[np.arange(len(places)), places.view(np.int64)]
-    return ((scores < own[:, None]) & (np.arange(scores.shape[1]) < counts[:, None])).sum(axis=1)
+    chosen = scores[np.arange(len(places)), places.view(np.int64)]
+    return ((scores < chosen[:, None]) & (np.arange(scores.shape[1]) < counts[:, None])).sum(axis=1)
 
 
 def _by_feistel(places: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:

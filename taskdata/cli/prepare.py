@@ -42,7 +42,7 @@ _SINGULAR = {"classes": "class"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(required=True, dest="kind", metavar="KIND")
     for kind, summary in _KINDS.items():
-        own = kinds.add_parser(
+        subparser = kinds.add_parser(
             kind,
             help=summary,
             usage=_USAGE,
@@ -50,12 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"without splits. Of a run, it takes the first {kind} sub-task.",
             allow_abbrev=False,
         )
-        own.set_defaults(parser=own)
-        add, is_text = own.add_argument, kind == "text"
-        add_run_arguments(own)
+        subparser.set_defaults(parser=subparser)
+        add, is_text = subparser.add_argument, kind == "text"
+        add_run_arguments(subparser)
         add("--out", metavar="DIR", required=True, help="the folder to write to")
         if is_text:
-            _add_text_arguments(own)
+            _add_text_arguments(subparser)
         else:
             add(
                 "--valid-fraction",
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             )
         add("--force", action="store_true", help="replace what an earlier run wrote there")
         add("--json", action="store_true", help="print the result as JSON")
-        add_debug_flag(own)
+        add_debug_flag(subparser)
 
 
 def _add_text_arguments(parser: argparse.ArgumentParser) -> None:
@@ -113,13 +113,13 @@ def _from_run(arguments: argparse.Namespace) -> tuple[str, Any]:
     from taskdata.tasks.setup import setup_task
 
     task, kind = setup_task(read_config(arguments)), arguments.kind
-    for own in task.tasks_by_name().values():
-        if isinstance(own.cfg, config_class_for(DATASETS, kind)):
-            if isinstance(own.cfg, FileConfig) and own.cfg.manifest:
+    for subtask in task.tasks_by_name().values():
+        if isinstance(subtask.cfg, config_class_for(DATASETS, kind)):
+            if isinstance(subtask.cfg, FileConfig) and subtask.cfg.manifest:
                 raise ConfigError(
-                    f"{own.context.key} has a manifest already. Train on it as it is."
+                    f"{subtask.context.key} has a manifest already. Train on it as it is."
                 )
-            return own.context.key, own.context.own_split(own.cfg, "train")[0]
+            return subtask.context.key, subtask.context.own_split(subtask.cfg, "train")[0]
     raise ConfigError(f"This run has no {kind} sub-task. Give the path of the data instead.")
 
 

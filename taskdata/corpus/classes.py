@@ -142,11 +142,13 @@ def _names(
         if not labels.source:
             yield [next(found) for _ in labels.texts]
             continue
-        own = labels.class_names
+        table_names = labels.class_names
         # A table's numbers stand for its own names, which another table may number otherwise.
-        is_renumbered = stated is not None and list(own) != list(stated)
-        names: dict[str, str | None] = {str(n): name for n, name in enumerate(own) if is_renumbered}
-        names |= {str(NO_CLASS): None, **({"-1": None} if own else {})}
+        is_renumbered = stated is not None and list(table_names) != list(stated)
+        names: dict[str, str | None] = {
+            str(n): name for n, name in enumerate(table_names) if is_renumbered
+        }
+        names |= {str(NO_CLASS): None, **({"-1": None} if table_names else {})}
         yield [names.get(text, text) for text in labels.texts]
 
 

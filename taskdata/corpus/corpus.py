@@ -18,11 +18,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
 from taskdata.corpus.config import CorpusConfig
-from taskdata.corpus.formats.base import Format, Listing, Query, Shard, ShardGroup, Split
+from taskdata.corpus.formats.base import Format, Listing, Query, ShardFile, ShardGroup, Split
 from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.splits.lists import SplitRows, lists_among, split_by_lists, split_rows
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN
-from taskdata.corpus.splits.subsets import Selection, Setting, Subsets, select
+from taskdata.corpus.splits.subsets import Selection, SplitContext, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import DataError
 from taskdata.storage.base import Entry
@@ -78,15 +78,15 @@ class Corpus(ABC, Generic[_Table]):
         read_column: Callable[[str], Iterable[str]],
         subsets: Subsets,
     ) -> SplitRows | None:
-        is_asked_for = any(location.setting.is_asked_for for location in self.locations)
-        setting = Setting(address, is_asked_for=is_asked_for)
-        return split_rows(identity, read_column, subsets, setting)
+        is_asked_for = any(location.context.is_asked_for for location in self.locations)
+        context = SplitContext(address, is_asked_for=is_asked_for)
+        return split_rows(identity, read_column, subsets, context)
 
     def _groups(
-        self, location: Location, shards: Iterable[Shard], lists: Sequence[str] = ()
+        self, location: Location, shards: Iterable[ShardFile], lists: Sequence[str] = ()
     ) -> Iterator[tuple[Format, ShardGroup]]:
         formats = {format_.name: format_ for format_ in self._formats}
-        groups: dict[tuple[str, str], list[Shard]] = {}
+        groups: dict[tuple[str, str], list[ShardFile]] = {}
         for shard in shards:
             groups.setdefault((shard.format, shard.place), []).append(shard)
         return ((formats[name], ShardGroup(location, g, lists)) for (name, _), g in groups.items())
@@ -135,7 +135,7 @@ class Choice(NamedTuple):
     selection: Selection
     #: Those that are one sample each, with their class paths.
     samples: dict[str, str]
-    shards: list[Shard]
+    shards: list[ShardFile]
     #: The paths of lists that may give splits or labels.
     lists: list[str]
     summary: Summary
@@ -153,9 +153,9 @@ def choose(listing: Listing, query: Query) -> Choice:
     def is_sample(path: str) -> bool:
         return path in samples or path in odd_names or bool(kind and kind.has_extension(path))
 
-    openers, address = location.openers(lists), location.setting.address
+    openers, address = location.openers(lists), location.context.address
     refine = partial(split_by_lists, lists=openers, is_sample=is_sample, address=address)
-    selection = select(paths, subsets, location.setting, is_sample, refine)
+    selection = select(paths, subsets, location.context, is_sample, refine)
     chosen = selection.files()
     class_paths = {p: chosen[p].class_path(p) for p in paths if p in chosen and p in samples}
     shards = [s._replace(entry=listing.files[s.path]) for s in _shards(selection, subsets, formats)]
@@ -166,7 +166,9 @@ def choose(listing: Listing, query: Query) -> Choice:
     return Choice(selection, class_paths, shards, lists, summary)
 
 
-def _shards(selection: Selection, subsets: Subsets, formats: Mapping[str, Format]) -> list[Shard]:
+def _shards(
+    selection: Selection, subsets: Subsets, formats: Mapping[str, Format]
+) -> list[ShardFile]:
     """Those of `formats` that are wanted, and the archives that have to be looked into."""
     chosen, trained_on = selection.files(), {}
     is_by_rule = [name in SPLIT_OF_WORD for name in subsets.names]
@@ -186,7 +188,7 @@ def _shards(selection: Selection, subsets: Subsets, formats: Mapping[str, Format
         if is_open and (path in by_rule or path not in chosen):
             part = trained_on[path]
             place = "in_train" if part.is_named else "top"
-            found.append(Shard(path, format_.name, part.class_path(path), place))
+            found.append(ShardFile(path, format_.name, part.class_path(path), place))
         elif path in chosen:
-            found.append(Shard(path, format_.name, chosen[path].class_path(path)))
+            found.append(ShardFile(path, format_.name, chosen[path].class_path(path)))
     return found

@@ -27,8 +27,10 @@ def joined(parts: Sequence[Digests]) -> dict[str, str]:
     for place, digests in enumerate(parts):
         for name, value in digests.items():
             kinds.setdefault(name.partition(".")[0], {})[f"{place} {name}"] = value
-    found = (digest_of(kind, " ".join(own), *own.values()) for kind, own in kinds.items())
-    return {name: value for own in found for name, value in own.items()}
+    found = (
+        digest_of(kind, " ".join(of_kind), *of_kind.values()) for kind, of_kind in kinds.items()
+    )
+    return {name: value for of_kind in found for name, value in of_kind.items()}
 
 
 def as_text(digests: Digests) -> str:

@@ -15,7 +15,15 @@ from taskdata.corpus.columns import ValueColumn
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.corpus import Corpus, list_files, no_samples, refuse_unread
 from taskdata.corpus.formats.archives import label_field
-from taskdata.corpus.formats.base import Column, Format, Listing, Query, Shard, ShardGroup, Split
+from taskdata.corpus.formats.base import (
+    Column,
+    Format,
+    Listing,
+    Query,
+    ShardFile,
+    ShardGroup,
+    Split,
+)
 from taskdata.corpus.formats.folders import Folders, survey
 from taskdata.corpus.formats.path_lists import SPLIT_MARK, read_path_lists
 from taskdata.corpus.formats.shards import ShardFormat
@@ -110,7 +118,7 @@ class FileCorpus(Corpus[SampleTable]):
 
     def _samples_listing(self, location: Location) -> Listing:
         if not (listing := self._listing(location)).claims:
-            raise self._no_samples(location.setting.address, min(listing.files, default=""))
+            raise self._no_samples(location.context.address, min(listing.files, default=""))
         return listing
 
     def _require(self, found: Split[SampleTable]) -> None:
@@ -150,13 +158,13 @@ class FileCorpus(Corpus[SampleTable]):
         paths = [path for path in listing.claimed() if listing.claims[path] in formats]
         if not paths or any(format_.claims_samples for format_ in listing.claims.values()):
             return None
-        (format_, *others) = (own for own in formats if own in map(listing.claims.get, paths))
+        (format_, *others) = (each for each in formats if each in map(listing.claims.get, paths))
         if others:
             raise DataError(
                 f"{self.address} has shards of two formats. For a manifest, pick one with a "
                 f"pattern, such as *{extension_of(paths[0])}."
             )
-        shards = [Shard(path, format_.name, "", "", listing.files[path]) for path in paths]
+        shards = [ShardFile(path, format_.name, "", "", listing.files[path]) for path in paths]
         query = Query(self._query.subsets, Column(self._kind.name), self._kind)
         return format_.table(location.store, ShardGroup(location, shards).entries(), query)
 

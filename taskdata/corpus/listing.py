@@ -46,8 +46,12 @@ def list_folder(
             return "", [], ancestors
         try:
             # Before the listing, so that a change during it shows. Remote folders have no versions.
-            own = None if store.is_remote else store.stat(folder)
-            return own.version if own else "", list(store.list(folder)), ancestors | {identity}
+            itself = None if store.is_remote else store.stat(folder)
+            return (
+                itself.version if itself else "",
+                list(store.list(folder)),
+                ancestors | {identity},
+            )
         except OSError as error:
             raise DataError(f"{folder}: {summarise(error)}. Make the folder readable.") from error
 

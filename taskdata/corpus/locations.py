@@ -26,7 +26,7 @@ from taskdata.corpus.splits.names import (
     plain_split_of,
     split_of,
 )
-from taskdata.corpus.splits.subsets import Setting
+from taskdata.corpus.splits.subsets import SplitContext
 from taskdata.errors import ConfigError, DataError, RefusedError, summarise
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store, open_storage
@@ -38,7 +38,7 @@ class Location:
 
     store: Store
     root: str
-    setting: Setting
+    context: SplitContext
     #: What a pattern matches, or the one file. None for a folder.
     matched: Sequence[Entry] | None = None
     #: False for a folder that a web server does not list. It may still have its files.
@@ -51,7 +51,7 @@ class Location:
     @property
     def label(self) -> str:
         """What stands before its paths, to tell them from those of other entries."""
-        return self.setting.name if self.matched is None else ""
+        return self.context.name if self.matched is None else ""
 
     def address(self, path: str) -> str:
         return child(self.root, path.rstrip("/")) if path else self.store.root
@@ -73,7 +73,9 @@ class Location:
             return found
         names = sorted(usual_names)
         entries = zip(names, store.each(store.look_for, map(self.address, names)), strict=True)
-        files = [own._replace(name=name) for name, own in entries if own and not own.is_folder]
+        files = [
+            entry._replace(name=name) for name, entry in entries if entry and not entry.is_folder
+        ]
         if not files and not self.is_listed:
             stat(store, self.root)  # If it is refused, that is the cause.
             raise _absent(self.root)
@@ -111,10 +113,12 @@ def _located(store: Store) -> Location:
     name = name_below(address.rstrip("/").rpartition("/")[0], address.rstrip("/"))
     if is_pattern(store, address):
         root = fixed_folder(address)
-        found = [own._replace(name=name_below(root, own.name)) for own in matches(store, address)]
+        found = [
+            match._replace(name=name_below(root, match.name)) for match in matches(store, address)
+        ]
         spelt = {split_of(f"{step}/") for step in name_below(root, address).split("/")}
         return Location(
-            store, root, Setting(address, is_asked_for=bool(spelt & {*HELD_OUT})), found
+            store, root, SplitContext(address, is_asked_for=bool(spelt & {*HELD_OUT})), found
         )
     try:
         entry = stat(store, address)
@@ -123,17 +127,19 @@ def _located(store: Store) -> Location:
     if entry is None and not store.is_remote:
         raise _absent(address)
     if entry is not None and not entry.is_folder:
-        setting = Setting(address, is_asked_for=split_of(name) in HELD_OUT)
+        context = SplitContext(address, is_asked_for=split_of(name) in HELD_OUT)
         root = address.rpartition("/")[0] or "/"
-        return Location(store, root, setting, [entry._replace(name=name)])
+        return Location(store, root, context, [entry._replace(name=name)])
     split = plain_split_of(f"{name}/")
-    setting = Setting(address, "deep" if split == TRAIN else "top", None, split in HELD_OUT)
-    return Location(store, address, setting, is_listed=entry is not None)
+    context = SplitContext(address, "deep" if split == TRAIN else "top", None, split in HELD_OUT)
+    return Location(store, address, context, is_listed=entry is not None)
 
 
 def _with_splits(locations: list[Location]) -> list[Location]:
     """Entries of a list stand beside each other as names in a folder do, but none is left out."""
-    addresses = [own.store.root.rstrip("/") + "/" * (own.matched is None) for own in locations]
+    addresses = [
+        place.store.root.rstrip("/") + "/" * (place.matched is None) for place in locations
+    ]
     shared = len(common_folders([address.rstrip("/") for address in addresses]))
     names = []
     for address in addresses:
@@ -148,7 +154,7 @@ def _with_splits(locations: list[Location]) -> list[Location]:
     def placed(location: Location, name: str) -> Location:
         split = splits[name] if splits.get(name) in HELD_OUT else None
         stem = name.rstrip("/") if name.endswith("/") else name.partition(".")[0]
-        return replace(location, setting=location.setting._replace(split=split, name=stem))
+        return replace(location, context=location.context._replace(split=split, name=stem))
 
     return list(map(placed, locations, names))
 

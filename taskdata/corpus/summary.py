@@ -48,8 +48,8 @@ class Summary:
             ]
 
         def left(*splits: str | None) -> list[str]:
-            own = (part for part in selection.parts if part.split in splits)
-            return names(part for part in own if not any(map(taken.__contains__, part.files)))
+            in_splits = (part for part in selection.parts if part.split in splits)
+            return names(part for part in in_splits if not any(map(taken.__contains__, part.files)))
 
         found = [
             name
@@ -61,10 +61,12 @@ class Summary:
         return cls(found, [], names(chosen), left(VALID), left(TEST), unused, other_files)
 
     def add(self, other: Summary) -> None:
-        for own in fields(self):
-            joined = [*getattr(self, own.name), *getattr(other, own.name)]
+        for member in fields(self):
+            joined = [*getattr(self, member.name), *getattr(other, member.name)]
             setattr(
-                self, own.name, joined if own.name == "other_files" else [*dict.fromkeys(joined)]
+                self,
+                member.name,
+                joined if member.name == "other_files" else [*dict.fromkeys(joined)],
             )
 
     def require(self, cfg: CorpusConfig, subsets: Subsets, address: str) -> None:
@@ -85,16 +87,16 @@ class Summary:
             is_valid = subsets.wanted == subsets.valid
             advice = "Set valid_fraction to hold out a share." if is_valid else "Check its name."
             raise MissingSplitError(f'{address} has no "{subsets.wanted}" split. {advice}')
-        own = self.test if SPLIT_OF_WORD.get(subsets.valid) == TEST else self.valid
-        if cfg.valid_fraction and subsets.is_train and own:
+        held_out = self.test if SPLIT_OF_WORD.get(subsets.valid) == TEST else self.valid
+        if cfg.valid_fraction and subsets.is_train and held_out:
             raise ConfigError(
-                f"valid_fraction is set, but there is {listed(own)} in {address}. "
+                f"valid_fraction is set, but there is {listed(held_out)} in {address}. "
                 "Remove one of the two."
             )
 
 
 @dataclass(frozen=True)
-class Understood:
+class SplitReport:
     """What a dataset keeps, to say what it has made of its data."""
 
     summary: Summary
@@ -104,18 +106,20 @@ class Understood:
 
     def line(self, count: int, labels: np.ndarray | None, dropped: Sequence[str] = ()) -> str:
         """`dropped` is what the dataset itself has left out."""
-        own = self.summary
+        summary = self.summary
         text = f"{count:,} sample{'s' * (count != 1)}{self._classes(labels)}"
-        text += f", from {' and '.join(own.formats)}"
-        text += f": {listed(own.parts, 6)}." if own.parts else "."
+        text += f", from {' and '.join(summary.formats)}"
+        text += f": {listed(summary.parts, 6)}." if summary.parts else "."
         held = [
-            f"{listed(names)} ({split})" for split in HELD_OUT if (names := getattr(own, split))
+            f"{listed(names)} ({split})" for split in HELD_OUT if (names := getattr(summary, split))
         ]
         if self.valid_fraction:
             held.insert(0, f"{self.valid_fraction:.3g} of it (valid)")
-        left_out = [f"{listed(own.unused)} (in no split)"] if own.unused and self.is_train else []
-        if others := sum(count for count, _ in own.other_files):
-            example = min(example for _, example in own.other_files)
+        left_out = (
+            [f"{listed(summary.unused)} (in no split)"] if summary.unused and self.is_train else []
+        )
+        if others := sum(count for count, _ in summary.other_files):
+            example = min(example for _, example in summary.other_files)
             files = f"{others:,} other files, such as" if others > 1 else "1 other file,"
             left_out.append(f"{files} {example}")
         text += f" Held out: {'; '.join(held)}." if held and self.is_train else ""

@@ -82,8 +82,8 @@ class TextTable:
         usual = self.class_names(column)
 
         def of_file(file: CorpusFile) -> Iterable[str | None]:
-            own = self.format.class_names(file, column) if column.role == LABEL else ()
-            return renamed(self.format.values(file, column), own, usual)
+            stated = self.format.class_names(file, column) if column.role == LABEL else ()
+            return renamed(self.format.values(file, column), stated, usual)
 
         cells = (cell or "" for file in self.files() for cell in of_file(file))
         return itertools.compress(cells, self.rows.mask()) if self.rows else cells
@@ -191,7 +191,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
         }
         if not listing.claims:
             other = min(listing.files, default="")
-            raise no_samples(location.setting.address, TEXT, EXTENSIONS, other, ", or at the files")
+            raise no_samples(location.context.address, TEXT, EXTENSIONS, other, ", or at the files")
         return listing
 
     def _read(self, location: Location, subsets: Subsets, found: TextSplit) -> None:
@@ -282,11 +282,13 @@ def _stems(location: Location, indexes: Sequence[str]) -> list[str]:
     stems: dict[str, None] = {}
 
     def in_order(stem: str) -> list[str]:
-        return [own.zfill(20) if own.isdigit() else own for own in re.split(r"(\d+)", stem)]
+        return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", stem)]
 
     listed = sorted((location.address(path).removesuffix(".idx") for path in indexes), key=in_order)
     for stem in listed:
         numbered = (f"{stem}{number}" for number in itertools.count(1))
-        more = itertools.takewhile(lambda own: location.store.look_for(f"{own}.idx"), numbered)
+        more = itertools.takewhile(
+            lambda following: location.store.look_for(f"{following}.idx"), numbered
+        )
         stems.update(dict.fromkeys([stem, *([] if stem[-1].isdigit() else more)]))
     return list(stems)

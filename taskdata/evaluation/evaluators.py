@@ -147,7 +147,7 @@ class ProbeConfig(ComponentConfig):
             raise ConfigError("fit_split is empty. Name a split, such as train.")
 
 
-class Probe(Evaluator):
+class FeatureProbe(Evaluator):
     needs = ("label", "features")
 
     def evaluate(self, results: Results) -> dict[str, Any]:
@@ -197,7 +197,7 @@ class KnnConfig(ProbeConfig):
 
 
 @register_evaluator("knn", dataclass=KnnConfig)
-class KnnEvaluator(Probe):
+class KnnEvaluator(FeatureProbe):
     """A weighted vote of the nearest samples, by cosine."""
 
     def scores(
@@ -221,7 +221,7 @@ class LinearProbeConfig(ProbeConfig):
 
 
 @register_evaluator("linear_probe", dataclass=LinearProbeConfig)
-class LinearProbeEvaluator(Probe):
+class LinearProbeEvaluator(FeatureProbe):
     """Logistic regression on standardised features. Needs the probe extra."""
 
     def __init__(self, cfg: LinearProbeConfig) -> None:

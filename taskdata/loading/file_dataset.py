@@ -18,7 +18,7 @@ from taskdata.corpus.formats.order import file_formats
 from taskdata.corpus.index import Index, mapped
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.subsets import held_out
-from taskdata.corpus.summary import Understood
+from taskdata.corpus.summary import SplitReport
 from taskdata.corpus.table import LABEL
 from taskdata.errors import SampleError
 from taskdata.loading.dataset import (
@@ -62,9 +62,7 @@ class FileDataset(Dataset):
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
         self._labels = None if labels is None else mapped(labels)
-        self._understood = Understood(
-            summary, classes, cfg.valid_fraction, split == cfg.train_split
-        )
+        self._report = SplitReport(summary, classes, cfg.valid_fraction, split == cfg.train_split)
 
     def __getstate__(self) -> dict[str, Any]:
         return pickled_state(self, "ids")
@@ -104,7 +102,7 @@ class FileDataset(Dataset):
 
     def describe(self) -> str:
         labels = self.labels(np.arange(len(self.files)) if self.ids is None else self.ids)
-        return self._understood.line(len(self), labels, self._left_out())
+        return self._report.line(len(self), labels, self._left_out())
 
     def fingerprint(self) -> str:
         return self._fingerprint_with(b"" if self._labels is None else self._labels["values"])

@@ -197,8 +197,10 @@ def _read_position(
         raise ValueError(f"its place is not in epoch {epoch}")
     if made is None:
         made = _count(state, "updates") if has_shares else schedule.estimate_updates(epoch, updates)
-    turns = {n: _count(own, "turns") if has_shares else 0 for n, own in state["subtasks"].items()}
-    places = {name: _read_place(own) for name, own in saved.items()}
+    turns = {
+        n: _count(entry, "turns") if has_shares else 0 for n, entry in state["subtasks"].items()
+    }
+    places = {name: _read_place(entry) for name, entry in saved.items()}
     return Position(epoch, updates, number, places, opened, Tally(made, turns))
 
 

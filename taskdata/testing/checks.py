@@ -18,7 +18,7 @@ from taskdata.tasks.base import Task
 from taskdata.tasks.loader import Choice, build_loader
 from taskdata.tasks.setup import setup_task
 from taskdata.testing.trial import (
-    Seen,
+    BatchRecord,
     Trial,
     difference,
     failing_as,
@@ -184,7 +184,7 @@ class _Sized:
 
 
 def _require_each_once(
-    batches: list[Seen], wanted: Counter[int], may_repeat: bool, subject: str, where: str
+    batches: list[BatchRecord], wanted: Counter[int], may_repeat: bool, subject: str, where: str
 ) -> None:
     found = Counter(index for seen in batches if not seen.filler for index in seen.ids)
     if may_repeat:

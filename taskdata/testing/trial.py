@@ -28,7 +28,7 @@ _UNSTEADY = (
 )
 
 
-class Seen(NamedTuple):
+class BatchRecord(NamedTuple):
     """What is kept of a batch."""
 
     subtask: str
@@ -45,9 +45,9 @@ class Trial:
     #: Takes `evaluation`, `num_shards`, `shard_id`, `num_workers` and `worker_type`, all optional.
     open: Callable[..., GroupedEpochBatchIterator]
     #: The first of training, which the other checks compare with. `check_repeatable` reads it.
-    epoch: list[Seen] = field(default_factory=list)
+    epoch: list[BatchRecord] = field(default_factory=list)
 
-    def check_repeatable(self, evaluation: bool = False) -> list[Seen]:
+    def check_repeatable(self, evaluation: bool = False) -> list[BatchRecord]:
         """The epoch, which must be the same whatever state the global generators are in."""
         epochs = []
         for seed in (1, 2):
@@ -103,7 +103,11 @@ class Trial:
         self.require_same(self.epoch, crossed, "changes in a worker process: there", advice)
 
     def require_same(
-        self, first: list[Seen], second: list[Seen], failure: str, advice: str = _UNSTEADY
+        self,
+        first: list[BatchRecord],
+        second: list[BatchRecord],
+        failure: str,
+        advice: str = _UNSTEADY,
     ) -> None:
         failure = f"{self.subject} {failure}"
         for number, (one, other) in enumerate(zip(first, second, strict=False)):
@@ -114,15 +118,17 @@ class Trial:
         counts = f"there are {len(second)} batches, not {len(first)}"
         require(len(first) == len(second), f"{failure}, {counts}. {advice}")
 
-    def _read(self, failure: str, **arguments: Any) -> list[Seen]:
+    def _read(self, failure: str, **arguments: Any) -> list[BatchRecord]:
         with failing_as(f"{self.subject} {failure}"), self.open(**arguments) as batches:
             return read(batches)
 
 
-def read(batches: Iterable[dict[str, Any]]) -> list[Seen]:
+def read(batches: Iterable[dict[str, Any]]) -> list[BatchRecord]:
     # Which batch ends an update depends on the number of ranks.
     return [
-        Seen(b["subtask"], b["id"].tolist(), b["filler"], snapshot({**b, "ends_update": None}))
+        BatchRecord(
+            b["subtask"], b["id"].tolist(), b["filler"], snapshot({**b, "ends_update": None})
+        )
         for b in batches
     ]
 

@@ -218,7 +218,11 @@ def labels_beside(
 
     def candidates(name: str) -> list[tuple[Member, str]]:
         stem, key = _stem_of(name), _key_of(name)
-        stems = [own for own in (stem, key) if own in texts][:1] or fields[stem] or fields[key]
+        stems = (
+            [spelling for spelling in (stem, key) if spelling in texts][:1]
+            or fields[stem]
+            or fields[key]
+        )
         if len(stems) > 1:
             raise DataError(
                 f"{address}: {name} has the labels {stems[0]}.cls and {stems[1]}.cls. Pick one, "
@@ -227,13 +231,15 @@ def labels_beside(
         return texts[stems[0]] if stems else []
 
     found: dict[Member, str | None] = {}
-    for name, own in copies.items():
+    for name, namesakes in copies.items():
         beside = candidates(name)
-        if len(beside) == len(own) or (beside and len(own) == 1):
-            found.update(zip(own, (text for _, text in beside[-len(own) :]), strict=True))
+        if len(beside) == len(namesakes) or (beside and len(namesakes) == 1):
+            found.update(
+                zip(namesakes, (text for _, text in beside[-len(namesakes) :]), strict=True)
+            )
         else:
             by_group = {groups[member]: text for member, text in beside}
-            found.update((sample, by_group.get(groups[sample])) for sample in own)
+            found.update((sample, by_group.get(groups[sample])) for sample in namesakes)
     return [found[sample] or None for sample in samples]
 
 
@@ -254,5 +260,5 @@ def _stem_of(name: str) -> str:
 
 def _key_of(name: str) -> str:
     """WebDataset's name for a sample: its files differ only after the first dot."""
-    folder, slash, own = name.rpartition("/")
-    return folder + slash + own.partition(".")[0]
+    folder, slash, last = name.rpartition("/")
+    return folder + slash + last.partition(".")[0]

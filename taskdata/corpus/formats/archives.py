@@ -29,7 +29,7 @@ from taskdata.corpus.formats.archive_members import (
     refuse_compressed,
     unpack,
 )
-from taskdata.corpus.formats.base import Column, Listing, Query, Shard, ShardGroup, Split
+from taskdata.corpus.formats.base import Column, Listing, Query, ShardFile, ShardGroup, Split
 from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.listing import is_litter
@@ -38,7 +38,7 @@ from taskdata.corpus.probing import HEAD_BYTES, probe_file
 from taskdata.corpus.splits.layout import SplitPart
 from taskdata.corpus.splits.lists import lists_among, split_by_lists
 from taskdata.corpus.splits.names import TRAIN
-from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, select
+from taskdata.corpus.splits.subsets import EVERYTHING, SplitContext, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.errors import DataError
@@ -211,16 +211,16 @@ class Archives(ShardFormat):
         """Which `rows` are in the split, and the `FOLDER` of each."""
         (location, shards, lists), subsets = group, query.subsets
         store, place, wrapper = location.store, shards[0].place, files.contents["folder"]
-        setting = location.setting._replace(name="", split=None)
+        context = location.context._replace(name="", split=None)
         if len(shards) == 1:
-            setting = setting._replace(address=files.containers[0].name)
+            context = context._replace(address=files.containers[0].name)
         if place == "in_train":
-            setting = setting._replace(place="in_train", is_asked_for=True)
+            context = context._replace(place="in_train", is_asked_for=True)
         elif not place:
             # All of it is wanted, but for what it holds out itself from training.
             is_whole = not subsets.is_train or EVERYTHING in subsets.names
             subsets = Subsets(EVERYTHING, EVERYTHING) if is_whole else Subsets(TRAIN, TRAIN)
-            setting = Setting(setting.address, "in_train", is_asked_for=True)
+            context = SplitContext(context.address, "in_train", is_asked_for=True)
 
         def build(draft: Path) -> Contents:
             names = [wrapper + name for name in files.paths]
@@ -237,9 +237,9 @@ class Archives(ShardFormat):
                 for name in lists_among(holders, names)
             }
             refine = partial(
-                split_by_lists, lists=openers, is_sample=is_sample, address=setting.address
+                split_by_lists, lists=openers, is_sample=is_sample, address=context.address
             )
-            selection = select(paths, subsets, setting, is_sample, refine)
+            selection = select(paths, subsets, context, is_sample, refine)
             chosen = selection.files()
             rows = [row for row, name in enumerate(names) if name in chosen]
             class_paths = (
@@ -262,7 +262,7 @@ class Archives(ShardFormat):
             }
 
         versions = [store.version(stat(store, location.address(path))) for path in lists]
-        about = [shard[:4] for shard in shards], setting._replace(address=""), subsets, query.sample
+        about = [shard[:4] for shard in shards], context._replace(address=""), subsets, query.sample
         return cached_index("inside", [files.index.folder, *about, *lists, *versions], build)
 
 
@@ -276,7 +276,7 @@ def _first_name(path: str) -> str:
     return path.rpartition("/")[2].partition(".")[0]
 
 
-def _class_path(archive: Shard, part: SplitPart, name: str) -> str:
+def _class_path(archive: ShardFile, part: SplitPart, name: str) -> str:
     """The folders around the archive go on with those in it."""
     above, below = archive.class_path.split("//", 1)
     inner_above, inner_below = part.class_path(name).split("//", 1)
@@ -331,9 +331,9 @@ def _spent(listing: Listing, archives: list[str], holds: Callable[[str], bool]) 
     folders: dict[str, list[str]] = {}
     for path in archives:
         folders.setdefault(path.rpartition("/")[0], []).append(path)
-    for own in folders.values():
-        if len(own) <= _MEMBERS_SEEN or is_spent(own[0]):
-            verdicts = zip(own, location.store.each(is_spent, own), strict=True)
+    for siblings in folders.values():
+        if len(siblings) <= _MEMBERS_SEEN or is_spent(siblings[0]):
+            verdicts = zip(siblings, location.store.each(is_spent, siblings), strict=True)
             spent.update(path for path, verdict in verdicts if verdict)
     return spent
 
@@ -354,8 +354,10 @@ def _adds_nothing(
             break
         twins = unpacked.get((name.rpartition("/")[2], size), ())
         twins = sorted(twins, key=lambda path: not path.endswith(name))[:2]
-        own = head() if twins else b""
-        found += any(location.store.read(location.address(p), 0, HEAD_BYTES) == own for p in twins)
+        first_bytes = head() if twins else b""
+        found += any(
+            location.store.read(location.address(p), 0, HEAD_BYTES) == first_bytes for p in twins
+        )
         seen, samples = seen + 1, samples + (holds(name) and not is_archive(name))
     # Users delete a few broken files after unpacking.
     is_unpacked = found > seen / 2

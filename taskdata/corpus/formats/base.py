@@ -115,7 +115,7 @@ class Listing:
         return CorpusFile.of(self.location.store, entry)
 
 
-class Shard(NamedTuple):
+class ShardFile(NamedTuple):
     """A claimed file that holds or lists many samples, and its place in a split."""
 
     path: str
@@ -130,7 +130,7 @@ class ShardGroup(NamedTuple):
     """Shards of one format and one `place`, which can share a table."""
 
     location: Location
-    shards: Sequence[Shard]
+    shards: Sequence[ShardFile]
     #: The paths of the lists beside them, which may give splits.
     lists: Sequence[str] = ()
 

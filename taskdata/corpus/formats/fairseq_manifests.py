@@ -158,11 +158,13 @@ class FairseqManifests(Format):
 
     def _index(self, store: Store, address: str, kind: FileKind) -> ManifestColumn:
         def files_store(stated_root: str, first_name: str) -> Store:
-            own = signing.at(self._root or _resolve_root(store, address, stated_root, first_name))
+            holder = signing.at(
+                self._root or _resolve_root(store, address, stated_root, first_name)
+            )
             # Rows that are whole URLs say themselves which store has them.
-            if "://" in first_name and not first_name.startswith((own.root, stated_root)):
-                return own.at(without_secret(first_name)[0].rpartition("/")[0])
-            return own
+            if "://" in first_name and not first_name.startswith((holder.root, stated_root)):
+                return holder.at(without_secret(first_name)[0].rpartition("/")[0])
+            return holder
 
         def build(draft: Path) -> Contents:
             written = read_manifest(store, address, kind.extensions)
@@ -183,8 +185,8 @@ class FairseqManifests(Format):
 
         def column_of(index: Index) -> ManifestColumn:
             contents = contents_of(index, kind.name)
-            own = files_store(contents["root"], Strings(contents)[0])
-            return ManifestColumn(own, own.root, index, kind.name)
+            holder = files_store(contents["root"], Strings(contents)[0])
+            return ManifestColumn(holder, holder.root, index, kind.name)
 
         identity = [store.identity(address), store.version(store.stat(address))]
         read_paths = partial(_written_paths, store, address, kind.extensions)
@@ -226,8 +228,8 @@ def _resolve_root(storage: Storage, address: str, root: str, first_name: str) ->
     if storage.is_remote:
         return beside
     is_here, is_beside = (
-        os.path.isfile(_span(first_name, storage.local_path(own) or own, root).address)
-        for own in (absolute(root), beside)
+        os.path.isfile(_span(first_name, storage.local_path(folder) or folder, root).address)
+        for folder in (absolute(root), beside)
     )
     return beside if storage.is_folder(beside) and (is_beside or not is_here) else absolute(root)
 

@@ -19,12 +19,12 @@ from taskdata.corpus.classes import NO_CLASS, Classes, whole_number
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.corpus import Choice, choose
 from taskdata.corpus.file_column import FileColumn
-from taskdata.corpus.formats.base import Format, Listing, Query, Shard
+from taskdata.corpus.formats.base import Format, Listing, Query, ShardFile
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension, probe_span
-from taskdata.corpus.splits.lists import Finder, column_key, composed, find_header, rows_of
+from taskdata.corpus.splits.lists import FileFinder, column_key, composed, find_header, rows_of
 from taskdata.corpus.splits.names import HELD_OUT, split_of
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable, pack_rows
@@ -52,18 +52,18 @@ class Folders(Format):
         return found
 
 
-class Survey(NamedTuple):
+class FolderSurvey(NamedTuple):
     """A subset in one location: the table of its loose files, and the rest of its `Choice`."""
 
     table: SampleTable
-    shards: list[Shard]
+    shards: list[ShardFile]
     lists: list[str]
     summary: Summary
 
 
 def survey(
     location: Location, query: Query, formats: Iterable[Format], listing: Callable[[], Listing]
-) -> Survey:
+) -> FolderSurvey:
     store, root, name, kind = location.store, location.root, query.sample.role, query.file_kind
     choice = cache(lambda: choose(listing(), query))
 
@@ -86,8 +86,8 @@ def survey(
             "watched": _watched(listing(), choice()),
         }
 
-    setting, names = location.setting._replace(address=""), [format_.name for format_ in formats]
-    identity = [store.identity(store.root), setting, query.subsets, names, *kind.identity()]
+    context, names = location.context._replace(address=""), [format_.name for format_ in formats]
+    identity = [store.identity(store.root), context, query.subsets, names, *kind.identity()]
     index = cached_index(kind.name, identity, build, is_current)
     was_listed = choice.cache_info().currsize > 0
     facts = _facts(listing(), choice(), query) if was_listed else index.facts
@@ -98,8 +98,8 @@ def survey(
         values[LABEL] = labels
     find_labels = partial(from_held_out_lists, location, files, lists, kind)
     table = SampleTable(root, Folders.name, {name: files}, values, None, find_labels)
-    shards = choice().shards if was_listed else [Shard(*shard) for shard in facts["shards"]]
-    return Survey(table, shards, lists, Summary(**facts["summary"]))
+    shards = choice().shards if was_listed else [ShardFile(*shard) for shard in facts["shards"]]
+    return FolderSurvey(table, shards, lists, Summary(**facts["summary"]))
 
 
 def _facts(listing: Listing, choice: Choice, query: Query) -> Contents:
@@ -164,11 +164,11 @@ def from_held_out_lists(
     paths = [path for path in paths if split_of(path.rpartition("/")[2]) in HELD_OUT]
 
     def read() -> dict[str, str]:
-        finder, labels = Finder(files.paths, kind.has_extension), {}
+        finder, labels = FileFinder(files.paths, kind.has_extension), {}
         for path, opener in location.openers(paths).items():
             for row in rows_of(location.address(path), opener):
                 # A number may as well count the rows.
-                words = (own for cell in row for own in (cell, *cell.split()[:2]))
+                words = (word for cell in row for word in (cell, *cell.split()[:2]))
                 names = (w for w in words if whole_number(w) is None and classes.has(w))
                 if name := next(names, None):
                     labels.update(dict.fromkeys(finder.find(row), name))

@@ -331,8 +331,8 @@ def _rows_of(
     """Each row's file, path and label."""
     for rows in _read_group(table, group, [column, *filter(None, [label])], address):
         labels = rows[label].to_pylist() if label else [None] * len(rows)
-        for (data, path), own in zip(_files_in(rows[column]), labels, strict=True):
-            yield data, path, own
+        for (data, path), value in zip(_files_in(rows[column]), labels, strict=True):
+            yield data, path, value
 
 
 def _files_in(column: Any) -> Iterator[tuple[bytes, str]]:

@@ -39,7 +39,7 @@ _FIRST_WORD = re.compile(r"[^\s,;]+")
 _NO_VALUE = "NaN"  # As pandas and JSON write it. In lower case it is a language, and a bread.
 
 
-class Listed(NamedTuple):
+class PathRows(NamedTuple):
     """A manifest's rows. A column that it lacks is None."""
 
     paths: list[str]
@@ -77,7 +77,7 @@ class PathList(NamedTuple):
         entry = self.store.stat(self.address)
         return [self.store.identity(self.address), self.store.version(entry), *self.columns]
 
-    def read(self, is_file: Callable[[str], bool] | None = None) -> Listed:
+    def read(self, is_file: Callable[[str], bool] | None = None) -> PathRows:
         """`is_file` tells a title from a first row whose path has no extension."""
         rows = list(self._read_rows(is_file))
         if not rows:
@@ -99,11 +99,11 @@ class PathList(NamedTuple):
         if any(row.stretch for row in rows):
             stretches = np.array([row.stretch or (math.nan, math.nan) for row in rows])
             segments.refuse_shared_files(self.address, paths, numbers, stretches)
-        return Listed(
+        return PathRows(
             paths, labels if labelled else None, splits if has_splits else None, numbers, stretches
         )
 
-    def require_whole_files(self, listed: Listed, headers: np.ndarray) -> None:
+    def require_whole_files(self, listed: PathRows, headers: np.ndarray) -> None:
         """Compares the rows' times with the files. `headers` has what indexing found for each."""
         if listed.stretches is not None and ".wav" in self.extensions and headers.shape[1] == 2:
             segments.refuse_parts_of_files(

@@ -15,13 +15,13 @@ from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import Query, Split
-from taskdata.corpus.formats.path_list_file import Listed, PathList
+from taskdata.corpus.formats.path_list_file import PathList, PathRows
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.lists import values_of
 from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
-from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in
+from taskdata.corpus.splits.subsets import EVERYTHING, SplitContext, Subsets, names_in
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import LABEL, SampleTable, index_rows, pack_rows
 from taskdata.errors import DataError
@@ -41,12 +41,12 @@ class _Rows(NamedTuple):
     def identity(self) -> list[object]:
         return [*self.manifest.identity(), self.splits]
 
-    def read(self, is_file: Callable[[str], bool] | None = None) -> Listed:
+    def read(self, is_file: Callable[[str], bool] | None = None) -> PathRows:
         listed = self.manifest.read(is_file)
         if self.splits is None or listed.splits is None:
             return listed
         kept = np.isin(listed.splits, self.splits)
-        return Listed(
+        return PathRows(
             list(itertools.compress(listed.paths, kept)),
             list(itertools.compress(listed.labels or (), kept)) or None,
             None,
@@ -122,7 +122,7 @@ def _pick(whole: SampleTable, rows: _Rows, query: Query) -> tuple[FileColumn, In
     return files.take([index.folder], index["rows"]), index
 
 
-def _labels_and_lines(listed: Listed) -> Contents:
+def _labels_and_lines(listed: PathRows) -> Contents:
     labels = prefixed(LABEL, pack_values(listed.labels or ()))
     return {**labels, _LINE: np.array(listed.lines, np.int64)}
 
@@ -137,8 +137,8 @@ def _with_extensions(
     """Lists such as VOC's and Food-101's leave out the extension that all their files have."""
     if any(map(kind.has_extension, names)) or is_file(names[0]):
         return names
-    endings = (spelt for own in sorted(kind.extensions) for spelt in (own, own.upper()))
-    ending = next((own for own in endings if is_file(names[0] + own)), "")
+    endings = (form for lower in sorted(kind.extensions) for form in (lower, lower.upper()))
+    ending = next((form for form in endings if is_file(names[0] + form)), "")
     return [name + ending for name in names]
 
 
@@ -149,20 +149,20 @@ def _find_rows(
 
     def manifests(subset: str) -> dict[str, list[PathList]]:
         if SPLIT_MARK not in pattern:
-            own = list(_at(location, pattern, cfg, kind))
-            return {TRAIN: own} if own and subset == cfg.train_split else {}
+            lists = list(_at(location, pattern, cfg, kind))
+            return {TRAIN: lists} if lists and subset == cfg.train_split else {}
         found = {
             name: [
-                own
+                path_list
                 for spelling in _spellings(name)
-                for own in _at(location, pattern.replace(SPLIT_MARK, spelling), cfg, kind)
+                for path_list in _at(location, pattern.replace(SPLIT_MARK, spelling), cfg, kind)
             ]
             for name in names_in(subset)
         }
-        return {name: own for name, own in found.items() if own}
+        return {name: lists for name, lists in found.items() if lists}
 
     train = manifests(cfg.train_split)
-    trained_on = {own.address: own for found in train.values() for own in found}
+    trained_on = {path_list.address: path_list for found in train.values() for path_list in found}
     if not trained_on:
         path = pattern.replace(SPLIT_MARK, (train_names or [TRAIN])[0])
         for store in _places(location, path):
@@ -173,15 +173,15 @@ def _find_rows(
 
     def others(subset: str) -> dict[str, list[PathList]]:
         found = manifests(subset).items()
-        apart = ((name, [m for m in own if m.address not in trained_on]) for name, own in found)
-        return {name: own for name, own in apart if own}
+        apart = ((name, [m for m in lists if m.address not in trained_on]) for name, lists in found)
+        return {name: lists for name, lists in apart if lists}
 
     rows, summary = [], Summary(formats=[NAME])
     if not subsets.is_train:
         is_held_out = subsets.wanted in (subsets.valid, TEST)
-        own = others(subsets.wanted) if is_held_out else manifests(subsets.wanted)
-        rows, summary.found = [_Rows(m) for found in own.values() for m in found], list(own)
-        summary.parts = [_name(own.manifest) for own in rows]
+        by_name = others(subsets.wanted) if is_held_out else manifests(subsets.wanted)
+        rows, summary.found = [_Rows(m) for found in by_name.values() for m in found], list(by_name)
+        summary.parts = [_name(picked.manifest) for picked in rows]
     else:
         summary.valid, summary.test = (
             [_name(m) for found in others(name).values() for m in found]
@@ -209,7 +209,7 @@ def _by_column(
     if not any(split_of(f"{value}/") for value in values):
         found = subsets.names if subsets.is_train else []
         return None, Summary(found, parts=[_name(manifest)] if found else [])
-    return values_of(values, subsets, Setting(manifest.address, is_asked_for=is_asked_for))
+    return values_of(values, subsets, SplitContext(manifest.address, is_asked_for=is_asked_for))
 
 
 def _spellings(name: str) -> list[str]:
@@ -224,9 +224,9 @@ def _places(location: Location, path: str) -> Iterator[Store]:
 
 def _at(location: Location, path: str, cfg: FileConfig, kind: FileKind) -> Iterator[PathList]:
     """At most one."""
-    for own in _places(location, path):
-        if (entry := own.look_for(own.root)) and not entry.is_folder:
-            yield PathList(own, own.root, kind.extensions, cfg.columns)
+    for store in _places(location, path):
+        if (entry := store.look_for(store.root)) and not entry.is_folder:
+            yield PathList(store, store.root, kind.extensions, cfg.columns)
             return
 
 

@@ -87,9 +87,9 @@ class ShardFormat(Format, ABC):
         return SampleTable(address, self.name, {name: column}, values)
 
 
-def renamed(labels: Iterable[Any], own: Sequence[str], usual: Sequence[str]) -> Iterable[Any]:
+def renamed(labels: Iterable[Any], stated: Sequence[str], usual: Sequence[str]) -> Iterable[Any]:
     """Labels by name, if they are numbers for other class names than the `usual` ones."""
-    names = {str(number): name for number, name in enumerate(own)} if own != usual else {}
+    names = {str(number): name for number, name in enumerate(stated)} if stated != usual else {}
     return (names.get(label, label) for label in labels) if names else labels
 
 

@@ -81,7 +81,7 @@ class Layout:
             return _by_file_names(folder, loose)
         asides = [n for n in children if "/" not in n and is_aside(n)]
         strays = [folder + name for name in dict.fromkeys(loose + asides)]
-        voters = {name: own for name, own in children.items() if "/" in name}
+        voters = {name: inner for name, inner in children.items() if "/" in name}
         voters |= {n: children[n] for n in sorted(children.keys() - {*voters, *loose, *asides})}
         if not voters:
             return []
@@ -90,7 +90,7 @@ class Layout:
             splits = {split_of(name) for name in loose}
             if place != "top" or len(loose) < 2 or splits not in ({VALID}, {TEST}):
                 return []
-            split, rest = splits.pop(), [file for own in voters.values() for file in own]
+            split, rest = splits.pop(), [file for inner in voters.values() for file in inner]
             held = SplitPart(split, f"{folder}*{split}*", [folder + name for name in loose])
             return [held, SplitPart(TRAIN, folder, rest, False)]
         # One stray file is no train split.
@@ -104,12 +104,14 @@ class Layout:
     ) -> list[SplitPart]:
         (first, *more) = children
         if not more and first.endswith("/"):
-            own = split_of(first)
-            inside: Place = "deep" if own == TRAIN and place == "top" else place
+            first_split = split_of(first)
+            inside: Place = "deep" if first_split == TRAIN and place == "top" else place
             found = self._parts(folder + first, children[first], inside)
             has_held_out = any(part.split in HELD_OUT for part in found)
             # Whatever a lone folder is called, it only wraps the splits that are inside it.
-            if own is None or (has_held_out and (own == TRAIN or _named_train(found))):
+            if first_split is None or (
+                has_held_out and (first_split == TRAIN or _named_train(found))
+            ):
                 return self._beside_loose(folder, found, has_many_loose)
         named = named_splits(children, trusts_any=place == "top")
         others = [name for name in children if name not in named]
@@ -218,9 +220,9 @@ def parts_called(
     level = {"": list(paths)}
     while level:
         found = {
-            (folder, child): own
+            (folder, child): inner
             for folder, below in level.items()
-            for child, own in children_of(folder, below).items()
+            for child, inner in children_of(folder, below).items()
             if child.endswith("/") or not is_sample(child)
         }
         exact = [at for at in found if f"{at[1].rstrip('/')}.".startswith(f"{name}.")]
@@ -234,7 +236,7 @@ def parts_called(
             return [
                 SplitPart(None, folder + child, found[folder, child]) for folder, child in chosen
             ]
-        level = {folder + child: own for (folder, child), own in found.items() if "/" in child}
+        level = {folder + child: inner for (folder, child), inner in found.items() if "/" in child}
     return []
 
 
@@ -264,5 +266,5 @@ def _by_file_names(folder: str, names: Sequence[str]) -> list[SplitPart]:
                 return []
     if TRAIN not in files or len(files) < 2:
         return []
-    parts = [SplitPart(split, f"{folder}*{split}*", own) for split, own in files.items()]
+    parts = [SplitPart(split, f"{folder}*{split}*", group) for split, group in files.items()]
     return parts + [SplitPart(None, path, [path]) for path in unnamed]

@@ -28,7 +28,7 @@ from taskdata.corpus.splits.names import (
     split_of,
     splits_in,
 )
-from taskdata.corpus.splits.subsets import EVERYTHING, Setting, Subsets, names_in, select
+from taskdata.corpus.splits.subsets import EVERYTHING, SplitContext, Subsets, names_in, select
 from taskdata.corpus.summary import Summary
 from taskdata.errors import ConfigError, DataError, OutageError, summarise
 from taskdata.system.compression import without_suffix
@@ -58,7 +58,7 @@ def split_rows(
     identity: Sequence[object],
     cells_of: Callable[[str], Iterable[str]],
     subsets: Subsets,
-    setting: Setting,
+    context: SplitContext,
 ) -> SplitRows | None:
     """Of a table that its name leaves in training. None if it holds out no row.
 
@@ -78,17 +78,17 @@ def split_rows(
     # The train subset's name has picked the table, and does not pick rows too.
     inner = subsets._replace(train=subsets.train and TRAIN)
     inner = inner._replace(wanted=TRAIN) if subsets.is_train else inner
-    setting = setting._replace(is_asked_for=setting.is_asked_for or subsets.train is not None)
-    return SplitRows(column, *values_of(values, inner, setting))
+    context = context._replace(is_asked_for=context.is_asked_for or subsets.train is not None)
+    return SplitRows(column, *values_of(values, inner, context))
 
 
 def values_of(
-    values: Iterable[str], subsets: Subsets, setting: Setting
+    values: Iterable[str], subsets: Subsets, context: SplitContext
 ) -> tuple[list[str], Summary]:
     """Those that the wanted subset means. They stand beside each other as folders would."""
     paths = {f"{value.replace('/', ' ') or 'none'}/rows": value for value in values}
-    selection = select(list(paths), subsets, setting, lambda path: True)
-    summary = Summary.of(selection, setting.address.rpartition("/")[2])
+    selection = select(list(paths), subsets, context, lambda path: True)
+    summary = Summary.of(selection, context.address.rpartition("/")[2])
     return [paths[path] for path in selection.files()], summary
 
 
@@ -141,7 +141,7 @@ def split_by_lists(
             f"{address}: {kaldis[0]} is Kaldi's, and its splits and segments are not read yet. "
             + _WAYS_OUT
         )
-    finder = Finder(pool, is_sample)
+    finder = FileFinder(pool, is_sample)
     manifests = {part.path for part in parts} & lists.keys()
     sides: dict[str, tuple[str | None, str]] = {}
     for path, split, file in _listed(lists, finder, named, manifests, address):
@@ -195,7 +195,7 @@ def composed(path: str) -> str:
     return unicodedata.normalize("NFC", path)
 
 
-class Finder:
+class FileFinder:
     """Finds the files that a row names: by the end of their paths, with or without extension."""
 
     def __init__(self, files: Iterable[str], is_sample: Callable[[str], bool]) -> None:
@@ -235,7 +235,7 @@ class Finder:
 
 
 def _listed(
-    lists: Lists, finder: Finder, named: set[str | None], manifests: set[str], address: str
+    lists: Lists, finder: FileFinder, named: set[str | None], manifests: set[str], address: str
 ) -> Iterator[tuple[str, str | None, str]]:
     """Each file that a list names, with the list and the split."""
     for path, opener in lists.items():
@@ -254,7 +254,7 @@ def _listed(
 
 
 def _in_split_column(
-    path: str, rows: Iterator[list[str]], finder: Finder, named: set[str | None]
+    path: str, rows: Iterator[list[str]], finder: FileFinder, named: set[str | None]
 ) -> Iterator[tuple[str, str, str]]:
     try:
         header, column = find_header(rows, SPLIT_COLUMNS)

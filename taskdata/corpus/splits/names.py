@@ -90,9 +90,11 @@ def named_splits(names: Collection[str], trusts_any: bool) -> dict[str, str]:
         return by_initials
     found = {name: splits_in(name) for name in names}
     shared = functools.reduce(operator.and_, found.values())
-    if all(own - shared for own in found.values()):  # As in dev_corpus_train and dev_corpus_test.
-        found = {name: own - shared for name, own in found.items()}
-    named = {name: split for name, own in found.items() if (split := _one_of(own))}
+    if all(
+        counts - shared for counts in found.values()
+    ):  # As in dev_corpus_train and dev_corpus_test.
+        found = {name: counts - shared for name, counts in found.items()}
+    named = {name: split for name, counts in found.items() if (split := _one_of(counts))}
     if not named or (len(named) == len(names) and (trusts_any or len({*named.values()}) > 1)):
         return named
     subjects = {name: _subject(name) for name in names}
@@ -113,9 +115,9 @@ def _by_initials(names: Collection[str]) -> dict[str, str]:
     for splits in _INITIALS:
         found = {}
         for name in names:
-            if len(own := splits.keys() & words_of(name)) != 1:
+            if len(initials := splits.keys() & words_of(name)) != 1:
                 break
-            found[name] = splits[own.pop()]
+            found[name] = splits[initials.pop()]
         if len(found) == len(names) and {*found.values()} == {*splits.values()}:
             return found
     return {}

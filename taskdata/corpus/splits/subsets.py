@@ -40,7 +40,7 @@ class Subsets(NamedTuple):
         return self.wanted == (self.train or TRAIN)
 
 
-class Setting(NamedTuple):
+class SplitContext(NamedTuple):
     """What is known of some files from outside, by the name of their folder or archive."""
 
     address: str
@@ -85,7 +85,7 @@ def names_in(subset: str) -> list[str]:
 def select(
     paths: Sequence[str],
     subsets: Subsets,
-    setting: Setting,
+    context: SplitContext,
     is_sample: Callable[[str], bool],
     refine: Callable[[list[SplitPart]], list[SplitPart]] = lambda parts: parts,
 ) -> Selection:
@@ -93,7 +93,7 @@ def select(
     train_names = names_in(subsets.train or TRAIN)
 
     def called(name: str) -> list[SplitPart]:
-        if name == setting.name:
+        if name == context.name:
             return [SplitPart(None, "", paths, False)]
         return parts_called(name, paths, is_sample)
 
@@ -101,12 +101,12 @@ def select(
     custom = (name for name in names_in(subsets.valid) if name not in (*SPLIT_OF_WORD, EVERYTHING))
     named_valid = [part._replace(split=VALID) for name in custom for part in called(name)]
     rest = _paths_without(paths, named_valid)
-    if setting.split:
-        parts = [SplitPart(setting.split, "", rest, False)] if rest else []
+    if context.split:
+        parts = [SplitPart(context.split, "", rest, False)] if rest else []
     else:
-        layout = Layout(setting.address, is_sample, is_settled=subsets.train is not None)
-        parts = layout.parts(rest, setting.place)
-        if setting.is_asked_for and not any(part.split == TRAIN for part in parts):
+        layout = Layout(context.address, is_sample, is_settled=subsets.train is not None)
+        parts = layout.parts(rest, context.place)
+        if context.is_asked_for and not any(part.split == TRAIN for part in parts):
             parts = [SplitPart(TRAIN, "", rest, False)]
         parts = parts if EVERYTHING in train_names else refine(parts)
 
@@ -114,27 +114,27 @@ def select(
         if name == EVERYTHING:
             return _everything(paths, parts + named_valid)
         if name not in SPLIT_OF_WORD:
-            own = called(name)
+            meant = called(name)
             return (
-                [p for part in own for p in _to_train_on(part, parts)]
+                [p for part in meant for p in _to_train_on(part, parts)]
                 if name in train_names
-                else own
+                else meant
             )
-        own = [part for part in parts if part.split == SPLIT_OF_WORD[name]]
-        spelt = [part for part in own if name in words_of(f"{part.by or part.path}/")]
-        return own if name in SPELLINGS else spelt or own
+        meant = [part for part in parts if part.split == SPLIT_OF_WORD[name]]
+        spelt = [part for part in meant if name in words_of(f"{part.by or part.path}/")]
+        return meant if name in SPELLINGS else spelt or meant
 
     taken: list[SplitPart] = []
     if not subsets.is_train and subsets.wanted in (*HELD_OUT, subsets.valid):
         taken = [part for name in train_names for part in meant_by(name)]
     chosen = {}
     for name in subsets.names:
-        own = (part._replace(files=_paths_without(part.files, taken)) for part in meant_by(name))
-        chosen[name] = [part for part in own if part.files]
+        free = (part._replace(files=_paths_without(part.files, taken)) for part in meant_by(name))
+        chosen[name] = [part for part in free if part.files]
         if not chosen[name] and subsets.is_train and meant_by(name):
             chosen[name] = [SplitPart(TRAIN, "", [])]  # An earlier name has brought its files.
         taken += chosen[name]
-    return Selection({name: own for name, own in chosen.items() if own}, parts + named_valid)
+    return Selection({name: got for name, got in chosen.items() if got}, parts + named_valid)
 
 
 def _everything(paths: Sequence[str], parts: list[SplitPart]) -> list[SplitPart]:

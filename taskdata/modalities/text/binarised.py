@@ -149,20 +149,22 @@ def token_digests(files: Sequence[TokenFile]) -> Digests:
     """Of all line lengths, and of all tokens unless there are too many."""
     if not files:
         return {}
-    is_small = sum(own.tokens.nbytes for own in files) <= MAX_BYTES_DIGESTED
+    is_small = sum(file.tokens.nbytes for file in files) <= MAX_BYTES_DIGESTED
 
     def build(draft: Path) -> dict[str, Any]:
-        found = digest_of("lines", "", _checksums(own.line_lengths for own in files))
+        found = digest_of("lines", "", _checksums(file.line_lengths for file in files))
         if is_small:
-            types = " ".join(own.dtype.str for own in files)
-            found |= digest_of("tokens", types, _checksums(own.read(0, len(own)) for own in files))
+            types = " ".join(file.dtype.str for file in files)
+            found |= digest_of(
+                "tokens", types, _checksums(file.read(0, len(file)) for file in files)
+            )
         return found
 
-    return cached_index("digests", [*(own.identity() for own in files), is_small], build).facts
+    return cached_index("digests", [*(file.identity() for file in files), is_small], build).facts
 
 
 def _checksums(arrays: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array([zlib.crc32(own.data) for own in arrays], "<u4")
+    return np.array([zlib.crc32(values.data) for values in arrays], "<u4")
 
 
 def _stamp(path: str) -> list[int]:

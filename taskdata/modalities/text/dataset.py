@@ -15,7 +15,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.parsing import as_dataclasses
 from taskdata.corpus.classes import Classes
-from taskdata.corpus.summary import Understood
+from taskdata.corpus.summary import SplitReport
 from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import DataError, SampleError, blame
 from taskdata.loading.dataset import (
@@ -94,7 +94,7 @@ class TextDataset(Dataset):
             raise _no_text(files[0].address)
         #: The names of the classes, in the order of their labels. All splits have the same.
         self.classes = classes.names
-        self._understood = Understood(found.summary, classes, fraction, is_train)
+        self._report = SplitReport(found.summary, classes, fraction, is_train)
         lengths = np.concatenate([part.lengths() for part in self._parts])
         self.sizes = self._field.shortened(lengths + 1)
         self._longest = max(int(self.sizes.max()), cfg.tokens_per_sample)
@@ -117,7 +117,7 @@ class TextDataset(Dataset):
     def describe(self) -> str:
         labels = self._labels if self.ids is None else self.labels(self.ids)
         blank = [f"{self._blank_lines:,} with no text"] if self._blank_lines else []
-        return self._understood.line(len(self), labels, blank)
+        return self._report.line(len(self), labels, blank)
 
     def fingerprint(self) -> str:
         files = (part.file.fingerprint() for part in self._parts)

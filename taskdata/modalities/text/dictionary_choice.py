@@ -32,16 +32,16 @@ def given_dictionary(corpus: TextCorpus) -> Dictionary | None:
         if chosen is None:
             chosen, origin = read_dictionary(store, address), address
         elif is_of_binarised:
-            own = read_dictionary(store, address)
+            beside = read_dictionary(store, address)
             # RoBERTa's dict.txt spells its tokens as numbers, so only the sizes can be compared.
-            if len(own) != len(chosen) if cfg.tokenizer else own.symbols != chosen.symbols:
+            if len(beside) != len(chosen) if cfg.tokenizer else beside.symbols != chosen.symbols:
                 raise DataError(
                     f"{address.rpartition('/')[0]} was binarised with its own {DICTIONARY_FILE} "
-                    f"({len(own):,} tokens), which differs from {origin} ({len(chosen):,}). "
+                    f"({len(beside):,} tokens), which differs from {origin} ({len(chosen):,}). "
                     'Binarise it with that one: "taskdata prepare text" takes it.'
                 )
     if chosen is None and any(
-        isinstance(own, Binarised) for own in corpus.open(cfg.train_split).tables
+        isinstance(table, Binarised) for table in corpus.open(cfg.train_split).tables
     ):
         raise DataError(
             f"{corpus.address} has binarised text but no {DICTIONARY_FILE}. Copy in the one that "
@@ -57,7 +57,9 @@ def counted_dictionary(corpora: Sequence[TextCorpus]) -> Dictionary:
     limits = {corpus.cfg.max_words for corpus in corpora} - {None}
     if len(limits) > 1:
         raise ConfigError("Text sub-tasks share one dictionary, so give them the same max_words.")
-    sources = [source for own in corpora for source in raw_tables(own.open(own.cfg.train_split))]
+    sources = [
+        source for corpus in corpora for source in raw_tables(corpus.open(corpus.cfg.train_split))
+    ]
     return count_dictionary(sources, limits.pop() if limits else None)
 
 

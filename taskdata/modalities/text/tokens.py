@@ -71,7 +71,7 @@ def _difference(
         return {"lines": sum(1 for _ in raw.lines())}
 
     lines = cached_index("lines", raw.identity, count).facts["lines"]
-    binarised_lines = sum(len(own.file.line_lengths) for own in files)
+    binarised_lines = sum(len(each.file.line_lengths) for each in files)
     if lines != binarised_lines:
         return f"they have {lines:,} and {binarised_lines:,} lines"
     paths = [part.store.local_path(address) for address in (raw.address, part.address)]
@@ -81,16 +81,16 @@ def _difference(
 
     def compare(draft: Path) -> dict[str, Any]:
         tokens, start = binarise(raw, dictionary), 0
-        for own in (own.file for own in files):
-            for at in range(0, len(own), _TOKENS_AT_ONCE):
-                piece = own.read(at, at + _TOKENS_AT_ONCE)
+        for file in (each.file for each in files):
+            for at in range(0, len(file), _TOKENS_AT_ONCE):
+                piece = file.read(at, at + _TOKENS_AT_ONCE)
                 if not np.array_equal(piece, tokens.read(start, start := start + len(piece))):
                     return {"is_same": False}
         return {"is_same": start == len(tokens)}
 
     identity = [
         *raw.identity,
-        *(own.file.identity() for own in files),
+        *(each.file.identity() for each in files),
         dictionary.encoding_identity(),
     ]
     is_same = cached_index("compared", identity, compare).facts["is_same"]
@@ -122,11 +122,11 @@ def one_side(
         lengths, is_held = [np.array([lengths[0][0] - tail, tail])], np.array([False, True])
     else:
         is_held = held_out_lines(parts, dictionary, fraction, mode)
-    kept = np.split(is_held == is_valid, np.cumsum([len(own) for own in lengths])[:-1])
+    kept = np.split(is_held == is_valid, np.cumsum(list(map(len, lengths)))[:-1])
     side = "valid" if is_valid else "train"
     return [
-        Tokens(f"{part.address}[{side} side]", _only(part.file, own, is_kept), part.source)
-        for part, own, is_kept in zip(parts, lengths, kept, strict=True)
+        Tokens(f"{part.address}[{side} side]", _only(part.file, line_lengths, is_kept), part.source)
+        for part, line_lengths, is_kept in zip(parts, lengths, kept, strict=True)
     ]
 
 

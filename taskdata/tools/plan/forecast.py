@@ -186,7 +186,7 @@ def forecast_of(
     first_updates = itertools.islice(schedule.endless(start), min(last, _ORDER_SHOWN))
     skipped = cfg.optimization.skipped_ranges
     return Forecast(
-        data=_understood(task),
+        data=_report(task),
         world_size=schedule.world_size,
         batches_per_update=schedule.width(1),
         epoch_updates=schedule.updates_in(1),
@@ -201,7 +201,7 @@ def forecast_of(
     )
 
 
-def _understood(task: Task) -> dict[str, dict[str, str]]:
+def _report(task: Task) -> dict[str, dict[str, str]]:
     load_validation(task)
     lines: dict[str, dict[str, str]] = {}
     for split, dataset in task.datasets.items():

@@ -128,7 +128,7 @@ def _find(
                 f'No file is left for "{split}". Of {last["address"]!r}, {last["why"]}. '
                 "Mend the files."
             )
-    return found._replace(splits={split: own for split, own in found.splits.items() if own})
+    return found._replace(splits={split: kept for split, kept in found.splits.items() if kept})
 
 
 def _label_text(label: int, classes: Classes) -> str:

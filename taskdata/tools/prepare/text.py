@@ -49,10 +49,10 @@ def prepare_text(
             is_worth_it = size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
             return partial(process_map, count=workers) if is_worth_it and workers > 1 else map
 
-        own = None if cfg.max_words else _own_dictionary(corpus, out)
+        of_corpus = None if cfg.max_words else _own_dictionary(corpus, out)
         if cfg.tokenizer:
             dictionary = load_tokenizer(cfg, cfg.tokenizer)
-        elif given := dictionary_file(cfg, cfg.dictionary) if cfg.dictionary else own:
+        elif given := dictionary_file(cfg, cfg.dictionary) if cfg.dictionary else of_corpus:
             dictionary = _copy_dictionary(*given, draft)
         else:
             train = sources["train"]
