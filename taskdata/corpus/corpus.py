@@ -46,7 +46,9 @@ class Corpus(ABC, Generic[_Table]):
 
     def find(self, subsets: Subsets) -> Split[_Table]:
         """What there is of a subset, which may be nothing."""
-        train, named = map(self._named, [subsets._replace(wanted=self._train_split), subsets])
+        train, named = map(
+            self._split_by_names, [subsets._replace(wanted=self._train_split), subsets]
+        )
         found = Split([] if subsets.is_train else [*named.tables], replace(named.summary))
         for table in train.tables:
             if not self._add_rows(found, table, subsets) and subsets.is_train:
@@ -63,7 +65,7 @@ class Corpus(ABC, Generic[_Table]):
     def _add_rows(self, found: Split[_Table], table: _Table, subsets: Subsets) -> bool:
         """Adds what a table of the train split has of the subset, if `_split_rows` finds any."""
 
-    def _named(self, subsets: Subsets) -> Split[_Table]:
+    def _split_by_names(self, subsets: Subsets) -> Split[_Table]:
         if subsets not in self._by_names:
             found: Split[_Table] = Split()
             for location in self.locations:
@@ -112,7 +114,7 @@ def refuse_unread(listing: Listing) -> None:
     """Where most of the data is in a container that is not read, the rest is not the corpus."""
     files, claims = listing.files, listing.claims
     unread = [files[path] for path in listing.unclaimed() if extension_of(path) in _NOT_READ]
-    if not unread or any(format_.lists_samples for format_ in claims.values()):
+    if not unread or any(format_.file_type == "list" for format_ in claims.values()):
         return
     if sum(entry.size for entry in unread) > 2 * sum(files[path].size for path in claims):
         address, extension = listing.location.address(unread[0].name), extension_of(unread[0].name)
@@ -144,10 +146,10 @@ class Choice(NamedTuple):
 def choose(listing: Listing, query: Query) -> Choice:
     location, subsets, kind = listing.location, query.subsets, query.kind
     paths, others = listing.claimed(), listing.unclaimed()
-    formats = {p: listing.claims[p] for p in paths if not listing.claims[p].claims_samples}
+    formats = {p: listing.claims[p] for p in paths if listing.claims[p].file_type != "sample"}
     samples = listing.claims.keys() - formats.keys()
     odd_names = {p.rpartition("/")[2] for p in samples if kind and not kind.has_extension(p)}
-    listers = (path for path, format_ in formats.items() if format_.lists_samples)
+    listers = (path for path, format_ in formats.items() if format_.file_type == "list")
     lists = lists_among([*others, *listers], samples) if kind else []
 
     def is_sample(path: str) -> bool:
@@ -184,7 +186,7 @@ def _shards(
     found, wants_train = [], TRAIN in map(SPLIT_OF_WORD.get, subsets.names)
     for path, format_ in formats.items():
         is_passed_over = wants_train and path not in chosen
-        is_open = path in trained_on and format_.holds_folders and not is_passed_over
+        is_open = path in trained_on and format_.file_type == "archive" and not is_passed_over
         if is_open and (path in by_rule or path not in chosen):
             part = trained_on[path]
             place = "in_train" if part.is_named else "top"

@@ -2,8 +2,8 @@
 
 A file is a heading, which may be empty, and then rows. A heading has titles and perhaps a header,
 and joined files repeat it. A format says only where its rows start: by a column that the header
-names (`Table.find_header`), or by what a row looks like (`Table.opening`). Most need only
-`CorpusFile.records`.
+names (`TableReader.find_header`), or by what a row looks like (`TableReader.opening`). Most need
+only `CorpusFile.records`.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from taskdata.corpus.quoting import (
     MAX_RECORD_CHARACTERS,
     NO_DELIMITER,
     Line,
-    Row,
+    NumberedCells,
     split_leniently,
     split_rows,
 )
@@ -63,7 +63,7 @@ def lines_of(file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS) ->
     return enumerate(read_lines(unpacked(file, name), name, longest), 1)
 
 
-class Table:
+class TableReader:
     """A file's `opening`, to look at, and its rows, which one method may then read, once."""
 
     def __init__(self, lines: Iterator[Line], name: str) -> None:
@@ -126,7 +126,9 @@ class Table:
         delimiter, width = _even_layout([text for _, text in self._top])
         return Header([str(n + 1) for n in range(max(width, least_width))], delimiter)
 
-    def rows(self, header: Header, fill: bool = False, cut: bool = False) -> Iterator[Row]:
+    def rows(
+        self, header: Header, fill: bool = False, cut: bool = False
+    ) -> Iterator[NumberedCells]:
         """A row with too few cells is refused unless `fill`, and one with too many unless `cut`."""
         width = len(header.names)
         below = itertools.dropwhile(lambda line: line[0] <= header.line, self._lines)
@@ -204,7 +206,8 @@ def shown(text: str) -> str:
 
 def missing_column(place: str, column: str, names: Iterable[str], key: str) -> DataError:
     some = [name[:40] for name in itertools.islice(names, 30)]
-    return DataError(f'{place}: there is no column "{column}". Set {key}. {suggest(column, some)}')
+    advice = f"Set {key}. {suggest(column, some)}" if key else suggest(column, some)
+    return DataError(f'{place}: there is no column "{column}". {advice}')
 
 
 def _names(text: str, delimiter: str) -> list[str]:
@@ -229,7 +232,9 @@ def _even_layout(lines: list[str]) -> tuple[str, int]:
     return NO_DELIMITER, 1
 
 
-def _without_repeats(header: Sequence[str], rows: Iterable[Row]) -> Iterator[Row]:
+def _without_repeats(
+    header: Sequence[str], rows: Iterable[NumberedCells]
+) -> Iterator[NumberedCells]:
     """Joined tables repeat their header. Cells come in the first one's order of columns."""
     names = [name.lower() for name in header]
     known, places = {*names, ""}, None

@@ -16,7 +16,7 @@ from taskdata.corpus.config import FileConfig
 from taskdata.corpus.corpus import Corpus, list_files, no_samples, refuse_unread
 from taskdata.corpus.formats.archives import label_field
 from taskdata.corpus.formats.base import (
-    Column,
+    ColumnRequest,
     Format,
     Listing,
     Query,
@@ -24,7 +24,7 @@ from taskdata.corpus.formats.base import (
     ShardGroup,
     Split,
 )
-from taskdata.corpus.formats.folders import Folders, survey
+from taskdata.corpus.formats.folders import Folders, index_loose_files
 from taskdata.corpus.formats.path_lists import SPLIT_MARK, read_path_lists
 from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.listing import is_litter
@@ -54,7 +54,7 @@ class FileCorpus(Corpus[SampleTable]):
     ) -> None:
         super().__init__(cfg, formats)
         self._cfg, self._kind = cfg, kind
-        sample, label = Column(kind.name, cfg.column), Column(LABEL, cfg.label_column)
+        sample, label = ColumnRequest(kind.name, cfg.column), ColumnRequest(LABEL, cfg.label_column)
         self._query = Query(cfg.subsets_for(split), sample, kind, label)
         self._listings: dict[int, Listing] = {}
 
@@ -85,7 +85,7 @@ class FileCorpus(Corpus[SampleTable]):
             shards = partial(self._only_shards, location)
             found.extend(read_path_lists(self._cfg, location, query, shards))
             return
-        table, shards_, lists, summary = survey(
+        table, shards_, lists, summary = index_loose_files(
             location, query, self._formats, partial(self._samples_listing, location)
         )
         found.summary.add(summary)
@@ -106,7 +106,7 @@ class FileCorpus(Corpus[SampleTable]):
     def _listing(self, location: Location) -> Listing:
         if id(location) not in self._listings:
             listing = list_files(location, self._formats, self._query)
-            has_shards = any(not format_.claims_samples for format_ in listing.claims.values())
+            has_shards = any(format_.file_type != "sample" for format_ in listing.claims.values())
             if location.is_one_file and not has_shards and len(self.locations) == 1:
                 raise DataError(
                     f"{self.address} is one file. Point data at a folder of {self._kind.name} "
@@ -136,7 +136,7 @@ class FileCorpus(Corpus[SampleTable]):
             if "seconds" in table.samples.contents:
                 raise DataError(f"{table.address} has rows that are segments. {NOT_READ_YET}")
         if any(cfg.columns) and subsets.is_train and not (cfg.manifest or label_field(self._query)):
-            tables = self._named(subsets).tables
+            tables = self._split_by_names(subsets).tables
             if not any(
                 t.read_column or (t.format == Folders.name and LABEL in t.values) for t in tables
             ):
@@ -156,7 +156,7 @@ class FileCorpus(Corpus[SampleTable]):
             return None
         listing = self._listing(location)
         paths = [path for path in listing.claimed() if listing.claims[path] in formats]
-        if not paths or any(format_.claims_samples for format_ in listing.claims.values()):
+        if not paths or any(format_.file_type == "sample" for format_ in listing.claims.values()):
             return None
         (format_, *others) = (each for each in formats if each in map(listing.claims.get, paths))
         if others:
@@ -165,7 +165,7 @@ class FileCorpus(Corpus[SampleTable]):
                 f"pattern, such as *{extension_of(paths[0])}."
             )
         shards = [ShardFile(path, format_.name, "", "", listing.files[path]) for path in paths]
-        query = Query(self._query.subsets, Column(self._kind.name), self._kind)
+        query = Query(self._query.subsets, ColumnRequest(self._kind.name), self._kind)
         return format_.table(location.store, ShardGroup(location, shards).entries(), query)
 
 

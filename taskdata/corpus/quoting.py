@@ -27,10 +27,12 @@ _Parsed = TypeVar("_Parsed")
 #: A line's number and its text.
 Line = tuple[int, str]
 #: The number of a row's first line, and its cells.
-Row = tuple[int, list[str]]
+NumberedCells = tuple[int, list[str]]
 
 
-def split_rows(lines: Iterator[Line], name: str, delimiter: str, width: int) -> Iterator[Row]:
+def split_rows(
+    lines: Iterator[Line], name: str, delimiter: str, width: int
+) -> Iterator[NumberedCells]:
     """`width` is how many cells a row should have, which tells what a quote in it means."""
     splitter = _RowSplitter(lines, delimiter, width)
     style = _RowSplitter(iter(splitter.look_ahead()), delimiter, width).quote_style()
@@ -109,7 +111,7 @@ class _RowSplitter:
                 quotes_cells |= '"' not in rest and any('"' in cell for cell in cells)
         return _QuoteStyle(quotes_cells, leaves_quotes_bare)
 
-    def rows(self, name: str, style: _QuoteStyle) -> Iterator[Row]:
+    def rows(self, name: str, style: _QuoteStyle) -> Iterator[NumberedCells]:
         while line := self._next_row():
             number, text = line
             if '"' not in text:

@@ -19,7 +19,7 @@ from taskdata.corpus.corpus import Corpus, choose, list_files, no_samples, refus
 from taskdata.corpus.formats.base import (
     SPLIT,
     TEXT,
-    Column,
+    ColumnRequest,
     CorpusFile,
     Format,
     Listing,
@@ -61,7 +61,7 @@ class TextTable:
     #: In bytes, for the progress bar.
     size: int
     has_columns: bool
-    column: Column
+    column: ColumnRequest
     mode: BreakMode
     #: Where a column of splits keeps only some rows.
     rows: SplitRows | None = None
@@ -78,7 +78,7 @@ class TextTable:
             return iter(self._as_lines(text or None for text in self.values(self.column)))
         return itertools.chain.from_iterable(map(self._lines_of, self.files()))
 
-    def values(self, column: Column) -> Iterator[str]:
+    def values(self, column: ColumnRequest) -> Iterator[str]:
         usual = self.class_names(column)
 
         def of_file(file: CorpusFile) -> Iterable[str | None]:
@@ -88,12 +88,12 @@ class TextTable:
         cells = (cell or "" for file in self.files() for cell in of_file(file))
         return itertools.compress(cells, self.rows.mask()) if self.rows else cells
 
-    def class_names(self, column: Column) -> Sequence[str]:
+    def class_names(self, column: ColumnRequest) -> Sequence[str]:
         if column.role != LABEL:
             return ()
         return self.format.class_names(next(iter(self.files())), column)
 
-    def labels(self, column: Column) -> ValueColumn:
+    def labels(self, column: ColumnRequest) -> ValueColumn:
         def build(draft: Path) -> Contents:
             labels = prefixed(LABEL, pack_values(map(str.strip, self.values(column))))
             return {**labels, "class_names": self.class_names(column)}
@@ -141,7 +141,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
     def __init__(self, cfg: TextCorpusConfig, takes_binarised: bool = True) -> None:
         super().__init__(cfg, text_formats())
         self.cfg, self._takes_binarised = cfg, takes_binarised
-        self._query = Query(cfg.subsets_for(cfg.train_split), Column(TEXT, cfg.text_column))
+        self._query = Query(cfg.subsets_for(cfg.train_split), ColumnRequest(TEXT, cfg.text_column))
 
     @cached_property
     def listings(self) -> list[Listing]:
@@ -166,7 +166,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
         def labels_of(table: TextTable | Binarised) -> ValueColumn:
             if isinstance(table, Binarised):
                 raise no_labels_in(table.address)
-            return table.labels(Column(LABEL, self.cfg.label_column))
+            return table.labels(ColumnRequest(LABEL, self.cfg.label_column))
 
         columns = []
         for labels, is_blank in zip([*map(labels_of, split.tables)], are_blank, strict=True):
@@ -225,8 +225,9 @@ class TextCorpus(Corpus[TextTable | Binarised]):
         address = entries[0].name if len(entries) == 1 else folder
         files = [CorpusFile.of(store, entry) for entry in entries]
         versions = ((entry.name.removeprefix(address), store.version(entry)) for entry in entries)
+        identity = format_.name, format_.version, store.identity(address)
         return TextTable(
-            *(address, format_.name, format_, files.copy, [store.identity(address), *versions]),
+            *(address, format_.name, format_, files.copy, [*identity, *versions]),
             size=sum(file.size for file in files),
             has_columns=any(format_.has_columns(file.address) for file in files),
             column=self._query.sample,
@@ -266,7 +267,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
             return False
 
         def read_column(name: str) -> Iterator[str]:
-            return table.values(Column(SPLIT, name))
+            return table.values(ColumnRequest(SPLIT, name))
 
         if not (rows := self._split_rows(table.address, table.identity, read_column, subsets)):
             return False

@@ -11,21 +11,21 @@ import taskdata
 from taskdata.corpus.columns import ValueColumn
 from taskdata.corpus.file_column import Reference
 from taskdata.corpus.formats import order
-from taskdata.corpus.formats.base import Format
+from taskdata.corpus.formats.rows import RowFormat
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.table import index_rows, pack_rows
 from tests.support import files
 from tests.support.loading import frozen, make_task, one_epoch
 
 
-class Catalogue(Format):
+class Catalogue(RowFormat):
     """A JSON object on each line. A list in it is a `Reference`."""
 
     name = "a catalogue"
     extensions = (".catalogue",)
 
     def rows(self, file):
-        for _, row in file.records("audio"):
+        for _, row in file.records("id"):
             yield {
                 key: Reference(*cell) if isinstance(cell, list) else cell
                 for key, cell in row.items()
@@ -34,11 +34,11 @@ class Catalogue(Format):
 
 @pytest.fixture(autouse=True)
 def catalogue(monkeypatch):
-    monkeypatch.setattr(order, "ROW_FORMATS", [*order.ROW_FORMATS, Catalogue])
+    monkeypatch.setattr(order, "SHARED_FORMATS", [*order.SHARED_FORMATS, Catalogue])
 
 
 def write(path, *rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path.write_text("".join(json.dumps({"id": 0, **row}) + "\n" for row in rows))
 
 
 def packed_clips(folder, *lengths):
@@ -81,6 +81,68 @@ def test_rows_get_splits_from_names_and_from_a_column_and_one_number_for_each_cl
     } == {"train": ([900, 1000], [1, 0]), "valid": ([1100], [1]), "test": ([1200], [0])}
 
 
+@pytest.mark.parametrize(
+    ("lists", "folders"),
+    [
+        ({"all": "0:train 1:train 2:dev"}, "wavs wavs wavs"),
+        ({"train": "0 1", "valid": "2"}, "train train train"),
+        ({"train/list": "0 1", "valid/list": "2"}, "train/wavs train/wavs valid/wavs"),
+        ({"lists/train": "0 1", "lists/dev": "2"}, "wavs wavs wavs"),
+        ({"train": "0 1", "dev": "2"}, "wavs test_tube test_tube"),
+        ({"train": "0 1"}, "wavs wavs valid"),
+    ],
+)
+def test_listed_files_are_not_taken_a_second_time_as_loose_ones(tmp_path, lists, folders):
+    paths = [tmp_path / folder / f"{n}.wav" for n, folder in enumerate(folders.split())]
+    for number, path in enumerate(paths):
+        files.write_audio(path, 900 + number)
+    for name, rows in lists.items():
+        cells = (row.partition(":") for row in rows.split())
+        rows = [{"audio": str(paths[int(n)]), "split": split or None} for n, _, split in cells]
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write(tmp_path / f"{name}.catalogue", *rows)
+    train, valid = audio(tmp_path), audio(tmp_path, "valid")
+    assert (train.sizes.tolist(), valid.sizes.tolist()) == ([900, 901], [902])
+    assert train.describe().endswith("Left out: nothing.")
+
+
+def test_files_that_only_a_validation_list_names_are_not_trained_on(tmp_path):
+    files.write_audio(tmp_path / "wavs/a.wav", 900)
+    write(tmp_path / "valid.catalogue", {"audio": "wavs/a.wav"})
+    with pytest.raises(taskdata.DataError, match="no train split"):
+        audio(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"audio": None}, 'no path in "audio"'),
+        ({"audio": 7}, '"audio" is int, not text'),
+        ({"audio": ["a.wav", "0", 9]}, "byte range"),
+        ({"audio": ["a.wav", 0, -1]}, "byte range"),
+        ({"audio": "a.wav", "label": {"a": 1}}, '"label" is dict, not text'),
+        ({"audio": "http://127.0.0.1/a.wav"}, "Point data at that URL's server"),
+        ({"audio": "http://127.0.0.1/a.wav?key=hush"}, "a URL with a secret"),
+    ],
+)
+def test_a_bad_cell_is_named_with_its_row(tmp_path, row, cause):
+    write(tmp_path / "all.catalogue", {"audio": "a.wav"}, row)
+    with pytest.raises(taskdata.DataError, match=rf"all\.catalogue\[row 2\].*{cause}"):
+        audio(tmp_path)
+
+
+def test_a_new_version_of_a_format_reads_its_files_again(tmp_path, monkeypatch):
+    one, two = packed_clips(tmp_path, 900, 1000)
+    write(tmp_path / "packed/all.catalogue", {"audio": one, "text": "one"})
+    keys = "masked_lm", f"task.data={tmp_path}/packed"
+    before = audio(tmp_path / "packed").sizes[0], make_task(*keys).dataset("train").sizes[0]
+    row = {"audio": Reference(*two), "text": "one two"}
+    monkeypatch.setattr(Catalogue, "rows", lambda self, file: [row])
+    monkeypatch.setattr(Catalogue, "version", 2)
+    after = audio(tmp_path / "packed").sizes[0], make_task(*keys).dataset("train").sizes[0]
+    assert (before, after) == ((900, 3), (1000, 4))
+
+
 def test_a_changed_file_behind_a_row_is_indexed_again(tmp_path):
     files.write_audio(tmp_path / "clips/a.wav", 900)
     write(tmp_path / "all.catalogue", {"audio": "clips/a.wav"})
@@ -96,7 +158,7 @@ def test_the_same_rows_serve_text(tmp_path):
     expected = frozen(one_epoch("masked_lm", f"task.data={tmp_path}/a.txt"))
     keys = f"task.data={tmp_path}/a.catalogue", "task.text_column=said"
     assert frozen(one_epoch("masked_lm", *keys)) == expected
-    with pytest.raises(taskdata.DataError, match=r'lacks the column "text"\. Set text_column'):
+    with pytest.raises(taskdata.DataError, match=r'no column "text"\. Set text_column'):
         one_epoch("masked_lm", keys[0])
 
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata.corpus.formats.base import Column, CorpusFile
+from taskdata.corpus.formats.base import ColumnRequest, CorpusFile
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.formats.text import read_csv, read_json_lines
 from taskdata.errors import DataError
@@ -43,7 +43,7 @@ def dataset(task, data, manifest=None):
 
 
 def texts(table, column="text"):
-    return list(read_csv(io.BytesIO(table.encode()), "a", Column("text", column)))
+    return list(read_csv(io.BytesIO(table.encode()), "a", ColumnRequest("text", column)))
 
 
 def listed(folder, text):
@@ -136,7 +136,7 @@ def test_a_manifests_only_row_needs_no_line_end(tmp_path):
 
 def test_a_null_is_not_an_empty_text():
     lines = io.BytesIO(b'{"text": null}\n{"text": ""}\n{"text": NaN}')
-    assert list(read_json_lines(lines, "a", Column("text"))) == [None, "", None]
+    assert list(read_json_lines(lines, "a", ColumnRequest("text"))) == [None, "", None]
 
 
 def test_a_first_row_is_no_title(cases):

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata.corpus.formats.base import Column
+from taskdata.corpus.formats.base import ColumnRequest
 from taskdata.corpus.formats.text import read_csv, read_json_lines
 from taskdata.errors import DataError, TaskdataError
 from taskdata.system.compression import unpacked
@@ -41,7 +41,7 @@ SAVINGS = [
 
 
 def column_of(read, data, column="text"):
-    return list(read(unpacked(io.BytesIO(data), "a"), "a", Column("text", column)))
+    return list(read(unpacked(io.BytesIO(data), "a"), "a", ColumnRequest("text", column)))
 
 
 @pytest.mark.parametrize(("name", "text"), FORMS)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from taskdata.corpus.formats.base import Column
+from taskdata.corpus.formats.base import ColumnRequest
 from taskdata.corpus.formats.text import read_csv
 from taskdata.errors import DataError
 from taskdata.modalities.image.decoding import decode
@@ -68,11 +68,13 @@ def test_reading_changes_no_limit_of_the_users_process(tmp_path):
     field_limit = csv.field_size_limit()
     Image.new("RGB", (3, 2)).save(tmp_path / "a.png", icc_profile=bytes(2 << 20))
     assert decode(str(tmp_path / "a.png")).shape == (2, 3, 3)
-    assert list(read_csv(io.BytesIO(b"text\n" + b"a" * 200_000), "a", Column("text"))) == [
+    assert list(read_csv(io.BytesIO(b"text\n" + b"a" * 200_000), "a", ColumnRequest("text"))) == [
         "a" * 200_000
     ]
     long = "a\n" * 100_000
-    assert list(read_csv(io.BytesIO(f'text\n"{long}"\nb'.encode()), "a", Column("text"))) == [
+    assert list(
+        read_csv(io.BytesIO(f'text\n"{long}"\nb'.encode()), "a", ColumnRequest("text"))
+    ) == [
         long,
         "b",
     ]

@@ -29,7 +29,7 @@ from taskdata.corpus.formats.archive_members import (
     refuse_compressed,
     unpack,
 )
-from taskdata.corpus.formats.base import Column, Listing, Query, ShardFile, ShardGroup, Split
+from taskdata.corpus.formats.base import ColumnRequest, Listing, Query, ShardFile, ShardGroup, Split
 from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.listing import is_litter
@@ -130,7 +130,7 @@ class ArchiveColumn(FileColumn):
 
 class Archives(ShardFormat):
     name = "archive"
-    holds_folders = True
+    file_type = "archive"
     column_class = ArchiveColumn
 
     def has_extension(self, path: str) -> bool:
@@ -147,7 +147,7 @@ class Archives(ShardFormat):
         for shard in shards:
             if compressed := COMPRESSED_TAR.search(shard.name):
                 raise refuse_compressed(shard.name, compressed[1].lower())
-        columns = Column(query.sample.role), Column(LABEL, label_field(query))
+        columns = ColumnRequest(query.sample.role), ColumnRequest(LABEL, label_field(query))
         return super().table(store, shards, query._replace(sample=columns[0], label=columns[1]))
 
     def scan(self, store: Store, shard: Entry, query: Query) -> tuple[Contents, Contents]:

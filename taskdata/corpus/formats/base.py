@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, BinaryIO, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
-from taskdata.corpus.columns import Contents, ValueColumn
-from taskdata.corpus.delimited import Record, Table
-from taskdata.corpus.file_column import Reference
+from taskdata.corpus.delimited import Record, TableReader, missing_column
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
-from taskdata.corpus.splits.subsets import Subsets
+from taskdata.corpus.splits.names import SPLIT_OF_WORD
+from taskdata.corpus.splits.subsets import EVERYTHING, Subsets
 from taskdata.corpus.summary import Summary
-from taskdata.corpus.table import FOLDER, LABEL, Row, SampleTable, index_rows, pack_rows
-from taskdata.errors import DataError, suggest, summarise
+from taskdata.corpus.table import LABEL, SampleTable
+from taskdata.errors import DataError, summarise
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 from taskdata.system.compression import unpacked, without_suffix
@@ -29,7 +30,7 @@ _Table = TypeVar("_Table")
 _Item = TypeVar("_Item")
 
 
-class Column(NamedTuple):
+class ColumnRequest(NamedTuple):
     """A column that a dataset wants."""
 
     #: What it is for, such as "audio", "text" or "label". It is also the column's usual name.
@@ -42,15 +43,39 @@ class Column(NamedTuple):
         """The config's key for `name`."""
         return {TEXT: "text_column", LABEL: "label_column"}.get(self.role, "column")
 
+    def text_in(self, row: Mapping[str, Any], place: str) -> str | None:
+        """Its cell in the row that is at `place`. None stands for a null."""
+        if (name := self.name or self.role) not in row:
+            raise missing_column(place, name, row, self.key)
+        if isinstance(cell := row[name], str):
+            return _encodable(cell)
+        if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+            return None
+        if self.role in (LABEL, SPLIT) and isinstance(cell, int | float):
+            return str(cell)
+        kind = type(cell).__name__
+        raise DataError(
+            f'{place}: "{name}" is {kind}, not text. Set {self.key} to a column of text.'
+        )
+
+
+def _encodable(text: str) -> str:
+    """JSON can spell zeros and halves of characters, and scraped text has them. A file cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
+    return text.replace("\0", "\ufffd")
+
 
 class Query(NamedTuple):
     """What a dataset asks of a corpus."""
 
     subsets: Subsets
-    sample: Column
+    sample: ColumnRequest
     #: The kind of file that each sample is. None for text, whose cells are values.
     kind: FileKind | None = None
-    label: Column = Column(LABEL)
+    label: ColumnRequest = ColumnRequest(LABEL)
 
     @property
     def file_kind(self) -> FileKind:
@@ -78,10 +103,17 @@ class CorpusFile(NamedTuple):
         """Each with its line's number, from JSON Lines or any table whose header has `column`."""
 
         def read(file: BinaryIO, name: str) -> Iterator[Record]:
-            table = Table(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
+            table = TableReader(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
             if table.is_json() or not table.opening:
-                return table.json_records()
-            return table.records(table.require_header(column, "column"))
+                for line, record in table.json_records():
+                    if column not in record:
+                        raise missing_column(f"{name}:{line}", column, record, "")
+                    yield line, record
+                return
+            header = table.require_header(column, "")
+            (place,), names = header.places(column), list(header.names)
+            names[place] = column  # It may be in another case.
+            yield from table.records(header._replace(names=names))
 
         return self.read_with(read)
 
@@ -103,12 +135,14 @@ class Listing:
     folders: list[Entry]
     #: The format of each file that one has claimed.
     claims: dict[str, Format] = field(default_factory=dict)
+    #: The loose files that a claimed list stands for.
+    listed: set[str] = field(default_factory=set)
 
     def claimed(self) -> list[str]:
         return [path for path in self.files if path in self.claims]
 
     def unclaimed(self) -> list[str]:
-        return [path for path in self.files if path not in self.claims]
+        return [path for path in self.files if path not in self.claims and path not in self.listed]
 
     def file(self, path: str) -> CorpusFile:
         entry = self.files[path]._replace(name=self.location.address(path))
@@ -162,21 +196,16 @@ class Split(Generic[_Table]):
 
 
 class Format:
-    """A subclass needs a `name`, its `extensions` and `rows`. That serves every modality.
-
-    Which of its files are in which split is decided for it, by their names. Indexing, caches,
-    remote stores and labels come with that too. `order.py` lists the formats.
-    """
+    """A layout. Most are best written as a `RowFormat`. `order.py` lists them all."""
 
     name: ClassVar[str]
+    #: Raise it when the same files give other samples, so that they are indexed anew.
+    version: ClassVar[int] = 1
     #: In lower case, with the dot, and without that of a compression.
     extensions: ClassVar[Collection[str]] = ()
-    #: Each of its files is one sample, so it has no `rows`.
-    claims_samples: ClassVar[bool] = False
-    #: Its files only list samples, which are stored elsewhere.
-    lists_samples: ClassVar[bool] = False
-    #: One of its files may hold several splits, as folders inside it.
-    holds_folders: ClassVar[bool] = False
+    #: What each of its files is: one sample, a list of samples that are in other files, a shard
+    #: that holds samples, or an archive, whose folders may be splits.
+    file_type: ClassVar[Literal["sample", "list", "shard", "archive"]] = "shard"
 
     def has_extension(self, path: str) -> bool:
         return extension_of(without_suffix(path)) in self.extensions
@@ -187,69 +216,30 @@ class Format:
 
     def usual_names(self, query: Query) -> Iterable[str]:
         """Its files' likely names, to ask for where a server lists no folder."""
-        return ()
+        names = {*SPLIT_OF_WORD, *query.subsets.all_names} - {EVERYTHING}
+        return (name + end + gz for name in names for end in self.extensions for gz in ("", ".gz"))
 
     def worth_listing(self, location: Location, top: list[Entry], query: Query) -> list[Entry]:
         """Of the entries at the top of a folder, those to go on with."""
         return top
 
-    def rows(self, file: CorpusFile) -> Iterable[Row]:
-        """A file's samples. Call columns audio, image, text or label where they mean that.
-
-        A `Reference`'s path starts from the file's folder. A column `split` may hold out rows.
-        """
+    def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
+        """For samples that are files."""
         raise NotImplementedError
 
-    # The rest follows from `rows`. A format overrides it where it knows a faster way.
+    def values(self, file: CorpusFile, column: ColumnRequest) -> Iterable[str | None]:
+        """One column, for text that is streamed. None stands for a null."""
+        raise NotImplementedError
 
     def has_columns(self, address: str) -> bool:
         return True
 
-    def values(self, file: CorpusFile, column: Column) -> Iterable[str | None]:
-        """One column, for text that is streamed. None stands for a null."""
-        for row in self.rows(file):
-            yield None if (cell := _cell(file, row, column)) is None else str(cell)
-
-    def class_names(self, file: CorpusFile, column: Column) -> Sequence[str]:
+    def class_names(self, file: CorpusFile, column: ColumnRequest) -> Sequence[str]:
         """Those that the file states for the numbers in a column."""
         return ()
-
-    def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
-        """For samples that are files."""
-        split: Split[SampleTable] = Split()
-        for shard, entry in zip(group.shards, group.entries(), strict=True):
-            if len(table := self._table(group.location.store, entry, shard.class_path, query)):
-                split.add(table, self.name)
-        return split
-
-    def _table(self, store: Store, entry: Entry, class_path: str, query: Query) -> SampleTable:
-        file, root = CorpusFile.of(store, entry), entry.name.rpartition("/")[0] or "/"
-        kinds = {query.sample.role: query.file_kind}
-
-        def wanted(row: Row) -> Row:
-            label = _cell(file, row, query.label) if query.label.name else row.get(LABEL)
-            return {query.sample.role: _cell(file, row, query.sample), LABEL: label}
-
-        def build() -> Contents:
-            return pack_rows(store, root, map(wanted, self.rows(file)), kinds, [LABEL])
-
-        identity = [self.name, file.address, store.version(entry), query.sample, query.label]
-        files = index_rows(store, root, identity, kinds, build)
-        (column,) = files.values()
-        labels = ValueColumn.stored(column.index, LABEL, file.address, column.address)
-        values = {FOLDER: ValueColumn.constant(class_path, len(column))}
-        values |= {} if labels.is_blank() else {LABEL: labels}
-        return SampleTable(file.address, self.name, files, values, self.column_reader([file]))
 
     def column_reader(self, files: Sequence[CorpusFile]) -> Callable[[str], Iterator[str]]:
         """For `SampleTable.read_column`."""
         return lambda name: (
-            value or "" for file in files for value in self.values(file, Column(SPLIT, name))
+            value or "" for file in files for value in self.values(file, ColumnRequest(SPLIT, name))
         )
-
-
-def _cell(file: CorpusFile, row: Row, column: Column) -> Reference | str | float | None:
-    if (name := column.name or column.role) not in row:
-        advice = "Add it." if column.role == SPLIT else f"Set {column.key}. {suggest(name, row)}"
-        raise DataError(f'{file.address} lacks the column "{name}". {advice}')
-    return row[name]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taskdata.addresses import extension_of
-from taskdata.corpus.delimited import PADDING, Table, log_titles, shown
+from taskdata.corpus.delimited import PADDING, TableReader, log_titles, shown
 from taskdata.corpus.quoting import BYTE_ORDER_MARK, Line, unquoted
 from taskdata.corpus.segments import NOT_READ_YET, refuse_kaldi_list
 from taskdata.errors import DataError
@@ -78,8 +78,8 @@ def read_manifest(storage: Storage, address: str, extensions: Collection[str]) -
     return manifest
 
 
-def _table(text: str, address: str, first_line: int) -> Table:
-    return Table(enumerate(text.split("\n"), first_line), address)
+def _table(text: str, address: str, first_line: int) -> TableReader:
+    return TableReader(enumerate(text.split("\n"), first_line), address)
 
 
 def _read_heading(
@@ -156,7 +156,7 @@ def _parse_strictly(text: str) -> tuple[np.ndarray, ...] | None:
     return data, starts, tabs, frames
 
 
-def _tidy(table: Table, heading: list[Line]) -> str:
+def _tidy(table: TableReader, heading: list[Line]) -> str:
     """Lines as people and spreadsheets write them, in the strict form."""
     rows = []
     for number, line in table.lines(heading):

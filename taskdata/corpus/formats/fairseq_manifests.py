@@ -85,16 +85,12 @@ class FairseqManifests(Format):
 
     name = "fairseq's manifest"
     extensions = (".tsv",)
-    lists_samples = True
+    file_type = "list"
 
     def __init__(self, root: str | None, default_rate: int) -> None:
         """`root` replaces a manifest's first line. `default_rate` is for files that do not open."""
         self._root, self._default_rate = root, default_rate
         self._cell_counts: dict[str, int] = {}
-
-    def usual_names(self, query: Query) -> Iterable[str]:
-        names = {*SPLIT_OF_WORD, *_asked_for(query.subsets)} - {EVERYTHING}
-        return (f"{name}.tsv{ending}" for name in names for ending in ("", ".gz"))
 
     def worth_listing(self, location: Location, top: list[Entry], query: Query) -> list[Entry]:
         """Where a manifest is the train split, the files that it lists need not be looked for."""
@@ -106,7 +102,7 @@ class FairseqManifests(Format):
             for name in train
         ):
             return top
-        asked = {*_asked_for(subsets)} - {n.partition(".")[0] for n in names} - SPLIT_OF_WORD.keys()
+        asked = {*subsets.all_names} - {n.partition(".")[0] for n in names} - SPLIT_OF_WORD.keys()
 
         def is_another_split(name: str) -> bool:
             return name in asked or split_of(f"{name}/") not in {None, *splits}
@@ -141,7 +137,7 @@ class FairseqManifests(Format):
         """Those that are named for a split. One with a header, as Common Voice's, is a list."""
         tables = list(filter(self.has_extension, paths))
         tables = [p for p in tables if p == without_suffix(p) or without_suffix(p) not in tables]
-        named = {path for name in _asked_for(subsets) for path in _called(name, tables)}
+        named = {path for name in subsets.all_names for path in _called(name, tables)}
         named.update(path for path in tables if takes_any or split_of(path.rpartition("/")[2]))
         return [p for p in tables if p in named and self._starts_with_a_root(location, p)]
 
@@ -199,10 +195,6 @@ class FairseqManifests(Format):
         column.headers_stated_by = address
         column.pin_archives()
         return column
-
-
-def _asked_for(subsets: Subsets) -> list[str]:
-    return names_in(f"{subsets.wanted},{subsets.train or ''},{subsets.valid}")
 
 
 def _called(name: str, paths: Sequence[str]) -> list[str]:

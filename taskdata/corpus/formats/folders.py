@@ -35,7 +35,7 @@ _METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's.
 
 class Folders(Format):
     name = "files"
-    claims_samples = True
+    file_type = "sample"
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
         """Files without an extension are judged by their headers."""
@@ -61,7 +61,7 @@ class FolderSurvey(NamedTuple):
     summary: Summary
 
 
-def survey(
+def index_loose_files(
     location: Location, query: Query, formats: Iterable[Format], listing: Callable[[], Listing]
 ) -> FolderSurvey:
     store, root, name, kind = location.store, location.root, query.sample.role, query.file_kind
@@ -119,7 +119,7 @@ def _facts(listing: Listing, choice: Choice, query: Query) -> Contents:
 
 def _watched(listing: Listing, choice: Choice) -> list[tuple[str, str]]:
     """What says whether a large folder has changed. A small one is listed at each start."""
-    shards = sum(not format_.claims_samples for format_ in listing.claims.values())
+    shards = sum(format_.file_type != "sample" for format_ in listing.claims.values())
     if len(listing.files) - shards <= file_column.MAX_FILES_COMPARED or not listing.folders:
         return []
     entries = [*listing.folders, *map(listing.files.__getitem__, choice.lists)]

@@ -8,13 +8,14 @@ from taskdata.corpus.formats.folders import Folders
 from taskdata.corpus.formats.parquet import Parquet
 from taskdata.corpus.formats.text import TextArchives, TextFiles
 
-#: Those that give `rows`, and so serve every modality. A new format goes here.
-ROW_FORMATS: list[type[Format]] = [Parquet]
+#: Those that serve every modality. A new format goes here.
+SHARED_FORMATS: list[type[Format]] = [Parquet]
 
 
 def file_formats() -> list[Format]:
-    return [Folders(), Archives(), *(format_() for format_ in ROW_FORMATS)]
+    """The audio dataset adds `FairseqManifests`, which has keys of its own."""
+    return [Folders(), Archives(), *(format_() for format_ in SHARED_FORMATS)]
 
 
 def text_formats() -> list[Format]:
-    return [*(format_() for format_ in ROW_FORMATS), TextFiles(), TextArchives()]
+    return [*(format_() for format_ in SHARED_FORMATS), TextFiles(), TextArchives()]

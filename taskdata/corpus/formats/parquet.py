@@ -29,7 +29,7 @@ from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
 from taskdata.corpus.formats.base import (
     SPLIT,
     TEXT,
-    Column,
+    ColumnRequest,
     CorpusFile,
     Listing,
     Query,
@@ -167,7 +167,7 @@ class Parquet(ShardFormat):
         )
         return list(itertools.chain.from_iterable(kept))
 
-    def values(self, file: CorpusFile, column: Column) -> Iterator[str | None]:
+    def values(self, file: CorpusFile, column: ColumnRequest) -> Iterator[str | None]:
         with _open_table(file) as table:
             schema = table.schema_arrow
             if column.role == SPLIT and column.name not in schema.names:
@@ -183,7 +183,7 @@ class Parquet(ShardFormat):
                 for rows in _read_group(table, group, [name], file.address):
                     yield from (cell if cell is None else str(cell) for cell in rows[0].to_pylist())
 
-    def class_names(self, file: CorpusFile, column: Column) -> list[str]:
+    def class_names(self, file: CorpusFile, column: ColumnRequest) -> list[str]:
         with _open_table(file) as table:
             return _class_names(table.schema_arrow, column.name)
 
@@ -285,7 +285,9 @@ def _read_group(table: Any, group: int, columns: Sequence[str], address: str) ->
                 raise
 
 
-def _pick_column(address: str, names: Sequence[str], fitting: Sequence[str], column: Column) -> str:
+def _pick_column(
+    address: str, names: Sequence[str], fitting: Sequence[str], column: ColumnRequest
+) -> str:
     role, chosen = column
     if chosen is None and (role in fitting or len(fitting) == 1):
         return role if role in fitting else fitting[0]

@@ -15,7 +15,7 @@ import numpy as np
 
 from taskdata.addresses import extension_of, is_absolute
 from taskdata.corpus import delimited, segments
-from taskdata.corpus.delimited import DELIMITERS, Record, Table, shown
+from taskdata.corpus.delimited import DELIMITERS, Record, TableReader, shown
 from taskdata.corpus.quoting import unquoted
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.storage.secrets import SignedRows, redacted_row
@@ -121,12 +121,12 @@ class PathList(NamedTuple):
         try:
             with self.store.open(self.address) as file:
                 lines = delimited.lines_of(file, self.address, MAX_MANIFEST_LINE_CHARACTERS)
-                table = Table(delimited.without_heading(lines), self.address)
+                table = TableReader(delimited.without_heading(lines), self.address)
                 yield from self._rows(table, is_file) if table.opening else ()
         except OSError as error:
             raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
 
-    def _rows(self, table: Table, is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
+    def _rows(self, table: TableReader, is_file: Callable[[str], bool] | None) -> Iterator[_Row]:
         segments.refuse_kaldi_list(self.address, table.opening)
         if table.is_json():
             return self._named_rows(table.json_records())

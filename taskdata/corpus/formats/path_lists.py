@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from taskdata.addresses import below, is_absolute, public, scheme_of
+from taskdata.addresses import below, public
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import FileConfig
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import Query, Split
 from taskdata.corpus.formats.path_list_file import PathList, PathRows
+from taskdata.corpus.formats.rows import require_same_store
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind
@@ -83,11 +84,7 @@ def _index(location: Location, rows: _Rows, query: Query) -> tuple[FileColumn, I
     def build() -> Contents:
         listed = rows.read(is_file)
         for url in (path for path in listed.paths if "://" in path):
-            if is_absolute(url) and scheme_of(url) != scheme_of(root):
-                raise DataError(
-                    f"{manifest.address} lists {url}, but data is {root}. "
-                    "Point data at that URL's server."
-                )
+            require_same_store(manifest.address, url, root)
         paths = _with_extensions(listed.paths, kind, is_file)
         packed = pack_rows(store, root, ({name: p} for p in paths), {name: kind}, [], len(paths))
         if not packed[f"{name}.bytes"].array.any():

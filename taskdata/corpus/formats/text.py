@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import BinaryIO
 
 from taskdata.addresses import extension_of
-from taskdata.corpus.delimited import Table, missing_column
+from taskdata.corpus.delimited import TableReader
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.archives import Archives, is_archive
-from taskdata.corpus.formats.base import TEXT, Column, CorpusFile, Format, Listing, Query
+from taskdata.corpus.formats.base import TEXT, ColumnRequest, CorpusFile, Format, Listing, Query
 from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension
 from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
 from taskdata.corpus.splits.layout import is_aside
@@ -98,7 +97,7 @@ class TextFiles(Format):
     def has_columns(self, address: str) -> bool:
         return format_of(address) in _TABLES
 
-    def values(self, file: CorpusFile, column: Column) -> Iterable[str | None]:
+    def values(self, file: CorpusFile, column: ColumnRequest) -> Iterable[str | None]:
         if self.has_columns(file.address):
             read = read_json_lines if format_of(file.address) in _JSON_LINES else read_csv
             return file.read_with(partial(read, column=column))
@@ -157,7 +156,7 @@ def no_labels_in(address: str) -> DataError:
 
 def _texts_among(
     paths: Sequence[str],
-    column: Column,
+    column: ColumnRequest,
     head_of: Callable[[str], str],
     each: Mapper = map,
     claimed: Collection[str] = (),
@@ -223,27 +222,12 @@ def _no_header(source: object) -> tuple[()]:
     return ()
 
 
-def read_json_lines(file: BinaryIO, name: str, column: Column) -> Iterator[str | None]:
-    """None stands for a null."""
-    wanted = column.name or TEXT
-    for number, record in _table(file, name).json_records():
-        if wanted not in record:
-            raise missing_column(f"{name}:{number}", wanted, record, column.key)
-        cell = record[wanted]
-        if isinstance(cell, str):
-            yield _encodable(cell)
-        elif cell is None or (isinstance(cell, float) and math.isnan(cell)):
-            yield None
-        elif column.role != TEXT and isinstance(cell, int | float):
-            yield str(cell)
-        else:
-            raise DataError(
-                f'{name}:{number}: "{wanted}" is {type(cell).__name__}, not text. '
-                f"Set {column.key} to a column of text."
-            )
+def read_json_lines(file: BinaryIO, name: str, column: ColumnRequest) -> Iterator[str | None]:
+    records = _table(file, name).json_records()
+    return (column.text_in(record, f"{name}:{number}") for number, record in records)
 
 
-def read_csv(file: BinaryIO, name: str, column: Column) -> Iterator[str]:
+def read_csv(file: BinaryIO, name: str, column: ColumnRequest) -> Iterator[str]:
     """`column` has a name in the header, or a number from 1 for a table with no header."""
     table, wanted = _table(file, name), column.name or TEXT
     if table.opening:
@@ -256,15 +240,6 @@ def read_csv(file: BinaryIO, name: str, column: Column) -> Iterator[str]:
             yield cells[place]
 
 
-def _table(file: BinaryIO, name: str) -> Table:
+def _table(file: BinaryIO, name: str) -> TableReader:
     """Of a file that is unpacked already."""
-    return Table(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
-
-
-def _encodable(text: str) -> str:
-    """JSON can spell zeros and halves of characters, and scraped text has them. A file cannot."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        text = re.sub("[\ud800-\udfff]", "\ufffd", text)
-    return text.replace("\0", "\ufffd")
+    return TableReader(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)

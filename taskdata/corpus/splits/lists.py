@@ -1,4 +1,7 @@
-"""A table that says in a column which split each row is in."""
+"""Splits that a table gives in a column, or that a publisher's lists give beside the samples.
+
+Such lists come in every shape, so only the names of files are looked for in them.
+"""
 
 from __future__ import annotations
 

@@ -36,6 +36,11 @@ class Subsets(NamedTuple):
         return names_in(self.wanted)
 
     @property
+    def all_names(self) -> list[str]:
+        """With those of the run's two."""
+        return names_in(f"{self.wanted},{self.train or ''},{self.valid}")
+
+    @property
     def is_train(self) -> bool:
         return self.wanted == (self.train or TRAIN)
 

@@ -92,8 +92,8 @@ class ImageDataset(CroppingDataset):
         return self.each_file(ids, lambda index: next(results))
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
-        widths, heights, is_jpeg = self.headers[ids].T
-        return 3 * widths * heights * (echoes or bool(self._user_transform) or is_jpeg == 0)
+        widths, heights, orientations = self.headers[ids].T
+        return 3 * widths * heights * (echoes or bool(self._user_transform) or orientations == 0)
 
     def _batch_bytes(self, draw: Draw) -> int:
         height, width = self._field.shape(draw)
