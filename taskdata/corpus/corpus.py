@@ -186,7 +186,7 @@ def _shards(
     found, wants_train = [], TRAIN in map(SPLIT_OF_WORD.get, subsets.names)
     for path, format_ in formats.items():
         is_passed_over = wants_train and path not in chosen
-        is_open = path in trained_on and format_.file_type == "archive" and not is_passed_over
+        is_open = path in trained_on and format_.has_folders(path) and not is_passed_over
         if is_open and (path in by_rule or path not in chosen):
             part = trained_on[path]
             place = "in_train" if part.is_named else "top"

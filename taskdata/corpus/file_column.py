@@ -379,6 +379,8 @@ class FileColumn:
         """A file that has gone since it was read has not changed."""
         if entry is None:
             return True
+        if self.containers:
+            return entry[2:] == self._container(row)[2:]
         if stamp := self._stamp(row):
             return stamp[:2] == Pin.of(entry)
         return times_of(self.store, entry)[1] <= self.contents["indexed_at"]

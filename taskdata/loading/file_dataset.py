@@ -11,7 +11,7 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.corpus.config import FileConfig
-from taskdata.corpus.file_corpus import FileCorpus, FileSplit
+from taskdata.corpus.file_corpus import FileCorpus
 from taskdata.corpus.formats.base import Format
 from taskdata.corpus.formats.folders import Folders
 from taskdata.corpus.formats.order import file_formats
@@ -51,11 +51,14 @@ class FileDataset(Dataset):
 
     def __init__(self, cfg: FileConfig, split: str) -> None:
         self.cfg: Any = cfg
-        self._split = split
-        address, (_, self.files, labels, classes, summary) = self._open_corpus()
+        corpus = FileCorpus(cfg, split, file_kind(self), self._formats())
+        tables, self.files, labels, classes, summary = corpus.open(self.class_folders)
+        given = tables[0].values.get(LABEL) if len(tables) == 1 else None
+        #: Their texts and codes, where release 0.1.0 read them too.
+        self._given_labels = given[:2] if given and tables[0].format != Folders.name else None
         self.load_traits = replace(self.load_traits, is_remote=self.files.store.is_remote)
         if cfg.valid_fraction and cfg.subsets_for(split).is_train:
-            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, address)
+            is_held = held_out(self.files.side_keys(), cfg.valid_fraction, corpus.address)
             self._keep(is_held if split != cfg.train_split else ~is_held)
         if len(broken := self.suspect_ids().unreadable) == len(self):
             self.load(broken[:1])
@@ -65,7 +68,7 @@ class FileDataset(Dataset):
         self._report = SplitReport(summary, classes, cfg.valid_fraction, split == cfg.train_split)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickled_state(self, "ids")
+        return pickled_state(self, "ids", "_given_labels")
 
     @staticmethod
     @abstractmethod
@@ -209,10 +212,6 @@ class FileDataset(Dataset):
     def _formats(self) -> list[Format]:
         return file_formats()
 
-    def _open_corpus(self) -> tuple[str, FileSplit]:
-        corpus = FileCorpus(self.cfg, self._split, file_kind(self), self._formats())
-        return corpus.address, corpus.open(self.class_folders)
-
     def _left_out(self) -> list[str]:
         return []
 
@@ -222,11 +221,11 @@ class FileDataset(Dataset):
         The same classes under other numbers are other data: a model has learned the old ones.
         """
         yield self._fingerprint_with(b"")
-        (table, *others) = self._open_corpus()[1].tables
-        if not others and (signed := table.samples.contents.get("signed_fingerprint")):
+        first, *others = self.files.columns
+        if not others and (signed := first.contents.get("signed_fingerprint")):
             yield keys.digest(signed, b"")  # It took in the signatures of URLs.
-        if (given := table.values.get(LABEL)) and not others and table.format != Folders.name:
-            texts = np.array(list(given.texts), object)[given.codes]
+        if self._given_labels:
+            texts = np.array(list(self._given_labels[0]), object)[self._given_labels[1]]
         else:
             folders = (self.sample_name(n).partition("/")[0] for n in range(len(self.files)))
             texts = np.fromiter(folders, object)

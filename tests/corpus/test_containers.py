@@ -491,3 +491,24 @@ def test_an_audio_transform_comes_before_cropping(corpus):
     keys = "audio_pretraining", f"task={{data: {corpus}/audio, normalize: false}}"
     (plain,), (own,) = one_epoch(*keys), one_epoch(*keys, f"task.transform={__name__}:quieter")
     assert torch.equal(own["net_input"]["source"] * 2, plain["net_input"]["source"])
+
+
+@pytest.mark.parametrize("spell", [str.encode, lambda split: [split]])
+def test_a_parquet_column_of_splits_holds_out_rows_whatever_its_type(corpus, tmp_path, spell):
+    images = list(files_below(corpus / "image/train").values())[:3]
+    table = pyarrow.table({"image": images, "split": [*map(spell, ["train", "dev", "train"])]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    task = make_task("mae_image_pretraining", f"task.data={tmp_path}", splits=["train", "valid"])
+    assert [len(task.dataset(split)) for split in ("train", "valid")] == [2, 1]
+
+
+def test_a_compressed_tar_that_no_split_needs_is_not_refused(tmp_path):
+    for name in ("mine/a.txt", "valid/a.txt"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text("some words")
+    with tarfile.open(tmp_path / "train.tar.gz", "w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("b.txt"))
+    task = make_task(
+        "masked_lm", f"task={{data: {tmp_path}, train_subset: mine}}", splits=["valid"]
+    )
+    assert len(task.dataset("valid")) == 1

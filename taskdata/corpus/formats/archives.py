@@ -130,11 +130,13 @@ class ArchiveColumn(FileColumn):
 
 class Archives(ShardFormat):
     name = "archive"
-    file_type = "archive"
     column_class = ArchiveColumn
 
     def has_extension(self, path: str) -> bool:
         return is_archive(path)
+
+    def has_folders(self, path: str) -> bool:
+        return not COMPRESSED_TAR.search(path)
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
         archives = list(super().claim(listing, query))

@@ -203,9 +203,8 @@ class Format:
     version: ClassVar[int] = 1
     #: In lower case, with the dot, and without that of a compression.
     extensions: ClassVar[Collection[str]] = ()
-    #: What each of its files is: one sample, a list of samples that are in other files, a shard
-    #: that holds samples, or an archive, whose folders may be splits.
-    file_type: ClassVar[Literal["sample", "list", "shard", "archive"]] = "shard"
+    #: What each of its files is: a sample, a list of samples elsewhere, or a shard that holds some.
+    file_type: ClassVar[Literal["sample", "list", "shard"]] = "shard"
 
     def has_extension(self, path: str) -> bool:
         return extension_of(without_suffix(path)) in self.extensions
@@ -222,6 +221,10 @@ class Format:
     def worth_listing(self, location: Location, top: list[Entry], query: Query) -> list[Entry]:
         """Of the entries at the top of a folder, those to go on with."""
         return top
+
+    def has_folders(self, path: str) -> bool:
+        """Whether this file has folders inside, which may be any of the splits."""
+        return False
 
     def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
         """For samples that are files."""

@@ -21,14 +21,13 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
-from cachetools import LRUCache, cached
+from cachetools import Cache, LRUCache, cached
 
 from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents, ValueColumn, ValuesWriter
 from taskdata.corpus.file_column import FileColumn, FilesWriter, Reference
 from taskdata.corpus.formats.base import (
     SPLIT,
-    TEXT,
     ColumnRequest,
     CorpusFile,
     Listing,
@@ -72,17 +71,24 @@ class _RowGroupCache:
         self._bytes, self._has_told = 0, False
 
     def get(self, key: str, read: Any) -> bytes:
+        is_new = key not in self._groups
         group = self._get(key, read)
-        # Those that read longest ago are emptied, or memory would grow with their number.
+        if is_new:
+            self._make_room()
+        return group
+
+    def _make_room(self) -> None:
+        """Empties those that read longest ago, or memory would grow with their number."""
         with self._lock:
-            self._bytes = max(int(self._groups.currsize), len(group))
+            self._bytes = sum(len(Cache.__getitem__(self._groups, key)) for key in self._groups)
             self._all[self] = self._all.pop(self, None)
             caches = list(self._all)
+            excess = sum(cache._bytes for cache in caches) - _CACHES_KEPT_FULL * CACHED_BYTES
             for oldest in caches[:-_CACHES_KEPT_FULL]:
-                if sum(cache._bytes for cache in caches) > _CACHES_KEPT_FULL * CACHED_BYTES:
+                if excess > 0:
+                    excess -= oldest._bytes
                     oldest._groups.clear()
                     del self._all[oldest]
-        return group
 
     def is_thrashing(self) -> bool:
         """True once, when more groups have been thrown out than were found here."""
@@ -176,8 +182,9 @@ class Parquet(ShardFormat):
                 field.name
                 for field in schema
                 if str(field.type).endswith(("string", "string_view"))
-                or (column.role != TEXT and str(field.type).startswith(_LABEL_TYPES))
+                or (column.role == LABEL and str(field.type).startswith(_LABEL_TYPES))
             ]
+            fitting = schema.names if column.role == SPLIT else fitting
             name = _pick_column(file.address, schema.names, fitting, column)
             for group in range(table.num_row_groups):
                 for rows in _read_group(table, group, [name], file.address):

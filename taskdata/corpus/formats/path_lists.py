@@ -13,7 +13,7 @@ import numpy as np
 from taskdata.addresses import below, public
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.config import FileConfig
-from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.file_column import FileColumn, Stamp
 from taskdata.corpus.formats.base import Query, Split
 from taskdata.corpus.formats.path_list_file import PathList, PathRows
 from taskdata.corpus.formats.rows import require_same_store
@@ -81,17 +81,20 @@ def _index(location: Location, rows: _Rows, query: Query) -> tuple[FileColumn, I
         entry = store.look_for(below(root, path))
         return entry is not None and not entry.is_folder
 
+    def has_bytes(path: str) -> bool:
+        return Stamp.of(store, store.look_up(below(root, path))).size > 0
+
     def build() -> Contents:
         listed = rows.read(is_file)
         for url in (path for path in listed.paths if "://" in path):
             require_same_store(manifest.address, url, root)
         paths = _with_extensions(listed.paths, kind, is_file)
-        packed = pack_rows(store, root, ({name: p} for p in paths), {name: kind}, [], len(paths))
-        if not packed[f"{name}.bytes"].array.any():
+        if not has_bytes(paths[0]) and not any(store.each(has_bytes, paths)):
             raise DataError(
                 f"None of the files in {manifest.address} exists, such as {below(root, paths[0])}. "
                 "Point data at the folder that its paths start from."
             )
+        packed = pack_rows(store, root, ({name: p} for p in paths), {name: kind}, [], len(paths))
         manifest.require_whole_files(listed, packed[f"{name}.headers"])
         return packed | _labels_and_lines(listed)
 

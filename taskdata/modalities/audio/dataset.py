@@ -143,7 +143,7 @@ class AudioDataset(CroppingDataset):
         return SuspectIds(np.union1d(unreadable, self._in_split(self._past_limits)), missing)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickled_state(self, "ids", "sizes")
+        return pickled_state(self, "ids", "sizes", "_given_labels")
 
     def with_settings(self, saved: Mapping[str, Any]) -> AudioDataset:
         pads = saved.get("enable_padding", False)  # The default of the states that do not say.
