@@ -29,6 +29,8 @@ from taskdata.errors import (
 )
 from taskdata.registry import user_modules
 
+_MOST_BY_DEFAULT = 16
+
 
 def add_user_dir_flag(parser: argparse.ArgumentParser) -> None:
     """`taskdata` imports these before it runs the command."""
@@ -68,9 +70,6 @@ def import_user_dir(given: str) -> None:
         if module not in (imported, imported.parent):
             raise PluginError(f'{module} has the name of the installed module "{name}". Rename it.')
         user_modules.add(name)
-
-
-_MOST_BY_DEFAULT = 16
 
 
 def add_workers_flag(parser: argparse.ArgumentParser) -> None:

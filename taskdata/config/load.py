@@ -40,8 +40,8 @@ def load_config(
 
 def as_run_config(cfg: DictConfig | RunConfig) -> RunConfig:
     """A copy that shares nothing with `cfg`."""
-    if isinstance(cfg, RunConfig):
-        return copy.deepcopy(cfg)
+    if isinstance(cfg, RunConfig) and cfg.written is not None:
+        return _run_config(copy.deepcopy(cfg.written))
     if not isinstance(cfg, DictConfig) or OmegaConf.get_type(cfg) is not RunConfig:
         raise ConfigError(
             f"setup_task takes what taskdata.load_config returns, not a {type(cfg).__name__}."

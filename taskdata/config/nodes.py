@@ -22,6 +22,9 @@ from taskdata.errors import ConfigError
 # OmegaConf copies each node that it is handed, at every level. Ours are made for the purpose.
 _NO_COPIES = "no_deepcopy_set_nodes"
 _SCALARS = (int, float, str, bytes, Path, enum.Enum)
+MAX_INTERPOLATIONS = 5_000
+_CHARACTERS_EACH = 1_000  # A longer value counts as several.
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]*)")
 
 
 def node_of(value: Any) -> Any:
@@ -40,12 +43,14 @@ def node_of(value: Any) -> Any:
 def tree_of(value: Any) -> Any:
     """`value` with a `TypedTree` in place of each dataclass. A node's interpolations resolve."""
     if isinstance(value, DictConfig):
+        schema: Any = OmegaConf.get_type(value)
+        is_typed = dataclasses.is_dataclass(schema)
         entries = {
             name: MISSING if OmegaConf.is_missing(value, name) else tree_of(value[name])
             for name in value
+            if not is_typed or name in keys_of(schema)  # `open_dict` lets a user add their own.
         }
-        schema: Any = OmegaConf.get_type(value)
-        return TypedTree(schema, entries) if dataclasses.is_dataclass(schema) else entries
+        return TypedTree(schema, entries) if is_typed else entries
     if OmegaConf.is_config(value):
         return (list if isinstance(value, ListConfig) else tuple)(map(tree_of, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Scalar):
@@ -90,11 +95,6 @@ def _simple_hint(key: Key) -> Any:
     if origin is tuple:  # Its length is checked later, with a better message.
         hint = tuple[items.pop() if len(items) == 1 else Any, ...]  # type: ignore[misc]
     return hint | None if key.optional else hint
-
-
-MAX_INTERPOLATIONS = 5_000
-_CHARACTERS_EACH = 1_000  # A longer value counts as several.
-_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]*)")
 
 
 def require_bounded(tree: Mapping[str, Any]) -> None:

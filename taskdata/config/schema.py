@@ -151,7 +151,8 @@ def _with_name(plain: type) -> type:
     """`plain` with a `_name` key, so that plugins need not inherit from a class of ours."""
 
     def reduce(self: Any) -> tuple[Any, ...]:
-        return _blank_with_name, (plain,), vars(self)
+        slots = {name: getattr(self, name) for name in getattr(plain, "__slots__", ())}
+        return _blank_with_name, (plain,), (vars(self), slots)
 
     return dataclasses.make_dataclass(
         plain.__name__, [], bases=(ComponentConfig, plain), namespace={"__reduce__": reduce}

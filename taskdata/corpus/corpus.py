@@ -131,7 +131,7 @@ def no_samples(
     )
 
 
-class Choice(NamedTuple):
+class ChosenFiles(NamedTuple):
     """The files of one location that are in a subset."""
 
     selection: Selection
@@ -143,7 +143,7 @@ class Choice(NamedTuple):
     summary: Summary
 
 
-def choose(listing: Listing, query: Query) -> Choice:
+def choose(listing: Listing, query: Query) -> ChosenFiles:
     location, subsets, kind = listing.location, query.subsets, query.kind
     paths, others = listing.claimed(), listing.unclaimed()
     formats = {p: listing.claims[p] for p in paths if listing.claims[p].file_type != "sample"}
@@ -165,7 +165,7 @@ def choose(listing: Listing, query: Query) -> Choice:
     summary = Summary.of(
         selection, location.label, unopened, selection.others_near(others, subsets)
     )
-    return Choice(selection, class_paths, shards, lists, summary)
+    return ChosenFiles(selection, class_paths, shards, lists, summary)
 
 
 def _shards(

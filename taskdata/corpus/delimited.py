@@ -20,8 +20,8 @@ from taskdata.corpus.quoting import (
     BYTE_ORDER_MARK,
     MAX_RECORD_CHARACTERS,
     NO_DELIMITER,
-    Line,
     NumberedCells,
+    NumberedLine,
     split_leniently,
     split_rows,
 )
@@ -58,7 +58,9 @@ class Header(NamedTuple):
         return exact or [n for n, name in enumerate(self.names) if name.lower() == column.lower()]
 
 
-def lines_of(file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS) -> Iterator[Line]:
+def lines_of(
+    file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS
+) -> Iterator[NumberedLine]:
     """Of a seekable file, which may be compressed."""
     return enumerate(read_lines(unpacked(file, name), name, longest), 1)
 
@@ -66,11 +68,11 @@ def lines_of(file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS) ->
 class TableReader:
     """A file's `opening`, to look at, and its rows, which one method may then read, once."""
 
-    def __init__(self, lines: Iterator[Line], name: str) -> None:
+    def __init__(self, lines: Iterator[NumberedLine], name: str) -> None:
         self.name = name
         #: The first lines that are not blank.
-        self.opening: list[Line] = []
-        seen: list[Line] = []
+        self.opening: list[NumberedLine] = []
+        seen: list[NumberedLine] = []
         while len(self.opening) < OPENING_LINES and (line := next(lines, None)):
             text = line[1].removeprefix(BYTE_ORDER_MARK)
             if is_filled := text.strip().strip(PADDING):
@@ -172,7 +174,7 @@ class TableReader:
                 )
             yield number, record
 
-    def lines(self, heading: Iterable[Line]) -> Iterator[Line]:
+    def lines(self, heading: Iterable[NumberedLine]) -> Iterator[NumberedLine]:
         """For a list with no columns: its filled lines but for `heading`, without padding."""
         left_out = {"", *(text.strip().rstrip(PADDING) for _, text in heading)}
         for number, text in self._lines:
@@ -180,7 +182,9 @@ class TableReader:
                 yield number, text
 
 
-def without_heading(lines: Iterable[Line], heading: Iterable[Line] = ()) -> Iterator[Line]:
+def without_heading(
+    lines: Iterable[NumberedLine], heading: Iterable[NumberedLine] = ()
+) -> Iterator[NumberedLine]:
     """Leaves out blank lines, and those of `heading` wherever they stand."""
     left_out = {"", *(text.rstrip(PADDING) for _, text in heading)}
     for line in lines:
@@ -193,7 +197,7 @@ def loose_cells(text: str) -> list[str]:
     return list(filter(None, map(str.strip, _LOOSE_CELL.findall(text))))
 
 
-def log_titles(name: str, titles: Iterable[Line]) -> None:
+def log_titles(name: str, titles: Iterable[NumberedLine]) -> None:
     for number, text in titles:
         logger.info("%s:%d: passed over the title %s", name, number, shown(text))
 

@@ -21,6 +21,15 @@ _LITTER = frozenset(
     | {"@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot", "~snapshot", "found.000"}
     | {"@recycle", "@recently-snapshot", "@__thumb", "network trash folder", "temporary items"}
 )
+_URL_START = re.compile(rf"((?:\w+::)*){SCHEME}")
+# A URL has colons of its own, so it ends only where another address clearly starts.
+_URL_END = re.compile(rf"(?<!:):(?:{SCHEME}|/(?!/)|~|\.\.?/)|\||:?$")
+_FIXED_PART = re.compile(r"[^:|*{]+(?:(?=[:|]|$)|/(?=[^/:|]*[*{]))")
+_MOST_COLONS = 16  # In one path. Trying every join of a thousand shards would take minutes.
+MAX_SHARDS = 1_000_000
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
+_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
+_ORIGIN = re.compile(r"(?:\w+://[^/]*)?")
 
 
 class FolderTree(NamedTuple):
@@ -73,13 +82,6 @@ def list_folder(
     return listing
 
 
-_URL_START = re.compile(rf"((?:\w+::)*){SCHEME}")
-# A URL has colons of its own, so it ends only where another address clearly starts.
-_URL_END = re.compile(rf"(?<!:):(?:{SCHEME}|/(?!/)|~|\.\.?/)|\||:?$")
-_FIXED_PART = re.compile(r"[^:|*{]+(?:(?=[:|]|$)|/(?=[^/:|]*[*{]))")
-_MOST_COLONS = 16  # In one path. Trying every join of a thousand shards would take minutes.
-
-
 def split_at_colons(data: str, exists: Callable[[str], bool]) -> list[str]:
     """A local path keeps its colons if it `exists` with them. Beside URLs, `|` parts them too."""
     separators = ":|" if "://" in data else ":"
@@ -109,12 +111,6 @@ def _first_url(data: str, start: int, exists: Callable[[str], bool]) -> str:
         if (path := _FIXED_PART.match(rest)) and exists(path[0]):
             return url
     return data
-
-
-MAX_SHARDS = 1_000_000
-_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
-_WILDCARD = re.compile(r"[*?]|\[[^/]+\]")
-_ORIGIN = re.compile(r"(?:\w+://[^/]*)?")
 
 
 def is_pattern(store: Store, address: str) -> bool:

@@ -25,13 +25,13 @@ _FIELD_LIMIT_LOCK = threading.Lock()
 _Parsed = TypeVar("_Parsed")
 
 #: A line's number and its text.
-Line = tuple[int, str]
+NumberedLine = tuple[int, str]
 #: The number of a row's first line, and its cells.
 NumberedCells = tuple[int, list[str]]
 
 
 def split_rows(
-    lines: Iterator[Line], name: str, delimiter: str, width: int
+    lines: Iterator[NumberedLine], name: str, delimiter: str, width: int
 ) -> Iterator[NumberedCells]:
     """`width` is how many cells a row should have, which tells what a quote in it means."""
     splitter = _RowSplitter(lines, delimiter, width)
@@ -78,15 +78,15 @@ class _QuoteStyle(NamedTuple):
 
 
 class _RowSplitter:
-    def __init__(self, lines: Iterator[Line], delimiter: str, width: int) -> None:
+    def __init__(self, lines: Iterator[NumberedLine], delimiter: str, width: int) -> None:
         self._lines, self._delimiter, self._width = lines, delimiter, width
         self._blanks = " \t".replace(delimiter, "")
-        self._ahead: deque[Line] = deque()
+        self._ahead: deque[NumberedLine] = deque()
         self._is_too_long = False
         mark = re.escape(delimiter)
         self._quoted_cell = re.compile(rf'(?<![^{mark}]) *"[^"]*(?:""[^"]*)*"(?![^{mark}])')
 
-    def look_ahead(self) -> list[Line]:
+    def look_ahead(self) -> list[NumberedLine]:
         size = 0
         while size < _JUDGED_CHARACTERS and (line := next(self._lines, None)):
             self._ahead.append(line)
@@ -134,7 +134,9 @@ class _RowSplitter:
                     'Inside a quoted text, write a quote as "".'
                 )
 
-    def _is_bare(self, cells: list[str] | None, taken: list[Line], style: _QuoteStyle) -> bool:
+    def _is_bare(
+        self, cells: list[str] | None, taken: list[NumberedLine], style: _QuoteStyle
+    ) -> bool:
         """Whether the quotes in the first of these lines are part of its text."""
         is_rare = self._delimiter in _RARE_DELIMITERS
         never_quotes = style.leaves_quotes_bare and not style.quotes_cells
@@ -157,7 +159,7 @@ class _RowSplitter:
             return not style.quotes_cells or style.leaves_quotes_bare or self._width > 2
         return never_quotes or (bool(numeric) and not style.quotes_cells)
 
-    def _as_quoted(self, first: Line) -> tuple[list[str] | None, list[Line]]:
+    def _as_quoted(self, first: NumberedLine) -> tuple[list[str] | None, list[NumberedLine]]:
         """The row that starts here as CSV has it, or None, and the lines that this took."""
         taken = [first]
         self._is_too_long = False
@@ -185,7 +187,7 @@ class _RowSplitter:
         except csv.Error:
             return None, taken
 
-    def _are_rows(self, lines: list[Line]) -> bool:
+    def _are_rows(self, lines: list[NumberedLine]) -> bool:
         return all(self._fits(text.split(self._delimiter)) for _, text in lines if text.strip())
 
     def _fits(self, cells: list[str]) -> bool:
@@ -194,13 +196,13 @@ class _RowSplitter:
     def _split(self, text: str) -> list[str]:
         return [cell.lstrip(" ") for cell in text.split(self._delimiter)]
 
-    def _next_line(self) -> Line | None:
+    def _next_line(self) -> NumberedLine | None:
         return self._ahead.popleft() if self._ahead else next(self._lines, None)
 
-    def _next_row(self) -> Line | None:
+    def _next_row(self) -> NumberedLine | None:
         line = self._next_line()
         return line and (line[0], line[1].removeprefix(BYTE_ORDER_MARK).rstrip(self._blanks))
 
-    def _put_back(self, taken: list[Line]) -> None:
+    def _put_back(self, taken: list[NumberedLine]) -> None:
         """All but the first."""
         self._ahead.extendleft(reversed(taken[1:]))

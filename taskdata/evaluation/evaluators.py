@@ -22,6 +22,7 @@ from taskdata.evaluation.results import Results
 from taskdata.registry import register_evaluator
 
 logger = logging.getLogger(__name__)
+_NUMBERS_AT_ONCE = 1 << 23
 
 
 class Evaluator(ABC):
@@ -133,9 +134,6 @@ def _rank_of_label(line: Mapping[str, Any]) -> int | None:
             f"{len(logits) - 1}. Use data with the classes that the model was trained on."
         )
     return rank_among(np.array(logits, float), label)
-
-
-_NUMBERS_AT_ONCE = 1 << 23
 
 
 @dataclass

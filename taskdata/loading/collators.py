@@ -20,6 +20,8 @@ from taskdata.loading.arrays import is_numeric_array, is_tensor, with_own_arrays
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_collator
 
+_USUAL_KEYS = ("source", "input_ids", "src_tokens")
+
 
 class Collator(ABC):
     #: The limits that hold when the config has none, if not the dataset's.
@@ -191,9 +193,6 @@ def mask_key(key: str) -> str:
 def padding_mask(lengths: np.ndarray, width: int | None = None) -> np.ndarray:
     """True past the end of each row."""
     return np.arange(lengths.max() if width is None else width) >= lengths[:, None]
-
-
-_USUAL_KEYS = ("source", "input_ids", "src_tokens")
 
 
 def count_tokens(batch: Mapping[str, Any], rows: int, samples: Sequence[Any] | None = None) -> int:

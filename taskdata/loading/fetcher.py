@@ -28,6 +28,7 @@ _MODEL_INPUTS = ("source", "padding_mask", "precomputed_mask")
 _RESERVED = frozenset({"subtask", "filler", "ends_update"})
 _CHECKED = _RESERVED | {"id", "nsentences"}
 _pass_number = ContextVar("pass_number", default=0)
+_LOGGED = 10
 
 
 def current_pass() -> int:
@@ -225,9 +226,6 @@ class Fetcher:
             return True
         is_row = self.dataset.load_traits.may_reorder and np.shape(given) == ids.shape
         return is_row and np.array_equal(np.sort(np.asarray(given)), np.sort(ids))
-
-
-_LOGGED = 10
 
 
 class TooManyErrors(DataError):

@@ -13,6 +13,11 @@ import numpy as np
 from taskdata.errors import DataError, SampleError, summarise
 
 Transform = Callable[[Any], Any] | None
+DIGEST_BYTES = 16
+#: Shorter samples and lines, such as headings, are alike or unknown by chance.
+FEWEST_TOKENS = 8
+# They differ between two copies of a sample.
+_NOT_CONTENT = ("id", "target", "precomputed_mask")
 
 
 @runtime_checkable
@@ -105,13 +110,6 @@ class DictionaryConfig(Protocol):
 
     def keys_for_dictionary(self, checkpoint: Path) -> dict[str, str | None]:
         """The values that name the one which the checkpoint has kept, if there is one."""
-
-
-DIGEST_BYTES = 16
-#: Shorter samples and lines, such as headings, are alike or unknown by chance.
-FEWEST_TOKENS = 8
-# They differ between two copies of a sample.
-_NOT_CONTENT = ("id", "target", "precomputed_mask")
 
 
 class Inspection(NamedTuple):

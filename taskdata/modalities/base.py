@@ -40,14 +40,17 @@ class CroppingDataset(FileDataset):
 
     class_folders = True
     _probe_tells_kind = True
-    #: Its `stack(crops, draw)` gives the batch.
-    _field: Any
 
     def __init__(self, cfg: Any, split: str) -> None:
         require_complete(cfg.precompute_mask_config)
         self._user_transform = UserTransform(cfg.transform) if cfg.transform else None
         self.load_traits = LoadTraits(uses_global_generators=bool(cfg.transform))
         super().__init__(cfg, split)
+
+    @property
+    @abstractmethod
+    def _field(self) -> Any:
+        """Its `stack(crops, draw)` gives the batch."""
 
     @abstractmethod
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:

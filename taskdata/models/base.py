@@ -68,7 +68,7 @@ class Model(nn.Module):
         """For each tensor of its moving average, if it has one, the name of the student's."""
         return {}
 
-    def token_weights(self, vocab_size: int) -> set[str]:
+    def token_weight_names(self, vocab_size: int) -> set[str]:
         """The names of the tensors that have an entry for each token of a dictionary this large."""
         shapes = {name: weight.shape for name, weight in self.state_dict().items()}
         names = {name for name, shape in shapes.items() if vocab_size in shape}

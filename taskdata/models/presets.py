@@ -18,13 +18,6 @@ TRANSFORMER_PRESETS: dict[str, Tree] = {
     "base": {"embed_dim": 768, "depth": 12, "num_heads": 12, **_DROPOUT},
     "large": {"embed_dim": 1024, "depth": 24, "num_heads": 16, **_DROPOUT},
 }
-
-
-def _decoder(dim: int, groups: int, kernel: int, layers: int, **others: float) -> Tree:
-    sizes = {"dim": dim, "groups": groups, "kernel": kernel, "layers": layers}
-    return {"decoder": {**{f"decoder_{name}": size for name, size in sizes.items()}, **others}}
-
-
 PAPER_TEXT_OBJECTIVE: Tree = {
     "mask_prob": 0.48,
     "instance_norm_target_layer": True,
@@ -34,6 +27,13 @@ PAPER_TEXT_OBJECTIVE: Tree = {
     "num_extra_tokens": 0,
     "ema_local_encoder": False,
 }
+
+
+def _decoder(dim: int, groups: int, kernel: int, layers: int, **others: float) -> Tree:
+    sizes = {"dim": dim, "groups": groups, "kernel": kernel, "layers": layers}
+    return {"decoder": {**{f"decoder_{name}": size for name, size in sizes.items()}, **others}}
+
+
 _BASE: Tree = {
     "clone_batch": 8,
     "ema_decay": 0.9998,

@@ -52,10 +52,12 @@ def input_files(task: Task, split: str) -> dict[str, str]:
     """Their texts by name, for a task that has loaded `split`."""
     files: dict[str, str] = {}
     subtasks = {}
-    for part in task.subtask_splits(task.dataset(split)):
-        subtasks[part.name] = saved = SavedSubtask(part.mode, _exported_name(part.dataset), {})
+    for subtask in task.subtask_splits(task.dataset(split)):
+        subtasks[subtask.name] = saved = SavedSubtask(
+            subtask.mode, _exported_name(subtask.dataset), {}
+        )
         if saved.dataset:
-            used = part.dataset.input_field()
+            used = subtask.dataset.input_field()
             saved.settings = {key: getattr(used.cfg, key) for key in used.saved_keys}
             if dictionary := used.dictionary_file():
                 # Text sub-tasks have the same ids, but one may split at spaces and one tokenize.

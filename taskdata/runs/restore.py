@@ -34,6 +34,8 @@ from taskdata.system.ranks import Ranks
 FORMAT_VERSION = 1
 RECORD, CONFIG, WEIGHTS = "export.json", "config.json", "model.safetensors"
 FILES = (RECORD, CONFIG, WEIGHTS, *INPUT_FILES)
+_DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]*")
+_ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
 def find_export(path: str | os.PathLike[str]) -> Path | None:
@@ -72,10 +74,6 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
         return {**tensors, **{name: tensors[kept] for name, kept in dict(aliases).items()}}
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise StateError(f"{folder / WEIGHTS} is not an export's: {summarise(error)}.") from None
-
-
-_DISTRIBUTION = re.compile(r"[A-Za-z0-9][\w.-]*")
-_ALONE = Ranks(0, 1, torch.device("cpu"))
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:

@@ -24,6 +24,10 @@ FINISHED_FILE = "finished"
 SKIPPED_FILE = "skipped.jsonl"
 LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.
+FORMAT_VERSION = 1
+STARTS = "starts"
+_RECORD = re.compile(r"(\d+)\.json")
+_RECORD_START = re.compile(rb'\{\s*"version": \d+,\s*"update": ')
 
 
 @contextmanager
@@ -68,12 +72,6 @@ def writing_to(path: Path) -> Iterator[None]:
             f"Could not write {path}: {summarise(error)}. Checkpoints are unharmed. "
             "Make room, then run the same command again."
         ) from error
-
-
-FORMAT_VERSION = 1
-STARTS = "starts"
-_RECORD = re.compile(r"(\d+)\.json")
-_RECORD_START = re.compile(rb'\{\s*"version": \d+,\s*"update": ')
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from taskdata.config.groups import ModelConfig, RunConfig
 from taskdata.config.load import complete_run, config_from, read_sources, with_changes
 from taskdata.config.parsing import instantiate
 from taskdata.config.saved import read_saved_config
-from taskdata.config.schema import TypedTree
+from taskdata.config.schema import TypedTree, keys_of
 from taskdata.config.sources import (
     Tree,
     has_interpolation,
@@ -53,6 +53,10 @@ _ADVICE = {
     ),
     "max_source_positions": "Keep tokens_per_sample within it, with shorten_method=truncate.",
 }
+#: The keys of a task that a run keeps, wherever they are in it.
+_TASK_KEYS = frozenset({"enable_padding"})
+#: A model's key that is null or empty by default is filled in from the data, unless here or shared.
+_NOT_FROM_DATA = frozenset({"decoder_dim", "embed_dim", "loss_scale"})
 
 
 def read_run(run_dir: Path) -> Tree:
@@ -101,8 +105,12 @@ def with_runs_dictionary(cfg: RunConfig, checkpoint: Path, given: Collection[str
 
 def with_whole_samples(cfg: RunConfig, given: Collection[str]) -> RunConfig:
     """Cropping to a batch's shortest would make a sample's features depend on its neighbours."""
-    keys = (key for key, _ in leaves(cfg.written["task"], "task.") if key not in given)
-    padded = (tuple(key.split(".")) for key in keys if key.endswith(".enable_padding"))
+    paths = (
+        (*path, name) for path, group in _dataclasses_in(cfg.task) for name in keys_of(type(group))
+    )
+    padded = (
+        path for path in paths if path[-1] == "enable_padding" and ".".join(path) not in given
+    )
     return with_changes(cfg, dict.fromkeys(padded, True))
 
 
@@ -127,12 +135,20 @@ def counted_texts(cfg: RunConfig) -> Iterator[tuple[KeyPath, DictionaryConfig]]:
         yield path, text
 
 
-def _text_configs(cfg: Any, path: KeyPath = ("task",)) -> Iterator[tuple[KeyPath, Any]]:
-    if isinstance(cfg, DictionaryConfig):
+def _text_configs(task: Any) -> Iterator[tuple[KeyPath, DictionaryConfig]]:
+    return (
+        (path, group)
+        for path, group in _dataclasses_in(task)
+        if isinstance(group, DictionaryConfig)
+    )
+
+
+def _dataclasses_in(cfg: Any, path: KeyPath = ("task",)) -> Iterator[tuple[KeyPath, Any]]:
+    if dataclasses.is_dataclass(cfg):
         yield path, cfg
-    entries = vars(cfg) if dataclasses.is_dataclass(cfg) else cfg
-    for name, entry in entries.items() if isinstance(entries, dict) else ():
-        yield from _text_configs(entry, (*path, name))
+        cfg = {name: getattr(cfg, name) for name in keys_of(type(cfg))}
+    for name, entry in cfg.items() if isinstance(cfg, dict) else ():
+        yield from _dataclasses_in(entry, (*path, name))
 
 
 def refuse_other_inputs(model: Model, task: Task) -> None:
@@ -172,12 +188,6 @@ def _fit_to_other_data(path: str, old: Tree, new: Tree, is_held_out: bool) -> No
         old["sample_break_mode"] = "eos"
         if text_of(old.get("shorten_method")) == "none":
             old["shorten_method"] = "truncate"
-
-
-#: The keys of a task that a run keeps, wherever they are in it.
-_TASK_KEYS = frozenset({"enable_padding"})
-#: A model's key that is null or empty by default is filled in from the data, unless here or shared.
-_NOT_FROM_DATA = frozenset({"decoder_dim", "embed_dim", "loss_scale"})
 
 
 def with_kept_settings(given: Tree, goes_on: bool) -> Tree:

@@ -31,6 +31,8 @@ _DOWN_SECONDS = 30.0
 _warned: set[tuple[str, ...]] = set()
 # By process and server, or each sub-task would keep sockets of its own.
 _shared_clients: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
+# Blocks can be large, and each is locked and in memory while it is fetched.
+_SHARED_BLOCKS_AT_ONCE = 8
 
 
 class Memcached:
@@ -125,10 +127,6 @@ def _split(key: str, value: bytes) -> Iterator[tuple[str, bytes]]:
     for number, start in enumerate(starts):
         head = b"" if number else _HEAD.pack(len(starts), _checksum(key, value))
         yield _name(key, number), head + value[start : start + _CHUNK]
-
-
-# Blocks can be large, and each is locked and in memory while it is fetched.
-_SHARED_BLOCKS_AT_ONCE = 8
 
 
 class CacheBlock(NamedTuple):

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 #: How the name of a draft starts. Only a kill leaves one behind.
 DRAFT = ".draft-"
+_HEAD_BYTES = 1 << 16
 
 
 def draft_name(prefix: str = DRAFT) -> str:
@@ -91,9 +92,6 @@ def sha256_of(path: Path) -> str:
         while chunk := file.read(1 << 20):
             hasher.update(chunk)
     return hasher.hexdigest()
-
-
-_HEAD_BYTES = 1 << 16
 
 
 def head_of(path: Path) -> bytes:

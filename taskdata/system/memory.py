@@ -29,6 +29,19 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _FAILED = ctypes.c_void_p(-1).value
+_HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# Each takes a descriptor. Past this many, further data is added to one that is open already.
+_MANY_MEMFDS = 32
+# For cgroups 2 and 1: the folder, the limit, the use, and the part of that which is only a cache.
+_CGROUPS = {
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "/sys/fs/cgroup/memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
 
 
 class _Map:
@@ -70,21 +83,6 @@ def let_go(data: np.ndarray) -> None:
     """Its pages stop counting as this process's memory, until they are read again."""
     if is_mapped(data):
         _libc.madvise(data.ctypes.data, len(data), mmap.MADV_DONTNEED)
-
-
-_HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
-# Each takes a descriptor. Past this many, further data is added to one that is open already.
-_MANY_MEMFDS = 32
-# For cgroups 2 and 1: the folder, the limit, the use, and the part of that which is only a cache.
-_CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
-}
 
 
 class _Memfd:

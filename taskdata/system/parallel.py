@@ -29,6 +29,7 @@ _AHEAD_PER_THREAD = 4
 _Result = TypeVar("_Result")
 #: `map`, or one that works in threads or processes.
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+_AHEAD_PER_PROCESS = 2
 
 
 class Cancelled(BaseException):
@@ -137,7 +138,6 @@ def thread_map(
         pool.cancel()
 
 
-_AHEAD_PER_PROCESS = 2
 _function: Callable[[Any], Any]
 
 

@@ -60,7 +60,9 @@ def start_from(path: str, model: Model, dictionary: Dictionary | None, ranks: Ra
     sizes = _sizes_of_changed_dictionaries(saved_cfg, cfg)
     if dictionary is not None and _learned_other_tokens(fairseqs or source, dictionary):
         sizes.add(len(dictionary))
-    by_token = {f"model.{name}" for size in sizes if size for name in model.token_weights(size)}
+    by_token = {
+        f"model.{name}" for size in sizes if size for name in model.token_weight_names(size)
+    }
     if untrained := sorted(by_token & saved.keys()):
         logger.warning(
             "%s was trained with another dictionary, so these start untrained: %s",

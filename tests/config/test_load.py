@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 import taskdata
 from taskdata import TaskdataError, load_config
@@ -198,6 +198,15 @@ def test_omegaconfs_own_tools_work_on_a_loaded_config():
     task = taskdata.setup_task(pickle.loads(pickle.dumps(OmegaConf.merge(cfg, changes))))
     assert (task.cfg.audio.data, task.cfg.text.data) == ("speech", ["a", "b"])
     assert task.context.dataset.worker_type == "thread"
+
+
+def test_a_loaded_config_may_carry_a_users_own_keys_but_is_not_taken_unchecked():
+    cfg = load_config(None, ["task._name=masked_lm", "task.tokens_per_sample=9"])
+    with pytest.raises(TaskdataError, match=r"takes what taskdata\.load_config returns"):
+        taskdata.setup_task(OmegaConf.to_object(cfg))
+    with open_dict(cfg):
+        cfg.mine = {"a": 1}
+    assert taskdata.setup_task(cfg).cfg.tokens_per_sample == 9
 
 
 def test_a_loaded_interpolation_has_its_keys_type_and_follows_a_change(monkeypatch):

@@ -46,7 +46,8 @@ _MEMBERS = {
     "Loss": "__init__ by_sample count stats total",
     "MaskSettings": "__init__",
     "Model": "__init__ architecture_keys cfg config_for encoder_per_mode finish_update host_inputs "
-    "mask_drawer num_updates sample_features shard_units teacher_names token_weights with_encoders",
+    "mask_drawer num_updates sample_features shard_units teacher_names token_weight_names "
+    "with_encoders",
     "ResultDump": "__enter__ __init__ add",
     "Sampler": "__init__ cfg fingerprint keeps_order limits order samples",
     "Storage": "__init__ cfg is_remote list read stat",

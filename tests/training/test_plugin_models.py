@@ -3,6 +3,7 @@
 import copy
 import re
 import sys
+import threading
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -135,3 +136,46 @@ def test_a_plugins_model_keeps_selects_and_averages_its_encoders(train, corpus, 
     assert list(exported.encoders) == ["image"]
     assert torch.equal(exported.encoders["image"].weight, first.slow["image"].weight)
     assert not torch.equal(first.encoders["image"].weight, first.slow["image"].weight)
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 4
+
+
+@dataclass
+class WithALock:
+    inner: Slotted = field(default_factory=Slotted)
+
+    def __post_init__(self):
+        self.count, self.lock = self.inner.count, threading.Lock()
+
+
+class Pairs:
+    def __init__(self, cfg, split):
+        self.count = cfg.count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return {"source": np.full(2, index, np.float32)}
+
+
+@taskdata.register_model("with_token_weights")
+class WithTokenWeights(taskdata.Model):
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.token_weights = torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, source, mode):
+        return taskdata.Loss((self.token_weights * source).sum(), len(source))
+
+
+@pytest.mark.parametrize("config", [Slotted, WithALock])
+def test_any_dataclass_is_a_config_that_trains_and_resumes(train, tmp_path, config):
+    taskdata.register_dataset(name := config.__name__, dataclass=config)(type(name, (Pairs,), {}))
+    keys = "--task=generic", f"task.dataset={name}", "model=with_token_weights"
+    for updates in (1, 2):
+        run = train(*keys, f"checkpoint.save_dir={tmp_path}", f"optimization.max_update={updates}")
+        assert f"valid | update {updates}" in run.succeeded()

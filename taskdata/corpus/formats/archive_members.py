@@ -20,6 +20,15 @@ from taskdata.system.git_lfs import refuse_pointer_file
 
 COMPRESSED_TAR = re.compile(r"\.t(?:ar\.)?(gz|bz2|xz|zst)$", re.IGNORECASE)
 _UNPACKERS = {"gz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
+MAX_UNPACKED_BYTES = 1 << 30
+MAX_TAR_HEADER_BYTES = 1 << 20
+MAX_ZIP_DIRECTORY_BYTES = 1 << 32
+NO_CHECKSUM = -1
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
+_MAGIC = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
+_ZEROS_READ = 1 << 16
+_MOST_LINKS_IN_A_ROW = 8
 
 
 def refuse_compressed(address: str, suffix: str) -> DataError:
@@ -30,18 +39,6 @@ def refuse_compressed(address: str, suffix: str) -> DataError:
         f"{address} is compressed, so its files cannot be read one by one. Point data at the "
         f"result of: {_UNPACKERS[suffix]} -dc < {shlex.quote(name)} > {shlex.quote(plain)}"
     )
-
-
-MAX_UNPACKED_BYTES = 1 << 30
-MAX_TAR_HEADER_BYTES = 1 << 20
-MAX_ZIP_DIRECTORY_BYTES = 1 << 32
-
-NO_CHECKSUM = -1
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_UTF8_NAMES, _ENCRYPTED = 0x800, 0x1
-_MAGIC = {b"\x1f\x8b": "gz", b"BZh9": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zst"}
-_ZEROS_READ = 1 << 16
-_MOST_LINKS_IN_A_ROW = 8
 
 
 class Member(NamedTuple):

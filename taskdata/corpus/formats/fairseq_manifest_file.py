@@ -11,7 +11,7 @@ import numpy as np
 
 from taskdata.addresses import extension_of
 from taskdata.corpus.delimited import PADDING, TableReader, log_titles, shown
-from taskdata.corpus.quoting import BYTE_ORDER_MARK, Line, unquoted
+from taskdata.corpus.quoting import BYTE_ORDER_MARK, NumberedLine, unquoted
 from taskdata.corpus.segments import NOT_READ_YET, refuse_kaldi_list
 from taskdata.errors import DataError
 from taskdata.storage.base import Storage
@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
 
 def read_manifest(storage: Storage, address: str, extensions: Collection[str]) -> Manifest:
     root: str | None = None
-    pieces, size, next_line, heading = [], 0, 1, list[Line]()
+    pieces, size, next_line, heading = [], 0, 1, list[NumberedLine]()
     with storage.open(address) as file:
         for text in read_text(unpacked(file, address), address, MAX_MANIFEST_LINE_CHARACTERS):
             first_line, next_line = next_line, next_line + text.count("\n")
@@ -83,8 +83,8 @@ def _table(text: str, address: str, first_line: int) -> TableReader:
 
 
 def _read_heading(
-    opening: list[Line], address: str, extensions: Collection[str]
-) -> tuple[str, list[Line], int]:
+    opening: list[NumberedLine], address: str, extensions: Collection[str]
+) -> tuple[str, list[NumberedLine], int]:
     """The root, all lines above the rows, and the number of the line that those start at."""
     refuse_kaldi_list(address, opening)
     opening = [(number, line.strip().strip(PADDING)) for number, line in opening]
@@ -104,7 +104,7 @@ def _read_heading(
     return _unquote(roots[0][1]) if roots else ".", heading, start
 
 
-def _first_row(opening: list[Line], extensions: Collection[str]) -> int:
+def _first_row(opening: list[NumberedLine], extensions: Collection[str]) -> int:
     top = opening[0][0]
     # A row that has lost its frames is still one, but a root may end as a file's name does.
     rows = (
@@ -156,7 +156,7 @@ def _parse_strictly(text: str) -> tuple[np.ndarray, ...] | None:
     return data, starts, tabs, frames
 
 
-def _tidy(table: TableReader, heading: list[Line]) -> str:
+def _tidy(table: TableReader, heading: list[NumberedLine]) -> str:
     """Lines as people and spreadsheets write them, in the strict form."""
     rows = []
     for number, line in table.lines(heading):

@@ -17,7 +17,7 @@ from taskdata import keys
 from taskdata.corpus import file_column
 from taskdata.corpus.classes import NO_CLASS, Classes, whole_number
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
-from taskdata.corpus.corpus import Choice, choose
+from taskdata.corpus.corpus import ChosenFiles, choose
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import Format, Listing, Query, ShardFile
 from taskdata.corpus.formats.path_list_file import PathList
@@ -31,6 +31,7 @@ from taskdata.corpus.table import FOLDER, LABEL, SampleTable, pack_rows
 from taskdata.storage.base import Span
 
 _METADATA = ("metadata.csv", "metadata.jsonl")  # Hugging Face's.
+_FILE_COLUMN = "file_name"
 
 
 class Folders(Format):
@@ -53,7 +54,7 @@ class Folders(Format):
 
 
 class FolderSurvey(NamedTuple):
-    """A subset in one location: the table of its loose files, and the rest of its `Choice`."""
+    """A subset in one location: the table of its loose files, and the rest of its `ChosenFiles`."""
 
     table: SampleTable
     shards: list[ShardFile]
@@ -102,7 +103,7 @@ def index_loose_files(
     return FolderSurvey(table, shards, lists, Summary(**facts["summary"]))
 
 
-def _facts(listing: Listing, choice: Choice, query: Query) -> Contents:
+def _facts(listing: Listing, choice: ChosenFiles, query: Query) -> Contents:
     def folder_of(path: str) -> str:
         return path[: path.rfind("/") + 1]
 
@@ -117,7 +118,7 @@ def _facts(listing: Listing, choice: Choice, query: Query) -> Contents:
     }
 
 
-def _watched(listing: Listing, choice: Choice) -> list[tuple[str, str]]:
+def _watched(listing: Listing, choice: ChosenFiles) -> list[tuple[str, str]]:
     """What says whether a large folder has changed. A small one is listed at each start."""
     shards = sum(format_.file_type != "sample" for format_ in listing.claims.values())
     if len(listing.files) - shards <= file_column.MAX_FILES_COMPARED or not listing.folders:
@@ -131,9 +132,6 @@ def _has_same_folders(location: Location, watched: list[tuple[str, str]]) -> boo
         return False
     entries = ((location.store.look_up(location.address(path)), was) for path, was in watched)
     return all(entry and entry.version == was for entry, was in entries)
-
-
-_FILE_COLUMN = "file_name"
 
 
 def from_metadata(

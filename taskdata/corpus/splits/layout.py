@@ -32,7 +32,7 @@ _ASIDES = frozenset(
 _FOLDS = frozenset({"cv", "fold", "k", "kfold", "seed", "split"})
 #: Where a folder is: at the top or below wrappers, further down, or in a train split that has
 #: other splits beside it.
-Place = Literal["top", "deep", "in_train"]
+FolderPlace = Literal["top", "deep", "in_train"]
 
 
 class SplitPart(NamedTuple):
@@ -66,14 +66,14 @@ class Layout:
     #: The user has named the train split, so a layout with two readings is no fault.
     is_settled: bool = False
 
-    def parts(self, paths: Sequence[str], place: Place = "top") -> list[SplitPart]:
+    def parts(self, paths: Sequence[str], place: FolderPlace = "top") -> list[SplitPart]:
         found = self._parts("", paths, place)
         # With nothing to hold out or leave out, a word here and there is only a class's name.
         if any(part.split != TRAIN for part in found) or (found and all(p.is_named for p in found)):
             return found
         return [SplitPart(TRAIN, "", paths, False)] if paths else []
 
-    def _parts(self, folder: str, paths: Sequence[str], place: Place) -> list[SplitPart]:
+    def _parts(self, folder: str, paths: Sequence[str], place: FolderPlace) -> list[SplitPart]:
         """Empty if no name below `folder` stands for a split."""
         children = children_of(folder, paths)
         loose = [n for n in children if not n.endswith("/") and self.is_sample(n)]
@@ -100,12 +100,12 @@ class Layout:
         return [*found, *(SplitPart(None, path, [path]) for path in strays)]
 
     def _among(
-        self, folder: str, children: dict[str, list[str]], place: Place, has_many_loose: bool
+        self, folder: str, children: dict[str, list[str]], place: FolderPlace, has_many_loose: bool
     ) -> list[SplitPart]:
         (first, *more) = children
         if not more and first.endswith("/"):
             first_split = split_of(first)
-            inside: Place = "deep" if first_split == TRAIN and place == "top" else place
+            inside: FolderPlace = "deep" if first_split == TRAIN and place == "top" else place
             found = self._parts(folder + first, children[first], inside)
             has_held_out = any(part.split in HELD_OUT for part in found)
             # Whatever a lone folder is called, it only wraps the splits that are inside it.

@@ -38,6 +38,12 @@ from taskdata.system.compression import without_suffix
 from taskdata.system.text import MAX_LINE_CHARACTERS
 
 SPLIT_COLUMNS = ("split", "subset", "partition", "set")
+_TABLES = (".csv", ".tsv", ".jsonl")
+_EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
+_MOST_TABLES = 20
+_KALDIS = "wav.scp"
+_JSON_ESCAPES = re.compile(r"(?:\\[\\/]|\\u[0-9a-fA-F]{4})+")
+_WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
 
 
 @dataclass(frozen=True)
@@ -106,13 +112,6 @@ def _has_column(cells_of: Callable[[str], Iterable[str]], name: str) -> bool:
 
 #: How to open each list, by its path.
 Lists = Mapping[str, Callable[[], BinaryIO]]
-
-_TABLES = (".csv", ".tsv", ".jsonl")
-_EXTENSIONS = (".txt", ".lst", ".list", ".json", *_TABLES)
-_MOST_TABLES = 20
-_KALDIS = "wav.scp"
-_JSON_ESCAPES = re.compile(r"(?:\\[\\/]|\\u[0-9a-fA-F]{4})+")
-_WAYS_OUT = "Give manifest a list for each {split}, or take every file with train_subset=."
 
 
 def lists_among(others: Iterable[str], samples: Iterable[str]) -> list[str]:

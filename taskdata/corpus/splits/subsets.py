@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from taskdata import keys
-from taskdata.corpus.splits.layout import Layout, Place, SplitPart, parts_called
+from taskdata.corpus.splits.layout import FolderPlace, Layout, SplitPart, parts_called
 from taskdata.corpus.splits.names import (
     HELD_OUT,
     SPELLINGS,
@@ -49,7 +49,7 @@ class SplitContext(NamedTuple):
     """What is known of some files from outside, by the name of their folder or archive."""
 
     address: str
-    place: Place = "top"
+    place: FolderPlace = "top"
     #: The held-out split that all of them belong to.
     split: str | None = None
     #: `data` spells a held-out split's name, as when one is evaluated. It then means just that.

@@ -61,6 +61,10 @@ class AudioDataset(CroppingDataset):
         self._keep(self._long_enough(lengths))
         self._warn_of_ruinous_cropping(lengths if self.ids is None else lengths[self.ids])
 
+    @property
+    def _field(self) -> AudioField:
+        return AudioField(self.cfg)
+
     def decode(self, index: int, source: str | BinaryIO) -> np.ndarray:
         waveform, rate, stated = decoding.decode(source)
         frames = int(self.headers[index, 0])
@@ -154,7 +158,7 @@ class AudioDataset(CroppingDataset):
         return dataset
 
     def _configure(self, cfg: AudioConfig) -> None:
-        self.cfg, self._field = cfg, AudioField(cfg)
+        self.cfg = cfg
         lasting = {"enable_padding": cfg.enable_padding}
         self.load_traits = replace(self.load_traits, lasting_settings=lasting)
 

@@ -34,8 +34,11 @@ class ImageDataset(CroppingDataset):
     def __init__(self, cfg: ImageConfig, split: str) -> None:
         if (masks := cfg.precompute_mask_config) and masks.patch_size:
             patch_grid(cfg.input_size, masks.patch_size)
-        self._field = ImageField(cfg)
         super().__init__(cfg, split)
+
+    @property
+    def _field(self) -> ImageField:
+        return ImageField(self.cfg)
 
     def encoder_settings(self) -> dict[str, Any]:
         return {"input_size": self.cfg.input_size}

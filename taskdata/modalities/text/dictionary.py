@@ -11,13 +11,28 @@ import numpy as np
 
 from taskdata import keys
 from taskdata.corpus.delimited import PADDING, log_titles, without_heading
-from taskdata.corpus.quoting import Line, unquoted
+from taskdata.corpus.quoting import NumberedLine, unquoted
 from taskdata.errors import DataError
 
 BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 MASK_SYMBOL = "<mask>"
 _SIZE_MULTIPLE = 8
+DICTIONARY_FILE = "dict.txt"
+_OVERWRITE = "#fairseq:overwrite"
+_BLANKS = " \t"  # Other white space, such as U+0085, is part of tokens.
+_COUNT = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
+# Two words or more, the last with no digit: so neither an entry, nor one that has lost its count.
+_HEADING = re.compile(r"[^ \t,;][ \t,;]+[^ \t,;\d]+[,;]*$")
+_LONGEST_HEADING = 200
+_HEADING_WORD = re.compile(
+    r"n|num|number|\w*(?:counts?|freq(?:s|uency|uencies)?)|occurrences|total|cnt"
+    r"|dict(?:ionary)?|vocab(?:ulary)?|tokens|words|list|export",
+    re.IGNORECASE,
+)
+_LOST_COUNT = re.compile(
+    r"[ \t,;]\"?(?:nan|n/?a|<na>|null|none|-?inf|#\S+|[-?]+)[\",;]*$", re.IGNORECASE
+)
 
 
 class Dictionary:
@@ -101,23 +116,6 @@ def dictionary_lines(counts: Mapping[str, int], max_words: int | None) -> list[s
     return [f"{word} {counts.get(word, 0)}" for word in (*words, *filling)]
 
 
-DICTIONARY_FILE = "dict.txt"
-_OVERWRITE = "#fairseq:overwrite"
-_BLANKS = " \t"  # Other white space, such as U+0085, is part of tokens.
-_COUNT = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")
-# Two words or more, the last with no digit: so neither an entry, nor one that has lost its count.
-_HEADING = re.compile(r"[^ \t,;][ \t,;]+[^ \t,;\d]+[,;]*$")
-_LONGEST_HEADING = 200
-_HEADING_WORD = re.compile(
-    r"n|num|number|\w*(?:counts?|freq(?:s|uency|uencies)?)|occurrences|total|cnt"
-    r"|dict(?:ionary)?|vocab(?:ulary)?|tokens|words|list|export",
-    re.IGNORECASE,
-)
-_LOST_COUNT = re.compile(
-    r"[ \t,;]\"?(?:nan|n/?a|<na>|null|none|-?inf|#\S+|[-?]+)[\",;]*$", re.IGNORECASE
-)
-
-
 def parse_dictionary(lines: Iterable[str], name: str) -> Dictionary:
     rows = [(n, line.rstrip(_BLANKS)) for n, line in enumerate(lines, 1) if line.strip(PADDING)]
     if heading := _heading(rows):
@@ -158,10 +156,10 @@ def format_dictionary(dictionary: Dictionary) -> str:
     return "".join(lines)
 
 
-def _heading(rows: list[Line]) -> list[Line]:
+def _heading(rows: list[NumberedLine]) -> list[NumberedLine]:
     """Passing over a damaged entry would shift every id, so a heading must look like one."""
 
-    def is_no_entry(row: Line) -> bool:
+    def is_no_entry(row: NumberedLine) -> bool:
         return _token(row[1]) is None and not any(_table_token(row[1], mark) for mark in ",;")
 
     heading = list(itertools.takewhile(is_no_entry, rows))

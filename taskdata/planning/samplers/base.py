@@ -29,6 +29,7 @@ _LIKE_SIZE = 0.005
 _CHUNK = 1 << 16  # Samples whose temporaries stay in the CPU's cache.
 #: What any dataset may tell of each sample without loading it: an array by id, or a method of ids.
 ColumnName = Literal["cameras", "frames", "image_sizes", "labels", "targets", "weights"]
+_MOST_PER_SHARD, _LEAST_PER_SHARD, _LEAST_SHARDS = 1000, 8, 256
 
 
 @dataclass(frozen=True)
@@ -237,9 +238,6 @@ def _bucket_edges(sizes: np.ndarray, bounds: np.ndarray, max_tokens: int | None)
             end = min(end, count_up_to(sizes, max_tokens // rows))
         edges.append(min(max(end, start + 1), len(sizes)))
     return np.array(edges)
-
-
-_MOST_PER_SHARD, _LEAST_PER_SHARD, _LEAST_SHARDS = 1000, 8, 256
 
 
 @dataclass

@@ -28,20 +28,22 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
     if reason := load_validation(task):
         logger.warning("There is no validation data to check. %s", reason)
     loaded = task.datasets.items()
-    parts = [(split, part) for split, dataset in loaded for part in task.subtask_splits(dataset)]
-    fields = (as_dataset(part).input_field() for _, part in parts)
+    opened = [
+        (split, subtask) for split, dataset in loaded for subtask in task.subtask_splits(dataset)
+    ]
+    fields = (as_dataset(subtask).input_field() for _, subtask in opened)
     kinds = [*KINDS, *(kind for each in fields for kind in each.fault_kinds)]
     for kind in (kind for kind in allowed if kind not in kinds[2:]):
         raise ConfigError(f'--allow: "{kind}" is no fault to allow. {suggest(kind, {*kinds[2:]})}')
-    lists = {part.name: out / f"{quote(part.name, safe='')}.jsonl" for _, part in parts}
-    for name, part in {part.name: part for _, part in parts}.items():
-        _require_replaceable(lists[name], part, [*kinds, "excluded"])
-    surveys = [take_survey(part, split, workers, cfg.worker_type) for split, part in parts]
+    lists = {subtask.name: out / f"{quote(subtask.name, safe='')}.jsonl" for _, subtask in opened}
+    for name, subtask in {subtask.name: subtask for _, subtask in opened}.items():
+        _require_replaceable(lists[name], subtask, [*kinds, "excluded"])
+    surveys = [take_survey(subtask, split, workers, cfg.worker_type) for split, subtask in opened]
     trained_on = [survey for survey in surveys if survey.split == cfg.train_subset]
 
     def rivals(valid: Survey) -> list[Survey]:
         """For validation data: what is trained on, in any sub-task with the same encoder."""
-        same_mode = [train for train in trained_on if train.part.mode == valid.part.mode]
+        same_mode = [train for train in trained_on if train.subtask.mode == valid.subtask.mode]
         return [] if valid.split == cfg.train_subset else same_mode
 
     for survey in surveys:
@@ -52,9 +54,9 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
 
     subtasks = {}
     for name, path in lists.items():
-        splits = [survey for survey in surveys if survey.part.name == name]
+        splits = [survey for survey in surveys if survey.subtask.name == name]
         subtasks[name] = {
-            "key": splits[0].part.key,
+            "key": splits[0].subtask.key,
             "exclude": _write_list(path, splits, allowed),
             "splits": {each.split: _summary(each, rivals(each), allowed) for each in splits},
         }
@@ -62,7 +64,7 @@ def check(task: Task, workers: int, allowed: Collection[str], out: Path) -> dict
     return {"faults": faults, "subtasks": subtasks}
 
 
-def _require_replaceable(path: Path, part: SubtaskSplit, reasons: Collection[str]) -> None:
+def _require_replaceable(path: Path, subtask: SubtaskSplit, reasons: Collection[str]) -> None:
     """Found out before the long work. `prepare`'s manifests, for one, have such names too."""
     require_writable(path)
     try:
@@ -70,17 +72,18 @@ def _require_replaceable(path: Path, part: SubtaskSplit, reasons: Collection[str
     except DataError as error:
         raise ConfigError(f"{path} would be replaced. Choose another --out. {error}") from None
     by_hand = {line: entry for line, entry in entries.items() if entry.why not in reasons}
-    kept = {entry.name or entry.id for entry in listed_for(part).values()} if by_hand else set()
+    kept = {entry.name or entry.id for entry in listed_for(subtask).values()} if by_hand else set()
     for line in (line for line, entry in by_hand.items() if (entry.name or entry.id) not in kept):
         raise ConfigError(
-            f"{path}:{line} was written by hand, and would be lost. Set {part.key}.exclude={path} "
+            f"{path}:{line} was written by hand, and would be lost. "
+            f"Set {subtask.key}.exclude={path} "
             "to keep it, or choose another --out."
         )
 
 
 def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) -> str | None:
     """It keeps what is excluded already, so that it can take the old list's place."""
-    part = splits[0].part
+    subtask = splits[0].subtask
     stale = {line: cause for survey in splits for line, cause in survey.stale.items()}
     applied = {entry for survey in splits for entry in survey.excluded.values()}
     entries: list[Exclusion] = []
@@ -88,11 +91,11 @@ def _write_list(path: Path, splits: Sequence[Survey], allowed: Collection[str]) 
         reasons = {index: entry.why or "excluded" for index, entry in survey.excluded.items()}
         reasons.update({i: kind for i, (kind, _) in survey.faults.items() if kind not in allowed})
         entries += entries_for(survey.dataset, survey.split, reasons)
-    entries += (e for n, e in listed_for(part).items() if n not in stale and e not in applied)
+    entries += (e for n, e in listed_for(subtask).items() if n not in stale and e not in applied)
     if stale:
         logger.warning(
             "%s.exclude: line %d: %s A run refuses that. %s is the list without such lines (%d)",
-            *(part.key, min(stale), stale[min(stale)], path, len(stale)),
+            *(subtask.key, min(stale), stale[min(stale)], path, len(stale)),
         )
     elif not entries and not path.exists():
         return None

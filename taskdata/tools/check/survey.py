@@ -54,7 +54,7 @@ class _Inspector(Dataset):
 class Survey:
     """The arrays have a row for each of `ids`."""
 
-    part: SubtaskSplit
+    subtask: SubtaskSplit
     split: str
     dataset: Dataset
     ids: np.ndarray
@@ -146,19 +146,19 @@ class Survey:
             yield "not_compared", "duplicates cannot be found among samples like these"
 
 
-def take_survey(part: SubtaskSplit, split: str, workers: int, worker_type: WorkerType) -> Survey:
+def take_survey(subtask: SubtaskSplit, split: str, workers: int, worker_type: WorkerType) -> Survey:
     """An outage ends it with an error, and blames no sample."""
-    dataset = as_dataset(part)
+    dataset = as_dataset(subtask)
     if not len(dataset):
-        raise DataError(f'{part.key} has no samples in "{split}". Check its data.')
-    excluded, stale = match_list(part, dataset, split)
+        raise DataError(f'{subtask.key} has no samples in "{split}". Check its data.')
+    excluded, stale = match_list(subtask, dataset, split)
     ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
     ids = ids[~np.isin(ids, list(excluded))] if excluded else ids
     digests, lengths = np.zeros(len(ids), f"S{DIGEST_BYTES}"), np.full(len(ids), -1, np.int32)
-    found = Survey(part, split, dataset, ids, excluded, stale, digests, lengths)
+    found = Survey(subtask, split, dataset, ids, excluded, stale, digests, lengths)
     with (
-        blame(part.key),
-        progress_bar(f"checking {part.name} {split}", len(ids), "sample") as bar,
+        blame(subtask.key),
+        progress_bar(f"checking {subtask.name} {split}", len(ids), "sample") as bar,
         closing(_inspected(found, workers, worker_type)) as jobs,
     ):
         for fetched in jobs:
@@ -172,8 +172,8 @@ def _inspected(
     found: Survey, count: int, worker_type: WorkerType
 ) -> Generator[Fetched, None, None]:
     """In order of id, which is the order that archives and tables are quickest to read in."""
-    name, ids, dataset = found.part.name, found.ids, found.dataset
-    fetcher = Fetcher(_Inspector(dataset), found.part.mode, training=False, skips_errors=True)
+    name, ids, dataset = found.subtask.name, found.ids, found.dataset
+    fetcher = Fetcher(_Inspector(dataset), found.subtask.mode, training=False, skips_errors=True)
     size = _INSTANT_SAMPLES_PER_JOB if dataset.load_traits.is_instant else _SAMPLES_PER_JOB
     # A dataset that draws its samples at random must not give each split the same.
     key = keys.derive("check", name, found.split)

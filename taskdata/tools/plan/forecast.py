@@ -205,8 +205,8 @@ def _report(task: Task) -> dict[str, dict[str, str]]:
     load_validation(task)
     lines: dict[str, dict[str, str]] = {}
     for split, dataset in task.datasets.items():
-        for part in task.subtask_splits(dataset):
-            lines.setdefault(part.name, {})[split] = as_dataset(part).describe()
+        for subtask in task.subtask_splits(dataset):
+            lines.setdefault(subtask.name, {})[split] = as_dataset(subtask).describe()
     return lines
 
 

@@ -39,8 +39,8 @@ def _binarised_text(folder: Path) -> Checksums:
         with suppress(DataError):
             TokenFile(str(folder / split))
             found |= dict.fromkeys([f"{split}.bin", f"{split}.idx"])
-    is_fairseq_file = (folder / "preprocess.log").exists()
-    return {**found, DICTIONARY_FILE: None} if "train.idx" in found and not is_fairseq_file else {}
+    by_fairseq = (folder / "preprocess.log").exists()
+    return {**found, DICTIONARY_FILE: None} if "train.idx" in found and not by_fairseq else {}
 
 
 AUDIO = FileSet(r"(train|valid|test)\.tsv", "train.tsv", _audio_manifests, r"(valid|test)\.tsv")

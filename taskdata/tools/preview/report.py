@@ -49,10 +49,10 @@ def preview(cfg: RunConfig, world_size: int, count: int, samples: int | None) ->
         schedule, datasets = batches.schedule, batches.datasets
         ahead = forecast_of(task, batches, cfg, _MIX_BINS)
         report = {"task": task.name, **asdict(ahead)}
-        for part in task.subtask_splits(dataset):
-            ids = schedule.streams[part.name].passes.sampler.samples.ids
-            lengths = _histogram(datasets[part.name].describe_lengths(), ids)
-            report["subtasks"][part.name].update(mode=part.mode, lengths=lengths, shown=[])
+        for subtask in task.subtask_splits(dataset):
+            ids = schedule.streams[subtask.name].passes.sampler.samples.ids
+            lengths = _histogram(datasets[subtask.name].describe_lengths(), ids)
+            report["subtasks"][subtask.name].update(mode=subtask.mode, lengths=lengths, shown=[])
         updates = _first_updates(schedule, ahead, count)
         with progress_bar("loading", len(updates), "batch") as bar:
             for update in updates:
