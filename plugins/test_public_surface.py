@@ -69,8 +69,8 @@ def test_the_plugins_and_their_tests_use_only_public_names():
         "from taskdata.testing import iterators",
         "importlib.import_module('taskdata.keys')",
         "from tests.support import files",
-        "task._mix()",
-        "class Mine(taskdata.Task):\n    def _mix(self): ...",
+        "dataset._formats()",
+        "class Mine(taskdata.FileDataset):\n    def _formats(self): ...",
     ],
 )
 def test_a_private_name_is_noticed_in(source):

@@ -170,8 +170,10 @@ def test_no_place_lets_a_secret_out(
     own = places(password, query)
     monkeypatch.setenv("TASKDATA_CACHE", str(cache := own.folder / "cache"))
     caplog.set_level(logging.DEBUG, "taskdata")
-    storage = own.options(), f"storage={{retries: 0, disk_cache: {{dir: {cache}, max_size: 1GB}}}}"
-    for mode, keys in own.subtasks().values():
+    for name, (mode, keys) in own.subtasks().items():
+        # Each its own, or files that an earlier one has fetched would need no server.
+        disk_cache = f"disk_cache: {{dir: {cache / name}, max_size: 1GB}}"
+        storage = own.options(), f"storage={{retries: 0, {disk_cache}}}"
         arguments = TASKS[mode]["_name"], f"task={json.dumps({**TASKS[mode], **keys})}", *storage
         web.fault = own.admit
         task = make_task(*arguments)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ import pytest
 import torch
 
 import taskdata
-from taskdata.cli.main import main
-from taskdata.cli.train import main as train
+
+main = entry_points(group="console_scripts")["taskdata"].load()
 
 TASK = (
     "--task=video_pretraining",
@@ -65,10 +66,10 @@ def test_preview_shows_seconds_and_frames_under_their_masks(report):
     assert Path("page.html").read_text().count('<svg class="mask"') >= 3 + 8
 
 
-def test_an_export_preprocesses_as_validation_does(clips):
+def test_an_export_preprocesses_as_validation_does(clips, train):
     small = "model={embed_dim: 8, depth: 1, num_heads: 1, average_top_k_layers: 1}"
-    run = "optimization.max_update=1", "checkpoint.save_dir=run", "dataset.num_workers=0"
-    assert train([*TASK, small, *run]) == 0
+    run = "optimization.max_update=1", "dataset.num_workers=0"
+    assert train(*TASK, small, *run).code == 0
     assert main(["export", "--run-dir=run", "--out=model"]) == 0
     task = taskdata.setup_task(taskdata.load_config("run/config.yaml"))
     task.load_dataset("train")
