@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from taskdata.errors import DataError, OutageError
-from taskdata.storage.store import open_storage
+from taskdata import DataError, open_storage
+from taskdata.errors import OutageError
 from tests.support import buckets
 from tests.support.buckets import s3_keys
 from tests.support.loading import make_task

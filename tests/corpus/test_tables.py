@@ -11,11 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskdata import DataError, open_storage
 from taskdata.corpus.formats.base import ColumnRequest, CorpusFile
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.formats.text import read_csv, read_json_lines
-from taskdata.errors import DataError
-from taskdata.storage.store import open_storage
 from taskdata.system.compression import zstd
 from tests.support.files import write_audio
 from tests.support.loading import make_task

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from taskdata import DataError, TaskdataError
 from taskdata.corpus.formats.base import ColumnRequest
 from taskdata.corpus.formats.text import read_csv, read_json_lines
-from taskdata.errors import DataError, TaskdataError
 from taskdata.system.compression import unpacked
 from tests.support.damage import damaged
 from tests.support.text import words

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 from hypothesis import given, settings
 
-from taskdata.errors import ConfigError, DataError, TaskdataError
+from taskdata import ConfigError, DataError, TaskdataError
 from taskdata.modalities.audio import containers, flac, pyav
 from taskdata.modalities.audio.decoding import decode, probe
 from taskdata.modalities.audio.frames import parse_feature_encoder_spec

@@ -4,7 +4,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 
-from taskdata.errors import DataError
+from taskdata import DataError
 from taskdata.modalities.text.dictionary import parse_dictionary
 from taskdata.system.text import read_lines
 from tests.support.damage import damaged

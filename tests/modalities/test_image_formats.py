@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from PIL import Image, ImageOps
 
-from taskdata.errors import DataError, TaskdataError
+from taskdata import DataError, TaskdataError
 from taskdata.modalities.image.decoding import decode, probe
 from tests.support.damage import damaged
 from tests.support.loading import one_epoch, sources_by_id

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskdata import keys
-from taskdata.modalities.masking import MaskSettings, draw_masks, lowest
+from taskdata import MaskSettings, draw_masks, keys
+from taskdata.modalities.masking import lowest
 
 
 def sample_keys(count):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from taskdata.errors import DataError, TaskdataError
+from taskdata import DataError, TaskdataError
 from taskdata.modalities.image.decoding import decode, probe
 from tests.modalities.test_image_formats import PICTURE, saved
 from tests.support.loading import frozen, iterator, make_task, one_epoch, sources_by_id

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from taskdata.errors import DataError, TaskdataError
+from taskdata import DataError, TaskdataError
 from taskdata.modalities.audio.decoding import decode, probe
 from tests.modalities.test_audio_formats import KINDS, WRONG_LENGTHS, waveform_of
 from tests.support.loading import iterator, make_task, one_epoch, sources_by_id

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from taskdata.errors import DataError
+from taskdata import DataError
 from taskdata.system.compression import unpacked, without_suffix, zstd
 
 each_format = pytest.mark.parametrize(

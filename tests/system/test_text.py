@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
+from taskdata import DataError
 from taskdata.corpus.formats.base import ColumnRequest
 from taskdata.corpus.formats.text import read_csv
-from taskdata.errors import DataError
 from taskdata.modalities.image.decoding import decode
 from taskdata.system import text as text_files
 from tests.support.damage import damaged

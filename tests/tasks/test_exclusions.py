@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 
 import taskdata
-from taskdata.errors import DataError, SampleError
+from taskdata import DataError
+from taskdata.errors import SampleError
 from taskdata.tasks.exclusions import HEADING, entries_for, list_text, read_list
 from tests.support.damage import damaged
 from tests.support.files import write_audio, write_text

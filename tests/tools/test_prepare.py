@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 from filelock import FileLock
 
-from taskdata.errors import DataError
+from taskdata import DataError
 from taskdata.modalities.text import raw
 from taskdata.tools.prepare import text as preparing_text
 from tests.support.files import write_audio, write_image, write_text

@@ -14,7 +14,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import taskdata
-from taskdata.models.encoders.base import Encoder
+from taskdata import Encoder
 from tests.support.browser import chromium
 from tests.support.files import write_audio, write_image
 from tests.support.loading import one_epoch
