@@ -1,20 +1,26 @@
-import io
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 
 from taskdata import DataError
-from taskdata.modalities.text.dictionary import parse_dictionary
-from taskdata.system.text import read_lines
 from tests.support.damage import damaged
+from tests.support.loading import make_task
 
 CLEAN = 'the 30\n, 20\n007 10\n" 5\ncafé; 1\n'
 
 
+def dictionary_of(data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "dict.txt").write_bytes(data.encode() if isinstance(data, str) else data)
+        Path(folder, "train.txt").write_text("the")
+        return make_task("masked_lm", f"task.data={folder}", splits=()).source_dictionary
+
+
 def tokens_of(data):
-    data = data.encode() if isinstance(data, str) else data
-    return parse_dictionary(read_lines(io.BytesIO(data), "dict.txt"), "dict.txt").symbols[4:-1]
+    return dictionary_of(data).symbols[4:-1]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +72,7 @@ def test_an_unquoted_table_keeps_its_tokens_quotes():
 
 
 def test_overwrite_keeps_fairseqs_numbering():
-    dictionary = parse_dictionary(["<s> 0 #fairseq:overwrite", "a 1"], "dict.txt")
+    dictionary = dictionary_of("<s> 0 #fairseq:overwrite\na 1")
     assert (dictionary.bos(), dictionary.index("<s>"), dictionary.index("a")) == (0, 4, 5)
 
 
