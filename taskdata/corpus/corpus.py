@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -159,7 +160,9 @@ def choose(listing: Listing, query: Query) -> ChosenFiles:
     refine = partial(split_by_lists, lists=openers, is_sample=is_sample, address=address)
     selection = select(paths, subsets, location.context, is_sample, refine)
     chosen = selection.files()
-    class_paths = {p: chosen[p].class_path(p) for p in paths if p in chosen and p in samples}
+    class_paths = {
+        p: sys.intern(chosen[p].class_path(p)) for p in paths if p in chosen and p in samples
+    }
     shards = [s._replace(entry=listing.files[s.path]) for s in _shards(selection, subsets, formats)]
     unopened = {shard.path for shard in shards if shard.place}
     summary = Summary.of(

@@ -5,7 +5,7 @@ A large folder is so listed once, and later starts only ask whether its folders 
 
 from __future__ import annotations
 
-import json
+import hashlib
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
@@ -13,7 +13,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from taskdata import keys
 from taskdata.corpus import file_column
 from taskdata.corpus.classes import NO_CLASS, Classes, whole_number
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
@@ -69,8 +68,13 @@ def index_loose_files(
     choice = cache(lambda: choose(listing(), query))
 
     def signature() -> str:
-        files, samples = listing().files, choice().samples
-        return keys.digest(json.dumps([(*files[path], samples[path]) for path in samples]))
+        files, hasher = listing().files, hashlib.sha256()
+        for path, class_path in choice().samples.items():
+            _, _, size, version = files[path]
+            hasher.update(
+                f"{path}\0{size}\0{version}\0{class_path}\0".encode(errors="surrogatepass")
+            )
+        return hasher.hexdigest()
 
     def is_current(index: Index) -> bool:
         if _has_same_folders(location, index.facts["watched"]):
