@@ -208,7 +208,7 @@ def test_a_wrong_path_is_explained(path, message):
 SCRIPT = """
 import os, sys
 import taskdata
-from taskdata.cli.console import import_user_dir
+from taskdata.cli.user_dir import import_user_dir
 from taskdata import open_storage
 
 import_user_dir("mine/")

@@ -58,7 +58,8 @@ def read_override(override: str) -> Tree:
     if len(names) > MAX_DEPTH:
         raise ConfigError(f'"{path[:80]}": a key may have {MAX_DEPTH} parts. Check its dots.')
     tree: Any
-    if text.startswith(("[", "{", '"', "'")):
+    # A path may start with {split} or {a,b}, and no YAML goes on after its closing brace.
+    if text.startswith(("[", "{", '"', "'")) and not re.match(r"\{split\}|\{[^{}:]*\}\S", text):
         # An error quotes the override, and storage's options may be secret.
         tree = _parse(text, path if "options" in override else override, is_file=False)
     else:

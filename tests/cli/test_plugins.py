@@ -103,3 +103,42 @@ def test_new_plugin_refuses_a_name_that_would_not_work(name, message, command, t
     (tmp_path / "mine").write_text("kept")
     assert re.search(message, command("new-plugin", name).refused())
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
+
+
+@pytest.mark.parametrize(
+    "given", ["no_init", "package/ramps.py", "package/__init__.py", "tasks_folder"]
+)
+def test_user_dir_takes_the_forms_that_fairseq_does(test_data, given):
+    user_dir = f"--user-dir={test_data}/cases/user_dir_forms/{given}"
+    plan = ["plan", user_dir, "--task=ramps", "dataset.batch_size=2", "--json"]
+    ramps = json.loads(run_taskdata(plan).succeeded())["subtasks"]["ramps"]
+    assert (ramps["samples"], ramps["updates"]) == (8, 4)
+
+
+def test_a_worker_process_finds_code_with_relative_imports(tmp_path):
+    (tmp_path / "my-code/tasks").mkdir(parents=True)
+    (tmp_path / "my-code/rows.py").write_text(
+        "class Rows(list):\n    def __getitem__(self, n): return {'source': [float(n)]}"
+    )
+    (tmp_path / "my-code/tasks/own.py").write_text(
+        "import taskdata\nfrom ..rows import Rows\n@taskdata.register_task('own')\n"
+        "class Own(taskdata.Task):\n"
+        "    def load_dataset(self, split): self.datasets[split] = Rows(range(3))"
+    )
+    (tmp_path / "my-code/__init__.py").touch()
+    keys = "--task=own", "dataset={worker_type: process, disable_validation: true}"
+    check = [
+        "check",
+        f"--user-dir={tmp_path}/my-code",
+        *keys,
+        f"--out={tmp_path}/out",
+        "--workers=1",
+    ]
+    assert "3 samples" in run_taskdata(check).succeeded()
+
+
+def test_a_plain_folders_other_code_is_not_imported(command, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/unrelated.py").write_text("raise SystemExit(3)")
+    (tmp_path / "beside_models.py").touch()
+    assert "sampler" in command("plugins", "--user-dir", ".").succeeded()

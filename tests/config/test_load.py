@@ -287,3 +287,9 @@ def test_a_plugins_key_comes_back_from_a_run_and_a_checkpoint(from_yaml, hint, t
 def test_a_misspelt_bound_is_refused_where_it_is_declared():
     with pytest.raises(TypeError, match='Did you mean "at_least"'):
         taskdata.setting(1, "Steps.", atleast=1)
+
+
+@pytest.mark.parametrize("path", ["{split}.txt", "{split}/list.txt", "{split}", "{a,b}/{0..9}.tar"])
+def test_a_path_that_starts_with_braces_needs_no_quotes(path):
+    cfg = load_config(None, ["task._name=mae_image_pretraining", f"task.manifest={path}"])
+    assert cfg.task.manifest == path

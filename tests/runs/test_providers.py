@@ -6,7 +6,7 @@ import pytest
 
 import taskdata
 from taskdata import registry
-from taskdata.cli.console import import_user_dir
+from taskdata.cli.user_dir import import_user_dir
 from taskdata.errors import PluginError, StateError
 from taskdata.runs.restore import saved_components
 
