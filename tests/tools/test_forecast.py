@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 import taskdata
-from taskdata.config.load import as_run_config
+from taskdata.config.load import config_from, read_sources
 from taskdata.tools.plan.forecast import forecast
 from tests.support import loading  # noqa: F401  It registers the task "numbers".
 from tests.support.files import write_audio
@@ -42,7 +42,7 @@ def plan(command):
 
 
 def config(*overrides):
-    return taskdata.load_config(None, [TASK, "dataset.num_workers=0", *overrides])
+    return config_from(read_sources([], [TASK, "dataset.num_workers=0", *overrides]))
 
 
 def world_of(cfg, ranks):
@@ -61,7 +61,7 @@ def test_the_forecast_is_what_the_iterator_delivers(mix):
         "optimization={update_freq: [2, 1], max_epoch: 4}",
         *MIXES[mix],
     )
-    found, world = forecast(as_run_config(cfg), 2, bins=7), world_of(cfg, 2)
+    found, world = forecast(cfg, 2, bins=7), world_of(cfg, 2)
     epochs = [world.epoch() for _ in range(4)]
     order = [update[0]["subtask"] for update in itertools.chain(*epochs)]
     assert (found.epoch_updates, found.run_updates) == (len(epochs[0]), len(order))
