@@ -215,14 +215,8 @@ def with_tolerance(own):
     return pytest.approx(own, abs=0.01) if isinstance(own, float) else own
 
 
-def case(name):
-    """Sounds and a plugin's files are found as images are, so those twins are left to CI."""
-    kind, _, layout = name.partition("-")
-    is_twin = kind in ("audio", "plugin") and f"image-{layout}" in LAYOUTS
-    return pytest.param(name, marks=[pytest.mark.slow] * is_twin)
-
-
-@pytest.mark.parametrize("name", [*map(case, LAYOUTS)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_gives_what_was_recorded(name, tmp_path):
     assert name in recorded(), "run python -m tests.release.test_recorded_layouts"
     layout, record = LAYOUTS[name], recorded()[name]
