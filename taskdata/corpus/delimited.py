@@ -65,6 +65,11 @@ def lines_of(
     return enumerate(read_lines(unpacked(file, name), name, longest), 1)
 
 
+def table_reader(file: BinaryIO, name: str) -> TableReader:
+    """Of a file that is unpacked already."""
+    return TableReader(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
+
+
 class TableReader:
     """A file's `opening`, to look at, and its rows, which one method may then read, once."""
 

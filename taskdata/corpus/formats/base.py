@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any, BinaryIO, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
-from taskdata.corpus.delimited import Record, TableReader, missing_column
+from taskdata.corpus.delimited import Record, missing_column, table_reader
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.probing import FileKind
-from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
 from taskdata.corpus.splits.names import SPLIT_OF_WORD
 from taskdata.corpus.splits.subsets import EVERYTHING, Subsets
 from taskdata.corpus.summary import Summary
@@ -103,7 +102,7 @@ class CorpusFile(NamedTuple):
         """Each with its line's number, from JSON Lines or any table whose header has `column`."""
 
         def read(file: BinaryIO, name: str) -> Iterator[Record]:
-            table = TableReader(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
+            table = table_reader(file, name)
             if table.is_json() or not table.opening:
                 for line, record in table.json_records():
                     if column not in record:

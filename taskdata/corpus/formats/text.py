@@ -10,12 +10,11 @@ from functools import partial
 from typing import BinaryIO
 
 from taskdata.addresses import extension_of
-from taskdata.corpus.delimited import TableReader
+from taskdata.corpus.delimited import table_reader
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.archives import Archives, is_archive
 from taskdata.corpus.formats.base import TEXT, ColumnRequest, CorpusFile, Format, Listing, Query
 from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension
-from taskdata.corpus.quoting import MAX_RECORD_CHARACTERS
 from taskdata.corpus.splits.layout import is_aside
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, is_split_word, splits_in
 from taskdata.corpus.splits.subsets import names_in
@@ -25,7 +24,6 @@ from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 from taskdata.system.compression import SUFFIXES, unpacked, without_suffix
 from taskdata.system.parallel import Mapper
-from taskdata.system.text import read_lines
 
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _TABLES = (*_JSON_LINES, ".csv", ".tsv")
@@ -223,13 +221,13 @@ def _no_header(source: object) -> tuple[()]:
 
 
 def read_json_lines(file: BinaryIO, name: str, column: ColumnRequest) -> Iterator[str | None]:
-    records = _table(file, name).json_records()
+    records = table_reader(file, name).json_records()
     return (column.text_in(record, f"{name}:{number}") for number, record in records)
 
 
 def read_csv(file: BinaryIO, name: str, column: ColumnRequest) -> Iterator[str]:
     """`column` has a name in the header, or a number from 1 for a table with no header."""
-    table, wanted = _table(file, name), column.name or TEXT
+    table, wanted = table_reader(file, name), column.name or TEXT
     if table.opening:
         if re.fullmatch(r"[1-9][0-9]{0,5}", wanted):
             header = table.numbered_header(int(wanted))
@@ -238,8 +236,3 @@ def read_csv(file: BinaryIO, name: str, column: ColumnRequest) -> Iterator[str]:
         (place,) = header.places(wanted)
         for _, cells in table.rows(header):
             yield cells[place]
-
-
-def _table(file: BinaryIO, name: str) -> TableReader:
-    """Of a file that is unpacked already."""
-    return TableReader(enumerate(read_lines(file, name, MAX_RECORD_CHARACTERS), 1), name)
