@@ -28,7 +28,7 @@ class Folders:
         self.corpora, self.root = corpora, root
 
     def __getitem__(self, name):
-        folder, draft = self.root / name, self.root / "draft"
+        folder, draft = self.root / name, self.root / f"{name}.draft"
         if not folder.exists():
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir(parents=True)
