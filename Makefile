@@ -65,7 +65,7 @@ lint: install
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python docs/config_reference.py > docs/config.md
+	$(BIN)/python docs/config_reference.py > docs/reference/config.md
 
 soak: install
 	$(BIN)/python -m tests.soak --kills 50

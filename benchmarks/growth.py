@@ -1,4 +1,4 @@
-"""Prints the table of docs/limits.md: what ten times the input costs each parser. Needs Linux.
+"""Prints what ten times the input costs each parser, for docs/reference/limits.md. Needs Linux.
 
 python -m benchmarks.growth [WORD ...]
 """

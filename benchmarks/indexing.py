@@ -1,4 +1,4 @@
-"""Prints the table of docs/limits.md on the memory that building an index takes. Needs Linux.
+"""Prints the memory that building an index takes, for docs/reference/limits.md. Needs Linux.
 
 python -m benchmarks.indexing [WORD ...] [--rows 1000000 10000000]
 

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/limits.md on many sources and on large ones. Needs Linux.
+"""Prints the tables of docs/reference/limits.md on many sources and on large ones. Needs Linux.
 
 python -m benchmarks.scale [PART_OF_A_ROWS_NAME ...]
 

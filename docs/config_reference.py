@@ -66,7 +66,9 @@ def sections():
         yield table(f"Task {name}", keys, TASK_NOTES.get(name))
     keys = describe_component(TASKS, "masked_lm", "task")
     keys = (key for key in keys if key.key.startswith(CORPUS) and key.key.count(".") == 3)
-    yield table("Corpora", keys, "A corpus of [a blend](blends.md) takes those that its task has.")
+    yield table(
+        "Corpora", keys, "A corpus of [a blend](../guides/blends.md) takes those that its task has."
+    )
     for name in ("array", "frame_labels", "label"):
         yield table(f"Field {name}", describe_component(FIELDS, name, f"task.fields.{name}"))
     for registry in (SAMPLERS, COLLATORS, CRITERIA, EVALUATORS):

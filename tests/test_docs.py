@@ -14,7 +14,7 @@ from taskdata.tasks.exclusions import read_list
 from tests.support.commands import ROOT, Job
 from tests.support.files import write_audio, write_image
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -41,13 +41,13 @@ def users_folder(corpus, tmp_path, monkeypatch):
     stated = json.dumps({"images": images, "annotations": captions})
     (tmp_path / "coco/annotations/captions_train2017.json").write_text(stated)
     (tmp_path / "code.jsonl").write_text('{"text": "x = 1"}\n{"text": "print(x)"}\n')
-    (tmp_path / "run.yaml").write_text(blocks("docs/quick-start.md", "yaml")[0])
+    (tmp_path / "run.yaml").write_text(blocks("docs/tutorials/first-run.md", "yaml")[0])
     monkeypatch.chdir(tmp_path)
 
 
 def test_the_config_reference_is_current():
     generated = Job([sys.executable, ROOT / "docs/config_reference.py"]).finish().succeeded()
-    assert generated == (ROOT / "docs/config.md").read_text(), "run `make docs`"
+    assert generated == (ROOT / "docs/reference/config.md").read_text(), "run `make docs`"
 
 
 def test_links_lead_somewhere():
@@ -61,7 +61,9 @@ def test_the_readmes_loop_runs(users_folder, capsys):
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines()} == {"audio", "text"}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md", "docs/language-models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/tutorials/first-run.md", "docs/guides/language-models.md"]
+)
 def test_training_commands_run(page, users_folder, train, command):
     lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
     commands = [shlex.split(line, comments=True) for line in lines if "taskdata-train" in line]
@@ -71,14 +73,14 @@ def test_training_commands_run(page, users_folder, train, command):
     for line in (line for line in lines if line.startswith("taskdata predict")):
         printed = command(*shlex.split(line, comments=True)[1:]).splitlines()
         assert [json.loads(each).keys() for each in printed] == [{"file", "text"}] * 18
-    if "quick-start" in page:
+    if "first-run" in page:
         names = {}
         exec(blocks(page, "python")[0], names)
         assert names["features"].shape == (2, 49, 96)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["docs/mix.md", "docs/blends.md"])
+@pytest.mark.parametrize("page", ["docs/guides/mix.md", "docs/guides/blends.md"])
 def test_the_pages_on_mixing_run(page, users_folder, tmp_path, train):
     (tmp_path / "run.yaml").write_text(blocks(page, "yaml")[0])
     lines = "".join(blocks(page, "console")).replace("\\\n", " ").splitlines()
@@ -92,10 +94,10 @@ def test_the_pages_on_mixing_run(page, users_folder, tmp_path, train):
 
 
 def test_the_loaders_page_runs(users_folder, corpus, tmp_path, capsys):
-    exec(blocks("docs/loaders.md", "python")[0], {})
+    exec(blocks("docs/guides/any-dataset.md", "python")[0], {})
     assert "torch.Size([32, 8]) torch.Size([32])" in capsys.readouterr().out
     (tmp_path / "other-photos").symlink_to(corpus / "image/valid")
-    (tmp_path / "run.yaml").write_text(blocks("docs/loaders.md", "yaml")[0])
+    (tmp_path / "run.yaml").write_text(blocks("docs/guides/any-dataset.md", "yaml")[0])
     task, counts = taskdata.setup_task(taskdata.load_config("run.yaml")), {}
     for split in ("train", "valid", "preview"):
         task.load_dataset(split)
@@ -106,10 +108,10 @@ def test_the_loaders_page_runs(users_folder, corpus, tmp_path, capsys):
 
 def test_the_fields_page_runs(users_folder, tmp_path):
     names = {"taskdata": taskdata, "np": np}
-    for block in blocks("docs/fields.md", "python"):
+    for block in blocks("docs/reference/fields.md", "python"):
         exec(block, names)
     assert (names["waveform"].shape, names["pixels"].shape) == ((2000,), (40, 48, 3))
-    (tmp_path / "run.yaml").write_text(blocks("docs/fields.md", "yaml")[0])
+    (tmp_path / "run.yaml").write_text(blocks("docs/reference/fields.md", "yaml")[0])
     task = taskdata.setup_task(
         taskdata.load_config("run.yaml", ["task.fields.letters.column=text"])
     )
@@ -121,13 +123,13 @@ def test_the_fields_page_runs(users_folder, tmp_path):
 
 
 def test_the_commands_about_data_run(users_folder, tmp_path):
-    text = "".join(blocks("README.md", "console") + blocks("docs/checking.md", "console"))
+    text = "".join(blocks("README.md", "console") + blocks("docs/guides/check-data.md", "console"))
     lines = (line for line in text.splitlines() if re.match("taskdata (?!predict)", line))
     commands = [shlex.split(line, comments=True)[1:] for line in lines]
     assert {words[0] for words in commands} >= {"plan", "check", "preview", "prepare"}
     for words in commands:
         assert main(words) == 0, words
-    (tmp_path / "list.jsonl").write_text(blocks("docs/checking.md", "json")[0])
+    (tmp_path / "list.jsonl").write_text(blocks("docs/guides/check-data.md", "json")[0])
     assert len(read_list(str(tmp_path / "list.jsonl"), None)) == 2
 
 
@@ -141,7 +143,9 @@ def test_the_way_from_recordings_to_transcripts(tmp_path, monkeypatch, train, co
         write_audio(tmp_path / f"{name}.wav", samples)
     for n in (1, 2):
         write_audio(tmp_path / f"transcribed/00{n}.wav", 16_000, seed=n)
-    (tmp_path / "transcribed/table.csv").write_text(blocks(page := "docs/finetuning.md", "csv")[0])
+    (tmp_path / "transcribed/table.csv").write_text(
+        blocks(page := "docs/tutorials/recordings-to-transcripts.md", "csv")[0]
+    )
     for line in "".join(blocks(page, "console")).replace("\\\n", " ").splitlines():
         program, *arguments = shlex.split(line)
         if program == "taskdata":

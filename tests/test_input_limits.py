@@ -1,4 +1,4 @@
-"""Input past each limit in docs/limits.md, in one process with 2 GB of address space."""
+"""Input past each limit in docs/reference/limits.md, in one process with 2 GB of address space."""
 
 import gzip
 import io
@@ -178,7 +178,7 @@ def test_input_past_a_limit_is_refused_within_2_gb(tmp_path):
 
 
 def test_the_docs_state_the_limits():
-    page = (ROOT / "docs/limits.md").read_text()
+    page = (ROOT / "docs/reference/limits.md").read_text()
     stated = [MAX_PIXELS, audio.MAX_SAMPLES, audio.MAX_HOURS, MAX_EXPANSION, MAX_LINE_CHARACTERS]
     stated += MAX_RECORD_CHARACTERS, sources.MAX_FILE_BYTES, sources.MAX_VALUES, sources.MAX_DEPTH
     stated += MAX_INTERPOLATIONS, MAX_MANIFEST_LINE_CHARACTERS, MAX_SHARDS, MAX_ROW_GROUP_BYTES
@@ -224,4 +224,7 @@ def test_a_size_that_nothing_could_hold_is_refused_with_the_config(key):
     keys = ["task._name=masked_lm", "model._name=data2vec_multi", f"{key}=16e9"]
     with pytest.raises(TaskdataError, match=rf"{key}: .* at most (\d+)") as caught:
         load_config(None, keys)
-    assert f" {int(str(caught.value).split()[-1][:-1]):,} " in (ROOT / "docs/limits.md").read_text()
+    assert (
+        f" {int(str(caught.value).split()[-1][:-1]):,} "
+        in (ROOT / "docs/reference/limits.md").read_text()
+    )

@@ -33,7 +33,7 @@ def test_the_tutorial_goes_from_new_plugin_to_a_trained_model(tmp_path):
     env, folder = environment_over_this_one(tmp_path / "env"), tmp_path / "work"
     folder.mkdir()
     output = ""
-    page = (ROOT / "docs/tutorial.md").read_text()
+    page = (ROOT / "docs/tutorials/first-plugin.md").read_text()
     for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if language == "console":
             output += Job(["sh", "-ec", block], env, cwd=folder).finish().succeeded()

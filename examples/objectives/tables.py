@@ -1,4 +1,4 @@
-"""Writes the transcripts, captions and few labels that the corpora of docs/learning.md lack."""
+"""Writes the transcripts, captions and few labels that the learning recipe's corpora lack."""
 
 import csv
 import random

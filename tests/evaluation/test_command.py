@@ -251,8 +251,10 @@ def test_the_docs_examples_run(evaluate, run, labelled, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").symlink_to(run)
     (tmp_path / "intents").symlink_to(labelled / "intents")
-    for line in blocks("docs/evaluation.md", "console")[0].replace("\\\n", " ").splitlines():
+    for line in (
+        blocks("docs/reference/evaluation.md", "console")[0].replace("\\\n", " ").splitlines()
+    ):
         evaluate(*shlex.split(line)[2:]).succeeded()
     names = {}
-    exec(blocks("docs/evaluation.md", "python")[0], names)
+    exec(blocks("docs/reference/evaluation.md", "python")[0], names)
     assert names["figures"].keys() == figures(tmp_path / "scores").keys()

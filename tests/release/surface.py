@@ -140,7 +140,7 @@ def _flags():
 def _keys():
     """The reference is generated, and a test keeps it current."""
     heading = ""
-    for line in (ROOT / "docs/config.md").read_text().splitlines():
+    for line in (ROOT / "docs/reference/config.md").read_text().splitlines():
         if line.startswith("#"):
             heading = line.lstrip("# ").replace("`", "")
         elif row := re.match(r"\| `([^`]+)` \| (.*?) \|", line):

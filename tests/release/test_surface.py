@@ -87,7 +87,7 @@ def test_a_break_is_told_from_an_addition(released, line, is_kept):
 
 
 def test_every_public_name_is_in_the_docs():
-    pages = [path for path in ROOT.glob("docs/*.md") if path.name != "development.md"]
+    pages = [path for path in ROOT.glob("docs/**/*.md") if path.name != "development.md"]
     words = set(re.findall(r"\w+", "".join(path.read_text() for path in pages)))
     lines = [re.sub(r"\(.*?\)", "", line) for line in surface() if line.startswith("taskdata.")]
     names = {re.findall(r"\w+", line)[-1] for line in lines}

@@ -97,7 +97,7 @@ def test_a_recording_is_whole_even_if_the_export_names_a_longest_size(trained, e
 
 
 def test_the_page_runs(trained, command, tmp_path, monkeypatch):
-    page = (commands.ROOT / "docs/export.md").read_text()
+    page = (commands.ROOT / "docs/guides/export.md").read_text()
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").symlink_to(trained.run)
     shutil.copy(trained.inputs["audio"], "speech.wav")

@@ -274,7 +274,7 @@ def test_a_run_is_replayed_without_its_optimizers_plugin(train, command, tmp_pat
 def test_the_docs_plugins_train(train, tmp_path, monkeypatch):
     for registry in (OPTIMIZERS, LR_SCHEDULERS):
         monkeypatch.setattr(registry, "_decorated", dict(registry._decorated))
-    (code,) = blocks("docs/optimizers.md", "python")
+    (code,) = blocks("docs/reference/optimizers.md", "python")
     exec(code, {"dataclass": dataclass, "taskdata": taskdata, "torch": torch, "__name__": __name__})
     keys = "optimizer=rmsprop", "lr_scheduler=linear", "optimization={max_update: 2, lr: 1}"
     train(*points(tmp_path, *keys)).succeeded()
