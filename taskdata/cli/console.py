@@ -25,8 +25,7 @@ from taskdata.errors import (
     printable,
     suggest,
 )
-
-_MOST_BY_DEFAULT = 16
+from taskdata.system.cores import MOST_DEFAULT_WORKERS, process_cores
 
 
 def add_user_dir_flag(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +40,13 @@ def add_workers_flag(parser: argparse.ArgumentParser) -> None:
         "--workers",
         metavar="N",
         type=int,
-        help=f"how many work at once; by default one for each core, up to {_MOST_BY_DEFAULT}",
+        help=f"how many work at once; by default one for each core, up to {MOST_DEFAULT_WORKERS}",
     )
 
 
 def worker_count(arguments: argparse.Namespace) -> int:
     check_values(arguments.workers, "--workers", {"at_least": 1, "at_most": 1024})
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return arguments.workers or min(cores or 1, _MOST_BY_DEFAULT)
+    return arguments.workers or min(process_cores(), MOST_DEFAULT_WORKERS)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,6 +20,7 @@ import psutil
 
 from taskdata import keys
 from taskdata.errors import DataError
+from taskdata.system.cgroups import cgroup_limits
 from taskdata.system.locks import locked
 
 # The number of maps is limited too, and one costs more than a copy of this much.
@@ -37,16 +39,6 @@ _FAILED = ctypes.c_void_p(-1).value
 _HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 # Each takes a descriptor. Past this many, further data is added to one that is open already.
 _MANY_MEMFDS = 32
-# For cgroups 2 and 1: the folder, the limit, the use, and the part of that which is only a cache.
-_CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")),
-    "memory": (
-        "/sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_inactive_file", "total_active_file"),
-    ),
-}
 
 
 class _Map:
@@ -177,22 +169,16 @@ def shared_file(key: str, fill: Callable[[BinaryIO], None]) -> SharedFile:
 
 def free_bytes() -> int:
     """What this process may still take: Slurm and containers allow less than the machine has."""
-    free = [psutil.virtual_memory().available]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller in _CGROUPS:
-                top, limit, used, caches = _CGROUPS[controller]
-                for folder in (Path(group), *Path(group).parents):
-                    with suppress(OSError, ValueError):
-                        free.append(_left_in(Path(f"{top}/{folder}"), limit, used, caches))
-    return min(free)
+    v2 = partial(_left_in, "max", "current", "")
+    v1 = partial(_left_in, "limit_in_bytes", "usage_in_bytes", "total_")
+    return int(min([psutil.virtual_memory().available, *cgroup_limits("memory", v2, v1)]))
 
 
-def _left_in(group: Path, limit: str, used: str, caches: tuple[str, ...]) -> int:
+def _left_in(limit: str, used: str, prefix: str, group: Path) -> int:
     figures = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
-    cached = sum(int(figures.get(name, 0)) for name in caches)
-    return int((group / limit).read_text()) - int((group / used).read_text()) + cached
+    cached = sum(int(figures.get(f"{prefix}{name}_file", 0)) for name in ("inactive", "active"))
+    most, taken = (int((group / f"memory.{name}").read_text()) for name in (limit, used))
+    return most - taken + cached
 
 
 def _links_folder() -> Path:

@@ -13,6 +13,7 @@ import torch
 import taskdata
 from taskdata import TaskdataError
 from taskdata.loading import preloading
+from taskdata.system import cgroups
 from taskdata.system import memory as node_memory
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
@@ -125,9 +126,10 @@ def test_a_jobs_own_limit_counts_as_the_memory_there_is(tmp_path, monkeypatch):
         "stat": "anon 9\ninactive_file 500\n",
     }.items():
         (tmp_path / f"memory.{name}").write_text(text)
-    group = (str(tmp_path), *node_memory._CGROUPS[""][1:])
-    monkeypatch.setattr(node_memory, "_CGROUPS", {"": group, "memory": group})
-    assert node_memory.free_bytes() == 2500 or sys.platform != "linux"
+    (tmp_path / "memberships").write_text("0::/job\n")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    assert node_memory.free_bytes() == 2500
 
 
 @pytest.mark.parametrize("ending", ["error", "interrupt"])
