@@ -226,6 +226,10 @@ def _convert_scalar(hint: Any, value: Any, where: str) -> Any:
     kinds = union_members(hint) or (hint,)
     if type(value) in kinds:
         return value
+    if kinds[0] is bool and len(kinds) == 2 and choices_of(kinds[1]):  # A flag with more settings.
+        flag = _BOOLEANS.get(_spell(value).strip().lower())
+        choices = typing.Literal[False, True, kinds[1]]  # type: ignore[valid-type]
+        return _parse_text(choices, _spell(value), where) if flag is None else flag
     if hint in _WANTED or choices_of(hint):
         return _parse_text(hint, _spell(value), where)
     if isinstance(value, Scalar):

@@ -24,6 +24,7 @@ from taskdata.criteria.attached import (
 from taskdata.criteria.base import Criterion, Example, HeadSpec, checked_loss
 from taskdata.errors import ConfigError, blame
 from taskdata.loading.arrays import as_tensors
+from taskdata.loading.byte_images import normalised_batch
 from taskdata.loading.dataset import class_names
 from taskdata.loading.fetcher import Batch, Fetcher
 from taskdata.loading.plain import generators_borrowed, seed_generators
@@ -60,7 +61,7 @@ class Objective(nn.Module):
 
     def forward(self, batch: Batch) -> Loss:
         """The loss of its sub-task's criterion."""
-        return loss_of(self.model, batch)
+        return loss_of(self.model, normalised_batch(batch))
 
     def look_ahead(self, batches: Sequence[Batch]) -> list[Batch]:
         """Pass this rank's batches of one update through it, if there are several.
@@ -69,7 +70,7 @@ class Objective(nn.Module):
         """
         seeds = torch.randint(2**62, (len(batches),), device="cpu").tolist()
         return criterion_for(self.model, batches[0]["subtask"]).look_ahead(
-            self.model, batches, seeds
+            self.model, list(map(normalised_batch, batches)), seeds
         )
 
 
@@ -154,6 +155,7 @@ def _looked_at(subtask: SubtaskSplit, cfg: Any, model: nn.Module) -> tuple[HeadS
     """One sample shows how wide the features are, so that no model needs to declare that."""
     modes, sizes = _input_modes(subtask, cfg), {}
     batch = as_tensors(Fetcher(as_dataset(subtask), subtask.mode, training=False).one_sample())
+    batch = normalised_batch(batch)
     if hasattr(model, "extract_features"):
         training = {module: module.training for module in model.modules()}
         model.eval()

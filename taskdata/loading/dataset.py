@@ -55,6 +55,10 @@ class ExtraFingerprints(NamedTuple):
 class PreloadRequest(NamedTuple):
     name: str
     skips_errors: bool
+    #: Whether samples are to be held decoded, and not as their files' bytes.
+    is_decoded: bool = False
+    #: The ids that are never to be read.
+    excluded: np.ndarray = _NO_IDS
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from taskdata.corpus.sorting import in_sorted_order
 from taskdata.corpus.splits.subsets import held_out
 from taskdata.corpus.summary import SplitReport
 from taskdata.corpus.table import LABEL
-from taskdata.errors import DataError, SampleError
+from taskdata.errors import ConfigError, DataError
 from taskdata.loading.dataset import (
     Dataset,
     Draw,
@@ -35,13 +35,11 @@ from taskdata.loading.dataset import (
     pickled_state,
 )
 from taskdata.loading.field import Inspection, content_digest, require_finite
-from taskdata.loading.preloading import PreloadedFiles, preload
+from taskdata.loading.preloaded_samples import preload_samples
 from taskdata.loading.tracing import each_sample
 from taskdata.storage.base import unwrap
 from taskdata.system.memory import in_pieces
 from taskdata.system.parallel import thread_map
-
-_LOCAL_PRELOAD_THREADS = 8
 
 
 class FileDataset(Dataset):
@@ -168,41 +166,31 @@ class FileDataset(Dataset):
 
     def expect_reads(self, run_length: int, preload: PreloadRequest | None = None) -> None:
         if preload:
-            self._preload(*preload)
+            (self._preload_decoded if preload.is_decoded else self._preload_files)(preload)
+            self.load_traits = replace(self.load_traits, is_remote=False)
         for column in self.files.columns:
             column.run_length = run_length
 
-    def _preload(self, name: str, skips_errors: bool) -> None:
+    def _preload_files(self, request: PreloadRequest) -> None:
         files = self.files
         if files.preloaded is not None:
             return
+
+        def read(index: int) -> bytes:
+            return self.each_file(np.array([index]), lambda _: unwrap(files.read([index])[0]))[0]
+
         ids = np.arange(len(files)) if self.ids is None else self.ids
-        is_wanted = np.zeros(len(files), bool)
-        is_wanted[ids] = True
         ids, places = files.distinct(ids) if files.has_segments else (ids, None)
+        # An excluded segment's file may be another's too, so all are read.
+        request = request._replace(skips_errors=request.skips_errors or bool(len(request.excluded)))
+        sizes = None if files.sizes is None else files.sizes[ids]
+        files.preloaded = preload_samples(files, ids, read, sizes, request, "files", places)
 
-        def read(place: int) -> bytes | Exception | None:
-            number = place if places is None else ids.item(place)
-            data = files.read([number])[0] if is_wanted[number] else None
-            if not isinstance(data, Exception):
-                return data
-            error = self._explain(number, data)
-            if skips_errors and isinstance(error, SampleError):
-                return error
-            raise error from data
-
-        items = preload(
-            read,
-            len(files if places is None else ids),
-            key=keys.digest(str(files.index.folder), files.root, is_wanted, letters=32),
-            name=name,
-            threads=files.store.cfg.concurrency
-            if files.store.is_remote
-            else _LOCAL_PRELOAD_THREADS,
-            total_bytes=None if files.sizes is None else int(files.sizes[ids].sum()),
+    def _preload_decoded(self, request: PreloadRequest) -> None:
+        raise ConfigError(
+            f"preload: decoded is for the built-in audio and images, and {type(self).__name__} "
+            "decodes in its own way. Set preload: true."
         )
-        files.preloaded = PreloadedFiles(items, places)
-        self.load_traits = replace(self.load_traits, is_remote=False)
 
     def load(self, ids: np.ndarray) -> list[Any]:
         return self._decode_each(ids, self.decode, seeks=self.files.has_segments)
@@ -212,9 +200,7 @@ class FileDataset(Dataset):
     ) -> list[Any]:
         """With `seeks`, a file's bytes are fetched only as `decode` reads them."""
         files, is_broken = self.files, self.files.is_broken
-        if self._labels is not None:
-            self._labels.require_unchanged()
-        files.require_intact_index(ids.tolist())
+        self._require_intact_indexes(ids)
         sources = None if seeks else iter(files.sources(ids.tolist()))
 
         def decode_one(index: int) -> Any:
@@ -240,6 +226,11 @@ class FileDataset(Dataset):
         # Each seek waits for the one before, so a batch's files are read side by side.
         results = iter([*thread_map(result_or_error, ids.tolist(), files.store.cfg.concurrency)])
         return self.each_file(ids, lambda index: unwrap(next(results)))
+
+    def _require_intact_indexes(self, ids: np.ndarray) -> None:
+        if self._labels is not None:
+            self._labels.require_unchanged()
+        self.files.require_intact_index(ids.tolist())
 
     def each_file(self, ids: np.ndarray, work: Callable[[int], Any]) -> list[Any]:
         """`work` on each id, with any error taken for a fault of that file."""

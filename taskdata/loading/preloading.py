@@ -8,7 +8,6 @@ import operator
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,6 +15,7 @@ from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import DataError, SampleError, TaskdataError, summarise
+from taskdata.loading.arrays import is_numeric_array
 from taskdata.system.memory import SharedFile, free_bytes, shared_file
 from taskdata.system.parallel import thread_map
 
@@ -24,7 +24,10 @@ _SAMPLES_WEIGHED = 32
 _THREADS = 16
 _PAGED_AT_ONCE = 1 << 22
 _BYTES_BETWEEN_CHECKS = 1 << 28
-_PLAIN_BYTES = b"\0"  # No pickle starts so.
+_PLAIN_BYTES, _PLAIN_ARRAY = b"\0", b"\1"  # No pickle starts so.
+_ALIGNMENT = 16
+#: An item as it is written: how it starts, and then the values of a plain array.
+_Packed = tuple[bytes, np.ndarray | None]
 
 
 class Preloaded(Sequence[Any]):
@@ -42,24 +45,18 @@ class Preloaded(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         item = self.view(range(len(self))[operator.index(index)])
+        if type(item) is np.ndarray and not item.flags.writeable:
+            return item.copy()
         return bytes(item) if isinstance(item, memoryview) else item
 
     def view(self, index: int) -> Any:
-        """The item, but bytes are not copied: a segment needs only a few of its recording's."""
+        """The item, but bytes and arrays are not copied: a crop or segment needs only a part."""
         data = self._file.data[self._bounds[index] : self._bounds[index + 1]]
         # Only this user's own live processes can have written these bytes.
+        if data[:1] == _PLAIN_ARRAY:
+            shape, dtype, size = pickle.loads(data[1:])
+            return np.ndarray(shape, dtype, data, len(data) - size)
         return data[1:] if data[:1] == _PLAIN_BYTES else pickle.loads(data)
-
-
-@dataclass(frozen=True)
-class PreloadedFiles:
-    """A file's bytes by a sample's id. With `places`, several samples may have one file."""
-
-    items: Preloaded
-    places: np.ndarray | None
-
-    def __call__(self, index: int) -> memoryview | Exception:
-        return self.items.view(index if self.places is None else self.places.item(index))
 
 
 def preload(
@@ -78,35 +75,35 @@ def preload(
     """
     name = name or key
 
-    def packed(index: int) -> bytes:
+    def packed(index: int) -> _Packed:
         try:
-            if type(item := load(index)) is bytes:
-                return _PLAIN_BYTES + item
-            stream = io.BytesIO()
-            _Packer(stream, pickle.HIGHEST_PROTOCOL).dump(item)
-            return stream.getvalue()
+            return _pack(load(index))
         except TaskdataError:
             raise
         except Exception as error:
             raise SampleError(f"Preloading {name}, sample {index}: {summarise(error)}") from error
 
     def fill(file: BinaryIO) -> None:
-        weighed: dict[int, bytes] = {}
+        weighed: dict[int, _Packed] = {}
         expected = total_bytes
         if expected is None:
             spread = sorted(
                 {count * n // _SAMPLES_WEIGHED for n in range(_SAMPLES_WEIGHED) if count}
             )
             weighed = dict(zip(spread, thread_map(packed, spread, threads), strict=True))
-            expected = sum(map(len, weighed.values())) * count // max(len(spread), 1)
+            sizes = (len(head) + getattr(rest, "nbytes", 0) for head, rest in weighed.values())
+            expected = sum(sizes) * count // max(len(spread), 1)
         _require_room(name, expected)
         bounds = np.empty(count + 1, np.int64)
         start = file.tell()
         bounds[0] = checked = file.seek(start + bounds.nbytes) - start
         items = thread_map(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
         with closing(items), tqdm(desc=f"preloading {name}", total=count, unit="sample") as bar:  # type: ignore[type-var]
-            for done, item in enumerate(items, 1):
-                bounds[done] = end = bounds[done - 1] + file.write(item)
+            for done, (head, values) in enumerate(items, 1):
+                end = bounds[done - 1] + file.write(head)
+                if values is not None:
+                    end += file.write(bytes(-end % _ALIGNMENT)) + file.write(values.data)
+                bounds[done] = end
                 bar.update()
                 if end - checked > _BYTES_BETWEEN_CHECKS:  # The estimate may have been too low.
                     checked = end
@@ -140,8 +137,19 @@ def _require_room(name: str, more: int, held: int = 0) -> None:
         raise DataError(
             f"Preloading {name} would take {(held + more) / 1e9:,.2f} GB or more, and "
             f"{(held + free) / 1e9:,.2f} GB of memory is free. Turn preload off, or use "
-            "storage.disk_cache."
+            "storage.disk_cache. Decoded samples take less as files (preload: true), and images "
+            "with max_side."
         )
+
+
+def _pack(item: Any) -> _Packed:
+    if type(item) is bytes:
+        return _PLAIN_BYTES + item, None
+    if type(item) is np.ndarray and is_numeric_array(item) and item.flags.c_contiguous:
+        return _PLAIN_ARRAY + pickle.dumps((item.shape, item.dtype.str, item.nbytes)), item
+    stream = io.BytesIO()
+    _Packer(stream, pickle.HIGHEST_PROTOCOL).dump(item)
+    return stream.getvalue(), None
 
 
 class _Packer(pickle.Pickler):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from taskdata.corpus.file_corpus import FileSplit
-from taskdata.loading.dataset import Draw, LoadTraits, overrides
+from taskdata.loading.dataset import Draw, LoadTraits, PreloadRequest, overrides
 from taskdata.loading.file_dataset import FileDataset
+from taskdata.loading.preloaded_samples import PreloadedSamples, preload_samples
 from taskdata.modalities.masking import complete_from_model, require_complete
 from taskdata.modalities.user_transforms import UserTransforms
+from taskdata.storage.base import unwrap
 from taskdata.system.parallel import claim_core
 from taskdata.tasks.blending import BlendingTask
 
@@ -36,6 +39,9 @@ class CroppingDataset(FileDataset):
 
     class_folders = True
     _probe_tells_kind = True
+    #: The keys that a decoded sample depends on.
+    _decoding_keys: ClassVar[tuple[str, ...]]
+    _decoded: PreloadedSamples | None = None
 
     def __init__(self, cfg: Any, split: str, opened: FileSplit | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
@@ -53,6 +59,18 @@ class CroppingDataset(FileDataset):
         """What each takes once it is loaded, by the index, besides its file's bytes."""
 
     @abstractmethod
+    def _decoded_bytes(self, ids: np.ndarray) -> np.ndarray:
+        """What each takes under `preload: decoded`, by the index."""
+
+    def _as_array(self, loaded: Any) -> np.ndarray:
+        """What `preload: decoded` holds of what `decode` gave."""
+        return loaded
+
+    def _from_array(self, index: int, array: np.ndarray) -> Any:
+        """The reverse."""
+        return array
+
+    @abstractmethod
     def _batch_bytes(self, draw: Draw) -> int: ...
 
     @abstractmethod
@@ -61,6 +79,37 @@ class CroppingDataset(FileDataset):
 
     def expect_training(self) -> None:
         self._user_transforms.require_importable()
+
+    def _preload_decoded(self, request: PreloadRequest) -> None:
+        built_in = next(cls for cls in type(self).__mro__ if "_decoding_keys" in vars(cls))
+        if overrides(self, built_in, ("load", "decode")):
+            return super()._preload_decoded(request)
+        if self._decoded is not None:
+            return None
+
+        def decode(index: int) -> np.ndarray:
+            (loaded,) = self.load(one := np.array([index]))
+            return self.each_file(one, lambda _: np.ascontiguousarray(self._as_array(loaded)))[0]
+
+        ids = np.arange(len(self.files)) if self.ids is None else self.ids
+        ids = ids[~np.isin(ids, request.excluded)]
+        sizes = self._decoded_bytes(ids[~np.isin(ids, self.suspect_ids().unreadable)])
+        # Another environment may have other decoders.
+        form = f"{self.mode} {sys.prefix} {[getattr(self.cfg, key) for key in self._decoding_keys]}"
+        self._decoded = preload_samples(self.files, ids, decode, sizes, request, form)
+        return None
+
+    def load(self, ids: np.ndarray) -> list[Any]:
+        if (decoded := self._decoded) is None:
+            return super().load(ids)
+        self._require_intact_indexes(ids)
+
+        def held(index: int) -> Any:
+            if (array := unwrap(decoded(index))) is None:  # It is excluded, and asked for anyway.
+                return FileDataset.load(self, np.array([index]))[0]
+            return self._from_array(index, array)
+
+        return self.each_file(ids, held)
 
     def transform(self, loaded: list[Any] | Crops, draw: Draw) -> dict[str, Any]:
         return self.stack(self.rows_of(loaded, draw), draw) | self.targets(draw.ids)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from taskdata.errors import ConfigError
+from taskdata.loading.byte_images import normalised_input
 from taskdata.loading.plain import seed_generators
 from taskdata.models.packed_rows import is_packed, mean_by_sample, refuse_packed
 from taskdata.models.positions import lengths_of, mean_over_positions, on_device
@@ -132,7 +133,7 @@ def is_of_criterion(name: str) -> bool:
 
 def extracted(model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
     """`extract_features`, with those of the inputs that it takes."""
-    taken = inspect.signature(model.extract_features).parameters
+    taken, inputs = inspect.signature(model.extract_features).parameters, normalised_input(inputs)
     if "cu_seqlens" not in taken:
         refuse_packed(inputs, "The model's extract_features has no argument cu_seqlens")
     return model.extract_features(**{key: value for key, value in inputs.items() if key in taken})

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from taskdata.config.schema import build_component, component, config_class_for, setting
 from taskdata.config.sources import Tree, merge
 from taskdata.errors import ConfigError, DataError, TrainingError, blame, suggest
+from taskdata.loading.byte_images import normalise
 from taskdata.loading.collators import padding_mask as padding_from_lengths
 from taskdata.modalities import Modality
 from taskdata.models.base import Loss, Model, sums_by_sample, take_from_data
@@ -170,10 +171,12 @@ class Data2VecMultiModel(Model):
         mode: str | None = None,
         padding_mask: ArrayLike | None = None,
         precomputed_mask: ArrayLike | None = None,
+        pixel_mean: torch.Tensor | None = None,
+        pixel_std: torch.Tensor | None = None,
     ) -> Loss:
         """The error summed over masked positions, and their number."""
         mode, encoder = self._encoder(mode)
-        cfg, device = encoder.cfg, source.device
+        cfg, device, source = encoder.cfg, source.device, normalise(source, pixel_mean, pixel_std)
         # Before any dropout, which takes from the same generator on a CPU but not on a GPU.
         row_keys = mask_keys(len(source)) if precomputed_mask is None else None
         recompute = self.cfg.checkpoint_activations
@@ -224,13 +227,17 @@ class Data2VecMultiModel(Model):
         padding_mask: ArrayLike | None = None,
         mask: bool | FeatureMasks = False,
         layers: Sequence[int] = (),
+        pixel_mean: torch.Tensor | None = None,
+        pixel_std: torch.Tensor | None = None,
     ) -> dict[str, Any]:
         """The student's output `x`, less CLS, and its `padding_mask`.
 
         With `mask`, the positions that pretraining would hide are zeroed first. `layers` lists
         blocks, from 0 and with the mode's own first, whose outputs it gives under that key.
+        Images of `dtype: uint8` need their batch's `pixel_mean` and `pixel_std`.
         """
         _, encoder = self._encoder(mode)
+        source = normalise(source, pixel_mean, pixel_std)
         recompute, update = self.cfg.checkpoint_activations, self.num_updates
         _, features, lengths = run_frontend(encoder, source, padding_mask, recompute)
         padding = padding_of(lengths, features.shape[1], source.device)

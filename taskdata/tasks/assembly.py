@@ -103,7 +103,8 @@ class IteratorBuilder:
         sampler = build_component(SAMPLERS, sampler_cfg, samples, limits)
         fetcher = self._fetcher(subtask, dataset, excluded, sampler)
         label = f"{subtask.name} {', '.join(self.splits)}".strip()
-        preload = PreloadRequest(label, fetcher.skips_errors or bool(len(excluded)))
+        is_decoded = subtask.cfg.preload == "decoded"
+        preload = PreloadRequest(label, fetcher.skips_errors, is_decoded, excluded)
         if not self.context.plans_only:
             with blame(subtask.key):
                 fetcher.require_readable()

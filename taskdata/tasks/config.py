@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from taskdata.config.groups import CommonConfig, DatasetConfig, ModelConfig, StorageConfig
 from taskdata.config.parsing import as_dataclasses
@@ -42,7 +42,11 @@ class TaskConfig(BatchingConfig):
         at_least=1,
         at_most=1000,
     )
-    preload: bool = setting(False, "Hold each split in memory, once for each node.")
+    preload: bool | Literal["decoded"] = setting(
+        False,
+        "Hold each split in memory, once for each node: true as its files, or decoded as pixels "
+        "and waveforms.",
+    )
     exclude: str | None = setting(None, 'A list of samples to leave out, from "taskdata check".')
     sampler: ComponentConfig | None = component(
         SAMPLERS, None, "What shares a batch: length for samples with sizes, otherwise random."

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from taskdata.criteria.attached import criteria_of
 from taskdata.errors import DataError, OutageError
 from taskdata.loading.arrays import as_arrays
+from taskdata.loading.byte_images import normalised_batch
 from taskdata.loading.fetcher import Batch, TooManyErrors
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Model
@@ -78,7 +79,7 @@ class DevicePrefetcher:
             for value in tree_leaves(staged.on_device):
                 if isinstance(value, torch.Tensor) and value.is_cuda:
                     value.record_stream(computing)  # Or the next copy could reuse its memory.
-        return staged
+        return replace(staged, on_device=normalised_batch(staged.on_device))
 
     def stage_next(self) -> float:
         """Call this once the device has work queued. Returns the seconds waited for data."""

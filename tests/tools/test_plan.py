@@ -45,7 +45,7 @@ def test_the_json_is_what_the_ranks_get_in_the_first_epoch(command, data):
 def test_no_sample_is_read_or_preloaded(command, data, monkeypatch):
     for method in ("make_batch", "load_singly"):
         monkeypatch.delattr(Fetcher, method)
-    monkeypatch.delattr("taskdata.loading.file_dataset.preload")
+    monkeypatch.delattr("taskdata.loading.preloaded_samples.preload")
     assert "hours" in command("plan", MULTIMODAL, *data, "task.audio.preload=true")
 
 

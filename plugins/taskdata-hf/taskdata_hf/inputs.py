@@ -24,6 +24,9 @@ def inputs_for(
 ) -> dict[str, Any]:
     parameters = inspect.signature(model.forward).parameters
     given = {**{key: batch[key] for key in batch if key != "net_input"}, **batch["net_input"]}
+    if "pixel_mean" in given and "pixel_std" in given and "pixel_mean" not in parameters:
+        mean, std = given.pop("pixel_mean"), given.pop("pixel_std")
+        given["source"] = normalised(given["source"], mean, std)
     main = getattr(model, "main_input_name", "source")
     if "source" in given and "source" not in parameters and main not in given:
         given[main] = given.pop("source")
@@ -52,6 +55,11 @@ def inputs_for(
         return not is_ours and (takes_any or not removes_unused)
 
     return {key: value for key, value in given.items() if is_wanted(key)}
+
+
+def normalised(pixels: torch.Tensor, mean: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
+    """Images of `dtype: uint8`, rounded just as the loader's floats are."""
+    return pixels * (1 / (255 * std)) - mean / std
 
 
 def _to_keep_samples_apart(model: Any, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import nn
 
 import taskdata
 from taskdata import setting
+from taskdata_hf.inputs import normalised
 
 
 @dataclass
@@ -120,9 +121,11 @@ class VitMaeModel(taskdata.Model):
         source: torch.Tensor,
         mode: str | None = None,
         precomputed_mask: torch.Tensor | np.ndarray | None = None,
+        pixel_mean: torch.Tensor | None = None,
+        pixel_std: torch.Tensor | None = None,
     ) -> taskdata.Loss:
         """Each masked patch's mean squared error, summed, and the number of those patches."""
-        self._check_images(source)
+        source = self._checked_images(source, pixel_mean, pixel_std)
         if precomputed_mask is None:
             # transformers draws from torch's generator, which the trainer seeds for each batch.
             output = self.mae(source)
@@ -134,9 +137,15 @@ class VitMaeModel(taskdata.Model):
         count = output.mask.sum()
         return taskdata.Loss(output.loss * count, count)
 
-    def extract_features(self, source: torch.Tensor, mode: str | None = None) -> dict[str, Any]:
+    def extract_features(
+        self,
+        source: torch.Tensor,
+        mode: str | None = None,
+        pixel_mean: torch.Tensor | None = None,
+        pixel_std: torch.Tensor | None = None,
+    ) -> dict[str, Any]:
         """The encoder's output `x` for every patch, row by row, less CLS."""
-        self._check_images(source)
+        source = self._checked_images(source, pixel_mean, pixel_std)
         unmasked = torch.zeros(len(source), self._patches, device=source.device)
         with self._showing(self._patches):
             x = self.mae.vit(source, noise=self._ranks(unmasked)).last_hidden_state
@@ -149,13 +158,21 @@ class VitMaeModel(taskdata.Model):
     def compile_units(self) -> list[nn.Module]:
         return self.shard_units()
 
-    def _check_images(self, source: torch.Tensor) -> None:
+    def _checked_images(self, source: torch.Tensor, mean: Any, std: Any) -> torch.Tensor:
         shape = (3, self.cfg.image_size, self.cfg.image_size)
         if source.shape[1:] != shape:
             raise taskdata.DataError(
                 f"This model takes a batch of images of {shape}, not {tuple(source.shape)}. "
                 "Resize them."
             )
+        if mean is not None:
+            return normalised(source, mean, std)
+        if not source.is_floating_point():  # transformers would make floats of them as they are.
+            raise taskdata.DataError(
+                f"This model takes normalised images, not {source.dtype}. Under dtype=uint8, pass "
+                "all of the batch's net_input, which has pixel_mean and pixel_std."
+            )
+        return source
 
     def _checked_masks(self, masks: Any, images: int) -> tuple[torch.Tensor, int]:
         masked = torch.as_tensor(masks).bool()

@@ -73,6 +73,10 @@ class FileView(FileDataset):
     def decode(self, index: int, source: str | BinaryIO) -> Any:
         return self._field.load(source)
 
+    def _preload_decoded(self, request: PreloadRequest) -> None:
+        """Beside a row's decoded audio and images, its other files are held as they are."""
+        self._preload_files(request)
+
     def transform(self, loaded: list[Any], draw: Draw) -> dict[str, Any]:
         return self.stack(loaded, draw)
 

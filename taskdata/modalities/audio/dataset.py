@@ -53,6 +53,7 @@ class AudioDataset(CroppingDataset):
     field_class = AudioField
     probe = staticmethod(decoding.probe)
     _reads_segments = _takes_durations = True
+    _decoding_keys = ("sample_rate",)
     #: By the index, these cannot be resampled or lie outside their files. Reading one says why.
     _past_limits = np.empty(0, np.int64)
 
@@ -191,7 +192,7 @@ class AudioDataset(CroppingDataset):
     def _seek_crops(self, draws: list[Draw]) -> dict[int, list[Excerpt]]:
         """By id, a crop for each draw. Any other sample is to be loaded whole."""
         size, ids = self.cfg.max_sample_size, draws[0].ids
-        if size is None or self._user_transforms.run_in(draws[0].training):
+        if size is None or self._decoded or self._user_transforms.run_in(draws[0].training):
             return {}
         lengths, needed = self._whole_lengths(ids), size * len(draws)
         is_long = lengths - needed >= max(needed, _FRAMES_WORTH_SEEKING)
@@ -237,6 +238,8 @@ class AudioDataset(CroppingDataset):
             count = len(self._part(index, frames, rate).frames)
             return decoding.resampled_length(count, rate, self.cfg.sample_rate)
 
+        if self._decoded:
+            return self._field.crop_bounds(np.array([*map(len, self.load(draw.ids))]), draw)
         lengths = self._whole_lengths(draw.ids)
         is_estimate = np.array([bool(self._durations_of(n)) for n in draw.ids.tolist()], bool)
         lengths[is_estimate] = self._decode_each(draw.ids[is_estimate], length, seeks=True)
@@ -244,6 +247,9 @@ class AudioDataset(CroppingDataset):
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
         return _FLOAT_BYTES * np.maximum(self._frames(ids), self._whole_lengths(ids))
+
+    def _decoded_bytes(self, ids: np.ndarray) -> np.ndarray:
+        return _FLOAT_BYTES * self._whole_lengths(ids)
 
     def _batch_bytes(self, draw: Draw) -> int:
         return _FLOAT_BYTES * int(self._field.cropped(self._whole_lengths(draw.ids)).sum())

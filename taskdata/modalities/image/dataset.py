@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image
 
 from taskdata.corpus.file_corpus import FileSplit
 from taskdata.errors import ConfigError
@@ -19,7 +18,15 @@ from taskdata.modalities import Modality
 from taskdata.modalities.base import CorpusTask, CroppingDataset, Crops
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.field import ImageConfig, ImageField
-from taskdata.modalities.image.pictures import Jpeg, Picture
+from taskdata.modalities.image.pictures import (
+    Jpeg,
+    Picture,
+    Pixels,
+    as_pil,
+    in_full,
+    shrunk,
+    shrunk_sizes,
+)
 from taskdata.registry import register_dataset, register_task
 from taskdata.tasks.blending import BlendConfig
 from taskdata.tasks.config import TaskConfig
@@ -33,6 +40,7 @@ class ImageDataset(CroppingDataset):
     mode = Modality.IMAGE
     extensions = decoding.EXTENSIONS
     field_class = ImageField
+    _decoding_keys = ("max_side",)
     probe = staticmethod(decoding.probe)
 
     def __init__(self, cfg: ImageConfig, split: str, opened: FileSplit | None = None) -> None:
@@ -55,8 +63,11 @@ class ImageDataset(CroppingDataset):
         """Each (height, width), upright."""
         if self._user_transforms.run_in(training=True):
             raise ConfigError("transform and the sampler both decide the size. Remove one of them.")
-        headers = self.headers[ids]
-        return np.where(headers[:, 2:] > 4, headers[:, :2], headers[:, 1::-1])
+        sizes = self._stored_sizes(ids)
+        return np.where(self.headers[ids, 2:] > 4, sizes, sizes[:, ::-1])
+
+    def _stored_sizes(self, ids: np.ndarray) -> np.ndarray:
+        return shrunk_sizes(self.headers[ids, :2], self.cfg.max_side)
 
     def decode(self, index: int, source: str | BinaryIO) -> Picture:
         picture = self._field.decode(source, header := self.headers[index].tolist())
@@ -66,14 +77,25 @@ class ImageDataset(CroppingDataset):
             is_same = sorted(picture.size) == sorted(header[:2])
         if not is_same:
             raise self.changed(index)
-        return picture
+        picture = shrunk(picture, self.cfg.max_side)
+        # The user's transforms run one at a time, so decoding is not left for then.
+        return in_full(picture) if self.cfg.transform else picture
+
+    def _as_array(self, loaded: Picture) -> np.ndarray:
+        return in_full(loaded).pixels
+
+    def _from_array(self, index: int, array: np.ndarray) -> Pixels:
+        return Pixels(array, orientation=self.headers.item(index, 2) or 1)
+
+    def _decoded_bytes(self, ids: np.ndarray) -> np.ndarray:
+        return 3 * self._stored_sizes(ids).prod(axis=1)
 
     def joined(self, parts: Parts) -> Joined:
         return _JoinedImages(parts)
 
     def describe_lengths(self) -> Lengths:
         def shorter_sides(ids: np.ndarray) -> np.ndarray:
-            sides = self.headers[ids, :2].min(axis=1)
+            sides = self._stored_sizes(ids).min(axis=1)
             return sides[sides > 0]
 
         return Lengths("pixels on the shorter side", shorter_sides, ("input_size", self.input_size))
@@ -117,8 +139,7 @@ class ImageDataset(CroppingDataset):
     def _crop(self, loaded: list[Any], draw: Draw, copies: bool = False) -> Any:
         self._batch_bytes(draw)  # It refuses a batch that is too large.
         if self._user_transforms.run_in(draw.training):
-            images = (Image.fromarray(self._field.in_full(picture).pixels) for picture in loaded)
-            values = self._user_transforms.apply(images, draw, self.address)
+            values = self._user_transforms.apply(map(as_pil, loaded), draw, self.address)
             return list(map(self._field.from_transform, values))
         crops = np.empty((len(loaded), 3, *self._field.shape(draw)), np.uint8)
         self._blaming(draw.ids, map(np.copyto, crops, self._field.crops(loaded, draw)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from PIL import Image
@@ -13,6 +13,7 @@ from PIL import Image
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.corpus.config import Data, FileConfig
 from taskdata.errors import ConfigError
+from taskdata.loading.byte_images import byte_images
 from taskdata.loading.dataset import Draw
 from taskdata.loading.field import Field, Inspection, Transform, content_digest
 from taskdata.modalities.image import decoding
@@ -20,10 +21,13 @@ from taskdata.modalities.image.pictures import (
     Jpeg,
     Picture,
     Pixels,
+    as_pil,
     as_stored,
     centre_boxes,
+    in_full,
     least_side,
     random_boxes,
+    shrunk,
     squared,
 )
 from taskdata.modalities.in_memory import as_image_file
@@ -63,6 +67,15 @@ class ImageFieldConfig(ComponentConfig):
     std: tuple[float, float, float] = setting(
         (0.229, 0.224, 0.225), "What they are then divided by.", above=0
     )
+    dtype: Literal["float32", "uint8"] = setting(
+        "float32", "With uint8, batches hold bytes, which are normalised on the model's device."
+    )
+    max_side: int | None = setting(
+        None,
+        "Shrink each image first, so that its longer side is at most this. It spares memory under "
+        "preload: decoded.",
+        at_least=1,
+    )
     transform: str | None = setting(
         None, "Your own module:function, from a PIL image to images or tensors, instead of crops."
     )
@@ -84,37 +97,32 @@ class ImageConfig(ImageFieldConfig, FileConfig):
 
 
 class ImageField(Field):
-    saved_keys = ("input_size", "crop_pct", "mean", "std", "transform")
+    saved_keys = ("input_size", "crop_pct", "mean", "std", "max_side", "transform")
 
     def preprocess(self, inputs: list[Any], transform: Transform) -> dict[str, np.ndarray]:
         def row_of(data: bytes) -> np.ndarray:
-            if transform is not None:
-                pixels = decoding.decode(io.BytesIO(data))
-                return self.from_transform(transform(Image.fromarray(pixels)))
             picture = self.decode(io.BytesIO(data), decoding.probe(io.BytesIO(data)))
-            (crop,) = self.crops([picture], Draw(np.arange(1), 0, training=False))
-            return self.normalised(np.ascontiguousarray(crop))
+            picture = shrunk(picture, self.cfg.max_side)
+            if transform is not None:
+                row = self.from_transform(transform(as_pil(picture)))
+            else:
+                (row,) = self.crops([picture], Draw(np.arange(1), 0, training=False))
+            return self.normalised(np.ascontiguousarray(row)) if row.dtype == np.uint8 else row
 
         return {"source": _stacked(self.each_input(map(as_image_file, inputs), row_of))}
 
     def decode(self, source: str | BinaryIO, header: Sequence[int]) -> Picture:
-        """`header` is what `probe` said. The user's transform needs all of the pixels."""
+        """`header` is what `probe` said."""
         width, height, orientation = header
-        if not orientation or self.cfg.transform:
+        if not orientation:
             return Pixels(decoding.decode(source))
         with open(source, "rb", buffering=0) if isinstance(source, str) else source as file:
             return Jpeg(file.read(), (width, height), orientation)
 
-    def in_full(self, picture: Picture) -> Pixels:
-        """For the user's transforms. With `train_transform` alone, a JPEG is still encoded."""
-        if isinstance(picture, Jpeg):
-            return Pixels(decoding.decode(io.BytesIO(picture.data)))
-        return picture
-
     def decoded_for(self, picture: Picture, draw: Draw) -> Pixels:
-        """At the scale that the smallest of its crops could need."""
-        if self.cfg.train_transform and draw.training:
-            return self.in_full(picture)
+        """At the scale that the smallest of its crops could need. A user's transform needs all."""
+        if self.cfg.transform or (self.cfg.train_transform and draw.training):
+            return in_full(picture)
         size, side = squared(picture.size, as_stored(self.shape(draw), picture.orientation))
         return picture.decoded(least_side(size, self.cfg.min_crop_scale), side)
 
@@ -140,17 +148,24 @@ class ImageField(Field):
         return map(cut, pictures, boxes.tolist(), flips)
 
     def from_transform(self, value: Any) -> np.ndarray:
-        """What the user's transform gave. An image is normalised, and a tensor is not.
+        """What the user's transform gave. An image is to be normalised, and a tensor is not.
 
-        Several crops are stacked on a new first axis.
+        Several crops are stacked on a new first axis. Only under `dtype: uint8` are they bytes.
         """
         shape = 3, self.cfg.input_size, self.cfg.input_size
         wanted = f"an image or a tensor of {shape}, as input_size asks, or a list of such crops"
 
         def as_array(crop: Any) -> np.ndarray:
             if isinstance(crop, Image.Image):
-                return self.normalised(np.asarray(crop.convert("RGB")).transpose(2, 0, 1))
-            return as_one_array(crop, 3, wanted)
+                pixels = np.asarray(crop.convert("RGB")).transpose(2, 0, 1)
+                return pixels if self.cfg.dtype == "uint8" else self.normalised(pixels)
+            array = as_one_array(crop, 3, wanted)
+            if self.cfg.dtype == "uint8":
+                raise ConfigError(
+                    "transform returned a tensor, which is never normalised, and dtype=uint8 is "
+                    "for bytes that are. Return a PIL image, or remove dtype."
+                )
+            return array
 
         if isinstance(value, (list, tuple)) and not any(isinstance(v, list) for v in value):
             crops = list(map(as_array, value))
@@ -171,10 +186,16 @@ class ImageField(Field):
         source -= mean / std
         return source
 
+    def model_input(self, crops: np.ndarray) -> dict[str, np.ndarray]:
+        if crops.dtype != np.uint8:  # What the user's transforms gave is finished.
+            return {"source": crops}
+        if self.cfg.dtype == "uint8":
+            return byte_images(crops, self.cfg.mean, self.cfg.std)
+        return {"source": self.normalised(crops)}
+
     def stack(self, crops: Any, draw: Draw) -> dict[str, Any]:
         crops = crops if isinstance(crops, np.ndarray) else _stacked(crops)
-        # What the user's transforms gave is in floats, and finished.
-        net_input = {"source": self.normalised(crops) if crops.dtype == np.uint8 else crops}
+        net_input = self.model_input(crops)
         if masks := self.cfg.precompute_mask_config:
             if crops.ndim > 4:
                 raise ConfigError(
@@ -199,4 +220,4 @@ class ImageField(Field):
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:
     require_alike((row.shape for row in rows), "crops of the shape")
-    return np.stack(rows)
+    return np.ascontiguousarray(np.stack(rows))

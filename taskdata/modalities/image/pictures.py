@@ -10,9 +10,11 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from taskdata.errors import DataError
 from taskdata.loading.dataset import Draw
@@ -40,6 +42,9 @@ class Pixels:
     @property
     def size(self) -> tuple[int, int]:
         return self.full_size or (self.pixels.shape[1], self.pixels.shape[0])
+
+    def __deepcopy__(self, memo: Any) -> Pixels:
+        return self  # Cropping copies from it, and never changes it.
 
     def decoded(self, least_side: float, side: float) -> Pixels:
         return self
@@ -84,6 +89,31 @@ class Jpeg:
 
 
 Picture = Pixels | Jpeg
+
+
+def in_full(picture: Picture) -> Pixels:
+    return picture.decoded(least_side=0, side=1)
+
+
+def as_pil(picture: Picture) -> Image.Image:
+    """All of it, upright."""
+    return Image.fromarray(_upright(in_full(picture).pixels, picture.orientation))
+
+
+def shrunk_sizes(sizes: np.ndarray, max_side: int | None) -> np.ndarray:
+    """Pairs of sides, each scaled so that its longer is at most `max_side`."""
+    if max_side is None:
+        return sizes
+    longer = sizes.max(axis=-1, keepdims=True).clip(max_side)
+    return np.where(sizes > 0, np.rint(sizes * (max_side / longer)).clip(1), 0).astype(np.int64)
+
+
+def shrunk(picture: Picture, max_side: int | None) -> Picture:
+    if max_side is None or max(picture.size) <= max_side:
+        return picture
+    width, height = shrunk_sizes(np.array(picture.size), max_side).tolist()
+    pixels = picture.decoded(max(picture.size), max_side).pixels
+    return Pixels(_resize(pixels, (height, width)), orientation=picture.orientation)
 
 
 def as_stored(shape: Shape, orientation: int) -> tuple[int, int]:

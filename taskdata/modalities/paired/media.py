@@ -25,7 +25,7 @@ from taskdata.modalities.audio.field import AudioConfig, AudioField, AudioFieldC
 from taskdata.modalities.image import decoding as images
 from taskdata.modalities.image.dataset import ImageDataset
 from taskdata.modalities.image.field import ImageConfig, ImageField, ImageFieldConfig
-from taskdata.modalities.image.pictures import Pixels
+from taskdata.modalities.image.pictures import Pixels, shrunk
 from taskdata.registry import register_field
 
 _Config = TypeVar("_Config")
@@ -79,7 +79,7 @@ class ImageColumnConfig(ImageFieldConfig, FieldConfig):
 
 @register_field("image", dataclass=ImageColumnConfig)
 class Image(ImageField):
-    """Crops of images, normalised."""
+    """Crops of images."""
 
     extensions = images.EXTENSIONS
 
@@ -91,8 +91,8 @@ class Image(ImageField):
         return images.decode(_as_source(cell))
 
     def transform(self, loaded: list[Any], draw: Draw) -> dict[str, Any]:
-        crops = self.crops(list(map(Pixels, loaded)), draw)
-        return {"source": self.normalised(np.stack(list(crops)))}
+        crops = self.crops([shrunk(Pixels(each), self.cfg.max_side) for each in loaded], draw)
+        return self.model_input(np.stack(list(crops)))
 
     def open(self, column: Column) -> ImageDataset:
         cfg = _joined(ImageConfig, column, self.cfg)
@@ -101,7 +101,7 @@ class Image(ImageField):
 
 class _ImageView(ImageDataset):
     def sharing_key(self) -> Hashable:
-        return self.mode, self.files.index.folder
+        return self.mode, self.files.index.folder, self.cfg.max_side
 
     def load_shared(self, views: Sequence[_ImageView], draw: Draw) -> Any:
         """At the scale that the most demanding view needs."""

@@ -60,6 +60,11 @@ class PatchFrontend(nn.Module):
                 f"This model takes a batch of images of {self.shape}, not {tuple(images.shape)}. "
                 "Resize them."
             )
+        if not images.is_floating_point():
+            raise DataError(
+                f"This model takes normalised images, not {images.dtype}. Under dtype=uint8, pass "
+                "all of the batch's net_input, which has pixel_mean and pixel_std."
+            )
         return self.resize(self.proj(images).flatten(2).transpose(1, 2))
 
 

@@ -17,6 +17,7 @@ from taskdata import keys
 from taskdata.addresses import public
 from taskdata.config.groups import RunConfig
 from taskdata.errors import ConfigError, DataError
+from taskdata.loading.byte_images import normalised_batch
 from taskdata.loading.dataset import Dataset, Lengths, identities
 from taskdata.loading.fetcher import Batch
 from taskdata.loading.field import Field, Vocabulary
@@ -117,7 +118,7 @@ def _describe(
     field, tensors, batch = (
         dataset.input_field(),
         shapes_of(batch),
-        unpacked(batch, dataset.pad_values()),
+        unpacked(normalised_batch(batch), dataset.pad_values()),
     )
     masks = finder.masks_of(batch, field, keys.derive(task.context.seed, update, 0))
     viewer = Viewer(batch, masks, field, _dictionary(task, field, batch))
