@@ -65,7 +65,9 @@ lint: install
 	$(BIN)/mypy
 
 docs: install
-	$(BIN)/python docs/config_reference.py > docs/reference/config.md
+	$(BIN)/python -m docs.config_reference
+	$(BIN)/python -m docs.api_reference
+	$(BIN)/mkdocs build --strict
 
 soak: install
 	$(BIN)/python -m tests.soak --kills 50

@@ -1,17 +1,17 @@
-"""The docs' code runs, and their generated page is current."""
+"""The docs' code runs, and their generated pages are current."""
 
 import json
 import re
 import shlex
-import sys
 
 import numpy as np
 import pytest
 
 import taskdata
+from docs import api_reference, config_reference
 from taskdata.cli.main import main
 from taskdata.tasks.exclusions import read_list
-from tests.support.commands import ROOT, Job
+from tests.support.commands import ROOT
 from tests.support.files import write_audio, write_image
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -45,9 +45,10 @@ def users_folder(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_config_reference_is_current():
-    generated = Job([sys.executable, ROOT / "docs/config_reference.py"]).finish().succeeded()
-    assert generated == (ROOT / "docs/reference/config.md").read_text(), "run `make docs`"
+@pytest.mark.parametrize("generator", [api_reference, config_reference])
+def test_the_generated_pages_are_current(generator):
+    for path, text in generator.pages().items():
+        assert path.read_text() == text, "run `make docs`"
 
 
 def test_links_lead_somewhere():

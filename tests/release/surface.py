@@ -13,6 +13,7 @@ from pathlib import Path
 import importlib_metadata
 
 import taskdata
+from docs.config_reference import public_keys
 from taskdata import testing
 from taskdata.cli import main, train
 from taskdata.cli.console import add_debug_flag
@@ -22,20 +23,22 @@ from taskdata.models.data2vec import Data2VecMultiModel
 from taskdata.models.masked_lm import MaskedLMModel
 from taskdata.planning.samplers.base import Samples
 from taskdata.tasks.config import TaskContext
-from tests.support.commands import ROOT
 
 FROZEN = Path(__file__).with_name("surfaces")
 # A class's public members, less those that it inherits. All fields of a config are public.
-_MEMBERS = {
+MEMBERS = {
     "Collator": "__call__ __init__ cfg",
     "CorpusFile": "address beside lines open records",
+    "Criterion": "__init__ build_heads cfg classes evaluator feature_size features forward "
+    "input_fields pooled_features predict",
     "Dataset": "__len__ address default_limits describe describe_lengths encoder_settings "
     "field_class fingerprint inspect_samples load mode sizes too_long_advice transform",
     "Draw": "ids keys shape training uniform",
     "Encoder": "__init__ build_frontend cfg config_class count_positions draw_masks grid",
     "Entry": "__new__ is_folder name size version",
     "Evaluator": "__init__ cfg directions evaluate fit_split needs",
-    "Field": "__init__ cfg colours each_input fault_kinds preprocess sample_rate saved_keys",
+    "Field": "__init__ cfg colours each_input extensions fault_kinds load preprocess probe "
+    "sample_rate saved_keys size transform",
     "FileDataset": "__init__ cfg changed class_folders classes decode each_file extensions headers "
     "labels probe targets",
     "Format": "companions extensions recognises rows version",
@@ -49,8 +52,9 @@ _MEMBERS = {
     "Loss": "__init__ by_sample count stats total",
     "MaskSettings": "__init__",
     "Model": "__init__ architecture_keys cfg config_for encoder_per_mode finish_update host_inputs "
-    "mask_drawer num_updates sample_features shard_units teacher_names token_weight_names "
-    "with_encoders",
+    "layer_depths mask_drawer num_updates sample_features shard_units teacher_names "
+    "token_weight_names with_encoders",
+    "Objective": "__init__ forward look_ahead model",
     "Optimizer": "__init__ build cfg",
     "Reference": "__new__ channels duration length path start start_time",
     "ResultDump": "__enter__ __init__ add",
@@ -61,7 +65,7 @@ _MEMBERS = {
     "source_dictionary supported_modalities target_dictionary",
 }
 # Objects that users are handed, and whose classes they never name.
-_HANDED = {
+HANDED = {
     "Evaluator.evaluate(results)": (Results, "__iter__ __len__ classes features fit subtask"),
     "Sampler.samples": (Samples, "dataset ids only sizes"),
     "Task.context": (TaskContext, "model own_split storage"),
@@ -108,12 +112,12 @@ def _names():
                 yield from (f"{path}.{member.name} = {member.value}" for member in value)
             elif inspect.isclass(value):
                 yield f"{path}({', '.join(_bases(value))})"
-                yield from (f"{path}.{own}" for own in _members(value, _MEMBERS.get(name, "")))
+                yield from (f"{path}.{own}" for own in _members(value, MEMBERS.get(name, "")))
                 if name.endswith("Config"):
                     yield from (f"{path}.{field.name}" for field in dataclasses.fields(value))
             else:
                 yield path + _signature(value)
-    for path, (cls, names) in _HANDED.items():
+    for path, (cls, names) in HANDED.items():
         yield from (f"taskdata.{path}: {own}" for own in _members(cls, names))
 
 
@@ -138,15 +142,11 @@ def _flags():
 
 
 def _keys():
-    """The reference is generated, and a test keeps it current."""
-    heading = ""
-    for line in (ROOT / "docs/reference/config.md").read_text().splitlines():
-        if line.startswith("#"):
-            heading = line.lstrip("# ").replace("`", "")
-        elif row := re.match(r"\| `([^`]+)` \| (.*?) \|", line):
-            yield f"[{heading}] {row[1]} = {row[2].strip('`')}"
-            if choices := re.search(r"One of: (.*)\. \|", line):
-                yield f"[{heading}] {row[1]} in {{{choices[1]}}}"
+    for heading, keys in public_keys():
+        for key in keys:
+            yield f"[{heading}] {key.key} = {key.default}"
+            if choices := re.search(r"One of: (.*)\.$", key.help):
+                yield f"[{heading}] {key.key} in {{{choices[1]}}}"
 
 
 def surface():

@@ -87,7 +87,9 @@ def test_a_break_is_told_from_an_addition(released, line, is_kept):
 
 
 def test_every_public_name_is_in_the_docs():
-    pages = [path for path in ROOT.glob("docs/**/*.md") if path.name != "development.md"]
+    # The API reference is generated from the surface, so it shows whatever that has.
+    left_out = {ROOT / "docs/development.md", *ROOT.glob("docs/reference/api/*.md")}
+    pages = set(ROOT.glob("docs/**/*.md")) - left_out
     words = set(re.findall(r"\w+", "".join(path.read_text() for path in pages)))
     lines = [re.sub(r"\(.*?\)", "", line) for line in surface() if line.startswith("taskdata.")]
     names = {re.findall(r"\w+", line)[-1] for line in lines}
