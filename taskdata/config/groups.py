@@ -191,6 +191,9 @@ class CheckpointConfig:
     keep_interval_updates: int = setting(
         3, "Keep this many of the latest checkpoints, and the best. -1 keeps all.", at_least=-1
     )
+    write_checkpoints_asynchronously: bool = setting(
+        True, "Train on while a copy in host memory is written, wherever that copy fits."
+    )
     best_checkpoint_metric: str = setting(
         "auto", "The figure that picks the best, or SUBTASK/FIGURE. auto is the evaluator's main."
     )

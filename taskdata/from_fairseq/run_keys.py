@@ -72,7 +72,7 @@ _NO_EFFECT = {
         ),
         "checkpoints are always saved, whole and in taskdata's format": (
             "no_save no_save_optimizer_state checkpoint_suffix checkpoint_shard_count "
-            "load_checkpoint_on_all_dp_ranks write_checkpoints_asynchronously"
+            "load_checkpoint_on_all_dp_ranks"
         ),
         "metrics.jsonl goes on across a resume": "reset_meters",
     },

@@ -7,18 +7,16 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, TypeVar
 
 from taskdata import keys
 from taskdata.errors import StateError, TrainingError, require_version, summarise
 from taskdata.runs.preprocessing import INPUT_FILES
-from taskdata.runs.run_folder import writing_to
-from taskdata.runs.tensor_files import save_tensors
+from taskdata.runs.run_folder import METRICS_FILE, writing_to
+from taskdata.runs.tensor_files import TensorShare, save_tensors
 from taskdata.system import files
 from taskdata.system.ranks import Ranks
 
@@ -31,6 +29,7 @@ _NAME = re.compile(r"checkpoint_([0-9]{8}|[1-9][0-9]{8,})")
 _AMENDMENT = "validated"
 _DRAFT, _DISCARDED = ".saving-", ".discarded"
 _MALFORMED = AttributeError, KeyError, TypeError, ValueError
+_Value = TypeVar("_Value")
 
 
 def checkpoint_path(run_dir: Path, update: int) -> Path:
@@ -71,16 +70,13 @@ def is_readable(checkpoint: Path) -> bool:
 
 def amend_state(checkpoint: Path, changes: Mapping[str, Any]) -> None:
     text = json.dumps(changes, indent=1)
+    _sync_metrics(checkpoint.parent)
     with writing_to(checkpoint / _AMENDMENT):
         files.write_atomically(checkpoint / _AMENDMENT, f"{keys.digest(text)}\n{text}")
 
 
 def save_checkpoint(
-    target: Path,
-    tensors: Mapping[str, torch.Tensor],
-    state: Mapping[str, Any],
-    input_files: Mapping[str, str],
-    ranks: Ranks,
+    target: Path, share: TensorShare, texts: Mapping[str, str], ranks: Ranks
 ) -> None:
     """All ranks write into a draft folder, which one rename then publishes."""
     # Never the same name twice: a node of a network file system may remember where the last led.
@@ -89,12 +85,22 @@ def save_checkpoint(
     def start() -> None:
         for left_over in files.leftover_drafts(target.parent, _DRAFT):
             shutil.rmtree(left_over, ignore_errors=True)
+        _sync_metrics(target.parent)
         draft.mkdir()
+
+    def require_draft() -> None:
+        if not draft.is_dir():
+            raise TrainingError(
+                f"Rank {ranks.rank} cannot see {draft}. Put checkpoint.save_dir on a file system "
+                "that all nodes share."
+            )
+
+    def own_checksums() -> dict[str, str]:
+        return {path.name: files.sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
 
     def publish(checksums: dict[str, str]) -> None:
         for name in checksums:
             os.stat(draft / name)  # Other nodes' files must have reached this folder.
-        texts = {**input_files, STATE: json.dumps(state, indent=1)}
         for name, text in texts.items():
             files.write_atomically(draft / name, text)
         checksums.update({name: files.sha256_of(draft / name) for name in (*texts, ".metadata")})
@@ -103,16 +109,11 @@ def save_checkpoint(
         files.publish_folder(draft, target)
 
     try:
-        ranks.on_first(start)
-        if not draft.is_dir():
-            raise TrainingError(
-                f"Rank {ranks.rank} cannot see {draft}. Put checkpoint.save_dir on a file system "
-                "that all nodes share."
-            )
-        save_tensors(tensors, draft)
-        written = {path.name: files.sha256_of(path) for path in draft.glob(f"__{ranks.rank}_*")}
-        checksums = {name: sha for each in ranks.gather(written) for name, sha in each.items()}
-        ranks.on_first(lambda: publish(checksums))
+        on_first(ranks, start)
+        _on_each(ranks, require_draft)
+        save_tensors(share, draft, ranks)
+        checksums = {n: sha for each in _on_each(ranks, own_checksums) for n, sha in each.items()}
+        on_first(ranks, lambda: publish(checksums))
     except OSError as error:
         free = shutil.disk_usage(target.parent).free
         shutil.rmtree(draft, ignore_errors=True)
@@ -122,6 +123,30 @@ def save_checkpoint(
             f"{f'{earlier[0].name} is whole. ' if earlier else ''}"
             "Make room, then run the same command again."
         ) from error
+
+
+def on_first(ranks: Ranks, action: Callable[[], None]) -> None:
+    """As `Ranks.on_first`, but all ranks raise what it raises."""
+    _on_each(ranks, action if ranks.is_first else lambda: None)
+
+
+def _on_each(ranks: Ranks, action: Callable[[], _Value]) -> list[_Value]:
+    """All ranks' results, or an error on all: none may wait for a thread that has given up."""
+    try:
+        value = action()
+    except Exception as error:
+        ranks.gather(error)
+        raise
+    outcomes = ranks.gather(value)
+    for failure in (each for each in outcomes if isinstance(each, Exception)):
+        raise failure
+    return outcomes
+
+
+def _sync_metrics(run_dir: Path) -> None:
+    """The lines that a checkpoint counts must be on disk before it is."""
+    with writing_to(run_dir / METRICS_FILE), suppress(FileNotFoundError):
+        files.sync(run_dir / METRICS_FILE)
 
 
 def newest_whole(run_dir: Path, ranks: Ranks) -> tuple[Path | None, list[Path]]:

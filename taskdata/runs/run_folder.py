@@ -21,6 +21,7 @@ from taskdata.system.locks import claim, locked
 
 CONFIG_FILE = "config.yaml"
 FINISHED_FILE = "finished"
+METRICS_FILE = "metrics.jsonl"
 SKIPPED_FILE = "skipped.jsonl"
 LOCK_FILE = ".lock"
 _LOCK_WAIT_SECONDS = 3  # A run that was just killed needs a moment to let go.

@@ -7,7 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar, cast
 
@@ -26,16 +26,25 @@ class Ranks:
     device: torch.device
     #: Shared by the ranks of this launch. None for a process that runs alone.
     store: dist.Store | None = None
+    #: None for the default one.
+    group: dist.ProcessGroup | None = None
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def with_own_group(self, timeout_seconds: float) -> Ranks:
+        """For another thread, on the CPU. All ranks call this."""
+        if self.world_size == 1:
+            return self
+        timeout = timedelta(seconds=timeout_seconds)
+        return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
+
     def gather(self, value: _Value) -> list[_Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def gather_rows(self, row: torch.Tensor) -> torch.Tensor:
@@ -43,7 +52,7 @@ class Ranks:
         if self.world_size == 1:
             return row[None]
         rows = list(row.new_empty(self.world_size, len(row)))
-        dist.all_gather(rows, row)
+        dist.all_gather(rows, row, self.group)
         return torch.stack(rows)
 
     def on_first(self, action: Callable[[], _Value]) -> _Value:

@@ -17,6 +17,7 @@ from taskdata.errors import ConfigError
 from taskdata.models.base import seed_with_device
 from taskdata.registry import EVALUATORS, MODELS
 from taskdata.runs import checkpoints, run_folder
+from taskdata.runs.checkpoint_writer import CheckpointWriter
 from taskdata.runs.preprocessing import input_files
 from taskdata.runs.run_folder import STARTS, record_launch, start_at, start_records
 from taskdata.runs.saved_run import with_learned_dictionary
@@ -40,7 +41,7 @@ logger = logging.getLogger(__name__)
 _NO_CONTENT = rb"\Z"
 #: How the files of a run start. A kill can cut a first line short, and a power cut leave zeros.
 _FILE_STARTS = {
-    reporting.METRICS_FILE: rb"\0|[^\n]*\Z|" + reporting.LINE_START,
+    run_folder.METRICS_FILE: rb"\0|[^\n]*\Z|" + reporting.LINE_START,
     run_folder.SKIPPED_FILE: rb'\0|[^\n]*\Z|\{"subtask": ',
     run_folder.FINISHED_FILE: _NO_CONTENT,
 }
@@ -65,7 +66,8 @@ def _run(cfg: RunConfig, ranks: Ranks, stop: StopRequest) -> bool:
         batches = trainer.checkpointer.batches
         start = start_at(batches, update, last_update) if update < last_update else None
         ranks.on_first(lambda: record_launch(run_dir, start, config_yaml))
-        finished, update = trainer.run(), trainer.progress.update
+        with trainer.checkpointer.writer:
+            finished, update = trainer.run(), trainer.progress.update
         if trainer.reporter:
             trainer.reporter.close()
         reason = next(filter(None, ranks.gather(stop.reason)), None)
@@ -130,7 +132,11 @@ def _build_trainer(
 
     ranks.on_first(lambda: stack.enter_context(run_folder.claimed(run_dir)))
     inputs = input_files(task, cfg.dataset.train_subset)
-    checkpointer = Checkpointer(cfg.checkpoint, run_dir, model, optimizer, batches, ranks, inputs)
+    timeout = cfg.distributed_training.distributed_timeout
+    writer = CheckpointWriter(ranks, cfg.checkpoint.keep_interval_updates, timeout)
+    checkpointer = Checkpointer(
+        cfg.checkpoint, run_dir, model, optimizer, batches, ranks, writer, inputs
+    )
     progress = checkpointer.restore()
     iterators = [each for each in (*sets.values(), fit_batches) if each is not None]
     batches.watch_skipping(partial(run_folder.record_skipped, run_dir, ranks.rank), *iterators)

@@ -24,7 +24,7 @@ from taskdata.errors import ConfigError, import_extra, printable, summarise
 from taskdata.evaluation.dump import plain_value
 from taskdata.evaluation.results import json_line
 from taskdata.evaluation.scoring import Figures, corpora_in
-from taskdata.runs.run_folder import writing_to
+from taskdata.runs.run_folder import METRICS_FILE, writing_to
 from taskdata.system.files import atomic_write, keep_aside
 from taskdata.training.resume import Progress
 from taskdata.training.step import UpdateResult
@@ -32,8 +32,7 @@ from taskdata.training.wandb_run import WandbRun, import_wandb
 
 logger = logging.getLogger(__name__)
 
-METRICS_FILE = "metrics.jsonl"
-#: How each of its lines starts.
+#: How each line of `METRICS_FILE` starts.
 LINE_START = rb'\{"split": "(?:[^"\\]|\\.)*", "update": \d+, "epoch": \d+, "subtask": '
 Line = dict[str, Any]
 #: What a training line has besides the model's stats.
@@ -135,10 +134,9 @@ class MetricsFile:
         with writing_to(self.path), open(self.path, "ab") as file:
             file.write(json_line(plain_value(line)))
 
-    def commit(self) -> int:
-        """Put all lines on disk, and return the size for a checkpoint to record."""
+    def size(self) -> int:
+        """For a checkpoint to record."""
         with writing_to(self.path), open(self.path, "ab") as file:
-            os.fsync(file.fileno())
             return file.tell()
 
 

@@ -25,6 +25,7 @@ from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.models.base import CRITERIA_NAME, Model
 from taskdata.registry import MODELS
 from taskdata.runs import checkpoints
+from taskdata.runs.checkpoint_writer import CheckpointWriter
 from taskdata.runs.checkpoints import peek_newest, read_state
 from taskdata.runs.preprocessing import with_kept_inputs
 from taskdata.runs.restore import prefixed, providers_of, saved_components, shapes_of
@@ -126,10 +127,12 @@ class Checkpointer:
     optimizer: ModelOptimizer
     batches: GroupedEpochBatchIterator
     ranks: Ranks
+    writer: CheckpointWriter
     #: The dictionary and the preprocessing settings, as texts by file name.
     input_files: Mapping[str, str]
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, is_last: bool) -> None:
+        """The last of a launch has no training to go on meanwhile."""
         target = self._path(progress.update)
         state = {
             "progress": asdict(progress),
@@ -139,18 +142,21 @@ class Checkpointer:
             "optimizer": self.optimizer.name,
             "resets": self._resets(),
         }
-        checkpoints.save_checkpoint(target, self._tensors(), state, self.input_files, self.ranks)
-        logger.info("Saved %s", target)
-        self._prune(progress)
+        wait = is_last or not self.cfg.write_checkpoints_asynchronously
+        self.writer.save(
+            target, self._tensors(), state, self.input_files, self._best(progress), wait
+        )
 
     def is_saved(self, update: int) -> bool:
+        self.writer.wait()
         return self.ranks.on_first(self._path(update).exists)
 
     def amend(self, progress: Progress) -> None:
         """Add to this update's checkpoint what its validation changed."""
-        target = self._path(progress.update)
-        self.ranks.on_first(lambda: checkpoints.amend_state(target, {"progress": asdict(progress)}))
-        self._prune(progress)
+        changes = {"progress": asdict(progress)}
+        self.writer.amend(self._path(progress.update), changes, self._best(progress))
+        if not self.cfg.write_checkpoints_asynchronously:
+            self.writer.wait()
 
     def restore(self) -> Progress:
         """Go on from the folder's newest whole checkpoint. A refusal leaves the folder as it is."""
@@ -189,10 +195,8 @@ class Checkpointer:
         moments = self.optimizer.tensors() if with_optimizer else {}
         return {**prefixed("model", self.model.state_dict()), **prefixed("optimizer", moments)}
 
-    def _prune(self, progress: Progress) -> None:
-        best = self._path(progress.best_update) if progress.best_update else None
-        keep = self.cfg.keep_interval_updates
-        self.ranks.on_first(lambda: checkpoints.prune(self.run_dir, keep, best))
+    def _best(self, progress: Progress) -> Path | None:
+        return self._path(progress.best_update) if progress.best_update else None
 
     def _keeps_optimizer(self, checkpoint: Path, name: str, resets: Collection[str]) -> bool:
         is_same = name == self.optimizer.name

@@ -10,6 +10,7 @@ from taskdata.config.groups import RunConfig
 from taskdata.criteria.attached import criterion_for
 from taskdata.errors import TrainingError
 from taskdata.optim.lr_schedulers import LRScheduler
+from taskdata.runs.run_folder import METRICS_FILE
 from taskdata.training import reporting
 from taskdata.training.resume import Checkpointer, Progress
 from taskdata.training.step import ONLY_FILLERS, LoaderHalted, Stepper, UpdateResult
@@ -42,6 +43,7 @@ class Trainer:
         if progress.validation_due:
             self._validate(is_saved=True)
         while progress.update < self.last_update and not progress.validation_due:
+            self.checkpointer.writer.raise_if_failed()
             update = progress.update + 1
             if skipped := [each for each in skipped_ranges if update in each]:
                 self._step_over(min(skipped[0][-1], self.last_update))
@@ -67,7 +69,7 @@ class Trainer:
             if update == 1 or self.stepper.parallel.has_running_statistics:
                 raise
             if not self.checkpointer.is_saved(update - 1):
-                self.checkpointer.save(self._committed())
+                self._save(is_stopping=True)
             raise TrainingError(f"{halt} The run is saved after update {update - 1}.") from None
 
     def _step_over(self, last: int) -> None:
@@ -101,7 +103,7 @@ class Trainer:
         # Saved before validating, so that a failure there loses no training.
         every = checkpoint.save_interval, checkpoint.save_interval_updates
         if is_saved := is_stopping or is_due(*every):
-            self.checkpointer.save(self._committed())
+            self._save(is_stopping)
         if progress.validation_due and not is_stopping:
             self._validate(is_saved)
 
@@ -134,7 +136,7 @@ class Trainer:
         samples = ", ".join(result.suspects[:_ADDRESSES_SHOWN])
         logger.warning(
             "Update %d (%s) has %s, and is skipped. %s lists its samples, among them %s",
-            *(result.update, subtask, result.skipped, reporting.METRICS_FILE, samples),
+            *(result.update, subtask, result.skipped, METRICS_FILE, samples),
         )
         if in_a_row[subtask] >= self.cfg.optimization.max_nonfinite_updates:
             advice = (
@@ -155,13 +157,17 @@ class Trainer:
             self._log(reporting.validation_lines(by_set, progress.update, progress.epoch))
             progress.keep_if_best(self.validator.deciding(by_set), self.validator.metric)
         if is_saved:
-            self.checkpointer.amend(self._committed())
+            self.checkpointer.amend(self._with_metrics())
         elif progress.validation_due or progress.best_update == progress.update:
-            self.checkpointer.save(self._committed())
+            self._save(is_stopping=progress.validation_due)
 
-    def _committed(self) -> Progress:
-        """The progress, once the lines that it counts are on disk."""
-        self.progress.metrics_bytes = self.reporter.metrics.commit() if self.reporter else 0
+    def _save(self, is_stopping: bool) -> None:
+        is_last = is_stopping or self.progress.update == self.last_update
+        self.checkpointer.save(self._with_metrics(), is_last)
+
+    def _with_metrics(self) -> Progress:
+        """The progress, counting the lines that are logged so far."""
+        self.progress.metrics_bytes = self.reporter.metrics.size() if self.reporter else 0
         return self.progress
 
     def _log(self, lines: Iterable[reporting.Line]) -> None:

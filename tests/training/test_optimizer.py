@@ -7,7 +7,8 @@ import torch
 import taskdata
 from taskdata import TaskdataError
 from taskdata.registry import LR_SCHEDULERS, OPTIMIZERS
-from taskdata.runs.tensor_files import load_tensors, save_tensors
+from taskdata.runs.tensor_files import load_tensors, save_tensors, share_of
+from taskdata.system.ranks import Ranks
 from tests.support.commands import differing_tensors, points, read_metrics, saved_tensors
 from tests.support.optimizers import Layers, Run, configured, optimizer_for
 from tests.test_docs import blocks
@@ -109,7 +110,8 @@ def test_sgd_is_torchs():
 
 
 def resumed(run, folder, *keys):
-    save_tensors(saved := run.optimizer.tensors(), folder)
+    alone = Ranks(0, 1, torch.device("cpu"))
+    save_tensors(share_of(saved := run.optimizer.tensors(), alone), folder, alone)
     later = Run(*keys)
     with later.optimizer.loading(saved.keys()) as tensors:
         load_tensors(tensors, folder)
