@@ -29,10 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
     check_values(arguments.batch_size, "--batch-size", {"at_least": 1})
     with importing_torch():
         import torch
-        from tqdm import tqdm
 
         from taskdata.modalities.user_transforms import imported
         from taskdata.runs.restore import load_model, saved_preprocessor
+        from taskdata.system.progress import progress_bar
         from taskdata.tools.predict import Predictor
 
     transform = imported("--transform", arguments.transform) if arguments.transform else None
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     predictor = Predictor(model, preprocess, arguments.subtask, transform, *limits)
     inputs, failures, last = predictor.find(arguments.files), 0, None
     first: dict[str, str] = {}
-    with tqdm(total=len(inputs), unit="file", disable=None, leave=False) as bar:
+    with progress_bar("predicting", len(inputs), "file") as bar:
         for line in predictor.lines(inputs):
             bar.write(json.dumps(line), sys.stdout)
             bar.update(line["file"] != last)

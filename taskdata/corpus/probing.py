@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from tqdm import tqdm
-
 from taskdata.addresses import extension_of
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
 from taskdata.storage.base import Span
@@ -21,6 +19,7 @@ from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
 from taskdata.system.parallel import Mapper, thread_map
+from taskdata.system.progress import progress_bar
 
 HEAD_BYTES = 16_384
 # A local header takes little longer to read than to hand to a thread, so each gets a run of them.
@@ -127,8 +126,7 @@ def once_each(probe: Callable[..., _Result]) -> Callable[..., _Result]:
 def with_progress(
     items: Iterable[_Item], total: int | None, label: str, unit: str = "file"
 ) -> Iterator[_Item]:
-    """Shows a bar on a terminal, once the work has taken a while."""
-    return iter(tqdm(items, label, total, unit=unit, delay=2, disable=None, leave=False))
+    return iter(progress_bar(label, total, unit, items))
 
 
 def unreadable(address: str, error: BaseException) -> TaskdataError:

@@ -11,13 +11,13 @@ from contextlib import closing
 from typing import Any, BinaryIO
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.errors import DataError, SampleError, TaskdataError, summarise
 from taskdata.loading.arrays import is_numeric_array
 from taskdata.system.memory import SharedFile, free_bytes, shared_file
 from taskdata.system.parallel import thread_map
+from taskdata.system.progress import progress_bar
 
 _SHARE_OF_FREE_MEMORY = 0.9
 _SAMPLES_WEIGHED = 32
@@ -98,7 +98,8 @@ def preload(
         start = file.tell()
         bounds[0] = checked = file.seek(start + bounds.nbytes) - start
         items = thread_map(lambda n: weighed.pop(n, None) or packed(n), range(count), threads)
-        with closing(items), tqdm(desc=f"preloading {name}", total=count, unit="sample") as bar:  # type: ignore[type-var]
+        bar = progress_bar(f"preloading {name}", count, "sample", at_once=True)
+        with closing(items), bar:  # type: ignore[type-var]
             for done, (head, values) in enumerate(items, 1):
                 end = bounds[done - 1] + file.write(head)
                 if values is not None:
@@ -124,7 +125,7 @@ def page_in(mapped: Sequence[np.ndarray], name: str) -> None:
         for start in range(0, array.nbytes, _PAGED_AT_ONCE)
     ]
     _require_room(name, total := sum(map(len, parts)))
-    with tqdm(desc=f"preloading {name}", total=total, unit="B", unit_scale=True) as bar:
+    with progress_bar(f"preloading {name}", total, "B", at_once=True) as bar:
         touched = thread_map(
             lambda part: (part[:: mmap.PAGESIZE].max(), len(part)), parts, _THREADS
         )

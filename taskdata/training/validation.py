@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.criteria.attached import criterion_for
@@ -23,6 +22,7 @@ from taskdata.evaluation.results import FIT, METRICS, Results, clear_ranks, requ
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.models.base import Loss
 from taskdata.models.next_tokens import next_token_subtasks
+from taskdata.system.progress import progress_bar
 from taskdata.system.ranks import Ranks
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split
@@ -183,9 +183,9 @@ class Scorer:
         ranks.wait_for_all()
         ranks.on_first(lambda: clear_ranks(folder))
         prefetcher = DevicePrefetcher(batches, iter(batches), ranks.device, model)
-        hidden = None if self.shows_progress and ranks.is_first else True
-        title = about.get("split")
-        bar = tqdm(prefetcher, title, len(batches), leave=False, unit="batch", disable=hidden)
+        hidden = not (self.shows_progress and ranks.is_first)
+        title = f"evaluating {about.get('split')}"
+        bar = progress_bar(title, len(batches), "batch", prefetcher, hidden=hidden)
         with ResultDump(folder, batches, about) as dump, bar:
             for number, staged in enumerate(bar, 1):
                 # Fillers run too: under FSDP, each rank holds a part of every weight.

@@ -32,7 +32,10 @@ def mixed(root, *keys):
     return make_task("multimodal_pretraining", *data, *keys, splits=("train", "valid"))
 
 
-def test_preloaded_splits_give_the_same_batches_with_their_files_gone(corpus, tmp_path, capsys):
+def test_preloaded_splits_give_the_same_batches_with_their_files_gone(
+    corpus, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     root = shutil.copytree(corpus, tmp_path / "copy")
     task = mixed(root, *(f"task.{name}.preload=true" for name in ("audio", "image", "text")))
     splits = {split: iterator(task, split) for split in ("train", "valid")}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata import keys
 from taskdata.corpus.digests import Digests, digest_of
@@ -22,6 +20,7 @@ from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.system.memory import map_file
+from taskdata.system.progress import progress_bar
 
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _CHECKED_PIECES, _PIECE_LINES = 64, 16_384
@@ -173,13 +172,13 @@ def fetched(store: Store, name: str, addresses: Mapping[str, str]) -> Index:
                 raise DataError(
                     f"{addresses[suffix]} does not exist. Put it beside the other files."
                 )
-            shown = {"desc": f"fetching {suffix}", "delay": 2, "disable": None, "leave": False}
             with (
                 store.open_entry(entry._replace(name=addresses[suffix])) as source,
                 open(draft / f"copy{suffix}", "wb") as file,
-                tqdm.wrapattr(file, "write", entry.size, **shown) as target,  # type: ignore[call-overload]
+                progress_bar(f"fetching {suffix}", entry.size, "B") as bar,
             ):
-                shutil.copyfileobj(source, target, _CHUNK_BYTES)
+                while chunk := source.read(_CHUNK_BYTES):
+                    bar.update(file.write(chunk))
         return {}
 
     identity = [store.identity(name), *map(store.version, entries.values())]

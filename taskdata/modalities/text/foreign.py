@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata.corpus.formats.token_headers import (
     MEGATRON_HEADER,
@@ -22,6 +21,7 @@ from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.modalities.text.binarised import TokenFile, lie_end_to_end
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.system.memory import let_go
+from taskdata.system.progress import progress_bar
 
 # Its 6 and 7 are floats, and it has neither of fairseq's 9 and 10.
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -90,8 +90,8 @@ class ForeignFile(TokenFile):
 
     def _scan(self, label: str) -> Iterator[tuple[int, np.ndarray]]:
         """All tokens in pieces, each with its start. Only one is in memory."""
-        shown: dict[str, Any] = {"desc": label, "delay": 2, "disable": None, "leave": False}
-        for start in tqdm(range(0, len(self), _VALUES_AT_ONCE), **shown):
+        starts = range(0, len(self), _VALUES_AT_ONCE)
+        for start in progress_bar(label, len(starts), "piece", starts):
             yield start, (piece := self.as_stored(start, start + _VALUES_AT_ONCE))
             let_go(piece)
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from taskdata.corpus.broken_lines import allowed_skips
 from taskdata.corpus.formats.base import CorpusFile
@@ -26,6 +25,7 @@ from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
 from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, dictionary_lines
 from taskdata.system.parallel import Mapper
+from taskdata.system.progress import progress_bar
 from taskdata.system.text import BrokenLine
 
 logger = logging.getLogger(__name__)
@@ -159,9 +159,7 @@ def _batches(
             yield file
 
     noted = [replace(source, files=partial(noting_files, source)) for source in sources]
-    with tqdm(
-        desc=label, total=total, unit="B", unit_scale=True, delay=2, disable=None, leave=False
-    ) as bar:
+    with progress_bar(label, total, "B") as bar:
         for line in itertools.chain.from_iterable(source.lines(skipped) for source in noted):
             line, start, count = line.strip(), 0, count + 1
             while True:

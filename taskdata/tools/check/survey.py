@@ -20,9 +20,9 @@ from taskdata.loading.fetcher import Fetched, Fetcher, FetchRequest
 from taskdata.loading.field import DIGEST_BYTES, FEWEST_TOKENS, Inspection
 from taskdata.loading.workers.pool import REMOTE_THREADS_PER_WORKER, Workers
 from taskdata.system.parallel import started_ahead
+from taskdata.system.progress import progress_bar
 from taskdata.tasks.exclusions import Exclusion
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, match_list
-from taskdata.tools import progress_bar
 
 _SAMPLES_PER_JOB, _INSTANT_SAMPLES_PER_JOB = 16, 256
 _MANY_UNKNOWN = 0.1

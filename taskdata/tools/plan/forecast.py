@@ -18,10 +18,10 @@ from taskdata.planning.blend import BlendPasses
 from taskdata.planning.passes import Cursor, Passes
 from taskdata.planning.schedule import Schedule
 from taskdata.planning.updates import Position
+from taskdata.system.progress import progress_bar
 from taskdata.tasks.base import Task
 from taskdata.tasks.setup import load_split, load_validation, setup_task
 from taskdata.tasks.subtask_split import as_dataset
-from taskdata.tools import progress_bar
 
 _ORDER_SHOWN = 200
 # A sub-task is repeated many times at this many passes, or at the second times those of another.

@@ -20,8 +20,8 @@ from taskdata.planning.samplers.blend import ID_BITS
 from taskdata.planning.updates import Delivery
 from taskdata.runs.run_folder import Start, config_path, read_starts
 from taskdata.runs.saved_run import with_learned_dictionary
+from taskdata.system.progress import progress_bar
 from taskdata.tasks.setup import setup_task
-from taskdata.tools import progress_bar
 from taskdata.tools.plan.forecast import open_plan
 
 logger = logging.getLogger(__name__)

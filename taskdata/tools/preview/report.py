@@ -25,10 +25,10 @@ from taskdata.loading.packing import unpacked
 from taskdata.loading.plain import generators_borrowed, seed_generators
 from taskdata.planning.schedule import Schedule
 from taskdata.registry import MODELS
+from taskdata.system.progress import progress_bar
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import criterion_in
 from taskdata.tasks.setup import load_split, setup_task
-from taskdata.tools import progress_bar
 from taskdata.tools.plan.forecast import Forecast, forecast_of
 from taskdata.tools.preview.page import round_step
 from taskdata.tools.preview.views import Masks, Viewer, shapes_of
