@@ -1,7 +1,9 @@
 """A `--user-dir` plugin whose runs misbehave on cue, and note which samples they train on."""
 
 import os
+import resource
 import signal
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -11,6 +13,9 @@ import torch
 import taskdata
 from taskdata.config.schema import ComponentConfig
 from taskdata.models.data2vec import Data2VecMultiConfig, Data2VecMultiModel
+from taskdata.runs import checkpoints, tensor_files
+
+saves_may_go_on = threading.Event()
 
 
 def is_cue(name, update):
@@ -18,10 +23,26 @@ def is_cue(name, update):
     return os.environ.get(name) == f"{os.environ.get('RANK', 0)}:{update}"
 
 
+def save_late(*arguments):
+    """As on a slow disk: until the update of HOLD_SAVE has begun, and a little longer."""
+    if not saves_may_go_on.is_set():
+        assert saves_may_go_on.wait(60), "training waits for the write"
+        time.sleep(0.5)
+    tensor_files.save_tensors(*arguments)
+
+
+if os.environ.get("HOLD_SAVE", "").startswith(f"{os.environ.get('RANK', 0)}:"):
+    checkpoints.save_tensors = save_late
+
+
 @taskdata.register_model("cued", dataclass=Data2VecMultiConfig)
 class Cued(Data2VecMultiModel):
     def forward(self, *arguments, **inputs):
         update = self.num_updates + 1
+        if is_cue("HOLD_SAVE", update) and self.training:
+            saves_may_go_on.set()
+        if is_cue("FILL_DISK", update):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             if is_cue(number.name if self.training else f"{number.name}_IN_VALIDATION", update):
                 os.kill(os.getpid(), number)

@@ -1,6 +1,7 @@
 """Signals, kills and errors, in real processes."""
 
 import os
+import re
 import signal
 import socket
 
@@ -171,9 +172,10 @@ def test_an_elastic_restart_after_a_killed_worker_changes_nothing(
 ):
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}"]
     options = [*rendezvous, "--local-addr", "127.0.0.1", "--nnodes", nodes, "--max-restarts", 3]
-    arguments = [*commands.small_run(corpus, tmp_path), *CUED, "checkpoint.save_interval_updates=5"]
+    arguments = [*commands.small_run(corpus, tmp_path), *CUED, "checkpoint.save_interval_updates=3"]
     jobs = [start_agent(2 // nodes, options, arguments, {"KILL": "1:8"}) for _ in range(nodes)]
-    assert "after update 5" in "".join(job.finish().succeeded() for job in jobs)
+    # The kill may come while the second checkpoint is being written.
+    assert re.search("after update [36]", "".join(job.finish().succeeded() for job in jobs))
     assert differing_tensors(tmp_path, two_ranks) == []
     assert figures(tmp_path) == figures(two_ranks)
 
