@@ -106,8 +106,8 @@ def test_a_resume_after_a_kill_goes_on_in_the_same_run_and_repeats_no_point(
     job.wait_for("hanging")
     run = tmp_path / "run"
     job.wait_until(lambda: 3 in [update for _, update, _ in points(run)], interval=0.1)
+    job.wait_until(lambda: commands.newest_update(run) == 2)
     job.kill()
-    assert commands.newest_update(run) == 2
     train(*watched).succeeded()
     assert losses(points(run)) == losses(logged(run))
     first, second = sent(run, "run")
