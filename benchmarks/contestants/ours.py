@@ -152,9 +152,6 @@ def task_with(dataset, *overrides):
 def plain(folder, dataset):
     task = task_with(getattr(work, dataset)(folder), f"task.batch_size={work.IMAGE_BATCH}")
     iterator = work.endless(task.get_batch_iterator(task.dataset("train")))
-    # The steady state: by now, a slow dataset has moved to processes.
-    for _ in itertools.islice(iterator, 80):
-        pass
     return (batch["nsentences"] for batch in iterator)
 
 

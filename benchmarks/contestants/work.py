@@ -142,6 +142,8 @@ class PlainPhotos:
 class PlainRows:
     """The opposite: a sample costs almost nothing, so only the loader's own overhead shows."""
 
+    uses_global_generators = False
+
     def __init__(self, folder):
         self.rows = np.zeros((100_000, 64), np.float32)
 

@@ -44,9 +44,14 @@ class DatasetConfig:
     ignore_invalid_inputs: bool = setting(
         False, "Leave out samples over max_tokens, and log how many, instead of stopping."
     )
-    num_workers: int = setting(2, "Loading workers per rank. 0 loads in the caller.", at_least=0)
+    num_workers: int | None = setting(
+        None,
+        "Loading workers per rank. By default its share of the job's cores, up to 16. 0 loads in "
+        "the caller.",
+        at_least=0,
+    )
     worker_type: WorkerType = setting(
-        "auto", "auto picks for each sub-task. The batches are the same with any."
+        "auto", "auto goes by what each dataset declares. The batches are the same with any."
     )
     data_buffer_size: int = setting(
         0, "Most batches loaded ahead. 0 means two per worker.", at_least=0

@@ -39,7 +39,7 @@ class Collator(ABC):
 
     def join(self, samples: Sequence[Any]) -> dict[str, Any]:
         """The batch of whatever `__getitem__` returned."""
-        return self(list(map(as_keys, samples)))
+        return self([sample if type(sample) is dict else as_keys(sample) for sample in samples])
 
 
 @dataclass
@@ -60,12 +60,12 @@ class DefaultCollator(Collator):
         batch: dict[str, Any] = {}
         for key, first in samples[0].items():
             values = [sample[key] for sample in samples]
-            if isinstance(first, Mapping):
-                batch[key] = self(values)
-            elif isinstance(first, (numbers.Number, np.bool_)):
-                batch[key] = np.array(values)
-            elif is_numeric_array(first):
+            if is_numeric_array(first):
                 batch.update(self._stack(key, values, np))
+            elif isinstance(first, (int, float, numbers.Number, np.bool_)):
+                batch[key] = np.array(values)
+            elif isinstance(first, Mapping):
+                batch[key] = self(values)
             elif is_tensor(first):
                 batch.update(self._stack(key, values, sys.modules["torch"]))
             else:
@@ -73,9 +73,10 @@ class DefaultCollator(Collator):
         return batch
 
     def _stack(self, key: str, arrays: Sequence[Any], library: Any) -> dict[str, Any]:
-        shapes = {tuple(array.shape) for array in arrays}
-        if len(shapes) == 1:
-            return {key: library.stack(arrays)}
+        if len(shapes := {array.shape for array in arrays}) == 1:
+            # For small rows, NumPy's `stack` takes three times as long.
+            return {key: np.array(arrays) if library is np else library.stack(arrays)}
+        shapes = set(map(tuple, shapes))
         if () in shapes or len({shape[1:] for shape in shapes}) > 1:
             raise DataError(
                 f'"{key}" has shapes {min(shapes)} and {max(shapes)}, and only the first axis is '
@@ -181,7 +182,8 @@ def require_keys(batch: Any, maker: object, method: str = "") -> dict[str, Any]:
 
 
 def require_same_keys(samples: Sequence[Mapping[str, Any]]) -> None:
-    if any(sample.keys() != samples[0].keys() for sample in samples):
+    names = samples[0].keys()
+    if [sample for sample in samples if sample.keys() != names]:
         uneven = set().union(*samples) - set(samples[0]).intersection(*samples)
         raise DataError(f"only some samples have {sorted(uneven)}. Give all the same keys.")
 

@@ -335,7 +335,8 @@ class GroupedEpochBatchIterator:
         try:
             if (prefetcher := self._prefetcher) is None:
                 fetchers = {name: subtask.fetcher for name, subtask in self._subtasks.items()}
-                prefetcher = self._prefetcher = Prefetcher(fetchers, self._cfg)
+                prefetcher = Prefetcher(fetchers, self._cfg, self._shard.world_size)
+                self._prefetcher = prefetcher
                 self._close_workers = weakref.finalize(self, prefetcher.workers.close)
             if self._deliveries is None:
                 updates = self.schedule.updates(self.position)

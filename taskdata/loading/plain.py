@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import random
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from taskdata.errors import ConfigError, DataError
+from taskdata.loading.arrays import is_tensor
 from taskdata.loading.collators import (
     Collator,
     DefaultCollator,
     FunctionCollator,
+    PassthroughCollator,
     count_tokens,
     require_keys,
 )
 from taskdata.loading.dataset import Dataset, Draw, LoadTraits
 from taskdata.loading.field import Field
+from taskdata.loading.sequences import PadCollator
 from taskdata.loading.tracing import each_sample
 
 _in_use = threading.RLock()
@@ -52,15 +56,34 @@ def _with_list(state: Any) -> Any:
     return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state
 
 
+def _only_looks_up(samples: Any) -> bool:
+    """Whether it is one of the containers that Python, NumPy and torch keep rows in."""
+    kind, data = type(samples), sys.modules.get("torch.utils.data")
+    if data and kind is data.Subset:
+        return _only_looks_up(samples.dataset)
+    if data and kind is data.ConcatDataset:
+        return all(map(_only_looks_up, samples.datasets))
+    is_torchs = is_tensor(samples) or (data is not None and kind is data.TensorDataset)
+    return is_torchs or kind in (list, tuple, range, np.ndarray, np.memmap)
+
+
 class PlainDataset(Dataset):
-    """`__getitem__` may use the global generators, so reading and transforming are one step."""
+    """`__getitem__` may use the global generators, so reading and transforming are one step.
+
+    One that has `uses_global_generators = False` is spared the seeding, and loads in threads.
+    """
 
     def __init__(self, samples: Any, collator: Collator, sizes: Any) -> None:
         self.samples = samples
         self.collator = collator
         self.default_limits = collator.default_limits or self.default_limits
         reorders = isinstance(collator, FunctionCollator)
-        self.load_traits = LoadTraits(uses_global_generators=True, may_reorder=reorders)
+        is_instant = _only_looks_up(samples)
+        #: Whether the dataset or its collator may draw from the global generators.
+        self._draws = getattr(samples, "uses_global_generators", not is_instant) or (
+            type(collator) not in (DefaultCollator, PadCollator, PassthroughCollator)
+        )
+        self.load_traits = LoadTraits(bool(self._draws), is_instant, may_reorder=reorders)
         if sizes is not None:
             self.sizes = np.asarray(sizes)
             if self.sizes.shape != (len(samples),):
@@ -90,27 +113,31 @@ class PlainDataset(Dataset):
     def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> list[Any] | None:
         if not echo_keys:
             return None
-        with generators_borrowed():
+        with self._generators():
             return self._items(draw)
 
     def transform(self, loaded: list[Any] | None, draw: Draw) -> dict[str, Any]:
         if loaded is not None:
             return self.stack(loaded, draw)
-        with generators_borrowed():
+        with self._generators():
             return self._collated(self._items(draw))
 
     def rows_of(self, loaded: list[Any] | None, draw: Draw) -> list[Any]:
-        with generators_borrowed():
+        with self._generators():
             return loaded or self._items(draw)
 
     def stack(self, rows: Any, draw: Draw) -> dict[str, Any]:
-        with generators_borrowed():
-            seed_generators(int(draw.keys[0]))  # For the collator.
+        with self._generators():
+            if self._draws:
+                seed_generators(int(draw.keys[0]))  # For the collator.
             return self._collated(rows)
 
     def pad_values(self) -> Mapping[str, float]:
         cfg = self.collator.cfg
         return {"source": getattr(cfg, "pad_value", 0), **getattr(cfg, "pad_values", {})}
+
+    def _generators(self) -> AbstractContextManager[None]:
+        return generators_borrowed() if self._draws else nullcontext()
 
     def _collated(self, items: list[Any]) -> dict[str, Any]:
         batch = require_keys(self.collator.join(items), self.collator)
@@ -121,10 +148,13 @@ class PlainDataset(Dataset):
         return batch
 
     def _items(self, draw: Draw) -> list[Any]:
+        if not self._draws and draw.shape is None:
+            return each_sample(draw.ids, self.samples.__getitem__, self.address)
         sample_keys = iter(draw.keys.tolist())
 
         def get(index: int) -> Any:
-            seed_generators(next(sample_keys))
+            if self._draws:
+                seed_generators(next(sample_keys))
             return self._item(index, draw.shape)
 
         return each_sample(draw.ids, get, self.address)

@@ -24,6 +24,7 @@ from taskdata.errors import ConfigError, import_extra, printable, summarise
 from taskdata.evaluation.dump import plain_value
 from taskdata.evaluation.results import json_line
 from taskdata.evaluation.scoring import Figures, corpora_in
+from taskdata.loading.workers.pool import worker_count
 from taskdata.runs.run_folder import METRICS_FILE, writing_to
 from taskdata.system.files import atomic_write, keep_aside
 from taskdata.training.resume import Progress
@@ -271,8 +272,8 @@ class BottleneckWatch:
     _WINDOW_UPDATES = 20
     _TOO_MUCH = 0.2
 
-    def __init__(self, cfg: DatasetConfig) -> None:
-        self._cfg = cfg
+    def __init__(self, cfg: DatasetConfig, world_size: int) -> None:
+        self._cfg, self._world_size = cfg, world_size
         self._seen = 0
         self._seconds = 0.0
         self._waits: Counter[str] = Counter()
@@ -294,7 +295,7 @@ class BottleneckWatch:
                 'for "%s". Raise dataset.num_workers (now %d)%s, or put the data on a faster disk.',
                 100 * min(share, 1),
                 self._waits.most_common(1)[0][0],
-                self._cfg.num_workers,
+                worker_count(self._cfg, self._world_size),
                 processes if self._cfg.worker_type != "process" else "",
             )
         self._seconds, self._waits = 0.0, Counter()

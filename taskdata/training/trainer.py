@@ -36,7 +36,7 @@ class Trainer:
     def run(self) -> bool:
         """Train to the last update, or until asked to stop. Returns whether the run is finished."""
         cfg, progress = self.cfg, self.progress
-        bottleneck = reporting.BottleneckWatch(cfg.dataset)
+        bottleneck = reporting.BottleneckWatch(cfg.dataset, self.stepper.ranks.world_size)
         skipped_ranges = cfg.optimization.skipped_ranges
         for to_skip in skipped_ranges:
             progress.warn_if_trained_on(to_skip)

@@ -11,10 +11,12 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from taskdata import TaskdataError
+from taskdata import TaskdataError, build_loader
+from taskdata.loading import plain
 from taskdata.loading.fetcher import Fetcher, FetchRequest
-from taskdata.loading.workers import pool as workers
+from taskdata.loading.workers import pool
 from taskdata.loading.workers.process import WorkerProcess, pack_fetcher
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
@@ -175,7 +177,7 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
         "@taskdata.register_task('squares')\n"
         "class Task(taskdata.Task):\n"
         "    def load_dataset(self, split): self.datasets[split] = Squares()\n"
-        "cfg = taskdata.load_config(None, ['task._name=squares', 'dataset.worker_type=process'])\n"
+        "cfg = taskdata.load_config(None, ['task._name=squares', 'dataset.num_workers=2'])\n"
         "task = taskdata.setup_task(cfg)\n"
         "task.load_dataset('train')\n"
         "batches = task.get_batch_iterator(task.dataset('train'))\n"
@@ -205,32 +207,103 @@ def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
         worker.close()
 
 
-class Slow(Noisy):
+class Located(Noisy):
     def __getitem__(self, index):
-        time.sleep(0.005)
-        return {**super().__getitem__(index), "half": torch.ones(2).bfloat16(), "pid": os.getpid()}
+        where = {"pid": os.getpid(), "thread": threading.current_thread().name}
+        return {**super().__getitem__(index), "half": torch.ones(2).bfloat16(), **where}
 
 
-class SlowAndLocked(Slow):
+class Locked(Located):
     def __init__(self):
         self.lock = threading.Lock()
 
 
-class SlowAndUnreadable(Slow):
+class Unreadable(Located):
     def __reduce__(self):
         return importlib.import_module, ("a_module_that_workers_lack",)
 
 
-@pytest.mark.parametrize("dataset", [Slow, SlowAndLocked, SlowAndUnreadable])
-def test_a_slow_getitem_moves_to_processes_if_it_can_and_its_batches_stay_the_same(
-    dataset, monkeypatch, caplog
+class Large(Located):
+    def __init__(self):
+        self.rows = np.zeros(200_000, np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "warning"),
+    [(Located, ""), (Locked, "cannot be copied"), (Unreadable, "lack"), (Large, "would copy")],
+)
+def test_a_getitem_loads_in_processes_from_its_first_batch_if_it_can(
+    dataset, warning, monkeypatch, caplog
 ):
-    monkeypatch.setattr(workers, "_START_SECONDS", 0)
-    with iterator(task_of(dataset()), max_sentences=2) as batches:
+    monkeypatch.setattr(pool, "_MOST_COPIED_UNASKED", 100_000)
+    with iterator(task_of(dataset()), max_sentences=2, num_workers=1) as batches:
         delivered = list(batches)
-    assert (delivered[-1]["pid"][0] != os.getpid()) == (dataset is Slow)
-    assert caplog.text.count("cannot be copied to a worker process") == (dataset is not Slow)
+    assert {int(batch["pid"][0]) == os.getpid() for batch in delivered} == {bool(warning)}
+    assert [warning in record.message for record in caplog.records] == [True] * bool(warning)
     expected = iterator(task_of(dataset()), max_sentences=2, num_workers=0)
     for batch, reference in zip(delivered, expected, strict=True):
         assert torch.equal(batch["source"], reference["source"])
         assert torch.equal(batch["half"], reference["half"])
+
+
+class Declared(list):
+    uses_global_generators = False
+
+    def __getitem__(self, index):
+        return {"source": np.full(3, index), "thread": threading.current_thread().name}
+
+
+@pytest.fixture
+def seedings(monkeypatch):
+    keys, seed = [], plain.seed_generators
+    monkeypatch.setattr(plain, "seed_generators", lambda key: (keys.append(key), seed(key)))
+    return keys
+
+
+def test_a_dataset_that_declares_no_global_generator_loads_unseeded_in_threads(seedings):
+    with build_loader(Declared(range(20)), batch_size=4) as batches:
+        names = [name for batch in batches for name in batch["thread"]]
+    assert (len(names), seedings) == (20, [])
+    assert all(name.startswith("taskdata-loader") for name in names)
+
+
+def test_its_collator_still_gets_seeded_generators():
+    def collate(samples):
+        return {"source": torch.rand(len(samples))}
+
+    def epoch(seed):
+        torch.manual_seed(seed)
+        keys = {"collator": collate, "worker_type": "thread"}
+        return frozen(list(build_loader(Declared(range(8)), batch_size=4, **keys)))
+
+    assert epoch(1) == epoch(2)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        list(range(8)),
+        np.zeros((8, 2)),
+        TensorDataset(torch.zeros(8, 2)),
+        Subset(ConcatDataset([TensorDataset(torch.zeros(8, 2))] * 2), range(8)),
+    ],
+)
+def test_containers_of_rows_need_neither_workers_nor_seeds(rows, seedings):
+    before = running()
+    with build_loader(rows, batch_size=2) as batches:
+        assert sum(batch["nsentences"] for batch in batches) == 8
+        assert (running(), seedings) == (before, [])
+
+
+@pytest.mark.parametrize(("share", "expected"), [(1, 1), (5, 5), (200, 16)])
+def test_the_default_workers_are_this_ranks_share_of_the_cores(share, expected, monkeypatch):
+    class Together(Numbers):
+        def load(self, ids):
+            names.add(threading.current_thread().name)
+            everyone.wait(30)
+
+    names, everyone = set(), threading.Barrier(expected)
+    monkeypatch.setattr(pool, "usable_cores", lambda world_size: share)
+    with iterator(task_of(Together(4 * expected, None)), max_sentences=1) as batches:
+        assert len(list(batches)) == 4 * expected
+    assert len(names) == expected

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import logging
+import math
 import queue
 import threading
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -16,24 +17,51 @@ from functools import lru_cache, partial
 import numpy as np
 
 from taskdata.config.groups import DatasetConfig, WorkerType
+from taskdata.loading.dataset import LoadTraits
 from taskdata.loading.fetcher import EchoCache, Fetched, Fetcher, FetchRequest, Job
 from taskdata.loading.workers.process import NotPicklable, WorkerProcess, pack_fetcher
 from taskdata.planning.passes import Cursor
 from taskdata.planning.updates import Delivery
+from taskdata.system.cores import MOST_DEFAULT_WORKERS, usable_cores
 from taskdata.system.parallel import Pool
 
 logger = logging.getLogger(__name__)
 
-# Such threads mostly wait. They decode in turns, or they would fight for the cores.
-REMOTE_THREADS_PER_WORKER = 8
-
 _BATCHES_PER_WORKER = 2
+# Threads that wait for a network decode in turns, or they would fight for the cores.
+_REMOTE_THREADS_PER_WORKER, _ENOUGH_REMOTE_THREADS = 8, 32
 # Batches that need no reading take no room, or a run of them would leave the workers idle.
 _MOST_PER_PLACE = 64
+# Each process gets a copy of the dataset, so `auto` starts none for one that holds its data.
+_MOST_COPIED_UNASKED = 512_000_000
 _THREAD_NAME = "taskdata-loader"
-# What it costs to start processes, and to get a batch from one.
-_START_SECONDS, _HANDOVER_SECONDS = 2.0, 0.001
 _REUSED_BYTES = 12 << 20
+
+
+class Runner(enum.Enum):
+    """What makes a sub-task's batches."""
+
+    CALLER = enum.auto()
+    THREADS = enum.auto()
+    REMOTE_THREADS = enum.auto()
+    PROCESSES = enum.auto()
+
+
+def choose_runner(traits: LoadTraits, kind: WorkerType) -> Runner:
+    if kind == "process":
+        return Runner.PROCESSES
+    if kind == "auto" and traits.is_instant:
+        return Runner.CALLER
+    if traits.uses_global_generators:
+        # In another thread, it would race with the caller's dropout for those generators.
+        return Runner.PROCESSES if kind == "auto" else Runner.CALLER
+    return Runner.REMOTE_THREADS if traits.is_remote else Runner.THREADS
+
+
+def worker_count(cfg: DatasetConfig, world_size: int) -> int:
+    if cfg.num_workers is None:
+        return min(usable_cores(world_size), MOST_DEFAULT_WORKERS)
+    return cfg.num_workers
 
 
 @dataclass(slots=True)
@@ -48,16 +76,18 @@ class _Pending:
 class Prefetcher:
     """Starts each batch as far ahead of its turn as the buffer has room for."""
 
-    def __init__(self, fetchers: Mapping[str, Fetcher], cfg: DatasetConfig) -> None:
-        self.workers = workers = Workers(fetchers, cfg.num_workers, cfg.worker_type)
+    def __init__(
+        self, fetchers: Mapping[str, Fetcher], cfg: DatasetConfig, world_size: int
+    ) -> None:
+        self.workers = Workers(fetchers, worker_count(cfg, world_size), cfg.worker_type)
         self._fetchers = fetchers
-        remote = 1 if cfg.data_buffer_size else _BATCHES_PER_WORKER / REMOTE_THREADS_PER_WORKER
+        ahead = {name: self.workers.batches_ahead(name) for name in fetchers}
+        depth = cfg.data_buffer_size or _BATCHES_PER_WORKER * self.workers.count
         self._rooms = {
-            name: 0 if workers.is_instant(name) else remote if workers.waits_for(name) else 1
-            for name in fetchers
+            name: count and (1 if cfg.data_buffer_size else depth / count)
+            for name, count in ahead.items()
         }
-        depth = cfg.data_buffer_size or _BATCHES_PER_WORKER * cfg.num_workers
-        self._depth = depth if cfg.num_workers and any(self._rooms.values()) else 0
+        self._depth = depth if any(ahead.values()) else 0
         self._has_echoes = any(fetcher.echoes for fetcher in fetchers.values())
         self.pending: deque[_Pending] = deque()
         self._room_taken = 0.0
@@ -111,46 +141,45 @@ class Workers:
     """A pool of threads. A thread makes a batch itself, or hands the job to a process and waits."""
 
     def __init__(self, fetchers: Mapping[str, Fetcher], count: int, kind: WorkerType) -> None:
-        self._fetchers = fetchers
-        self._count = count
-        self._kind = kind
-        sizes = (count, count * REMOTE_THREADS_PER_WORKER) if count else ()
+        self.count, self._fetchers, self._is_auto = count, fetchers, kind == "auto"
+        self._runners = {
+            name: choose_runner(fetcher.dataset.load_traits, kind) if count else Runner.CALLER
+            for name, fetcher in fetchers.items()
+        }
+        remote = min(count * _REMOTE_THREADS_PER_WORKER, _ENOUGH_REMOTE_THREADS)
+        self._remote_count = max(remote, _BATCHES_PER_WORKER * count)
+        sizes = (count, self._remote_count) if count else ()
         self._pools = [Pool(size, _THREAD_NAME, cores=count) for size in sizes]
         if count:
             _have_memory_reused()
-        self._processes: list[WorkerProcess] = []
+        self._packed: dict[str, bytes] = {}
+        most_bytes = _MOST_COPIED_UNASKED if self._is_auto else math.inf
+        for name in (name for name in fetchers if self._runners[name] is Runner.PROCESSES):
+            try:
+                self._packed[name] = pack_fetcher(name, fetchers[name], most_bytes)
+            except NotPicklable as error:
+                self._leave_to_caller(name, error)
+        self._processes = [WorkerProcess(fetchers) for _ in range(count if self._packed else 0)]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
-        self._packed: dict[str, bytes] = {}  # The fetchers that load in processes.
-        self._not_picklable: set[str] = set()
-        self._seconds_lost: dict[str, float] = dict.fromkeys(fetchers, 0.0)
-        if count and kind == "process":
-            self._move_to_processes(fetchers)
+        for process in self._processes:
+            self._idle.put(process)
 
     def start(self, name: str, request: FetchRequest, cache: EchoCache | None) -> Job:
         """Begin loading a batch. The result waits for it."""
-        fetcher, is_auto = self._fetchers[name], self._kind == "auto"
-        job = partial(fetcher.make_batch, request, cache)
-        if not self._pools or self.is_instant(name):
+        job, runner = partial(self._fetchers[name].make_batch, request, cache), self._runners[name]
+        if runner is Runner.CALLER:
             return job
-        if name in self._packed:
-            future = self._pools[0].submit(
-                self._in_process, name, self._packed[name], request, cache
-            )
-            return partial(self._fall_back, name, future, job) if is_auto else future.result
-        if fetcher.dataset.load_traits.uses_global_generators:
-            # In another thread, it would race with the caller's dropout for those generators.
-            return partial(self._load_here_until_slow, name, job) if is_auto else job
+        if runner is Runner.PROCESSES:
+            future = self._pools[0].submit(self._in_process, name, request, cache)
+            return partial(self._unless_unpicklable, name, future, job)
         needs_reading = cache is None or not request.echo
-        return self._pools[needs_reading and self.waits_for(name)].submit(job).result
+        return self._pools[needs_reading and runner is Runner.REMOTE_THREADS].submit(job).result
 
-    def waits_for(self, subtask: str) -> bool:
-        """Whether many of its batches load at once, each in a thread that waits for a network."""
-        traits = self._fetchers[subtask].dataset.load_traits
-        return traits.is_remote and self._kind != "process" and not traits.uses_global_generators
-
-    def is_instant(self, subtask: str) -> bool:
-        """Whether its batches are made only when they are asked for, at next to no cost."""
-        return self._kind == "auto" and self._fetchers[subtask].dataset.load_traits.is_instant
+    def batches_ahead(self, subtask: str) -> int:
+        """How many keep its workers busy."""
+        if (runner := self._runners[subtask]) is Runner.REMOTE_THREADS:
+            return self._remote_count
+        return 0 if runner is Runner.CALLER else _BATCHES_PER_WORKER * self.count
 
     def close(self) -> None:
         for pool in self._pools:
@@ -166,47 +195,28 @@ class Workers:
         for process in self._processes:
             process.close()
 
-    def _load_here_until_slow(self, name: str, job: Job) -> Fetched:
-        """Moves to processes once loading here has lost as much time as starting them takes."""
-        started = time.perf_counter()
-        batch = job()
-        lost = self._seconds_lost[name] + time.perf_counter() - started - _HANDOVER_SECONDS
-        self._seconds_lost[name] = max(lost, 0)
-        if lost > _START_SECONDS and name not in self._packed and name not in self._not_picklable:
-            try:
-                self._move_to_processes([name])
-            except NotPicklable as error:
-                self._stay_here(name, error)
-        return batch
-
-    def _fall_back(self, name: str, future: Future[Fetched], job: Job) -> Fetched:
+    def _unless_unpicklable(self, name: str, future: Future[Fetched], job: Job) -> Fetched:
+        """Only a process can tell whether it can read its copy."""
         try:
             return future.result()
         except NotPicklable as error:
-            self._stay_here(name, error)
+            self._leave_to_caller(name, error)
             return job()
 
-    def _stay_here(self, name: str, error: NotPicklable) -> None:
-        if name not in self._not_picklable:
+    def _leave_to_caller(self, name: str, error: NotPicklable) -> None:
+        if not self._is_auto:
+            raise error
+        if self._runners[name] is not Runner.CALLER:
             logger.warning("%s Until then, it loads without workers", error)
-        self._not_picklable.add(name)
-        self._packed.pop(name, None)
+        self._runners[name] = Runner.CALLER
 
-    def _move_to_processes(self, names: Iterable[str]) -> None:
-        self._packed.update({name: pack_fetcher(name, self._fetchers[name]) for name in names})
-        while len(self._processes) < self._count:
-            self._processes.append(WorkerProcess(self._fetchers))
-            self._idle.put(self._processes[-1])
-
-    def _in_process(
-        self, name: str, packed: bytes, request: FetchRequest, cache: EchoCache | None
-    ) -> Fetched:
+    def _in_process(self, name: str, request: FetchRequest, cache: EchoCache | None) -> Fetched:
         """What is cached for echoes stays here, so that any process can make the next one."""
 
         def ask(loaded: Fetched | None) -> tuple[Fetched, Fetched | None]:
             process = self._idle.get()
             try:
-                return process.load(name, packed, request, loaded)
+                return process.load(name, self._packed[name], request, loaded)
             finally:
                 self._idle.put(process)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import mmap
 import os
 import pickle
@@ -50,7 +51,21 @@ class NotPicklable(ConfigError):
         )
 
 
-def pack_fetcher(subtask: str, fetcher: Fetcher) -> bytes:
+class _BoundedBuffer(io.BytesIO):
+    def __init__(self, subtask: str, most_bytes: float) -> None:
+        self._subtask, self._most_bytes = subtask, most_bytes
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._most_bytes:
+            raise NotPicklable(
+                f'The dataset of "{self._subtask}" holds over {self._most_bytes / 1e6:.0f} MB, '
+                "which each worker process would copy. Set dataset.worker_type=process to allow "
+                "that or, if it draws nothing at random, give it uses_global_generators = False."
+            )
+        return super().write(data)
+
+
+def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float = math.inf) -> bytes:
     """With the storage backends that this program has registered, each in a pickle of its own."""
     outer, backends = is_packing_for_worker.set(True), {}
     try:
@@ -58,7 +73,11 @@ def pack_fetcher(subtask: str, fetcher: Fetcher) -> bytes:
             if not provider.version:
                 with suppress(Exception):  # It must not stop datasets that do not use it.
                     backends[name] = partial(pickle.loads, cloudpickle.dumps(STORAGE.get(name)))
-        return pickle.dumps(backends) + cloudpickle.dumps(fetcher)
+        pickle.dump(backends, packed := _BoundedBuffer(subtask, most_bytes))
+        cloudpickle.dump(fetcher, packed)
+        return packed.getvalue()
+    except NotPicklable:
+        raise
     except Exception as error:
         raise NotPicklable.of(subtask, error) from error
     finally:

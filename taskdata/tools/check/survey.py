@@ -18,7 +18,7 @@ from taskdata.errors import DataError, blame
 from taskdata.loading.dataset import Dataset, Draw
 from taskdata.loading.fetcher import Fetched, Fetcher, FetchRequest
 from taskdata.loading.field import DIGEST_BYTES, FEWEST_TOKENS, Inspection
-from taskdata.loading.workers.pool import REMOTE_THREADS_PER_WORKER, Workers
+from taskdata.loading.workers.pool import Workers
 from taskdata.system.parallel import started_ahead
 from taskdata.system.progress import progress_bar
 from taskdata.tasks.exclusions import Exclusion
@@ -191,7 +191,7 @@ def _inspected(
     with closing(Workers({name: fetcher}, count, worker_type)) as workers:
         chunks = (ids[at : at + size].astype(np.int64) for at in range(0, len(ids), size))
         jobs = (workers.start(name, FetchRequest(chunk, key), None) for chunk in chunks)
-        ahead = count * (REMOTE_THREADS_PER_WORKER if workers.waits_for(name) else 2)
+        ahead = workers.batches_ahead(name) or 1
         yield from (result() for result in started_ahead(jobs, ahead))
 
 
