@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from taskdata.cli.main import main
+from taskdata.loading.workers import pool
 from tests.support import commands, files, objectives, servers
 from tests.support.loading import frozen, one_epoch
 from tests.support.web import WebServer
@@ -67,6 +68,19 @@ def show_gpus_to_cuda_tests(request):
             if _VISIBLE_GPUS is not None:
                 patch.setenv("CUDA_VISIBLE_DEVICES", _VISIBLE_GPUS)
         yield
+
+
+@pytest.fixture(autouse=True)
+def spare_the_processes(request, monkeypatch):
+    """A worker takes seconds to import torch, so `auto` starts one only where that is tested."""
+    if not request.node.get_closest_marker("auto_workers"):
+        choose = pool.choose_runner
+
+        def sparing(traits, kind):
+            is_spared = kind == "auto" and traits.uses_global_generators
+            return pool.Runner.CALLER if is_spared else choose(traits, kind)
+
+        monkeypatch.setattr(pool, "choose_runner", sparing)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -23,8 +23,9 @@ CANNOT_CROSS = "cannot cross into a worker process"
 _DEEPEST = 8
 _RANKS = 3
 _UNSTEADY = (
-    "Look for chance that comes from the clock or a generator of its own, for state that reading "
-    "changes, and for work in place on something cached."
+    "Look for chance that comes from the clock, from a generator of its own, or from a global one "
+    "despite uses_global_generators = False, for state that reading changes, and for work in place "
+    "on something cached."
 )
 
 

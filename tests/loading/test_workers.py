@@ -21,6 +21,8 @@ from taskdata.loading.workers.process import WorkerProcess, pack_fetcher
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
+pytestmark = pytest.mark.auto_workers
+
 KINDS = ["thread", "process"]
 
 

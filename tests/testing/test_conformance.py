@@ -54,6 +54,13 @@ class GlobalGenerator(Steps):
         return {"source": loaded + np.random.rand()}
 
 
+class DeniesItsChance(Rows):
+    uses_global_generators = False
+
+    def __getitem__(self, index):
+        return {"source": self.cache[index] + np.random.rand()}
+
+
 class ChanceInLoad(Steps):
     def load(self, ids):
         return self.cache[ids] + np.random.rand()
@@ -102,6 +109,7 @@ def test_a_sound_dataset_passes():
     [
         (OwnGenerator, 'is not repeatable: on a second reading, "source" differs in batch 0'),
         (GlobalGenerator, "is not repeatable: on a second reading"),
+        (DeniesItsChance, "is not repeatable: on a second reading.*uses_global_generators"),
         (ChanceInLoad, "is not repeatable: the value of what load gives for sample 0"),
         (ItemInPlace, 'mutates what it cached: reading sample 0 again changed "source"'),
         (TransformInPlace, "mutates what it cached: transform changed"),
