@@ -8,14 +8,14 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, loaders, packing, stores, training
+from benchmarks import footprint, gil, loaders, packing, stores, training
 from benchmarks.corpora import Folders
 from benchmarks.race import HOME
 
 SECTIONS = (
     *(loaders.planning, loaders.photos, loaders.large_photos, loaders.speech, loaders.text),
     *(loaders.segments, loaders.captions),
-    *(loaders.mixed, loaders.plain, loaders.scaling, stores.remote, stores.echo),
+    *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil, stores.remote, stores.echo),
     *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),
     packing.many_corpora,
     *(footprint.start_up, footprint.manifests, footprint.memory, training.step),

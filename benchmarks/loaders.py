@@ -110,7 +110,7 @@ def captions(folders, rounds):
     alone = ours(folder, "image", "taskdata, photos alone")
     peers = [
         entry
-        for name in ("webdataset", "Energon")
+        for name in ("webdataset", "Energon", "litData")
         for entry in settings(name, "peers", name.lower(), folder=folder)
     ]
     rates = race("Photos with captions, in tars", "images", PER_IMAGE, [own, alone, *peers], rounds)

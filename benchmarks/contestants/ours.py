@@ -44,7 +44,7 @@ def open_iterator(folders, *overrides):
 
 def batches(folder, mode, keys=(), workers=None, kind=None):
     own = [f"task.{mode}.{key}" for key in keys]
-    if workers:
+    if workers is not None:
         own += [f"dataset.num_workers={workers}", f"dataset.worker_type={kind}"]
     return map(AMOUNT[mode], work.endless(open_iterator({mode: folder}, *own)))
 

@@ -1,10 +1,12 @@
-"""DataLoader with torchvision, SPDL, Grain, Lhotse, webdataset and Energon."""
+"""DataLoader with torchvision, SPDL, Grain, Lhotse, webdataset, Energon and litData."""
 
+import itertools
 import os
 import random
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -203,6 +205,27 @@ def energon(folder, workers):
         worker_config=energon.WorkerConfig(rank=0, world_size=1, num_workers=workers),
     )
     return (len(batch.caption) for batch in energon.get_loader(dataset))
+
+
+def litdata(folder, workers):
+    import litdata as ld
+
+    own = Path(f"{folder}-litdata-{workers}")  # It reads only chunks in a format of its own.
+    shutil.rmtree(own, ignore_errors=True)
+    own.mkdir()
+    chunks, numbers = ld.streaming.Cache(str(own), chunk_size=250), itertools.count()
+    for path in sorted(Path(folder).glob("*.tar")):
+        with tarfile.open(path) as shard:
+            members = (shard.extractfile(member).read() for member in shard)
+            for jpeg, caption in zip(members, members, strict=True):
+                chunks[next(numbers)] = {"jpg": jpeg, "txt": caption}
+    chunks.done()
+    chunks.merge()
+    samples = ld.StreamingDataset(
+        str(own), shuffle=True, transform=lambda sample: _captioned(sample["jpg"], sample["txt"])
+    )
+    loader = ld.StreamingDataLoader(samples, batch_size=work.IMAGE_BATCH, num_workers=workers)
+    return (len(captions) for _, captions in work.endless(loader))
 
 
 def plain(folder, dataset, workers):
