@@ -21,8 +21,23 @@ def share_held(entry, seconds):
     """The contestant must load in its own thread, which is then always at work."""
     call = [entry.module, entry.function, json.dumps(entry.arguments), str(seconds)]
     with tempfile.NamedTemporaryFile() as stacks, open(LOG, "a") as log:
-        spy = [HOME / "peers/bin/py-spy", "record", "--gil", "--format=raw", "--output", stacks.name]
-        command = [*spy, f"--rate={SAMPLES_PER_SECOND}", "--", sys.executable, "-m", __name__, *call]
+        spy = [
+            HOME / "peers/bin/py-spy",
+            "record",
+            "--gil",
+            "--format=raw",
+            "--output",
+            stacks.name,
+        ]
+        command = [
+            *spy,
+            f"--rate={SAMPLES_PER_SECOND}",
+            "--",
+            sys.executable,
+            "-m",
+            __name__,
+            *call,
+        ]
         subprocess.run(command, cwd=HOME.parent, stdout=log, stderr=log)
         lines = Path(stacks.name).read_text().splitlines()
     held = sum(int(line.split()[-1]) for line in lines if f"{sampled.__name__} (" in line)
