@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from taskdata import __version__
 from taskdata.addresses import redact_text
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.config.schema import check_values
@@ -69,6 +70,12 @@ def is_first_rank() -> bool:
 
 def add_debug_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+
+
+def add_version_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--version", action="version", version=f"taskdata {__version__}", help="show the version"
+    )
 
 
 def out_path(given: str) -> Path:

@@ -20,7 +20,7 @@ from taskdata.cli import (
     prepare,
     preview,
 )
-from taskdata.cli.console import add_debug_flag, run_command
+from taskdata.cli.console import add_debug_flag, add_version_flag, run_command
 
 COMMANDS = {
     "plan": plan,
@@ -37,6 +37,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="taskdata", epilog="To train, run taskdata-train.")
+    add_version_flag(parser)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
         subparser = commands.add_parser(

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import textwrap
 from collections.abc import Sequence
 
 from taskdata.cli import run_arguments
-from taskdata.cli.console import add_debug_flag, importing_torch, is_first_rank, run_command
-from taskdata.config.describe import describe, describe_general_groups, format_keys
+from taskdata.cli.console import (
+    add_debug_flag,
+    add_version_flag,
+    importing_torch,
+    is_first_rank,
+    run_command,
+)
+from taskdata.config.describe import describe, describe_general_groups, format_keys, most_needed
 from taskdata.config.load import default_model, task_name
 from taskdata.config.parsing import complete_component
 from taskdata.config.saved import public_yaml
@@ -34,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add_debug_flag(parser)
     add("-h", "--help", action="store_true", help="show this and the task's keys")
     add("--help-model", action="store_true", help="show the model's keys")
+    add_version_flag(parser)
     parser.set_defaults(run=_run, parser=parser)
     return parser
 
@@ -62,13 +71,20 @@ def _run(arguments: argparse.Namespace) -> None:
 
 def _task_help(given: Tree) -> str:
     """The chosen task's keys and the general ones. It imports no model, and so no torch."""
+    groups = {f"{name} keys": list(keys) for name, keys in describe_general_groups(given)}
     if task_name(given) is None:
-        parts = [f"tasks: {', '.join(TASKS.names())}\nAdd --task NAME to see that task's keys."]
+        tasks = textwrap.fill(f"tasks: {', '.join(TASKS.names())}", 80, subsequent_indent="  ")
+        parts = [f"{tasks}\nAdd --task NAME to see that task's keys, such as where its data is."]
     else:
         tree = complete_component(TASKS, given["task"], "task", None)
-        parts = [format_keys(f"keys of the task {tree['_name']}", describe(tree, "task"))]
-    parts += [format_keys(f"{name} keys", keys) for name, keys in describe_general_groups(given)]
-    return "\n\n".join([*parts, "--help-model shows the model's keys."])
+        parts, groups = (
+            [],
+            {f"keys of the task {tree['_name']}": [*describe(tree, "task")]} | groups,
+        )
+    needed = most_needed(itertools.chain(*groups.values()))
+    parts.append(format_keys("keys that most runs need", needed))
+    parts.append("--help-model shows the model's keys, such as its size. All others follow.")
+    return "\n\n".join([*parts, *itertools.starmap(format_keys, groups.items())])
 
 
 def _model_help(given: Tree) -> str:

@@ -12,12 +12,19 @@ from typing import Any, NamedTuple
 
 from taskdata.config.groups import RunConfig
 from taskdata.config.parsing import complete, complete_component
-from taskdata.config.schema import Key, TypedTree, as_plain, choices_of, join, keys_of
+from taskdata.config.schema import MISSING, Key, TypedTree, as_plain, choices_of, join, keys_of
 from taskdata.config.sources import Tree
 from taskdata.optim.parameter_groups import group_schema
 from taskdata.registry import LR_SCHEDULERS, OPTIMIZERS, Registry
 
 _KEY_COLUMN = 44
+_MOST_NEEDED = {
+    *("task.data", "task.audio.data", "task.image.data", "task.text.data", "task.dataset"),
+    *("task.fields", "task.labels", "task.tokenizer", "task.valid_fraction"),
+    *("common.bf16", "dataset.max_tokens", "dataset.batch_size"),
+    *("optimization.max_update", "optimization.update_freq", "optimization.lr"),
+    *("checkpoint.save_dir", "checkpoint.finetune_from_model"),
+}
 
 
 class KeyHelp(NamedTuple):
@@ -67,6 +74,11 @@ def describe_general_groups(given: Tree) -> Iterator[tuple[str, Iterator[KeyHelp
                 schema = group_schema(*(tree.schema for tree in picked.values()))
                 rows += _describe_group(schema, "optimizer.groups.NAME")
             yield name, iter(rows)
+
+
+def most_needed(keys: Iterable[KeyHelp]) -> list[KeyHelp]:
+    """Those that a first run is likely to set, and any of a plugin's that have no default."""
+    return [key for key in keys if key.key in _MOST_NEEDED or key.default == MISSING]
 
 
 def format_keys(title: str, keys: Iterable[KeyHelp]) -> str:

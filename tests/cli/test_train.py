@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import taskdata
+from taskdata.cli.main import main
+from taskdata.cli.train import main as train_main
 from tests.support import commands, files
 from tests.support.commands import read_metrics, saved_tensors
 
@@ -174,6 +176,28 @@ def test_help_shows_the_chosen_tasks_keys(train):
     assert "task.audio" not in lone
     assert "multimodal_pretraining" in train("--help").succeeded()
     assert "model.modalities.image.mask_prob=0.8" in train(MULTIMODAL, "--help-model").succeeded()
+
+
+@pytest.mark.parametrize(
+    ("task", "own"),
+    [
+        ("multimodal_pretraining", ["audio.data", "image.data", "text.data"]),
+        ("paired", ["data", "valid_fraction", "fields"]),
+        ("generic", ["data", "dataset"]),
+    ],
+)
+def test_help_leads_with_the_keys_that_most_runs_need(train, task, own):
+    lead, _ = train(f"--task={task}", "--help").succeeded().split("All others follow.")
+    assert re.findall(r"^  task\.(\S+?)=", lead, re.MULTILINE) == own
+    assert "  checkpoint.save_dir=checkpoints " in lead
+    assert len(re.findall(r"^  \w+\.\S+=", lead, re.MULTILINE)) <= 12
+
+
+@pytest.mark.parametrize("command", [train_main, main])
+def test_both_commands_tell_their_version(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command(["--version"])
+    assert capsys.readouterr().out == f"taskdata {taskdata.__version__}\n"
 
 
 def test_a_printed_config_runs_without_the_task_flag(train, small_run, tmp_path):
