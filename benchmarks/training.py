@@ -1,52 +1,93 @@
-"""The trainer's own figures, with and without torch.compile: base on a GPU, or else tiny."""
+"""The trainer's own figures: the time of an update, and its pause for a checkpoint."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 ON_CPU = ("optimization.max_update=90",)
 ON_GPU = ("optimization.max_update=300", "model.preset=base", "common.bf16=true")
+#: Updates that together outlast a write, as they do in a real run.
+UPDATES_BETWEEN_SAVES = 10
 
 
-def _train(folders, compiled):
-    data = {"audio": folders["speech"], "image": folders["photos"], "text": folders["text"]}
+class Save(NamedTuple):
+    """Seconds from the start of a save."""
+
+    until_whole: float
+    pause: float
+
+
+def saves_in(log):
+    found = re.findall(r"Saved .* in ([\d.]+) s(?:, of which training waited ([\d.]+) s)?", log)
+    return [Save(float(whole), float(pause or whole)) for whole, pause in found]
+
+
+def _train(*keys):
+    """The lines of its updates, and its log."""
     with tempfile.TemporaryDirectory() as run:
-        keys = [
-            *(f"task.{mode}.data={folder}" for mode, folder in data.items()),
-            "task.mix.weights={audio: 1, image: 1, text: 1}",
-            *(ON_GPU if torch.cuda.is_available() else ON_CPU),
-            "common.log_interval=1",
-            *(f"common.torch_compile={compiled}", f"checkpoint.save_dir={run}"),
-        ]
         command = [sys.executable, "-m", "taskdata.train", "--task", "multimodal_pretraining"]
-        started = time.perf_counter()
-        subprocess.run([*command, *keys], check=True, capture_output=True)
+        command += [*keys, "common.log_interval=1", f"checkpoint.save_dir={run}"]
+        ended = subprocess.run(command, capture_output=True, text=True, check=False)
+        if ended.returncode:
+            sys.exit(ended.stderr)
         lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
-        updates = [
-            {**line, "seconds": line["samples"] / line["samples_per_second"]}
-            for line in lines
-            if line["split"] == "train"
-        ]
-        return updates, time.perf_counter() - started
+        return [line for line in lines if line["split"] == "train"], ended.stderr
 
 
 def step(folders, rounds):
-    modes = ("audio", "image", "text")
-    print(f"\n| Seconds | {' | '.join(f'An update of {mode}' for mode in modes)} | Whole run |")
+    """base on a GPU, with and without torch.compile. On a CPU, tiny: compiling it takes minutes."""
+    data = {"audio": folders["speech"], "image": folders["photos"], "text": folders["text"]}
+    keys = [f"task.{mode}.data={folder}" for mode, folder in data.items()]
+    keys += ["task.mix.weights={audio: 1, image: 1, text: 1}"]
+    keys += ON_GPU if (on_gpu := torch.cuda.is_available()) else ON_CPU
+    print(f"\n| Seconds | {' | '.join(f'An update of {mode}' for mode in data)} | Whole run |")
     print("| --- | ---: | ---: | ---: | ---: |")
-    for name, compiled in {"Eager": False, "Compiled": True}.items():
-        lines, seconds = _train(folders, compiled)
+    for compiled in (False, True) if on_gpu else (False,):
+        started = time.perf_counter()
+        lines, _ = _train(*keys, f"common.torch_compile={compiled}")
         medians = (
             statistics.median(line["seconds"] for line in lines if line["subtask"] == mode)
-            for mode in modes
+            for mode in data
         )
-        print(f"| {name} | {' | '.join(f'{median:.3g}' for median in medians)} | {seconds:.0f} |")
+        cells = [*(f"{median:.3g}" for median in medians), f"{time.perf_counter() - started:.0f}"]
+        print(f"| {'Compiled' if compiled else 'Eager'} | {' | '.join(cells)} |")
         if not compiled:
             waiting = sum(line["data_wait"] for line in lines) / sum(x["seconds"] for x in lines)
             yield "Training: share of time not waiting for data", 1 - waiting, 0.98
+
+
+def checkpoints(folders, rounds):
+    """A model of 8 blocks of width 512, with its teacher and Adam's moments."""
+
+    def saves(is_asynchronous, interval, updates):
+        _, log = _train(
+            f"task.text={{data: {folders['text']}, tokens_per_sample: 32, batch_size: 1}}",
+            "model={embed_dim: 512, depth: 8, num_heads: 8}",
+            "dataset.disable_validation=true",
+            f"optimization.max_update={updates}",
+            f"checkpoint={{save_interval_updates: {interval}, keep_interval_updates: 1}}",
+            f"checkpoint.write_checkpoints_asynchronously={is_asynchronous}",
+        )
+        return saves_in(log)
+
+    waited_for = saves(False, 1, rounds)
+    # A run waits for its last save, so it ends one update after the last that is timed.
+    first, *later, _ = saves(True, UPDATES_BETWEEN_SAVES, UPDATES_BETWEEN_SAVES * (rounds + 1) + 1)
+    rows = {"Synchronous": waited_for, "Asynchronous, the first": [first], "Later ones": later}
+    medians = {
+        name: Save(*map(statistics.median, zip(*each, strict=True))) for name, each in rows.items()
+    }
+    print("\n| A checkpoint, seconds | Training waits | Until it is whole |\n| --- | ---: | ---: |")
+    for name, save in medians.items():
+        print(f"| {name} | {save.pause:.2f} | {save.until_whole:.2f} |")
+    whole, first, later = (save.pause for save in medians.values())
+    yield "Checkpoints: a synchronous write over training's first pause", whole / first, 5
+    yield "Checkpoints: a synchronous write over a later pause", whole / later, 5
