@@ -19,6 +19,7 @@ from taskdata.modalities.text.dictionary import EOS, dictionary_lines, parse_dic
 REPEATS, SERVED_REPEATS = 60, 12
 TEXT_TOKENS, MANY_FILES, MANY_LINES = 100_000_000, 1_000_000, 10_000_000
 WEB_DOCUMENTS, RAW_DOCUMENTS, RAW_SHARDS, MANY_CORPORA = 120_000, 6000, 8, 1000
+LOOSE_FILES = 50_000
 
 
 class Folders:
@@ -179,6 +180,25 @@ def _many_files(corpora, folder):
             os.link(part / "0.jpg", part / f"{copy}.jpg")
 
 
+def _loose_files(corpora, folder):
+    """Real files of each kind. Hard links, since following a symbolic one is work too."""
+    photos, speech = (sorted(corpora.glob(g)) for g in ("photos/*/*.jpg", "speech/**/*.flac"))
+    for kind in ("jpg", "png", "flac", "wav", "mp3"):
+        (first := folder / kind / "0").mkdir(parents=True)
+        for path in photos if kind in ("jpg", "png") else speech:
+            if path.suffix == (copy := first / f"{path.stem}.{kind}").suffix:
+                shutil.copyfile(path, copy)
+            elif kind == "png":
+                Image.open(path).save(copy, compress_level=1)
+            else:
+                soundfile.write(copy, *soundfile.read(path))
+        files = sorted(first.iterdir())
+        for number in range(len(files), LOOSE_FILES // (10 if kind == "mp3" else 1)):
+            part, place = divmod(number, len(files))
+            (folder / kind / str(part)).mkdir(exist_ok=True)
+            os.link(files[place], folder / kind / str(part) / files[place].name)
+
+
 def _many_lines(corpora, folder):
     _speech(corpora, folder)
     root, *rows = (folder / "train.tsv").read_text().splitlines(keepends=True)
@@ -222,5 +242,6 @@ _WRITERS = {
     "dealt-photos": _dealt_photos,
     "served": _served,
     "many-files": _many_files,
+    "loose-files": _loose_files,
     "many-lines": _many_lines,
 }
