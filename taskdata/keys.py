@@ -74,6 +74,14 @@ class Pieces(NamedTuple):
     arrays: Iterable[np.ndarray]
 
 
+def number_of(text: str) -> int:
+    """`int(digest(text), 16)`, quick enough to take for each of a million files."""
+    data = text.encode("utf-8", "surrogateescape")
+    return int.from_bytes(
+        hashlib.sha256(len(data).to_bytes(8, "little") + data).digest()[:8], "big"
+    )
+
+
 def digest(*parts: str | bytes | np.ndarray | Pieces, letters: int = 16) -> str:
     """A short, stable fingerprint of texts and arrays."""
     hasher = hashlib.sha256()
@@ -87,9 +95,7 @@ def digest(*parts: str | bytes | np.ndarray | Pieces, letters: int = 16) -> str:
     return hasher.hexdigest()[:letters]
 
 
-@lru_cache(maxsize=1024)
-def _number_for(name: str) -> int:
-    return int(digest(name), 16)
+_number_for = lru_cache(maxsize=1024)(number_of)
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.addresses import public
 from taskdata.corpus.arrays import NumbersWriter, by_pieces, concatenated
-from taskdata.corpus.columns import Contents, StringsWriter, prefixed
+from taskdata.corpus.columns import Contents, Strings, StringsWriter, prefixed
 from taskdata.corpus.digests import digest_of
 from taskdata.corpus.index import ReadByRow
 from taskdata.corpus.probing import Probe
@@ -26,6 +27,8 @@ from taskdata.system.memory import in_pieces, let_go, pieces
 _READ_AT_START = ("headers", "is_broken", "container", "probed_rows", "seconds")
 #: A row's channels are the bits of one signed number.
 MAX_CHANNELS = 63
+_WRITTEN_AT_ONCE = 128
+_flat = itertools.chain.from_iterable
 
 
 class Reference(NamedTuple):
@@ -62,22 +65,35 @@ class FilesWriter:
         self._numbers: dict[str, NumbersWriter] = defaultdict(partial(NumbersWriter, "q"))
         self._common, self._seconds = NumbersWriter("q", 5), NumbersWriter("d", 2)
         self._stamps, self._channels = NumbersWriter("Q", len(Stamp._fields)), NumbersWriter("q")
+        self._waiting: list[tuple[Reference, Probe, Sequence[int], int]] = []
 
     def append(self, cell: Reference, probe: Probe, stamp: Sequence[int] = (), **more: int) -> None:
         """A file in a container has no `stamp`, but may need `more` numbers to be found there."""
-        self._paths.append(cell.path)
-        length = (probe.size if cell.start else -1) if cell.length is None else cell.length
-        self._common.extend((probe.size, probe.checksum, probe.header is None, cell.start, length))
-        self._seconds.extend(
-            (cell.start_time, math.inf if cell.duration is None else cell.duration)
-        )
-        self._channels.append(channel_mask(cell) if cell.channels else 0)
-        self._headers.extend(map(int, () if probe.header is None else probe.header))
-        self._stamps.extend(stamp)
+        self._waiting.append((cell, probe, stamp, channel_mask(cell) if cell.channels else 0))
         for name, number in more.items():
             self._numbers[name].append(number)
+        if len(self._waiting) == _WRITTEN_AT_ONCE:
+            self._write()
+
+    def _write(self) -> None:
+        cells, probes, stamps, masks = zip(*self._waiting, strict=True)
+        self._waiting.clear()
+        paths, starts, lengths, times, durations, _ = zip(*cells, strict=True)
+        sizes, checksums, headers = zip(*probes, strict=True)
+        spans = zip(sizes, starts, lengths, strict=True)
+        stored = [(size if start else -1) if n is None else n for size, start, n in spans]
+        is_broken = [header is None for header in headers]
+        seconds = [math.inf if duration is None else duration for duration in durations]
+        self._paths.extend(Strings.of(paths))
+        self._common.extend(_flat(zip(sizes, checksums, is_broken, starts, stored, strict=True)))
+        self._seconds.extend(_flat(zip(times, seconds, strict=True)))
+        self._channels.extend(masks)
+        self._headers.extend(map(int, _flat(own for own in headers if own is not None)))
+        self._stamps.extend(_flat(stamps))
 
     def pack(self) -> Contents:
+        if self._waiting:
+            self._write()
         sizes, checksums, broken, starts, lengths = self._common.pack().T
         is_broken = by_pieces(lambda piece: piece.astype(bool), broken)
         contents = {

@@ -77,7 +77,9 @@ def list_folder(
                 if entry.is_folder:
                     waiting.append((f"{prefix}{entry.name}/", ancestors))
                 else:
-                    listing.files.append(entry._replace(name=prefix + entry.name))
+                    listing.files.append(
+                        Entry(prefix + entry.name, False, entry.size, entry.version)
+                    )
     listing.files.sort()
     return listing
 

@@ -14,22 +14,25 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from taskdata.addresses import extension_of
 from taskdata.errors import ConfigError, OutageError, SampleError, TaskdataError, summarise
 from taskdata.storage.base import Span
+from taskdata.storage.local import LocalStorage
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
-from taskdata.system.parallel import Mapper, thread_map
+from taskdata.system.parallel import Mapper, thread_map, thread_map_if_slow
 from taskdata.system.progress import progress_bar
 
 HEAD_BYTES = 16_384
-# A local header takes little longer to read than to hand to a thread, so each gets a run of them.
-_LOCAL_THREADS, _LOCAL_RUN = 4, 16
+_LOCAL_THREADS = 8
 _NO_EXTENSION = re.compile(r"[^.]*|.*\.(?:\d+|[a-z]{2,4}[-_:?&=].*|[a-z]+[-_]\d.*)", re.IGNORECASE)
 _FILES_TRIED = 64
 _PROBES_KEPT = 1 << 16
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+#: From a file, its first bytes, which were just read from it, and its size to a header or None.
+Shortcut = Callable[[BinaryIO, bytes, int], Sequence[int] | None]
+_shortcuts: dict[object, Shortcut] = {}
 
 
 class FileKind(NamedTuple):
@@ -58,6 +61,16 @@ class Probe(NamedTuple):
     header: Sequence[int] | None
 
 
+def with_shortcut(shortcut: Shortcut) -> Callable[[_Item], _Item]:
+    """For a probe. Indexing asks `shortcut` first, which gives the same header, or else None."""
+
+    def note(probe: _Item) -> _Item:
+        _shortcuts[probe] = shortcut
+        return probe
+
+    return note
+
+
 def head_checksum(data: bytes) -> int:
     return zlib.crc32(memoryview(data)[:HEAD_BYTES])
 
@@ -69,7 +82,12 @@ def probe_file(
     checksum = 0
     try:
         with opener() as file:
-            checksum = head_checksum(head := file.read(HEAD_BYTES))
+            head = file.read(HEAD_BYTES)
+            while len(head) < min(size, HEAD_BYTES) and (more := file.read(HEAD_BYTES - len(head))):
+                head += more
+            checksum = zlib.crc32(head)
+            if (shortcut := _shortcuts.get(kind.probe)) and (header := shortcut(file, head, size)):
+                return Probe(size, checksum, header)
             refuse_pointer(head, address)
             file.seek(0)
             return Probe(size, checksum, kind.probe(path or file))
@@ -85,8 +103,11 @@ def probe_file(
 def probe_span(kind: FileKind, store: Store, span: Span, file_size: int) -> Probe:
     address, size = span.address, span.length_in(file_size)
     if span.length is None and not span.start:
+        if (path := store.local_path(address)) and type(store.backend) is LocalStorage:
+            # With no buffer, which is as large as the file system's blocks: megabytes on Lustre.
+            return probe_file(kind, address, size, partial(open, path, "rb", 0), path)
         opener = partial(store.open_sized, address, size, HEAD_BYTES)
-        return probe_file(kind, address, size, opener, store.local_path(address))
+        return probe_file(kind, address, size, opener, path)
 
     def read(offset: int, length: int) -> bytes:
         return store.fetch_one(Span(address, span.start + offset, length, length))
@@ -98,10 +119,9 @@ def probe_each(
     store: Store, probe: Callable[[_Item], _Result], items: Iterable[_Item]
 ) -> Iterator[_Result]:
     """`map`, in as many threads as suit the store."""
-    threads, run = (store.cfg.concurrency, 1) if store.is_remote else (_LOCAL_THREADS, _LOCAL_RUN)
-    waiting = iter(items)
-    runs = iter(lambda: list(itertools.islice(waiting, run)), [])
-    return itertools.chain.from_iterable(thread_map(lambda run: [*map(probe, run)], runs, threads))
+    if store.is_remote:
+        return thread_map(probe, items, store.cfg.concurrency)
+    return thread_map_if_slow(probe, items, _LOCAL_THREADS)
 
 
 def once_each(probe: Callable[..., _Result]) -> Callable[..., _Result]:

@@ -39,7 +39,7 @@ class Pin(NamedTuple):
 
 
 def version_number(version: str) -> int:
-    return int(keys.digest(version), 16)
+    return keys.number_of(version)
 
 
 class Span(NamedTuple):

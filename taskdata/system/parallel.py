@@ -30,6 +30,9 @@ _Result = TypeVar("_Result")
 #: `map`, or one that works in threads or processes.
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _AHEAD_PER_PROCESS = 2
+# Work is judged a stretch of time at once. So few items in one are heavy, and seldom Python's work.
+_STRETCH_SECONDS, _HEAVY_ITEMS = 0.005, 4
+_LONGEST_RUN, _MOST_RUNS_UNJUDGED = 32, 4096
 
 
 class Cancelled(BaseException):
@@ -136,6 +139,37 @@ def thread_map(
             yield (failure if failure.done() else future).result()
     finally:
         pool.cancel()
+
+
+def thread_map_if_slow(
+    function: Callable[[Any], _Result], items: Iterable[Any], count: int
+) -> Iterator[_Result]:
+    """`map`, which takes to threads while the items are waited for, or are heavy.
+
+    Files in the page cache are read several times faster by one thread than by a few, which pass
+    the GIL at each system call. Only trying tells them from files on a disk or a network.
+    """
+    waiting, runs = iter(items), 0
+    while True:
+        results, used, began = [], time.thread_time(), time.perf_counter()
+        for item in waiting:
+            results.append(function(item))
+            if (seconds := time.perf_counter() - began) > _STRETCH_SECONDS:
+                break
+        else:
+            yield from results
+            return
+        is_slow = len(results) <= _HEAVY_ITEMS or seconds > 2 * (time.thread_time() - used)
+        yield from results
+        if is_slow and runs:  # One slow stretch alone may be another process's doing.
+            some = itertools.islice(_in_lists(waiting, min(len(results), _LONGEST_RUN)), runs)
+            for run in thread_map(lambda run: [*map(function, run)], some, count):
+                yield from run
+        runs = min(max(4 * runs, 4 * count), _MOST_RUNS_UNJUDGED) if is_slow else 0
+
+
+def _in_lists(items: Iterator[_Result], length: int) -> Iterator[list[_Result]]:
+    return iter(lambda: list(itertools.islice(items, length)), [])
 
 
 _function: Callable[[Any], Any]

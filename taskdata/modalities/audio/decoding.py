@@ -13,8 +13,9 @@ import numpy as np
 import soundfile
 import soxr
 
+from taskdata.corpus.probing import with_shortcut
 from taskdata.errors import DataError
-from taskdata.modalities.audio import containers, flac, pyav, waveforms
+from taskdata.modalities.audio import containers, flac, headers, pyav, waveforms
 from taskdata.modalities.audio.waveforms import Part
 
 _READ = """
@@ -41,6 +42,7 @@ _Frames = TypeVar("_Frames", int, np.ndarray)
 _Result = TypeVar("_Result")
 
 
+@with_shortcut(headers.plain_header)
 def probe(source: str | BinaryIO) -> tuple[int, int]:
     """A file's number of frames and its sample rate."""
     return _read(source, flac.probe, _probe_sound, pyav.probe)

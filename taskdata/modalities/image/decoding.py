@@ -14,8 +14,9 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from taskdata.corpus.probing import with_shortcut
 from taskdata.errors import DataError, TaskdataError, import_extra, summarise
-from taskdata.modalities.image import deep_grey
+from taskdata.modalities.image import deep_grey, headers
 
 #: Not every format that Pillow has: it would hand a PostScript file named .jpg to Ghostscript.
 #: DIB and TGA have no magic number, so they come last.
@@ -74,6 +75,7 @@ _PNG_NOTES = (b"iCCP", b"iTXt", b"zTXt")
 _Result = TypeVar("_Result")
 
 
+@with_shortcut(headers.plain_header)
 def probe(source: str | BinaryIO) -> tuple[int, int, int]:
     """A plain JPEG's stored width, height and EXIF orientation. Of others, upright ones and 0."""
     return _despite_large_notes(_probe, source)
