@@ -18,6 +18,7 @@ SECTIONS = (
     *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil, stores.remote, stores.echo),
     *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),
     packing.many_corpora,
+    footprint.first_index,
     *(footprint.start_up, footprint.manifests, footprint.memory),
     *(training.step, training.checkpoints),
 )

@@ -183,17 +183,18 @@ def _many_files(corpora, folder):
 def _loose_files(corpora, folder):
     """Real files of each kind. Hard links, since following a symbolic one is work too."""
     photos, speech = (sorted(corpora.glob(g)) for g in ("photos/*/*.jpg", "speech/**/*.flac"))
-    for kind in ("jpg", "png", "flac", "wav", "mp3"):
+    for kind in ("jpeg", "png", "flac", "wav", "mp3"):
         (first := folder / kind / "0").mkdir(parents=True)
-        for path in photos if kind in ("jpg", "png") else speech:
-            if path.suffix == (copy := first / f"{path.stem}.{kind}").suffix:
+        for path in photos if kind in ("jpeg", "png") else speech:
+            copy = first / f"{path.stem}.{kind}"
+            if kind in ("jpeg", "flac"):
                 shutil.copyfile(path, copy)
             elif kind == "png":
                 Image.open(path).save(copy, compress_level=1)
             else:
                 soundfile.write(copy, *soundfile.read(path))
         files = sorted(first.iterdir())
-        for number in range(len(files), LOOSE_FILES // (10 if kind == "mp3" else 1)):
+        for number in range(len(files), LOOSE_FILES // {"jpeg": 1, "mp3": 25}.get(kind, 2)):
             part, place = divmod(number, len(files))
             (folder / kind / str(part)).mkdir(exist_ok=True)
             os.link(files[place], folder / kind / str(part) / files[place].name)

@@ -6,6 +6,28 @@ from benchmarks.race import Entry, one_shot
 from benchmarks.server import serving
 
 EPOCHS, SETTLED = 20, 10
+LOOSE_KINDS = {"JPEG": "image", "PNG": "image", "WAV": "audio", "FLAC": "audio", "MP3": "audio"}
+
+
+def first_index(folders, rounds):
+    """Loose files in the page cache, where nothing hides our own work behind a disk's."""
+    print("\n| First index | Files | taskdata, µs a file | First 16 KB, µs | ImageFolder, µs |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    root, ratios = folders["loose-files"], []
+    for kind, mode in LOOSE_KINDS.items():
+        folder = f"{root}/{kind.lower()}"
+        arguments = {"folder": folder, "mode": mode, "rounds": rounds}
+        (own,) = one_shot([Entry(kind, "ours", "first_index", arguments)], 1).values()
+        count, index, heads = (own[name].median for name in ("files", "index", "heads"))
+        seconds = [index, heads]
+        ratios.append((f"{kind}: 5 times reading 16 KB a file, over its index", 5 * heads / index))
+        if kind == "JPEG":
+            entry = Entry(kind, "peers", "image_folder", {"folder": folder, "rounds": rounds})
+            seconds.append(peer := one_shot([entry], 1)[kind]["index"].median)
+            ratios.append(("JPEG: index's speed over ImageFolder, which opens none", peer / index))
+        cells = (f"{value / count * 1e6:.3g}" for value in seconds)
+        print(f"| {kind} | {count:,.0f} | {' | '.join(cells)} |")
+    return [(name, ratio, 1) for name, ratio in ratios]
 
 
 def start_up(folders, rounds):

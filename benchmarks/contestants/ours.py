@@ -86,6 +86,26 @@ def cold(folder, mode, keys=()):
     return {**meter.figures, "rate": amount / meter.figures["first epoch"]}
 
 
+def first_index(folder, mode, rounds):
+    """Seconds to an iterator with nothing cached, and to read each file's first 16 KB."""
+    laps, paths = [], []
+    next(iter(open_iterator({mode: f"{folder}/0"})))  # Imports are not part of it.
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as os.environ["TASKDATA_CACHE"]:
+            paths = [f"{top}/{name}" for top, _, names in os.walk(folder) for name in names]
+            meter = work.Meter()
+            for path in paths:
+                with open(path, "rb") as file:
+                    file.read(16_384)
+            meter.lap("heads")
+            iterator = open_iterator({mode: folder})
+            len(iterator)
+            meter.lap("index")
+            laps.append(meter.figures)
+    medians = {name: np.median([lap[name] for lap in laps]) for name in ("heads", "index")}
+    return {**medians, "files": len(paths)}
+
+
 def first_batch(folder, mode, cache):
     os.environ["TASKDATA_CACHE"] = cache
     meter = work.Meter()

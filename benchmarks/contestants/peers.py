@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import soundfile
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision import io, transforms
+from torchvision import datasets, io, transforms
 from torchvision.transforms import v2
 
 from benchmarks.contestants import work
@@ -103,6 +104,11 @@ _LOADERS = {"dataloader": _torch, "spdl": _spdl, "grain": _grain}
 def photos(folder, loader, workers, pillow=False):
     function = with_pillow if pillow else with_v2
     return map(len, _LOADERS[loader](function, work.photo_paths(folder), workers, work.IMAGE_BATCH))
+
+
+def image_folder(folder, rounds):
+    seconds = timeit.repeat(lambda: datasets.ImageFolder(folder), number=1, repeat=rounds)
+    return {"index": np.median(seconds)}
 
 
 def speech(folder, loader, workers):

@@ -158,7 +158,8 @@ PLAIN_SOUNDS = {
 
 @pytest.mark.parametrize("name", PLAIN_IMAGES)
 def test_a_plain_image_is_read_quickly_and_a_damaged_one_as_by_pillow(name):
-    assert is_read_quickly(image, data := PLAIN_IMAGES[name])
+    data = PLAIN_IMAGES[name]
+    assert is_read_quickly(image, data)
     is_png = "PNG" in name
     reach = data.index(b"IDAT") + 8 if is_png else data.index(b"\xff\xc4") + 8
     for changed in damaged(data, reach, name):
@@ -184,7 +185,8 @@ def test_a_programs_lower_limit_on_pixels_holds(monkeypatch):
 
 @pytest.mark.parametrize("name", PLAIN_SOUNDS)
 def test_a_plain_sound_is_read_quickly_and_a_damaged_one_as_by_its_decoder(name):
-    assert is_read_quickly(audio, data := PLAIN_SOUNDS[name])
+    data = PLAIN_SOUNDS[name]
+    assert is_read_quickly(audio, data)
     for changed in (*damaged(data, 84, name), data[:-1], data[:-200], data + bytes(2000)):
         is_read_quickly(audio, changed)
 
