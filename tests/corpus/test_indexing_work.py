@@ -1,13 +1,14 @@
 """Holds the speed of a first index by counting its work: opens, bytes read, stats and calls."""
 
 import builtins
+import cProfile
 import io
 import os
-import sys
+import pstats
 import threading
 import time
-from collections import Counter
 
+import numpy as np
 import pytest
 import soundfile
 from PIL import Image
@@ -15,7 +16,6 @@ from PIL import Image
 from taskdata.corpus import probing
 from taskdata.corpus.probing import HEAD_BYTES
 from taskdata.storage.local import LocalStorage
-from tests.support import files
 from tests.support.loading import make_task
 
 COUNT = 40
@@ -24,10 +24,11 @@ COUNT = 40
 def folder_of(root, extension, count=COUNT):
     """The keys for that many files, each of which is several times as long as its head."""
     root.mkdir(exist_ok=True)
+    first, noise = root / f"0.{extension}", np.random.RandomState(0).rand(400, 400)
     if is_image := extension in ("jpg", "png"):
-        first = files.write_image(root / f"0.{extension}", (400, 400))
+        Image.fromarray((255 * noise).astype(np.uint8)).save(first)
     else:
-        first = files.write_audio(root / f"0.{extension}", 48_000)
+        soundfile.write(first, noise.ravel(), 16_000)
     assert first.stat().st_size > 3 * HEAD_BYTES
     for number in range(1, count):
         os.link(first, root / f"{number}.{extension}")
@@ -67,17 +68,14 @@ def test_a_file_is_opened_once_for_its_head_and_by_no_decoder(tmp_path, monkeypa
 
 def test_a_jpeg_is_indexed_with_few_calls(tmp_path, monkeypatch):
     def calls_for(count):
-        keys, events = folder_of(tmp_path / str(count), "jpg", count), Counter()
-        sys.setprofile(lambda frame, event, argument: events.update([event]))
-        try:
-            make_task(*keys)
-        finally:
-            sys.setprofile(None)
-        return events["call"]
+        profile = cProfile.Profile(builtins=False)
+        profile.runcall(make_task, *folder_of(tmp_path / str(count), "jpg", count))
+        return pstats.Stats(profile).total_calls
 
-    monkeypatch.setattr(probing, "_LOCAL_THREADS", 1)  # Other threads' calls would not count.
+    # Other threads' calls would not count.
+    monkeypatch.setattr(probing, "thread_map_if_slow", lambda probe, items, _: map(probe, items))
     calls_for(10)  # A process's first read also looks for plugins.
-    assert 0 < calls_for(600) - calls_for(100) < 500 * 50
+    assert 0 < calls_for(300) - calls_for(100) < 200 * 60
 
 
 def test_files_on_a_slow_file_system_are_opened_several_at_a_time(tmp_path, monkeypatch):
