@@ -30,7 +30,8 @@ _Result = TypeVar("_Result")
 #: `map`, or one that works in threads or processes.
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _AHEAD_PER_PROCESS = 2
-# Work is judged a stretch of time at once. So few items in one are heavy, and seldom Python's work.
+# Work is judged a stretch at a time. Items so heavy that only a few fit in one are mostly the work
+# of a decoder, which lets go of the GIL.
 _STRETCH_SECONDS, _HEAVY_ITEMS = 0.005, 4
 _LONGEST_RUN, _MOST_RUNS_UNJUDGED = 32, 4096
 

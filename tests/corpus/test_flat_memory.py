@@ -222,6 +222,8 @@ def test_no_python_object_is_kept_for_each_row(tmp_path, monkeypatch, write):
     monkeypatch.setattr(listed_rows, "_ROWS_IN_BLOCK", 32)
     monkeypatch.setattr(quoting, "_JUDGED_CHARACTERS", 1024)
     monkeypatch.setattr(index, "_PAGES_AT_ONCE", 1)
+    monkeypatch.setattr("taskdata.corpus.probing._LOCAL_THREADS", 2)
+    monkeypatch.setattr("taskdata.system.parallel._LONGEST_RUN", 2)
     monkeypatch.setattr(indexing, "CLASSES", 2)
     _, fewer, more = map(peak, (100, 1000, 4000))
     assert (more - fewer) / 3000 < 48  # The smallest text takes more.
