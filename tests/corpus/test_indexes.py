@@ -41,7 +41,7 @@ def test_a_cached_index_opens_no_file_until_one_changes(tmp_path, monkeypatch):
         files.write_audio(tmp_path / f"{name}.wav", 100)
     assert sizes(tmp_path) == [100, 100]
     with monkeypatch.context() as patch:
-        patch.delattr("soundfile.SoundFile")
+        patch.delattr("taskdata.corpus.probing.probe_file")
         assert sizes(tmp_path) == [100, 100]
     files.write_audio(tmp_path / "b.wav", 200)
     assert sizes(tmp_path) == [100, 200]

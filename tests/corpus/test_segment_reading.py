@@ -11,6 +11,7 @@ import soundfile
 
 import taskdata
 from taskdata import Reference, TaskdataError
+from taskdata.corpus import probing
 from taskdata.loading.dataset import Draw
 from taskdata.modalities.audio import dataset as audio_dataset
 from taskdata.modalities.audio import decoding, flac
@@ -119,8 +120,8 @@ def test_rows_give_their_frames_and_channels_and_each_recording_is_probed_once(
     b = whole(files.write_audio(tmp_path / "b.flac", 22_050, 22_050))[:, 0]
     rows = [("a.wav", 0.25, 0.5, [2]), ("b.flac", 0.1001, 0.5), ("a.wav", 0, None, [0, 1])]
     rows += [("b.flac", 0.5), ("a.wav", 0.9, 0.19)]
-    probes, probe = [], decoding._read
-    monkeypatch.setattr(decoding, "_read", lambda *given: probes.append(1) or probe(*given))
+    probes, probe = [], probing.probe_file
+    monkeypatch.setattr(probing, "probe_file", lambda *given: probes.append(1) or probe(*given))
     samples = dataset(listed(tmp_path, *rows * 20))
     assert len(probes) == 2
     expected = [
