@@ -105,7 +105,7 @@ def probe_span(kind: FileKind, store: Store, span: Span, file_size: int) -> Prob
     if span.length is None and not span.start:
         if (path := store.local_path(address)) and type(store.backend) is LocalStorage:
             # With no buffer, which is as large as the file system's blocks: megabytes on Lustre.
-            return probe_file(kind, address, size, partial(open, path, "rb", 0), path)
+            return probe_file(kind, address, size, lambda: open(path, "rb", 0), path)
         opener = partial(store.open_sized, address, size, HEAD_BYTES)
         return probe_file(kind, address, size, opener, path)
 
