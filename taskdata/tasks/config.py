@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, Literal
 
-from taskdata.config.groups import CommonConfig, DatasetConfig, ModelConfig, StorageConfig
+from taskdata.config.groups import CommonConfig, DatasetConfig, StorageConfig
 from taskdata.config.parsing import as_dataclasses
 from taskdata.config.schema import ComponentConfig, component, setting
 from taskdata.corpus.config import Data, DefaultName
@@ -86,7 +86,7 @@ class TaskContext:
     @property
     def model_draws_masks(self) -> bool:
         """Whether the model masks its input itself."""
-        return isinstance(self.model, ModelConfig) and self.model.draws_masks
+        return getattr(self.model, "draws_masks", False)
 
     @property
     def max_broken_lines(self) -> int | None:

@@ -295,6 +295,21 @@ def test_a_plugins_encoder_draws_its_masks(shaped, show, browser):
     assert browser.each(".mask", COVERED) == [[True, True, False, False, False]] * 2
 
 
+def test_a_plugins_model_draws_its_masks(shaped, preview):
+    @dataclass
+    class OwnConfig:
+        draws_masks = True
+
+    @taskdata.register_model("previewed_model", OwnConfig)
+    class Own(taskdata.Model):
+        @classmethod
+        def mask_drawer(cls, cfg, mode):
+            return lambda source, padding_mask: np.eye(len(source), 5, dtype=bool)
+
+    report = preview("--task=previewed", "task.shape=[10]", "model._name=previewed_model")
+    assert report["subtasks"]["previewed"]["shown"][0]["masks_drawn_by"] == "model"
+
+
 def test_a_histogram_counts_what_is_trained_on_before_cropping(preview, browser, page, tmp_path):
     for number, samples in enumerate([100, 8000, 8000, 16000, 48000]):
         write_audio(tmp_path / "audio" / f"{number}.wav", samples)
