@@ -52,6 +52,11 @@ PAGES = {
 HANDED_BY = {path: re.match(r"\w+", path)[0] for path in HANDED}
 DECORATORS = [name for name in taskdata.__all__ if name.startswith("register_")]
 _WIDTH = 88
+_MARKS = "classmethod", "staticmethod", "abstractmethod"
+_IMPORTS = (
+    "Import these from `taskdata`. The examples take `taskdata`, `torch`, `nn`, `np`, `Path` and "
+    "`dataclass` as imported, and name files that stand for your own."
+)
 
 
 def one_line(text):
@@ -119,11 +124,17 @@ def comment_above(attribute):
     return " ".join(line.removeprefix("#:").strip() for line in reversed(list(lines)))
 
 
+def described(obj, kind):
+    """What a docstring's Args or Attributes say, by name."""
+    sections = (section for section in parsed(obj) if section.kind.value == kind)
+    return {item.name.lstrip("*"): item.description for each in sections for item in each.value}
+
+
 def signature(name, function, returns=True):
     words, kinds = [], griffe.ParameterKind
     stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}
     for parameter in function.parameters if function else ():
-        if parameter.name == "self" and not name.startswith("def "):
+        if parameter.name[0] == "_" or (parameter.name == "self" and not name.startswith("def ")):
             continue
         if parameter.kind is kinds.keyword_only and not any(w.startswith("*") for w in words):
             words.append("*")
@@ -144,9 +155,7 @@ def member_of(cls, name):
 
 def attribute_row(cls, name):
     attribute = member_of(cls, name)
-    sections = [s for s in parsed(cls) if s.kind.value == "attributes"]
-    stated = {item.name: item.description for section in sections for item in section.value}
-    meaning = stated.get(name) or comment_above(attribute)
+    meaning = described(cls, "attributes").get(name) or comment_above(attribute)
     meaning = meaning or (attribute.docstring.value if attribute.docstring else "")
     hint = re.sub(r"^ClassVar\[(.*)\]$", r"\1", str(attribute.annotation or ""))
     is_default = attribute.value is not None and "class-attribute" in attribute.labels
@@ -170,14 +179,16 @@ def key_rows(config):
 
 
 def members(cls, names, owner):
-    names = [name for name in names if name not in ("__init__", "__new__")]
+    # An attribute that only keeps an argument of the constructor is described there.
+    shown = {"__init__", "__new__", *described(cls, "parameters")}
+    names = [name for name in names if name not in shown]
     names.sort(key=list(cls.all_members).index)
     if attributes := [name for name in names if member_of(cls, name).is_attribute]:
         yield table(["Attribute", "Meaning"], [attribute_row(cls, name) for name in attributes])
     for name in names:
         if name not in attributes:
             method = member_of(cls, name)
-            marks = sorted(method.labels & {"abstractmethod", "classmethod", "staticmethod"})
+            marks = [mark for mark in _MARKS if mark in method.labels]
             yield f"### `{owner}.{name}`"
             yield fenced("".join(f"@{mark}\n" for mark in marks) + signature(f"def {name}", method))
             yield from prose(method)
@@ -250,7 +261,7 @@ def pages():
     for stem, (title, opening, names) in PAGES.items():
         parts = [part for name in names.split() for part in entry(package, taskdata, name)]
         first = decorators(package) if stem == "data-plugins" else ()
-        texts[stem] = page(title, f"{opening} Import these from `taskdata`.", [*first, *parts])
+        texts[stem] = page(title, f"{opening} {_IMPORTS}", [*first, *parts])
     parts = [part for name in testing.__all__ for part in entry(package, testing, name)]
     texts["testing"] = page("Testing plugins", "\n\n".join(prose(package["testing"])), parts)
     return {FOLDER / f"{stem}.md": text for stem, text in texts.items()}

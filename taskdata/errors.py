@@ -20,7 +20,11 @@ _MOST_LISTED = 5
 
 
 class TaskdataError(Exception):
-    """The base of all our errors. Commands print it without a traceback and exit 2."""
+    """The base of every error that a user can put right.
+
+    Its message says what is wrong, where, and what to do, with any secrets in addresses hidden. The
+    commands print it without a traceback and exit with status 2.
+    """
 
     def __str__(self) -> str:
         # Our own addresses hold no secrets, but a plugin's error, or a refused argument, may.
@@ -29,7 +33,7 @@ class TaskdataError(Exception):
 
 
 class ConfigError(TaskdataError, ValueError):
-    """A config file, key, value or argument is wrong."""
+    """A config file, key, value or argument is wrong. Plugins raise it for their own keys."""
 
 
 class PluginError(ConfigError):
@@ -37,11 +41,11 @@ class PluginError(ConfigError):
 
 
 class DataError(TaskdataError):
-    """Data is missing or malformed."""
+    """Data is missing or malformed. Plugins raise it for a file or sample that is broken."""
 
 
 class MissingSplitError(DataError, FileNotFoundError):
-    """The data is there, but has no such split."""
+    """The data exists but has no such split. A run goes on without validation data."""
 
 
 class SampleError(DataError):

@@ -64,7 +64,35 @@ class Registry:
         self._unreadable: dict[str, str] = {}
 
     def register(self, name: str, dataclass: type | None = None) -> Callable[[_Class], _Class]:
-        """Decorate a class to register it as `name`. `dataclass` declares its config keys."""
+        """Makes a class available by name, in configs and on the command line.
+
+        The decorator runs when its module is imported. An installed package should also declare the
+        class as an entry point, so that it is found without an import.
+
+        Args:
+            name: What a config calls the component. It may not contain a slash or a colon.
+            dataclass: Declares the component's config keys. The class gets an instance of it as
+                `cfg`, and its `check()` method, if it has one, runs when the config is loaded. By
+                default it is the class's `config_class`.
+
+        Returns:
+            A decorator that returns the class unchanged.
+
+        Raises:
+            ConfigError: The name is not allowed, or `dataclass` is not a dataclass.
+
+        Example:
+            >>> @dataclass
+            ... class StrideConfig:
+            ...     step: int = taskdata.setting(2, "Takes every step-th sample.", at_least=1)
+            >>> @taskdata.register_sampler("stride", dataclass=StrideConfig)
+            ... class Stride(taskdata.Sampler):
+            ...     def order(self, random):
+            ...         return self.samples.ids[:: self.cfg.step]
+            >>> batches = taskdata.build_loader(range(9), 4, sampler={"_name": "stride", "step": 3})
+            >>> [batch["id"].tolist() for batch in batches]
+            [[0, 3, 6]]
+        """
         if not isinstance(name, str) or not name or "/" in name or ":" in name:
             raise PluginError(
                 f"A {self.kind} needs a name without a slash or colon, not {name!r}: "

@@ -30,9 +30,25 @@ from taskdata.registry import TASKS
 def load_config(
     path: str | os.PathLike[str] | None = None, overrides: Iterable[str] = ()
 ) -> DictConfig:
-    """The typed, checked config of a run: defaults, then the YAML file, then KEY=VALUE in order.
+    """Builds a run's config from the defaults, a YAML file and overrides, and checks it.
 
-    It is OmegaConf's, so keys may be changed or merged in. `setup_task` checks it again.
+    Args:
+        path: A YAML file. Without one, the overrides must name the task.
+        overrides: Strings of the form `KEY=VALUE`, as on the command line. They win over the file,
+            and a later one wins over an earlier one.
+
+    Returns:
+        An OmegaConf config. You may change its keys or merge others in, since `setup_task` checks
+        it again.
+
+    Raises:
+        ConfigError: The file cannot be read, no task is named, or a key or value is wrong.
+
+    Example:
+        >>> cfg = taskdata.load_config(None, ["task._name=masked_lm", "task.data=corpus.txt"])
+        >>> cfg.task.tokens_per_sample = 128
+        >>> cfg.task.data
+        'corpus.txt'
     """
     cfg = config_from(read_sources([] if path is None else [path], overrides))
     with omegaconf_errors(""):

@@ -30,7 +30,28 @@ _BOUNDS = {
 
 
 def setting(default: Any, help: str, **bounds: float) -> Any:
-    """A key with its help. `at_least`, `above`, `at_most` and `below` bound its numbers."""
+    """Declares a config key in a dataclass, in place of `dataclasses.field`.
+
+    Args:
+        default: The key's default. A list or dict is copied for each config, and a class is called
+            to make one.
+        help: What `--help` and `taskdata plugins NAME` say about the key.
+        **bounds: Any of `at_least`, `above`, `at_most` and `below`. A number outside them is
+            refused when the config is loaded.
+
+    Returns:
+        A dataclass field.
+
+    Raises:
+        TypeError: A bound has some other name.
+
+    Example:
+        >>> @dataclass
+        ... class SeriesConfig(taskdata.TaskConfig):
+        ...     window: int = taskdata.setting(64, "Steps in a sample.", at_least=1)
+        >>> SeriesConfig().window
+        64
+    """
     for name in bounds.keys() - _BOUNDS.keys():
         raise TypeError(f'setting has no bound "{name}". {suggest(name, _BOUNDS)}')
     return _field(default, {"help": help, "bounds": bounds})

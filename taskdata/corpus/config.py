@@ -64,7 +64,7 @@ class ListedConfig(CorpusConfig):
 
 @dataclass
 class FileConfig(ListedConfig):
-    """The keys of a dataset with one file for each sample."""
+    """The keys of a `FileDataset`. Derive your dataset's config from it."""
 
     column: str | None = setting(None, "The column of the samples, in a table or the manifest.")
     label_column: str | None = setting(None, 'The column of the labels, if not "label".')

@@ -32,17 +32,24 @@ _flat = itertools.chain.from_iterable
 
 
 class Reference(NamedTuple):
-    """A cell that stands for a file, or for a part of one."""
+    """A cell from `Format.rows` that stands for a part of a file.
 
-    #: An address, or a path from the table's root.
+    Example:
+        >>> packed = taskdata.Reference("clips.bin", start=4096, length=32044)
+        >>> segment = taskdata.Reference("talk.flac", start_time=3.5, duration=2.0, channels=(1,))
+    """
+
+    #: The file's address, or its path from the folder of the file that lists it.
     path: str
-    #: Its bytes in that file. None is up to the end.
+    #: The offset of the sample's first byte in that file.
     start: int = 0
+    #: How many bytes the sample has. None takes the rest of the file.
     length: int | None = None
-    #: Its stretch of the recording that those bytes are, in seconds.
+    #: Where the segment starts in the recording that those bytes hold, in seconds.
     start_time: float = 0.0
+    #: How long the segment lasts, in seconds. None takes the rest of the recording.
     duration: float | None = None
-    #: The channels to mix, counted from 0. None is all of them.
+    #: The channels to mix, counted from 0. None takes them all.
     channels: tuple[int, ...] | None = None
 
 

@@ -48,21 +48,32 @@ class Example(NamedTuple):
 
 
 class Criterion(nn.Module):
-    """Turns a model and a batch into a `Loss`. Its weights are trained, saved and exported.
+    """Turns a model and a batch into a `Loss`. `task.criterion` picks one for each sub-task.
 
-    `task.criterion` picks one. It needs only `forward`:
+    It needs only `forward`. It is a module, and its weights are trained, saved and exported with
+    the model's.
 
-        @taskdata.register_criterion("regression")
-        class Regression(taskdata.Criterion):
-            def build_heads(self):
-                self.head = nn.Linear(self.feature_size, 1)
+    Args:
+        cfg: Its config, which is kept as `self.cfg`.
 
-            def forward(self, model, batch):
-                guess = self.head(self.pooled_features(model, batch["net_input"]))[:, 0]
-                return taskdata.Loss((guess - batch["target"]).square().sum(), len(guess))
+    Example:
+        >>> @taskdata.register_criterion("regression")
+        ... class Regression(taskdata.Criterion):
+        ...     def build_heads(self):
+        ...         self.head = nn.Linear(self.feature_size, 1)
+        ...
+        ...     def forward(self, model, batch):
+        ...         guess = self.head(self.pooled_features(model, batch["net_input"]))[:, 0]
+        ...         return taskdata.Loss((guess - batch["target"]).square().sum(), len(guess))
+        >>> keys = ["task={_name: mae_image_pretraining, data: photos, criterion: regression}"]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, keys))
+        >>> task.load_dataset("train")
+        >>> taskdata.Objective(task).model.criteria["mae_image_pretraining"].head
+        Linear(in_features=96, out_features=1, bias=True)
     """
 
-    #: The evaluator whose figures validation reports beside the loss.
+    #: The name of an evaluator whose figures validation reports beside the loss. It gets the loss's
+    #: `by_sample`.
     evaluator: ClassVar[str | None] = None
     #: The sampler of a task that names none, if not the usual one.
     default_sampler: ClassVar[str | None] = None
@@ -76,28 +87,50 @@ class Criterion(nn.Module):
 
     @classmethod
     def input_fields(cls, cfg: Any, modes: Mapping[str, str]) -> list[str]:
-        """The fields that it passes to the model, which gets an encoder for each.
+        """Chooses the fields that it passes to the model, which gets an encoder for each.
 
-        `modes` has each field's kind. By default it takes the first, and any that has an encoder.
+        Args:
+            cfg: The criterion's config.
+            modes: The kind of each field that could go through the model, by name.
+
+        Returns:
+            The fields' names. By default they are the first, and any other whose kind has a
+            registered encoder.
         """
         first, *others = modes
         return [first, *(name for name in others if modes[name] in ENCODERS.names())]
 
     def build_heads(self) -> None:
-        """Make the layers whose sizes follow from `feature_size` and `classes`."""
+        """Builds its layers. Do that here, where `feature_size` and `classes` are known.
+
+        Both are saved with the model, so this also runs when it is loaded with no data.
+        """
 
     def forward(self, model: Any, batch: Batch) -> Loss:
-        """The loss of a whole batch, whose tensors are on the model's device.
+        """Computes a batch's loss. Every criterion must implement it.
 
-        All ranks must call the same modules, whatever their batches hold.
+        All ranks must call the same modules, whatever their batches hold. The loss must be finite
+        even for a filler.
+
+        Args:
+            model: The model. Calling it on `net_input` gives its own loss.
+            batch: The whole batch, whose tensors are on the model's device.
+
+        Returns:
+            The summed loss and its count.
         """
         raise PluginError(f"{type(self).__name__} needs a method forward(self, model, batch).")
 
     def predict(self, model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        """What `taskdata predict` prints, with an entry for each sample in each value.
+        """Makes the predictions that `taskdata predict` prints.
 
-        `inputs` are the model's arguments, as a preprocessor gives them. By default it gives
-        each sample's features as `embedding`.
+        Args:
+            model: The model.
+            inputs: The model's arguments, as a preprocessor gives them.
+
+        Returns:
+            A dict in which each value has an entry for each sample. By default it has each sample's
+            pooled features as `embedding`.
         """
         return {"embedding": pooled_in_pieces(model, inputs)}
 
@@ -113,13 +146,30 @@ class Criterion(nn.Module):
 
     @staticmethod
     def features(model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The model's features of `net_input` or of a field, and their padding mask."""
+        """Runs the model's `extract_features`, for a head that works on each position.
+
+        Args:
+            model: The model.
+            inputs: A batch's `net_input`, or one of its `fields`.
+
+        Returns:
+            Features of the shape (rows, positions, width), and their padding mask or None.
+        """
         found = extracted(model, inputs)
         return found["x"], found.get("padding_mask")
 
     @staticmethod
     def pooled_features(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
-        """A vector for each sample: the model's `sample_features`, by default its mean feature."""
+        """Runs the model for one vector for each sample, for a head that works on whole samples.
+
+        Args:
+            model: The model.
+            inputs: A batch's `net_input`, or one of its `fields`.
+
+        Returns:
+            The model's `sample_features`, of the shape (samples, width). By default they are the
+            mean over each sample's unpadded positions.
+        """
         own = model.sample_features(inputs) if hasattr(model, "sample_features") else None
         return pooled(model, inputs) if own is None else own
 

@@ -36,15 +36,34 @@ from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset
 
 
 class Objective(nn.Module):
-    """A model with each sub-task's criterion, for a loop of your own. Wrap this in DDP.
+    """A model together with each sub-task's criterion, for a training loop of your own.
 
-    `task` must have loaded its train split. `model` is any module with `extract_features`, by
-    default the config's. It gets the heads as `model.criteria`, and keeps any that it has and that
-    still fit the data. Raises `ConfigError` if a criterion does not suit the data or the model.
+    Give its parameters to the optimizer. On several ranks, wrap it in DDP with
+    `find_unused_parameters=True`.
 
-        objective = taskdata.Objective(task, taskdata.load_model("pretrained"))
-        for batch in batches:
-            loss = objective(batch)
+    Args:
+        task: A task that has loaded its train split.
+        model: Any module with `extract_features`. By default a new model is built from the task's
+            config. It is kept as `self.model`, and gets the heads as `model.criteria`. Heads that
+            it already has keep their weights if they still fit the data.
+
+    Raises:
+        ConfigError: A criterion does not suit the data or the model.
+
+    Example:
+        >>> keys = ["task={_name: mae_image_pretraining, data: photos, criterion: cross_entropy}"]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, keys))
+        >>> task.load_dataset("train")
+        >>> objective = taskdata.Objective(task)
+        >>> optimizer = torch.optim.AdamW(objective.parameters())
+        >>> for batch in task.get_batch_iterator(task.dataset("train")):
+        ...     (objective(batch).total * (not batch["filler"])).backward()
+        ...     if batch["ends_update"]:
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        ...         objective.model.finish_update()
+        >>> objective.model.criteria["mae_image_pretraining"].classes
+        ['cat', 'dog']
     """
 
     def __init__(self, task: Task, model: nn.Module | None = None) -> None:
@@ -60,13 +79,26 @@ class Objective(nn.Module):
         self.train()
 
     def forward(self, batch: Batch) -> Loss:
-        """The loss of its sub-task's criterion."""
+        """Computes a batch's loss with the criterion of its sub-task.
+
+        Args:
+            batch: A batch from the task's iterator, with its tensors on the model's device.
+
+        Returns:
+            The summed loss and its count.
+        """
         return loss_of(self.model, normalised_batch(batch))
 
     def look_ahead(self, batches: Sequence[Batch]) -> list[Batch]:
-        """Pass this rank's batches of one update through it, if there are several.
+        """Lets `contrastive` compare samples across the batches that one update accumulates.
 
-        `contrastive` then compares them all. Other criteria leave them as they are.
+        Other criteria do not need it, and leave the batches as they are.
+
+        Args:
+            batches: All of this rank's batches of one update, on the model's device.
+
+        Returns:
+            The batches to pass to `forward` in their place, in the same order.
         """
         seeds = torch.randint(2**62, (len(batches),), device="cpu").tolist()
         return criterion_for(self.model, batches[0]["subtask"]).look_ahead(

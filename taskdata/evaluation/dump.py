@@ -87,10 +87,29 @@ def feature_rows(features: Any, count: int) -> np.ndarray:
 
 
 class ResultDump:
-    """Use it in a `with` block around one loop over `batches`. The file appears when that ends.
+    """Writes one rank's results for each sample, in an evaluation loop of your own.
 
-    `about` is any JSON that says what is being scored. All ranks must give the same, and it goes
-    into `metrics.json`.
+    Use it in a `with` block around one whole loop over `batches`. When every rank has left the
+    block, call `merge_results` and then `evaluate_results`.
+
+    Args:
+        folder: Where the results go. All ranks must give the same folder, and be able to reach it.
+        batches: The iterator, which must be one for evaluation.
+        about: Any JSON values that say what is being scored, which go into `metrics.json`. All
+            ranks must give the same.
+
+    Raises:
+        ConfigError: `batches` is for training.
+        TaskdataError: The folder cannot be written, or a file of yours is in the way.
+
+    Example:
+        >>> batches = taskdata.build_loader([1.0, 2.0, 6.0], batch_size=2, evaluation=True)
+        >>> with taskdata.ResultDump("results", batches) as dump:
+        ...     for batch in batches:
+        ...         dump.add(batch, {"loss": batch["source"]})
+        >>> taskdata.merge_results("results")
+        >>> taskdata.evaluate_results("results", "loss")
+        {'dataset': {'loss': 3.0, 'samples': 3}}
     """
 
     def __init__(
@@ -112,6 +131,11 @@ class ResultDump:
             self._spool = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
 
     def __enter__(self) -> ResultDump:
+        """Starts the block. This rank's file appears only if the block ends without an error.
+
+        Returns:
+            The dump itself.
+        """
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
@@ -124,7 +148,16 @@ class ResultDump:
                 self._spool.close()
 
     def add(self, batch: Batch, results: Mapping[str, Any]) -> None:
-        """Each value has an entry for each sample. `label` is the data's, unless it is given."""
+        """Records a batch's results. A filler is ignored.
+
+        Args:
+            batch: A batch from the iterator.
+            results: A dict in which each value has an entry for each sample. `features` must be one
+                vector for each sample. `label` is taken from the data unless you give it.
+
+        Raises:
+            ConfigError: A value has the wrong length, or is not made of numbers and text.
+        """
         if batch["filler"]:
             return
         subtask = batch["subtask"]

@@ -27,21 +27,28 @@ _OF_ACCURACY = dict.fromkeys(("map", "top1", "top5", "mean_per_class"), "max")
 
 
 class Evaluator(ABC):
-    """Turns the results of one sub-task's samples into figures.
+    """Turns one sub-task's results into figures, in validation and in `taskdata evaluate`.
 
-    @taskdata.register_evaluator("exact")
-    class Exact(taskdata.Evaluator):
-        needs = ("hypothesis", "reference")
-        directions = {"exact": "max"}
+    Args:
+        cfg: Its config, which is kept as `self.cfg`.
 
-        def evaluate(self, results):
-            right = sum(line["hypothesis"] == line["reference"] for line in results)
-            return {"exact": right / len(results)}
+    Example:
+        >>> @taskdata.register_evaluator("exact")
+        ... class Exact(taskdata.Evaluator):
+        ...     needs = ("hypothesis", "reference")
+        ...     directions = {"exact": "max"}
+        ...
+        ...     def evaluate(self, results):
+        ...         right = sum(line["hypothesis"] == line["reference"] for line in results)
+        ...         return {"exact": right / len(results)}
+        >>> Exact(None).evaluate([{"hypothesis": "one", "reference": "one"}])
+        {'exact': 1.0}
     """
 
     #: The keys that each sample's results must have. Features are computed only if they are here.
     needs: Sequence[str] = ()
-    #: "max" or "min" for each figure, the main one first. In a name, * stands for anything.
+    #: For each figure, `"max"` if higher is better and `"min"` if lower is. The main figure comes
+    #: first, and `*` in a name stands for anything.
     directions: Mapping[str, str] = {}
 
     def __init__(self, cfg: Any) -> None:
@@ -49,12 +56,20 @@ class Evaluator(ABC):
 
     @property
     def fit_split(self) -> str | None:
-        """A split whose results it gets too, as `results.fit`. By default its key of this name."""
+        """A split whose results it also gets, as `results.fit`. By default `cfg.fit_split`."""
         return getattr(self.cfg, "fit_split", None)
 
     @abstractmethod
     def evaluate(self, results: Results) -> Mapping[str, Any]:
-        """One sub-task's figures. Each number among them is logged, and can pick a checkpoint."""
+        """Scores one sub-task.
+
+        Args:
+            results: Its samples' results. A loop over them gives a dict for each sample.
+
+        Returns:
+            A non-empty dict of figures. Each number among them is logged, and can pick the best
+            checkpoint.
+        """
 
 
 @register_evaluator("loss")

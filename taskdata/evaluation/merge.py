@@ -102,7 +102,17 @@ class RankFile:
 
 
 def merge_results(folder: str | os.PathLike[str]) -> None:
-    """Write `results.jsonl` and the features' arrays. One process calls this, after all dumps."""
+    """Joins the ranks' dumps into `results.jsonl`, with an array for each sub-task's features.
+
+    Call it in one process, after every rank's `ResultDump` has ended.
+
+    Args:
+        folder: The folder that the dumps were written to.
+
+    Raises:
+        TaskdataError: A rank's dump is missing or damaged, the dumps are from different
+            evaluations, or a sample is missing or repeated.
+    """
     folder = Path(folder).expanduser()
     ranks = _open_ranks(folder)
     header, checksum = ranks[0].header, keys.digest(*(rank.checksum for rank in ranks))

@@ -104,7 +104,11 @@ def claimed(out: Path) -> Iterator[None]:
 
 
 class Results:
-    """One sub-task's results. A loop reads each sample's line as a dict, in the data's order."""
+    """One sub-task's results, for all the samples of a split.
+
+    Attributes:
+        subtask: The sub-task's name.
+    """
 
     def __init__(self, folder: Path, subtask: str, described: Mapping[str, Any]) -> None:
         self.subtask = subtask
@@ -117,6 +121,7 @@ class Results:
         self._part: Mapping[str, int] | None = None
 
     def __len__(self) -> int:
+        """Returns the number of samples."""
         return (self._part or self._described)["samples"]
 
     def by_corpus(self) -> dict[str, Results]:
@@ -128,6 +133,12 @@ class Results:
         return found
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Reads the results from their file, in the data's order. It may be called repeatedly.
+
+        Yields:
+            A dict for each sample, with its `subtask`, `id` and `address`, any `label`, and the
+            keys that were dumped.
+        """
         path = self._folder / RESULTS
         try:
             with open(path, "rb") as file:
@@ -139,7 +150,7 @@ class Results:
 
     @property
     def features(self) -> np.ndarray:
-        """Mapped from its file, with a row for each sample. No columns if none were dumped."""
+        """A memory-mapped row of features for each sample, with no columns if none were dumped."""
         shape = self._described["samples"], self._described["feature_width"]
         if not shape[1]:
             return np.empty((len(self), 0), np.float32)

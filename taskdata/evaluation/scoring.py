@@ -46,10 +46,19 @@ _HOW_TO_GET = {
 def evaluate_results(
     folder: str | os.PathLike[str], evaluator: str | Mapping[str, Any] | Evaluator = "loss"
 ) -> Figures:
-    """Score merged results, write `metrics.json`, and return each sub-task's figures.
+    """Scores merged results, and writes the figures to `metrics.json` beside them.
 
-    `evaluator` is a name, or a dict of `_name` and its keys. One that is fitted on another split
-    finds that split's merged results in the sub-folder `fit`.
+    Args:
+        folder: A folder that `merge_results` has been called on.
+        evaluator: An evaluator's name, a dict of `_name` and its keys, or an `Evaluator`. If it is
+            fitted on another split, that split's merged results must be in the sub-folder `fit`.
+
+    Returns:
+        A dict from each sub-task's name to its figures.
+
+    Raises:
+        ConfigError: There is no such evaluator, or the results lack a key or split that it needs.
+        TaskdataError: The folder has no merged results, or they are damaged.
     """
     folder = Path(folder).expanduser()
     if not isinstance(evaluator, Evaluator):

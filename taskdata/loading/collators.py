@@ -24,6 +24,21 @@ _USUAL_KEYS = ("source", "input_ids", "src_tokens")
 
 
 class Collator(ABC):
+    """Joins the samples of a `__getitem__` dataset into a batch. `task.collator` picks one.
+
+    Args:
+        cfg: Its config, which is kept as `self.cfg`.
+
+    Example:
+        >>> class Longest(taskdata.Collator):
+        ...     def __call__(self, samples):
+        ...         rows = [sample["source"] for sample in samples]
+        ...         return {"source": nn.utils.rnn.pad_sequence(rows, batch_first=True)}
+        >>> batches = taskdata.build_loader([torch.ones(2), torch.ones(5)], collator=Longest)
+        >>> next(iter(batches))["source"].shape
+        torch.Size([2, 5])
+    """
+
     #: The limits that hold when the config has none, if not the dataset's.
     default_limits: Limits | None = None
 
@@ -32,9 +47,14 @@ class Collator(ABC):
 
     @abstractmethod
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """The keys that these samples give to their batch.
+        """Makes one batch. It may use the global random generators, which are seeded for it.
 
-        It may use the global generators, which are seeded, but must not change the samples.
+        Args:
+            samples: A dict for each sample, which must not be changed. A tuple from the dataset
+                arrives as `source`, `target`, `item_2` and so on, and a lone value as `source`.
+
+        Returns:
+            The batch's keys, whose arrays become tensors.
         """
 
     def join(self, samples: Sequence[Any]) -> dict[str, Any]:

@@ -63,17 +63,21 @@ class PreloadRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class Lengths:
-    """How long a dataset's samples are, for `plan` and `preview`, without reading any."""
+    """Tells `taskdata plan` and `taskdata preview` how long samples are, without reading any.
 
+    Return `Lengths(unit, of)` from `Dataset.describe_lengths`. The rest is optional.
+    """
+
+    #: What the lengths count, such as `"steps"`.
     unit: str
-    #: From ids to their lengths in `unit`, before any crop. It may leave out those not known.
+    #: Maps ids to their lengths in `unit`, before any crop. It may leave out unknown ones.
     of: Callable[[np.ndarray], np.ndarray]
-    #: The config's key that samples are cut to, and its value in `unit`.
+    #: The config key that samples are cut to, and its value in `unit`.
     limit: tuple[str, float] | None = None
-    #: How many of `sizes` last a second. A plan then counts hours.
+    #: How many units of the dataset's `sizes` last a second. A plan then counts hours.
     sizes_per_second: float | None = None
-    #: From the ids of some batches, and the bounds between those, to two sizes for each sample:
-    #: before any crop, and as training delivers it.
+    #: Maps the ids of some batches, and the bounds between those batches, to two arrays: each
+    #: sample's size before any crop, and as training delivers it.
     crop: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]] | None = None
     #: Of sound, the size of the whole split before any sample is left out or cropped.
     total_sound: int | None = None
@@ -84,20 +88,42 @@ class Lengths:
 
 
 class Dataset(ABC):
-    """Loads in two steps, from several threads at once: `load`, then `transform`."""
+    """A dataset that makes a whole batch at a time, which is faster than `__getitem__`.
+
+    Implement `__len__`, `load` and `transform`. They are called from several threads at once, so
+    they must not change the dataset or use the global random generators. If each sample is a file,
+    derive from `FileDataset` instead.
+
+    Example:
+        >>> class Noisy(taskdata.Dataset):
+        ...     rows = np.zeros((6, 8), np.float32)
+        ...
+        ...     def __len__(self):
+        ...         return len(self.rows)
+        ...
+        ...     def load(self, ids):
+        ...         return self.rows[ids]
+        ...
+        ...     def transform(self, loaded, draw):
+        ...         noise = draw.uniform(8, "noise") if draw.training else 0
+        ...         return {"source": loaded + noise}
+        >>> [batch["source"].shape for batch in taskdata.build_loader(Noisy(), batch_size=3)]
+        [torch.Size([3, 8]), torch.Size([3, 8])]
+    """
 
     #: The `mode` of its batches, if not the task's.
     mode: str | None = None
-    #: The size of each sample, by id. It turns on `max_tokens`.
+    #: The size of each sample, by id. Setting it makes `max_tokens` apply.
     sizes: np.ndarray | None = None
     #: The ids in this split, rising, if they are not all of 0 to len - 1.
     ids: np.ndarray | None = None
-    #: The limits that hold when the config has none.
+    #: The batch limits that hold when the config sets none.
     default_limits = Limits(batch_size=16)
-    #: What to do about a sample that is too long, besides raising the limit.
+    #: A sentence that ends the error about a sample that fits in no batch.
     too_long_advice = ""
-    #: A class that sets it vouches that the field preprocesses as its own steps do. A subclass
-    #: that overrides `load`, `decode` or `transform` is exported only if it sets it again.
+    #: The `Field` that exports and previews use. Setting it promises that the field preprocesses as
+    #: the dataset does. A subclass that overrides `load`, `decode` or `transform` is exported only
+    #: if it sets it again.
     field_class: ClassVar[type[Field]] = Field
     load_traits = LoadTraits()
     #: What it has left out of its files under `on_error=skip`, and so has no id for.
@@ -105,18 +131,49 @@ class Dataset(ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """The number of samples in this split."""
+        """Counts the samples.
+
+        Returns:
+            The number of samples in this split.
+        """
 
     @abstractmethod
     def load(self, ids: np.ndarray) -> Any:
-        """Read and decode these samples. The result may depend on nothing but `ids`."""
+        """Reads and decodes a batch's samples. The result must depend on nothing but `ids`.
+
+        Args:
+            ids: The samples' ids, as an array of integers.
+
+        Returns:
+            Anything that `transform` takes. With `echo`, it is transformed several times.
+
+        Raises:
+            DataError: A sample is broken.
+        """
 
     @abstractmethod
     def transform(self, loaded: Any, draw: Draw) -> dict[str, Any]:
-        """Crop, mask and stack what `load` gave, without changing it. Arrays become tensors."""
+        """Crops, augments, masks and stacks the samples into a batch.
+
+        Args:
+            loaded: What `load` returned. Do not change it in place.
+            draw: The batch's ids, and the source of all its randomness.
+
+        Returns:
+            The batch's keys, whose arrays become tensors. The model gets `source`, `padding_mask`
+            and `precomputed_mask`, unless you give a dict of its arguments as `net_input`. Either
+            way it also gets `mode`.
+        """
 
     def address(self, index: int) -> str:
-        """Where a person would find this sample."""
+        """Names a sample in errors, previews and results.
+
+        Args:
+            index: The sample's id.
+
+        Returns:
+            Where a person would find the sample. By default it is the class's name and the id.
+        """
         return f"{type(self).__name__}[{index}]"
 
     def sample_name(self, index: int) -> str | None:
@@ -124,15 +181,29 @@ class Dataset(ABC):
         return None
 
     def describe(self) -> str:
-        """What it has made of its data, for the line that training, plan and check begin with."""
+        """Summarises the split for the line that training, `plan` and `check` begin with.
+
+        Returns:
+            A sentence or two. By default it is the number of samples.
+        """
         return f"{len(self):,} sample{'s' * (len(self) != 1)}."
 
     def fingerprint(self) -> str:
-        """Changes when the data does, but not when it moves. Ids and sizes are counted anyway."""
+        """Identifies the data, so that a resume can refuse other data.
+
+        Returns:
+            A string that changes when the data does, but not when it moves. It need not cover the
+            ids and sizes, which are compared anyway.
+        """
         return ""
 
     def encoder_settings(self) -> dict[str, Any]:
-        """What a model must know of the data. Those that are keys of its encoder fill them."""
+        """Tells the model what it must know of the data, such as `input_size`.
+
+        Returns:
+            A dict whose entries fill the keys of the same names in the encoder's config. Other
+            entries are ignored.
+        """
         return {}
 
     def other_inputs(self) -> Mapping[str, Dataset]:
@@ -153,11 +224,27 @@ class Dataset(ABC):
         return {}
 
     def describe_lengths(self) -> Lengths | None:
-        """For `plan` and `preview`. By default its `sizes`, or None without them."""
+        """Tells `taskdata plan` and `taskdata preview` how long the samples are.
+
+        Returns:
+            Their `Lengths`. By default they are the `sizes`, or None if there are no sizes.
+        """
         return None if self.sizes is None else Lengths("size", self.sizes.__getitem__)
 
     def inspect_samples(self, draw: Draw) -> list[Inspection]:
-        """For `check`, one for each of `draw.ids`. An error makes its sample `broken`."""
+        """Examines samples for `taskdata check`. Override it to find faults of your own.
+
+        By default it loads and transforms each sample, and refuses NaN and infinite values.
+
+        Args:
+            draw: Its `ids` are the samples to examine.
+
+        Returns:
+            An `Inspection` for each of those samples.
+
+        Raises:
+            DataError: A sample cannot be loaded. It is reported as `broken`.
+        """
 
         def inspect(index: int) -> Inspection:
             batch = self.transform(self.load_for(draw.only(index)), draw.only(index))

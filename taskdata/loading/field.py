@@ -38,37 +38,49 @@ class Vocabulary(Protocol):
 
 @dataclass
 class FieldConfig(ComponentConfig):
-    """The base of a field's own config."""
+    """The keys that every field has. Derive your field's config from it."""
 
     column: str | None = setting(None, "The column that it reads. By default the field's name.")
 
 
 class Field:
-    """Turns one kind of cell into a model's arguments, knowing nothing but its config.
+    """Turns one column of a corpus into tensors, knowing nothing but its own config.
 
-    A registered one reads a column for the task `paired`. It needs `load`, and for files also
-    `extensions` and `probe`.
+    A registered field reads a column for the task `paired`, which delivers it as
+    `batch["fields"][NAME]`. It needs only `load`. If its cells are files, it also needs
+    `extensions`.
 
-        @taskdata.register_field("letters")
-        class Letters(taskdata.Field):
-            def load(self, cell):
-                return np.frombuffer(cell.encode(), np.uint8).astype(np.int64)
+    A `Dataset` may also name a field as its `field_class`, so that its preprocessing is exported.
+    That takes `saved_keys` and `preprocess`. `load_preprocessor` builds the field again from the
+    saved keys, so `__init__` must not import or run anything that one names.
 
-            def size(self, cell):
-                return len(cell.encode())
+    Args:
+        cfg: Its config, which is kept as `self.cfg`. For a `field_class` it is the dataset's.
 
-    A dataset may name one as its `field_class`. An export then keeps the `saved_keys` of that
-    dataset's config, and `load_preprocessor` builds the field again from those, with the others
-    at their defaults. So `__init__` must not import or run anything that a saved key names.
+    Example:
+        >>> @taskdata.register_field("letters")
+        ... class Letters(taskdata.Field):
+        ...     def load(self, cell):
+        ...         return np.frombuffer(cell.encode(), np.uint8).astype(np.int64)
+        ...
+        ...     def size(self, cell):
+        ...         return len(cell.encode())
+        >>> letters = "task.fields.letters={column: text}"
+        >>> keys = ["task._name=paired", "task.data=captions.csv", letters]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, keys))
+        >>> task.load_dataset("train")
+        >>> batch = next(iter(task.get_batch_iterator(task.dataset("train"))))
+        >>> sorted(batch["fields"]["letters"])
+        ['lengths', 'mode', 'padding_mask', 'source']
     """
 
     config_class: ClassVar[type] = FieldConfig
-    #: Those of its files, in lower case and with the dot. With none, its cells are values.
+    #: Its files' extensions, in lower case and with the dot. With none, its cells are values.
     extensions: ClassVar[Collection[str]] = ()
-    #: The keys that bear on `preprocess`: plain values, and never a path or a secret.
-    #: With None, nothing is exported.
+    #: The config keys that `preprocess` depends on, which an export keeps. They must hold plain
+    #: values, and never a path or a secret. With None, the field is not exported.
     saved_keys: ClassVar[tuple[str, ...] | None] = None
-    #: The kinds of fault that its dataset's `inspect_samples` may find.
+    #: The names of the faults that its dataset's `inspect_samples` may report.
     fault_kinds: ClassVar[tuple[str, ...]] = ()
     #: What turns its ids back into text.
     dictionary: Vocabulary | None = None
@@ -83,21 +95,59 @@ class Field:
 
     @staticmethod
     def probe(source: str | BinaryIO) -> Sequence[int]:
-        """The same few numbers from each file's header, for `size`. An error marks it as broken."""
+        """Reads a few numbers from a file's header, once, when the corpus is indexed.
+
+        Any error marks the file as broken.
+
+        Args:
+            source: The file's path, or a seekable binary file.
+
+        Returns:
+            The same number of integers for every file. They are passed to `size`.
+        """
         return ()
 
     def size(self, cell: Any) -> int:
-        """A sample's length, from its value or from what `probe` said. It turns on `max_tokens`."""
+        """Measures a sample without loading it. Implement it to make `max_tokens` apply.
+
+        Args:
+            cell: The cell as a string, or for a file the list of numbers from `probe`.
+
+        Returns:
+            The sample's length. What `transform` delivers must not be longer.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no sizes.")
 
     def load(self, cell: Any) -> Any:
-        """One sample, from its value as a string, or from its file as a path or a seekable file."""
+        """Turns a cell into one sample, with no randomness. Every registered field implements it.
+
+        Args:
+            cell: The cell as a string. If the field has `extensions`, it is the file's path or a
+                seekable binary file.
+
+        Returns:
+            An array, or anything else if you override `transform` too.
+
+        Raises:
+            DataError: The cell is broken. The sample's address is added to the message.
+        """
         raise PluginError(f"{type(self).__name__} needs a method load(self, cell).")
 
     def transform(self, loaded: list[Any], draw: Draw) -> Mapping[str, Any]:
-        """The batch's `source`, with any other arguments of a model. All chance is the `draw`'s.
+        """Augments and stacks a batch's samples.
 
-        By default the samples are padded with zeros along their first axis, if they have one.
+        By default they are padded with zeros at the end of their first axis, if they have one.
+
+        Args:
+            loaded: What `load` returned for each sample. Do not change it in place.
+            draw: The source of all randomness.
+
+        Returns:
+            A dict with `source`, a `padding_mask` that is true at any padding, and any other
+            arguments of the model.
+
+        Raises:
+            DataError: The samples' shapes differ in more than their first axis.
         """
         arrays = list(map(np.asarray, loaded))
         if len(shapes := {(array.ndim, *array.shape[1:]) for array in arrays}) > 1:
@@ -119,15 +169,31 @@ class Field:
         return []
 
     def preprocess(self, inputs: list[Any], transform: Transform) -> Mapping[str, np.ndarray]:
-        """The model's arguments, as validation would make them, from what a user gives.
+        """Prepares a user's inputs for an exported model, just as validation would.
 
-        `transform` is the user's argument to the preprocessor, or None.
+        Args:
+            inputs: What was given to the preprocessor, always as a list.
+            transform: The function that was given to the preprocessor, or None.
+
+        Returns:
+            The model's arguments, such as `source`, as arrays with a row for each input.
         """
         raise NotImplementedError(f"{type(self).__name__} has saved_keys, and needs preprocess.")
 
     @staticmethod
     def each_input(files: Iterable[Any], work: Callable[[bytes], Any]) -> list[Any]:
-        """`work` on the bytes of each file, given as a path or as bytes. An error names it."""
+        """Reads the input files for `preprocess`, and names the file in any error.
+
+        Args:
+            files: Each file's path, or its bytes.
+            work: A function that decodes one file's bytes.
+
+        Returns:
+            What `work` returned for each file.
+
+        Raises:
+            DataError: A file cannot be read, or `work` raised `DataError` or `OSError` for it.
+        """
         results = []
         for file in files:
             if not isinstance(file, (str, os.PathLike, bytes)):
@@ -151,11 +217,20 @@ class Field:
 
     @property
     def sample_rate(self) -> int | None:
-        """The rate at which a preview plays its sound."""
+        """The rate at which a preview plays its sound. By default the config's `sample_rate`."""
         return getattr(self.cfg, "sample_rate", None)
 
     def colours(self, pixels: np.ndarray) -> np.ndarray:
-        """Pictures from a batch, with red, green and blue last, back on a scale of 0 to 1."""
+        """Undoes normalisation, so that a preview can show pictures.
+
+        By default it uses the config's `mean` and `std`, if there are three of each.
+
+        Args:
+            pixels: Pictures from a batch, with red, green and blue on the last axis.
+
+        Returns:
+            The same pictures on a scale from 0 to 1.
+        """
         mean, std = (getattr(self.cfg, key, ()) for key in ("mean", "std"))
         return pixels * std + mean if np.shape(mean) == np.shape(std) == (3,) else pixels
 
@@ -182,11 +257,12 @@ class ConfigWithFields(Protocol):
 
 
 class Inspection(NamedTuple):
-    """What `Dataset.inspect_samples` found of one sample."""
+    """What `Dataset.inspect_samples` found out about a sample, as `Inspection(digest, fault)`."""
 
-    #: Equal for exact duplicates, in its first 16 bytes. None if the sample is not to be compared.
+    #: A hash of 16 bytes or more. Samples whose first 16 are equal are reported as duplicates. With
+    #: None, the sample is not compared.
     digest: bytes | None = None
-    #: A fault that it has by itself, as (one of its field's `fault_kinds`, the particulars).
+    #: What is wrong with it, if anything: one of its field's `fault_kinds`, and the details.
     fault: tuple[str, str] | None = None
     #: Of a recording, in Hz.
     rate: int = 0

@@ -43,9 +43,43 @@ from taskdata.system.parallel import thread_map
 
 
 class FileDataset(Dataset):
-    """Finds, indexes, fetches and caches the files. A subclass probes, decodes and transforms."""
+    """A dataset with one file for each sample.
 
-    #: In lower case, with the dot.
+    It finds the files in any layout and store, splits and labels them, and indexes, fetches and
+    caches them. A subclass gives `extensions`, and implements `probe`, `decode` and `transform`.
+
+    Args:
+        cfg: A `FileConfig`, which is kept as `self.cfg`.
+        split: The split to open. In a task, get both arguments from `self.context.own_split`.
+
+    Raises:
+        MissingSplitError: The data has no such split.
+        DataError: The data is missing, or has no readable file with one of `extensions`.
+
+    Attributes:
+        classes: The names of the classes, in the order of their labels. All splits have the same.
+
+    Example:
+        >>> class Arrays(taskdata.FileDataset):
+        ...     extensions, class_folders = (".npy",), True
+        ...
+        ...     @staticmethod
+        ...     def probe(source):
+        ...         return np.load(source).shape
+        ...
+        ...     def decode(self, index, source):
+        ...         return np.load(source)
+        ...
+        ...     def transform(self, loaded, draw):
+        ...         return {"source": np.stack(loaded), **self.targets(draw.ids)}
+        >>> dataset = Arrays(taskdata.FileConfig(data="arrays"), "train")
+        >>> dataset.classes
+        ['falling', 'rising']
+        >>> next(iter(taskdata.build_loader(dataset, sampler="sequential")))["target"]
+        tensor([0, 0, 1, 1])
+    """
+
+    #: Its files' extensions, in lower case and with the dot.
     extensions: ClassVar[Collection[str]]
     #: Whether sub-folders are classes, where the data gives no labels.
     class_folders: ClassVar[bool] = False
@@ -58,10 +92,10 @@ class FileDataset(Dataset):
     _takes_durations: bool = False
     _labels: Index | None = None
 
-    def __init__(self, cfg: FileConfig, split: str, opened: FileSplit | None = None) -> None:
-        """`opened` is a column of a corpus that has several, in place of that which `cfg` names."""
+    def __init__(self, cfg: FileConfig, split: str, _opened: FileSplit | None = None) -> None:
         self.cfg: Any = cfg
-        if opened is None:
+        # `_opened` is a column of a corpus that has several, in place of that which `cfg` names.
+        if (opened := _opened) is None:
             corpus = FileCorpus(cfg, split, file_kind(self), self._own_formats())
             opened = corpus.open(self.class_folders)
         tables, self.files, labels, classes, summary, address = self._as_samples(opened)
@@ -91,22 +125,55 @@ class FileDataset(Dataset):
     @staticmethod
     @abstractmethod
     def probe(source: str | BinaryIO) -> Sequence[int]:
-        """The same few numbers from each file's header. `source` is a path or a seekable file."""
+        """Reads a few numbers from a file's header, once, when the corpus is indexed.
+
+        Any error marks the file as broken.
+
+        Args:
+            source: The file's path, or a seekable binary file.
+
+        Returns:
+            The same number of integers for every file, such as its shape. They become `headers`.
+        """
 
     @abstractmethod
     def decode(self, index: int, source: str | BinaryIO) -> Any:
-        """One file's content. `transform` gets a list of these."""
+        """Decodes one file, with no randomness. An error is reported with the file's address.
+
+        Args:
+            index: The sample's id.
+            source: The file's path, or a seekable binary file.
+
+        Returns:
+            The sample. `transform` gets a list of these.
+        """
 
     @property
     def headers(self) -> np.ndarray:
-        """What `probe` said of each file, by id. All zeros for a file that it could not read."""
+        """What `probe` returned for each file, by id. A file that it could not read has zeros."""
         return self.files.headers
 
     def labels(self, ids: np.ndarray) -> np.ndarray | None:
-        """-100 for a sample that is in no class, or None if that holds for the whole split."""
+        """Looks up the samples' classes.
+
+        Args:
+            ids: The samples' ids.
+
+        Returns:
+            Each sample's class number, or -100 for one that is in no class. It is None if the split
+            has no labels.
+        """
         return None if self._labels is None else self._labels["values"][ids]
 
     def targets(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Gives the labels in the form that `transform` adds to its batch.
+
+        Args:
+            ids: The samples' ids, which are `draw.ids`.
+
+        Returns:
+            A dict with the key `target`, or an empty one if the split has no labels.
+        """
         labels = self.labels(ids)
         return {} if labels is None else {"target": labels}
 
@@ -233,11 +300,29 @@ class FileDataset(Dataset):
         self.files.require_intact_index(ids.tolist())
 
     def each_file(self, ids: np.ndarray, work: Callable[[int], Any]) -> list[Any]:
-        """`work` on each id, with any error taken for a fault of that file."""
+        """Works on each sample in turn, so that an error in `transform` names the file at fault.
+
+        Args:
+            ids: The samples' ids.
+            work: A function of one id.
+
+        Returns:
+            What `work` returned for each id.
+
+        Raises:
+            DataError: `work` failed. The message starts with that sample's address.
+        """
         return each_sample(ids, work, self.address, self._explain)
 
     def changed(self, index: int) -> Exception:
-        """The error for a file that is no longer as `probe` found it."""
+        """Makes the error for a file that no longer matches its row of `headers`.
+
+        Args:
+            index: The sample's id.
+
+        Returns:
+            The error, for `decode` to raise.
+        """
         column, row = self.files.locate(index)
         return column.changed(row)
 

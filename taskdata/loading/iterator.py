@@ -47,10 +47,22 @@ class StartPoint(NamedTuple):
 
 
 class GroupedEpochBatchIterator:
-    """One rank's batches. Each loop over it runs to the end of an epoch.
+    """Delivers one rank's batches. Each loop over it runs to the end of an epoch.
 
-    Get one from `Task.get_batch_iterator`. It is no `DataLoader`, so that Lightning and Accelerate
-    do not shard it a second time.
+    You get one from `Task.get_batch_iterator` or `build_loader`. It finds its own share of the
+    data, and is not a `DataLoader`, so that Lightning and Accelerate do not shard it again.
+
+    A batch is a dict. Beside the dataset's keys it has `id`, `net_input`, `subtask`, `ends_update`
+    and `filler`. Step the optimizer when `ends_update` is true. A filler is a batch that only keeps
+    the ranks in step, so run it, but multiply its loss by zero.
+
+    Example:
+        >>> batches = taskdata.build_loader(range(6), batch_size=2)
+        >>> first = next(iter(batches))
+        >>> resumed = taskdata.build_loader(range(6), batch_size=2)
+        >>> resumed.load_state_dict(batches.state_dict())
+        >>> sorted(torch.cat([batch["id"] for batch in [first, *resumed]]).tolist())
+        [0, 1, 2, 3, 4, 5]
     """
 
     def __init__(
@@ -84,7 +96,7 @@ class GroupedEpochBatchIterator:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the latest loop, from 1. Before any loop, that of the next."""
+        """The epoch of the latest loop, counted from 1. Before any loop, that of the first."""
         return self._epoch
 
     @property
@@ -94,28 +106,46 @@ class GroupedEpochBatchIterator:
 
     @property
     def update_freq(self) -> int:
-        """How many of this rank's batches make the update that the next batch belongs to."""
+        """How many of this rank's batches make up the update that the next batch belongs to."""
         return self.schedule.steps(self.position.epoch)
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
-        """The `subtask`, `id`, `address` and `cause` of each broken sample left out so far.
+        """The broken samples that this rank has left out under `dataset.on_error=skip`.
 
-        Broken lines of text are there from the start, on every rank, with the id -1.
+        Each is a dict of `subtask`, `id`, `address` and `cause`. Broken lines of text are listed
+        from the start, on every rank, with the id -1.
         """
         return list(self._skipped.records.values())
 
     def end_of_epoch(self) -> bool:
-        """Whether the last batch of `epoch` has been delivered."""
+        """Tells a finished loop from one that was broken off.
+
+        Returns:
+            Whether the last batch of `epoch` has been delivered.
+        """
         return self.position.epoch > self._epoch
 
     def __len__(self) -> int:
-        """The number of this rank's batches in the whole epoch that the next loop runs."""
+        """Counts an epoch's batches without reading any. Epochs may differ in length.
+
+        Returns:
+            The number of this rank's batches in the whole epoch that the next loop runs, including
+            fillers and any that have already been delivered.
+        """
         self.follow_ranks()
         self._has_told_length = True
         return self.epoch_length()
 
     def __iter__(self) -> EpochLoop:
+        """Starts a loop over the rest of this epoch, or over the next if this one is finished.
+
+        After a `break`, training goes on with the next batch, and evaluation starts again.
+
+        Returns:
+            An iterator of batches. If a sample cannot be loaded, it raises `DataError` with the
+            sample's address, and the position does not move.
+        """
         return self.next_epoch_itr()
 
     def next_epoch_itr(
@@ -124,10 +154,15 @@ class GroupedEpochBatchIterator:
         fix_batches_to_gpus: bool = False,
         set_dataset_epoch: bool = True,
     ) -> EpochLoop:
-        """A loop over the rest of this epoch, or over the next if this one is finished.
+        """Starts a loop as `iter(batches)` does, under fairseq's name.
 
-        `shuffle=False` reads the data as validation does, and leaves the position alone. The other
-        two arguments are moot: no batch belongs to a GPU, and datasets ask `current_pass`.
+        Args:
+            shuffle: If false, the data is read as in validation, and the position does not move.
+            fix_batches_to_gpus: Ignored, since no batch belongs to a GPU.
+            set_dataset_epoch: Ignored, since datasets call `current_pass` instead.
+
+        Returns:
+            An iterator of batches, which also has a length and `has_next()`.
         """
         if not shuffle and self._for_evaluation is not None:
             if self._evaluation is not None:
@@ -144,32 +179,65 @@ class GroupedEpochBatchIterator:
         return EpochLoop(self)
 
     def endless(self) -> Iterator[Batch]:
-        """The batches of one epoch after another, from here on."""
+        """Goes on from epoch to epoch, for a loop that counts updates.
+
+        Returns:
+            An iterator of batches that starts at the current position and never ends.
+        """
         return itertools.chain.from_iterable(itertools.repeat(self))
 
     def seek(self, update: int) -> None:
-        """Go to where a run of this layout is after `update` updates. No sample is read."""
+        """Moves to where a run would be after some updates, without reading any sample.
+
+        That run is taken to have had this iterator's config and number of ranks throughout.
+
+        Args:
+            update: How many updates have been made.
+
+        Raises:
+            ConfigError: `update` is negative.
+        """
         check_values(update := operator.index(update), "seek", {"at_least": 0})
         self._go_to(StartPoint(update=update))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as JSON. It is the same on all ranks."""
+        """Saves the position after the last batch that was delivered, even within an update.
+
+        Returns:
+            A small dict of JSON values. It is the same on all ranks, so any one can save it. You
+            may read its `epoch` and `updates_in_epoch`.
+        """
         self.follow_ranks()
         data = {name: subtask.record() for name, subtask in self._subtasks.items()}
         return save_position(self.position, self.schedule, data)
 
     def load_state_dict(self, state: Mapping[str, Any], update: int | None = None) -> None:
-        """Go on from a position saved on any number of ranks, with any `update_freq` and any mix.
+        """Goes on from a saved position, with no sample repeated or lost.
 
-        `update` is the number of updates made, which `task.mix.schedule` goes by. A state that was
-        saved under shares knows it. One that was saved under ratios only gives an estimate.
+        The number of ranks, `update_freq` and the mix may all differ from when it was saved.
+
+        Args:
+            state: What `state_dict` returned.
+            update: How many updates have been made, which `task.mix.schedule` goes by. Give it if
+                the state was saved under ratios, since it can then only be estimated.
+
+        Raises:
+            TaskdataError: The state is damaged, is from a later release, or was saved with other
+                data or batching settings.
         """
         check_values(update, "update", {"at_least": 0})
         state = whole_state(state, self._fits) or {}
         self._go_to(StartPoint(update=None if update is None else int(update), state=state))
 
     def check_accumulation(self, optimizer: Any) -> None:
-        """From now on, `optimizer.step()` raises unless it comes at the end of each update."""
+        """Guards against a loop whose gradient accumulation differs from `update_freq`.
+
+        From now on, `optimizer.step()` raises `ConfigError` if it comes in the middle of an update,
+        or steadily comes only once in several. Such steps would mix sub-tasks.
+
+        Args:
+            optimizer: A torch optimizer, or Accelerate's or Lightning's wrapper of one.
+        """
         steps = deque([self._updates_delivered], _STEADY_STEPS + 1)
 
         def check(*hook_arguments: Any) -> None:
@@ -191,12 +259,19 @@ class GroupedEpochBatchIterator:
         getattr(optimizer, "optimizer", optimizer).register_step_pre_hook(check)
 
     def addresses(self, batch: Batch) -> list[str]:
-        """Where each sample of a batch came from."""
+        """Says where a batch's samples came from.
+
+        Args:
+            batch: A batch from this iterator.
+
+        Returns:
+            An address for each sample, such as its file's path, with any secrets removed.
+        """
         dataset = self._subtasks[batch["subtask"]].fetcher.dataset
         return ["" if n == NO_ID else public(dataset.address(n)) for n in dataset.ids_in(batch)]
 
     def close(self) -> None:
-        """End all threads and processes. The position stays, and a later loop starts new ones."""
+        """Ends all its threads and processes. A later loop starts new ones at the same place."""
         self._deliveries = None
         if self._prefetcher is not None:
             self._prefetcher = None
@@ -205,6 +280,11 @@ class GroupedEpochBatchIterator:
             self._evaluation.close()
 
     def __enter__(self) -> GroupedEpochBatchIterator:
+        """Starts a `with` block, at whose end `close` is called.
+
+        Returns:
+            The iterator itself.
+        """
         return self
 
     def __exit__(self, *exception: object) -> None:

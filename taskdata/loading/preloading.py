@@ -68,10 +68,30 @@ def preload(
     threads: int = _THREADS,
     total_bytes: int | None = None,
 ) -> Preloaded:
-    """`load(0)` to `load(count - 1)`, held once for all of a node's processes that give one `key`.
+    """Loads samples into memory that all the ranks and workers of a node share.
 
-    `key` must tell this data from any other, as its address and split do. `name` labels the
-    progress bar. Data that will not fit is refused: by `total_bytes`, or else by a few samples.
+    The first process to ask loads them, and the others wait and then map the same memory.
+
+    Args:
+        load: A function from an index to a sample, which may be anything that can be pickled. It is
+            called from several threads.
+        count: The number of samples.
+        key: Tells this data from any other, as its address and split do. Processes that give the
+            same `key` and `count` share one copy.
+        name: What the progress bar and errors call the data. By default it is `key`.
+        threads: How many samples are loaded at once.
+        total_bytes: How much memory they will take. By default a few samples give an estimate.
+
+    Returns:
+        A read-only sequence of the samples, which gives a fresh copy of one each time.
+
+    Raises:
+        DataError: The samples would not fit in the free memory, or `load` failed.
+
+    Example:
+        >>> squares = taskdata.preload(lambda index: np.arange(index) ** 2, 5, key="squares")
+        >>> len(squares), squares[4]
+        (5, array([0, 1, 4, 9]))
     """
     name = name or key
 

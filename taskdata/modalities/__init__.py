@@ -4,7 +4,15 @@ from enum import Enum
 
 
 class Modality(str, Enum):
-    """The built-in values of a batch's `mode`. Plugins add other strings."""
+    """The built-in values of `batch["net_input"]["mode"]`, which picks the model's encoder.
+
+    Each member equals its string. A plugin's modality is any other string.
+
+    Attributes:
+        AUDIO: Waveforms, of the shape (rows, samples).
+        IMAGE: Images, of the shape (rows, 3, height, width).
+        TEXT: Token ids, of the shape (rows, tokens).
+    """
 
     AUDIO = "audio"
     IMAGE = "image"

@@ -25,7 +25,7 @@ _LAST = np.uint32(2**32 - 1)
 
 @dataclass
 class MaskSettings:
-    """In a task, a key left out takes the model's value."""
+    """The settings of `draw_masks`. In a task's config, a key left out takes the model's value."""
 
     mask_prob: float | None = setting(None, "The share of positions masked.", above=0, below=1)
     mask_length: int | None = setting(None, "The side of a span or block.", at_least=1)
@@ -62,9 +62,27 @@ def draw_masks(
     settings: Any,
     grid: tuple[int, int] | None = None,
 ) -> np.ndarray:
-    """`clone_batch` adjacent rows for each sample, over a sequence or a `grid` read row by row.
+    """Draws data2vec 2.0's masks for a batch.
 
     A row of two or more positions always has a masked one and a visible one.
+
+    Args:
+        sample_keys: A key for each sample, such as `draw.keys`. The same keys give the same masks.
+        lengths: Each sample's number of positions, without its padding.
+        width: The number of positions in a padded row.
+        settings: An `EncoderConfig` whose `clone_batch` is set, or `MaskSettings` in which no key
+            but `mask_method` is None.
+        grid: The (height, width) that the positions form row by row, for masks in two dimensions.
+
+    Returns:
+        Booleans of the shape (samples * clone_batch, width), which are true where a position is
+        masked and false at padding. Each sample's rows are adjacent.
+
+    Example:
+        >>> settings = taskdata.EncoderConfig(mask_prob=0.5, mask_length=3, clone_batch=2)
+        >>> sample_keys, lengths = np.array([7, 8], np.uint64), np.array([20, 12])
+        >>> taskdata.draw_masks(sample_keys, lengths, 20, settings).sum(axis=1)
+        array([10, 10,  6,  6])
     """
     row_keys = keys.bits(sample_keys, settings.clone_batch, "clones").ravel()
     lengths = np.repeat(lengths, settings.clone_batch)

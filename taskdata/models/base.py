@@ -26,27 +26,67 @@ CRITERIA_NAME = "criteria"
 
 @dataclass
 class Loss:
-    """`total` is a sum, and `count` is what to divide it by. `stats` are means, to be logged.
+    """What the `forward` of a model or a criterion returns.
 
-    `by_sample` is for evaluation, and has a row for each sample in each value: its parts of `total`
-    and `count` under those names, and anything else to be dumped, such as `logits`.
+    The loss is a sum with a count, and not a mean. The trainer divides by the count of the whole
+    update, so the result does not depend on how its batches are spread over ranks.
+
+    Example:
+        >>> errors = torch.tensor([0.5, 1.5])
+        >>> loss = taskdata.Loss(errors.sum(), len(errors), {"worst": errors.max()})
+        >>> loss.total / loss.count
+        tensor(1.)
     """
 
+    #: The loss summed over the batch, as a scalar with a gradient.
     total: torch.Tensor
+    #: What to divide `total` by, such as the number of samples or of predicted tokens.
     count: torch.Tensor | int
+    #: Further figures to log, each a mean over this batch. They are averaged by `count`.
     stats: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    #: For evaluation, values with a row for each sample. They are its parts of `total` and `count`
+    #: under those names, and anything else that an evaluator needs, such as `logits`.
     by_sample: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Model(nn.Module):
-    """Built from its config alone. `forward` takes a batch's `net_input` and returns a `Loss`."""
+    """The base of the models that `model._name` picks.
+
+    Implement `forward`, which gets a batch's `net_input` as keyword arguments and returns a `Loss`.
+    To take a criterion's head or be probed, also implement `extract_features`. It gets those of the
+    same arguments that it names, and returns a dict with features of the shape (rows, positions,
+    width) as `x`, and any `padding_mask` of those positions.
+
+    A model is built from its config alone, so that a checkpoint loads with no data. Everything in
+    its `state_dict` must be a tensor.
+
+    Args:
+        cfg: Its config, as `config_for` returned it. It is kept as `self.cfg`.
+
+    Attributes:
+        num_updates: How many updates it has had. It is restored on a resume.
+
+    Example:
+        >>> @taskdata.register_model("autoencoder")
+        ... class Autoencoder(taskdata.Model):
+        ...     def __init__(self, cfg):
+        ...         super().__init__(cfg)
+        ...         self.layers = nn.Sequential(nn.Linear(8, 2), nn.Linear(2, 8))
+        ...
+        ...     def forward(self, source, mode):
+        ...         return taskdata.Loss((self.layers(source) - source).square().sum(), len(source))
+        >>> batch = next(iter(taskdata.build_loader(torch.randn(4, 8))))
+        >>> Autoencoder(None)(**batch["net_input"]).count
+        4
+    """
 
     #: Inputs that the trainer passes as NumPy arrays, so that reading them does not stall a GPU.
     host_inputs: ClassVar[tuple[str, ...]] = ()
     #: Keys that change what weights mean, but not their shapes. A resume must keep these.
     architecture_keys: ClassVar[frozenset[str]] = frozenset()
-    #: Its config's `modalities` and its own `encoders` have an entry for each mode. A run then
-    #: keeps the encoder of a sub-task that is dropped, and an export can keep one alone.
+    #: Whether its config's `modalities` and its own `encoders`, an `nn.ModuleDict`, have an entry
+    #: for each mode. A run then keeps the encoder of a sub-task that is dropped, and an export can
+    #: keep one alone.
     encoder_per_mode: ClassVar[bool] = False
     #: Whether its own loss is that of the next token. If it says, other data is refused.
     predicts_next: ClassVar[bool | None] = None
@@ -59,25 +99,65 @@ class Model(nn.Module):
 
     @classmethod
     def config_for(cls, cfg: Any, task: Task) -> Any:
-        """`cfg` with what it takes from the task and its loaded data. Checkpoints store this."""
+        """Completes the config with what depends on the data, before the model is built.
+
+        Args:
+            cfg: The model's config, as the user gave it.
+            task: The task, with its train split loaded. See its `encoder_settings`.
+
+        Returns:
+            The config to build the model from, which checkpoints store. By default it is `cfg`.
+        """
         return cfg
 
     @classmethod
     def with_encoders(cls, cfg: Any, encoders: Mapping[str, Any]) -> Any:
-        """`cfg` for exactly these modes, given each one's config. For `encoder_per_mode`."""
+        """Makes the config of the same model with other modes. It is for `encoder_per_mode`.
+
+        Args:
+            cfg: The model's config.
+            encoders: The config of each encoder that the new model is to have, by mode.
+
+        Returns:
+            A new config. By default its `modalities` are `encoders`.
+        """
         return replace(cfg, modalities={str(mode): each for mode, each in encoders.items()})
 
     @classmethod
     def mask_drawer(cls, cfg: Any, mode: str) -> Callable[..., np.ndarray] | None:
-        """`draw(source, padding_mask)` for the masks that `forward` would draw, if it draws any."""
+        """Lets `taskdata preview` show the masks that the model draws for itself.
+
+        It is called only if the model's config class has `draws_masks = True`.
+
+        Args:
+            cfg: The model's config.
+            mode: The mode of the batches that are previewed.
+
+        Returns:
+            A function from `source` and `padding_mask` to the masks that `forward` would draw, in
+            the form that `draw_masks` gives. It is None if that mode is not masked.
+        """
         return None
 
     def teacher_names(self) -> dict[str, str]:
-        """For each tensor of its moving average, if it has one, the name of the student's."""
+        """Lets `taskdata export --teacher` put a moving average in the student's place.
+
+        Returns:
+            A dict from the name of each averaged tensor to that of the student's tensor. It is
+            empty if the model has no teacher.
+        """
         return {}
 
     def token_weight_names(self, vocab_size: int) -> set[str]:
-        """The names of the tensors that have an entry for each token of a dictionary this large."""
+        """Names the weights that start afresh when the model is fine-tuned on another dictionary.
+
+        Args:
+            vocab_size: The size of the model's dictionary.
+
+        Returns:
+            The names of the tensors that have an entry for each token. By default they are found by
+            their shapes.
+        """
         own = (each for each in self.state_dict().items() if not is_of_criterion(each[0]))
         shapes = {name: weight.shape for name, weight in own}
         names = {name for name, shape in shapes.items() if vocab_size in shape}
@@ -93,14 +173,23 @@ class Model(nn.Module):
         return names
 
     def sample_features(self, net_input: Mapping[str, Any]) -> torch.Tensor | None:
-        """A vector for each sample: the mean of `extract_features` over its unpadded positions."""
+        """Sums each sample up as one vector, for probes, embeddings and classification.
+
+        Args:
+            net_input: A batch's `net_input`.
+
+        Returns:
+            A tensor of the shape (samples, width). By default it is the mean of `extract_features`
+            over each sample's unpadded positions, or None if the model lacks that method.
+        """
         return pooled(self, net_input) if hasattr(self, "extract_features") else None
 
     def layer_depths(self) -> dict[str, int]:
-        """Each weight's layer, for `optimizer.layer_decay`, counted from the input's 0.
+        """Assigns each weight to a layer, for `optimizer.layer_decay`.
 
-        By default its `compile_units` are its layers. What is registered before the first of them
-        is 0, and any other weight is on top.
+        Returns:
+            A dict from each parameter's name to its layer, where the input's is 0. A higher layer
+            learns faster. Override it if your model is to use that key.
         """
         layers = [unit for unit in self.compile_units() if unit is not self]
         depths = {weight: n for n, layer in enumerate(layers, 1) for weight in layer.parameters()}
@@ -112,14 +201,22 @@ class Model(nn.Module):
         }
 
     def finish_update(self) -> None:
-        """Call this after each optimizer step."""
+        """Counts an update. Override it for work that follows one, such as a moving average.
+
+        The trainer calls it after each optimizer step, and a loop of your own must do the same.
+        """
         self.num_updates += 1
 
     def check_stats(self, mode: str, stats: Mapping[str, float]) -> None:
         """Gets each update's `stats` over all ranks, and may raise to stop the run."""
 
     def shard_units(self) -> Iterable[nn.Module]:
-        """The modules that FSDP gathers one at a time. Each is called, never reached into."""
+        """Chooses the parts that FSDP gathers one at a time, such as a transformer's blocks.
+
+        Returns:
+            The modules. Each must be used by calling it, and never by reaching for its weights. By
+            default there are none, and the model is gathered whole.
+        """
         return ()
 
     def compile_units(self) -> Iterable[nn.Module]:

@@ -102,7 +102,7 @@ class Data2VecMultiConfig(TransformerConfig):
 
 @register_model("data2vec_multi", dataclass=Data2VecMultiConfig)
 class Data2VecMultiModel(Model):
-    """A student that sees only visible positions predicts what its teacher makes of the whole."""
+    """data2vec 2.0, whose student predicts its teacher's features at masked positions."""
 
     cfg: Data2VecMultiConfig
     host_inputs = ("padding_mask", "precomputed_mask")
@@ -174,7 +174,23 @@ class Data2VecMultiModel(Model):
         pixel_mean: torch.Tensor | None = None,
         pixel_std: torch.Tensor | None = None,
     ) -> Loss:
-        """The error summed over masked positions, and their number."""
+        """Computes the pretraining loss. Call it as `model(**batch["net_input"])`.
+
+        Args:
+            source: Waveforms, images or token ids, with a row for each sample.
+            mode: The modality, which picks the encoder. It may be None if the model has only one.
+            padding_mask: True at the padding of `source`.
+            precomputed_mask: Masks as `draw_masks` gives them. Without any, the model draws its own
+                from torch's generator.
+            pixel_mean: For images of `dtype: uint8`, the batch's value of this name.
+            pixel_std: For images of `dtype: uint8`, the batch's value of this name.
+
+        Returns:
+            The error summed over the masked positions, with their number as the count.
+
+        Raises:
+            ConfigError: The model has no such mode.
+        """
         mode, encoder = self._encoder(mode)
         cfg, device, source = encoder.cfg, source.device, normalise(source, pixel_mean, pixel_std)
         # Before any dropout, which takes from the same generator on a CPU but not on a GPU.
@@ -230,11 +246,25 @@ class Data2VecMultiModel(Model):
         pixel_mean: torch.Tensor | None = None,
         pixel_std: torch.Tensor | None = None,
     ) -> dict[str, Any]:
-        """The student's output `x`, less CLS, and its `padding_mask`.
+        """Computes the student's features of a batch.
 
-        With `mask`, the positions that pretraining would hide are zeroed first. `layers` lists
-        blocks, from 0 and with the mode's own first, whose outputs it gives under that key.
-        Images of `dtype: uint8` need their batch's `pixel_mean` and `pixel_std`.
+        Args:
+            source: Waveforms, images or token ids, with a row for each sample.
+            mode: The modality, which picks the encoder. It may be None if the model has only one.
+            padding_mask: True at the padding of `source`.
+            mask: Whether the positions that pretraining would hide are zeroed first.
+            layers: The blocks whose outputs are wanted too. They count from 0, with the mode's own
+                blocks first, or back from -1.
+            pixel_mean: For images of `dtype: uint8`, the batch's value of this name.
+            pixel_std: For images of `dtype: uint8`, the batch's value of this name.
+
+        Returns:
+            A dict with `x`, of the shape (rows, positions, width) and without any CLS token, and
+            its `padding_mask`, which is None if nothing is padded. If `layers` were asked for,
+            their outputs are a list under that key.
+
+        Raises:
+            ConfigError: The model has no such mode or layer.
         """
         _, encoder = self._encoder(mode)
         source = normalise(source, pixel_mean, pixel_std)

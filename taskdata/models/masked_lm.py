@@ -25,6 +25,11 @@ class MaskedLMModelConfig(TokenModelConfig):
 
 @register_model("masked_lm", dataclass=MaskedLMModelConfig)
 class MaskedLMModel(TokenModel):
+    """A transformer that predicts the tokens under BERT's masks.
+
+    The model `transformer_lm`, which predicts each next token, has the same methods.
+    """
+
     predicts_next = False
 
     @classmethod

@@ -80,7 +80,20 @@ class TokenModel(Model):
         position_ids: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
     ) -> Loss:
-        """The cross-entropy in nats, summed over the positions that have a target."""
+        """Computes the language model's loss. Call it as `model(**batch["net_input"])`.
+
+        Args:
+            source: Token ids, of the shape (rows, tokens).
+            target: The id to predict at each position, as the task gives it.
+            mode: Either `text` or None.
+            padding_mask: True at the padding of `source`.
+            position_ids: For packed rows, each token's position within its own document.
+            cu_seqlens: For packed rows, the bounds between documents, as the batch gives them.
+
+        Returns:
+            The cross-entropy in nats, summed over the positions that have a target, with their
+            number as the count.
+        """
         flat_target = on_host(target).ravel()
         chosen = np.flatnonzero(flat_target != self._no_target)
         expected = on_device(flat_target[chosen], source.device)
@@ -112,9 +125,25 @@ class TokenModel(Model):
         position_ids: ArrayLike | None = None,
         cu_seqlens: ArrayLike | None = None,
     ) -> dict[str, Any]:
-        """The last block's output `x`, its `padding_mask`, and the outputs of any `layers`.
+        """Computes the last block's features of a batch.
 
-        Packed rows come with `position_ids` and `cu_seqlens`, and stay packed in the outputs.
+        Args:
+            source: Token ids, of the shape (rows, tokens).
+            mode: Either `text` or None.
+            padding_mask: True at the padding of `source`.
+            mask: Leave it false, since this model draws no masks.
+            layers: The blocks whose outputs are wanted too. They count from 0, or back from -1.
+            position_ids: For packed rows, each token's position within its own document.
+            cu_seqlens: For packed rows, the bounds between documents, as the batch gives them.
+
+        Returns:
+            A dict with `x`, of the shape (rows, tokens, width), and its `padding_mask`, which is
+            None if nothing is padded. If `layers` were asked for, their outputs are a list under
+            that key. Packed rows stay packed.
+
+        Raises:
+            ConfigError: `mode` is not text, `mask` is true, or there is no such layer.
+            DataError: Only one of `position_ids` and `cu_seqlens` is given.
         """
         if mode is not None and mode.lower() != Modality.TEXT:
             raise ConfigError(f'The model has no mode "{mode}". It takes text alone.')

@@ -18,18 +18,21 @@ _USUAL_PHASES = (0.1, 0.4, 0.5)
 
 
 class LRScheduler(ABC):
-    """A learning rate as a pure function of the run's place, so it has no state to save.
+    """Gives the learning rate as a pure function of the update, so it has no state to save.
 
     Args:
-        cfg: The keys of `lr_scheduler`, with those of one parameter group.
-        peak: That group's `lr`, or else `optimization.lr`.
-        length: The number of updates in the run.
+        cfg: The keys of `lr_scheduler`, with those of one parameter group. They are kept as
+            `self.cfg`.
+        peak: That group's `lr`, or else `optimization.lr`. It is kept as `self.peak`.
+        length: The number of updates in the run, which is kept as `self.length`.
 
     Example:
-        @taskdata.register_lr_scheduler("halving")
-        class Halving(taskdata.LRScheduler):
-            def rate(self, update, epoch):
-                return self.peak / 2 ** (epoch - 1)
+        >>> @taskdata.register_lr_scheduler("halving")
+        ... class Halving(taskdata.LRScheduler):
+        ...     def rate(self, update, epoch):
+        ...         return self.peak / 2 ** (epoch - 1)
+        >>> Halving(None, peak=0.1, length=1000).rate(update=250, epoch=3)
+        0.025
     """
 
     def __init__(self, cfg: Any, peak: float, length: int) -> None:
@@ -39,7 +42,15 @@ class LRScheduler(ABC):
 
     @abstractmethod
     def rate(self, update: int, epoch: int) -> float:
-        """The learning rate of this update, which is in this epoch. Both count from 1."""
+        """Computes one update's learning rate.
+
+        Args:
+            update: The update that is about to be made, counted from 1.
+            epoch: The epoch that it is in, counted from 1.
+
+        Returns:
+            The learning rate.
+        """
 
 
 @dataclass

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class OptimizerConfig(ComponentConfig):
-    """The keys that every optimizer has. An optimizer's own config derives from this."""
+    """The keys that every optimizer has. Derive your optimizer's config from it."""
 
     weight_decay: float = setting(0.0, "Applies to matrices.", at_least=0)
     decay_vectors: bool = setting(False, "It applies to biases and norms too.")
@@ -32,14 +32,16 @@ class Optimizer(ABC):
     """Makes a torch optimizer. The trainer sets its learning rate, steps it and saves its state.
 
     Args:
-        cfg: The keys of `optimizer`, as they are for the weights at hand: with those of their
-            parameter group, and with a `weight_decay` of 0 if they are spared.
+        cfg: The keys of `optimizer` as they apply to the weights at hand, which are kept as
+            `self.cfg`. They include those of the weights' parameter group, and `weight_decay` is 0
+            for weights that are spared it.
 
     Example:
-        @taskdata.register_optimizer("radam")
-        class RAdam(taskdata.Optimizer):
-            def build(self, weights):
-                return torch.optim.RAdam(weights, weight_decay=self.cfg.weight_decay)
+        >>> @taskdata.register_optimizer("radam")
+        ... class RAdam(taskdata.Optimizer):
+        ...     def build(self, weights):
+        ...         return torch.optim.RAdam(weights, weight_decay=self.cfg.weight_decay)
+        >>> RAdam(taskdata.OptimizerConfig()).build([nn.Parameter(torch.ones(2))]).step()
     """
 
     config_class: ClassVar[type] = OptimizerConfig
@@ -49,9 +51,14 @@ class Optimizer(ABC):
 
     @abstractmethod
     def build(self, weights: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        """An optimizer for `weights`, which share their settings and their number of dimensions.
+        """Builds the optimizer of some of the model's weights. It is called for each such set.
 
-        Its state may hold tensors and numbers, and its `step` is called with no closure.
+        Args:
+            weights: Parameters that have the same settings and the same number of dimensions.
+
+        Returns:
+            A torch optimizer. Its state may hold tensors and numbers, and its `step` is called with
+            no closure.
         """
 
 

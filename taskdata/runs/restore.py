@@ -83,7 +83,26 @@ def read_weights(folder: Path) -> dict[str, torch.Tensor]:
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    """The model of a run, a checkpoint, an export or a fairseq file, on the CPU in eval mode."""
+    """Loads a trained model, with any heads that it has. It needs none of the training data.
+
+    Args:
+        path: A run's `save_dir`, one of its checkpoints, an export, or a fairseq checkpoint file.
+            Of a run, the newest whole checkpoint is taken.
+
+    Returns:
+        The model, on the CPU and in eval mode.
+
+    Raises:
+        ConfigError: The model needs a plugin that is not installed or imported.
+        TaskdataError: Nothing is saved at `path`, or it is damaged or from a later release.
+
+    Example:
+        >>> model = taskdata.load_model("pretrained")
+        >>> preprocess = taskdata.load_preprocessor("pretrained")
+        >>> features = model.extract_features(**preprocess("speech.wav", "audio"))["x"]
+        >>> features.ndim  # (rows, positions, width)
+        3
+    """
     if export := find_export(path):
         return _exported_model(export)
     if is_fairseq_file(path):
@@ -92,10 +111,28 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 
 
 def load_preprocessor(path: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
-    """`preprocess(inputs, mode, transform=None)` for a run, a checkpoint or an export.
+    """Loads the function that prepares inputs for a trained model, just as validation did.
 
-    It makes the arguments of `extract_features` from files or sentences, as validation did.
-    Sound and pictures may also be arrays or PIL images.
+    Call it as `preprocess(inputs, mode, transform=None)`. `inputs` is one input or a list of them,
+    each a sentence, a file's path or bytes, an array, `(array, rate)` or a PIL image. `mode` is a
+    modality or a sub-task's name. If the run had a `transform`, pass that function, since a saved
+    file never imports code.
+
+    Args:
+        path: A run's `save_dir`, one of its checkpoints, or an export.
+
+    Returns:
+        That function. It returns a dict of arguments for the model's `extract_features`, and raises
+        `ConfigError` for an unknown mode and `DataError` for a broken input.
+
+    Raises:
+        TaskdataError: Nothing is saved at `path`, or it is damaged or from a later release.
+
+    Example:
+        >>> preprocess = taskdata.load_preprocessor("pretrained")
+        >>> inputs = preprocess(["a longer sentence", "short"], "text")
+        >>> inputs["padding_mask"].sum(dim=1), inputs["mode"]
+        (tensor([0, 2]), 'text')
     """
     return saved_preprocessor(path)
 

@@ -16,11 +16,15 @@ _Result = TypeVar("_Result")
 
 
 class Entry(NamedTuple):
-    """A file or folder. `version` is anything that changes when its content does."""
+    """Describes a file or folder in a `Storage`."""
 
+    #: Its name. From `list` it is the name within the folder, with no slash.
     name: str
+    #: Whether it is a folder.
     is_folder: bool
+    #: A file's size in bytes.
     size: int = 0
+    #: Any string that changes when the file's content does, such as an ETag.
     version: str = ""
 
 
@@ -100,10 +104,36 @@ def total_size(content_range: str) -> int | None:
 class Storage(ABC):
     """A backend for the addresses that start with `NAME://`, where NAME is its registered name.
 
-    It is shared by threads and copied into worker processes, so it opens its clients on first use.
+    Implement `stat`, `list` and `read`. Retries and caches are added for you. One instance is
+    shared by threads and pickled for worker processes, so open any client on first use.
+
+    Args:
+        cfg: Its config, from `storage.options.NAME`. It is kept as `self.cfg`.
+
+    Example:
+        >>> @taskdata.register_storage("notes")
+        ... class Notes(taskdata.Storage):
+        ...     is_remote, files = False, {"notes://all/a.txt": b"Hello"}
+        ...
+        ...     def stat(self, address):
+        ...         if address in self.files:
+        ...             return taskdata.Entry("a.txt", False, len(self.files[address]))
+        ...         if address.rstrip("/") == "notes://all":
+        ...             return taskdata.Entry("all", True)
+        ...
+        ...     def list(self, address):
+        ...         return map(self.stat, self.files)
+        ...
+        ...     def read(self, address, start=0, length=None):
+        ...         if address not in self.files:
+        ...             raise FileNotFoundError(address)
+        ...         return self.files[address][start:][:length]
+        >>> taskdata.open_storage("notes://all").read("notes://all/a.txt", 1, 3)
+        b'ell'
     """
 
-    #: Its reads wait for a network: many go out at once, and an `OSError` is tried again.
+    #: Whether reads wait for a network. If so, many go out at once, and an `OSError` other than a
+    #: missing file is tried again.
     is_remote = True
     #: It can send a part of a file for less than the whole.
     has_ranges = True
@@ -115,15 +145,41 @@ class Storage(ABC):
 
     @abstractmethod
     def stat(self, address: str) -> Entry | None:
-        """The entry at `address`, or None if there is none."""
+        """Describes one file or folder.
+
+        Args:
+            address: Its whole address, including `NAME://`. A folder's may end with a slash.
+
+        Returns:
+            Its `Entry`, or None if nothing is there.
+        """
 
     @abstractmethod
     def list(self, address: str) -> Iterable[Entry]:
-        """The entries directly in a folder, in any order."""
+        """Lists a folder.
+
+        Args:
+            address: The folder's whole address, which may end with a slash.
+
+        Returns:
+            An `Entry` for each file and folder that is directly in it, in any order.
+        """
 
     @abstractmethod
     def read(self, address: str, start: int = 0, length: int | None = None) -> bytes:
-        """A file's bytes, or `length` of them from `start`. Raises `FileNotFoundError`."""
+        """Reads a file, or a part of one.
+
+        Args:
+            address: The file's whole address.
+            start: The offset of the first byte.
+            length: How many bytes to read. None reads to the end.
+
+        Returns:
+            The bytes. There are fewer than `length` only if the file ends sooner.
+
+        Raises:
+            FileNotFoundError: There is no such file.
+        """
 
     def read_many(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
         """For each span, its bytes or what reading it raised."""

@@ -51,7 +51,26 @@ _Result = TypeVar("_Result")
 
 
 def open_storage(address: str, settings: Any = None) -> Store:
-    """The backend for an address. `settings` is a run's `storage`, or a dict of its keys."""
+    """Opens the store that an address is in, for a task or dataset that reads files itself.
+
+    Args:
+        address: A local path, or a URL such as `s3://bucket/corpus`.
+        settings: A run's `storage` group, such as `self.context.storage` in a task, or a dict of
+            its keys. By default they all have their defaults.
+
+    Returns:
+        A `Storage` with those options, retries and caches. Its methods take whole addresses.
+
+    Raises:
+        ConfigError: No backend is installed for that kind of address, or a setting is wrong.
+
+    Example:
+        >>> store = taskdata.open_storage("photos")
+        >>> sorted(entry.name for entry in store.list("photos"))
+        ['cat', 'dog']
+        >>> store.read("speech.wav", 0, 4)
+        b'RIFF'
+    """
     if isinstance(settings, dict):
         settings = parse_config(StorageConfig, settings, "storage")
     address = _normalised(os.fspath(address))

@@ -28,7 +28,34 @@ _Task = TypeVar("_Task", bound="Task")
 
 
 class Task:
-    """Says what to load. A subclass needs only `load_dataset`."""
+    """Says which data a run loads. A subclass needs only `load_dataset`.
+
+    To get the task of a run, call `taskdata.setup_task`. The methods have fairseq's names.
+
+    Args:
+        cfg: The task's own config, which derives from `TaskConfig`. It is kept as `self.cfg`.
+
+    Raises:
+        ConfigError: The config is wrong, or the class has one of fairseq's hooks that would never
+            be called, such as `train_step`.
+
+    Attributes:
+        context: The settings that it inherits from the run, as a `TaskContext`.
+        datasets: The splits that have been loaded, by name.
+
+    Example:
+        >>> @taskdata.register_task("ramps")
+        ... class Ramps(taskdata.Task):
+        ...     def load_dataset(self, split):
+        ...         if split != "train":
+        ...             raise FileNotFoundError(split)
+        ...         self.datasets[split] = [{"source": torch.arange(8.0) * n} for n in range(6)]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, ["task._name=ramps"]))
+        >>> task.load_dataset("train")
+        >>> batch = next(iter(task.get_batch_iterator(task.dataset("train"))))
+        >>> batch["net_input"]["source"].shape, batch["net_input"]["mode"]
+        (torch.Size([6, 8]), 'ramps')
+    """
 
     #: The config of a subclass that is registered without one of its own.
     config_class: ClassVar[type] = TaskConfig
@@ -52,17 +79,47 @@ class Task:
 
     @classmethod
     def setup_task(cls: type[_Task], cfg: Any, **kwargs: Any) -> _Task:
-        """Make the task from its own config."""
+        """Builds the task. Override it to do work first, such as loading a dictionary.
+
+        Args:
+            cfg: The task's own config, and not the whole run's.
+            **kwargs: Accepted as in fairseq, and ignored.
+
+        Returns:
+            The task, with no split loaded.
+        """
         return cls(cfg)
 
     def load_dataset(self, split: str, task_cfg: Any = None, **kwargs: Any) -> None:
-        """Put the split into `self.datasets[split]`, reading `task_cfg` if given, or `self.cfg`.
+        """Loads a split and stores it as `self.datasets[split]`. Every task must implement it.
 
-        Raise `FileNotFoundError` if there is no such split.
+        The dataset is a `Dataset`, or anything with `__len__` and `__getitem__`. This runs on every
+        rank and at every start, and must give the same samples each time. Your version may take
+        `split` alone.
+
+        Args:
+            split: The split's name, such as `train` or `valid`.
+            task_cfg: A config to read instead of `self.cfg`.
+            **kwargs: Accepted as in fairseq, and ignored.
+
+        Raises:
+            FileNotFoundError: The data has no such split. Built-in tasks raise `MissingSplitError`.
+            DataError: The data is missing or malformed.
         """
         raise PluginError(f"{type(self).__name__} needs a method load_dataset(self, split).")
 
     def dataset(self, split: str) -> Any:
+        """Looks up a split that has been loaded.
+
+        Args:
+            split: The name that was given to `load_dataset`.
+
+        Returns:
+            The dataset, to pass to `get_batch_iterator`.
+
+        Raises:
+            ConfigError: The split has not been loaded.
+        """
         if split not in self.datasets:
             raise ConfigError(f'The split "{split}" is not loaded. Call load_dataset("{split}").')
         return self.datasets[split]
@@ -74,22 +131,37 @@ class Task:
 
     @property
     def supported_modalities(self) -> list[str]:
+        """The modes that its batches may have. The model gets an encoder for each."""
         return [self.modality or self.name]
 
     @property
     def source_dictionary(self) -> Any:
+        """The `Dictionary` of the text that the model reads, or None if there is no text."""
         return None
 
     @property
     def target_dictionary(self) -> Any:
+        """The `Dictionary` of the text that the model predicts, or None if there is none."""
         return None
 
     def max_positions(self) -> Any:
-        """The size that samples are cut to."""
+        """Reports the largest sample that the task delivers, as fairseq's method does.
+
+        Returns:
+            The size that samples are cut to. The base class cuts none, and returns `sys.maxsize`
+            twice, for source and target.
+        """
         return sys.maxsize, sys.maxsize
 
     def encoder_settings(self) -> dict[str, dict[str, Any]]:
-        """For each modality, the keys of the model's encoder that the loaded data decides."""
+        """Collects what the model must know of the loaded data, such as a vocabulary's size.
+
+        Returns:
+            A dict from each mode to the `encoder_settings` of its datasets.
+
+        Raises:
+            ConfigError: Two datasets of one mode disagree, though they share an encoder.
+        """
         settings: dict[str, dict[str, Any]] = {mode: {} for mode in self.supported_modalities}
         for dataset in self.datasets.values():
             for subtask in (p for own in self.subtask_splits(dataset) for p in own.parts()):
@@ -105,9 +177,15 @@ class Task:
     def sample_results(
         self, model: Any, batch: Mapping[str, Any], results: dict[str, Any]
     ) -> Mapping[str, Any]:
-        """What an evaluation dumps of a batch, with an entry for each sample in each value.
+        """Chooses what an evaluation keeps of a batch. Override it to add keys for an evaluator.
 
-        `results` is what it would dump otherwise. The batch's `net_input` is ready for `model`.
+        Args:
+            model: The model that is being evaluated.
+            batch: The batch, whose `net_input` is ready to pass to `model`.
+            results: What would be kept otherwise, such as `loss`.
+
+        Returns:
+            A dict in which each value has an entry for each sample. By default it is `results`.
         """
         return results
 
@@ -133,22 +211,43 @@ class Task:
         evaluation: bool | None = None,
         mesh: Any = None,
     ) -> GroupedEpochBatchIterator:
-        """One rank's batches of `dataset`. An argument left out comes from the config.
+        """Makes the iterator over this rank's batches of a split.
 
-        `max_tokens`, `max_sentences` and `required_batch_size_multiple` stand for `task.*`, so a
-        sub-task's own limits still win. A sample over `max_tokens` or `max_positions` (a number, or
-        one by sub-task) is an error, or with `ignore_invalid_inputs` is left out and counted.
+        The arguments are fairseq's. One that is left as None comes from the config.
 
-        `num_shards` and `shard_id` default to the world size and rank of `torch.distributed`, whose
-        group may start any time before the first batch. `mesh` takes them from the data-parallel
-        dimensions of a `DeviceMesh`, so that tensor- and context-parallel peers get the same batch.
+        Args:
+            dataset: A split of this task, from `task.dataset(split)`.
+            max_tokens: The most that a batch's sample count times its largest size may be. It
+                stands for `task.max_tokens`, so a sub-task's own limit still wins.
+            max_sentences: The most samples in a batch. It stands for `task.batch_size`.
+            max_positions: The largest size that a sample may have, or a dict of those by sub-task.
+                Of a tuple, the first entry counts.
+            ignore_invalid_inputs: Whether a sample over `max_tokens` or `max_positions` is left out
+                and counted. Otherwise it is an error.
+            required_batch_size_multiple: Rounds larger batches down to a multiple of this.
+            seed: Decides the order and all random augmentation.
+            num_shards: The number of ranks. By default that of `torch.distributed`, whose group may
+                start at any time before the first batch.
+            shard_id: This process's rank. By default that of `torch.distributed`.
+            num_workers: How many threads or processes load. The batches do not depend on it.
+            epoch: The epoch to start in, counted from 1.
+            data_buffer_size: How many batches may be loaded ahead.
+            disable_iterator_cache: Ignored, since each call makes a new iterator.
+            skip_remainder_batch: Whether to drop an incomplete last update instead of completing it
+                with fillers.
+            grouped_shuffling: Ignored, since batches are always grouped into updates.
+            update_epoch_batch_itr: Ignored, since the key `rebuild_batches` decides that.
+            evaluation: Whether each sample comes once, with the same crops and masks in every loop.
+                It is the default for every split but `dataset.train_subset`.
+            mesh: A `DeviceMesh` whose data-parallel dimensions give `num_shards` and `shard_id`, so
+                that tensor- and context-parallel peers get the same batch.
 
-        With `evaluation`, each sample comes once, with the same crops and masks every time. It is
-        the default for any split but `dataset.train_subset`.
+        Returns:
+            The iterator. Each loop over it is one epoch.
 
-        Three arguments are moot. `disable_iterator_cache`: each call gives a new iterator.
-        `update_epoch_batch_itr`: `rebuild_batches` decides. `grouped_shuffling`: batches are always
-        grouped into updates.
+        Raises:
+            ConfigError: An argument is wrong.
+            DataError: The split is empty, or a sample fits in no batch.
         """
         subtasks, cfg = self.subtask_splits(dataset), self.context.dataset
         splits = [split for split, loaded in self.datasets.items() if loaded is dataset]

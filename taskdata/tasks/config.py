@@ -30,7 +30,7 @@ class BatchingConfig(ComponentConfig):
 
 @dataclass
 class TaskConfig(BatchingConfig):
-    """The base of a task's own config."""
+    """The keys that every task has. Derive your task's config from it."""
 
     data: Data = setting(None, "Where the data is.")
     ratio: float | None = setting(
@@ -68,17 +68,19 @@ def criterion_in(cfg: Any) -> Any:
 
 @dataclass(frozen=True)
 class TaskContext:
-    """A task's place in its run. A task built by hand has these defaults."""
+    """What a task knows of the rest of its run. It is set after the task's `__init__`."""
 
     key: str = "task"
     seed: int = CommonConfig.seed
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    #: The run's `storage` group, to pass to `open_storage`.
     storage: StorageConfig = field(default_factory=StorageConfig)
     update_freq: tuple[int, ...] = (1,)
     skip_remainder_batch: bool = False
     #: Its iterators are only asked for their plan, so no sample is preloaded or tried.
     plans_only: bool = False
-    #: The model's config, for tasks that draw masks with the model's settings.
+    #: The model's config, for a task that draws masks with the model's settings. It is None for a
+    #: task that was built by hand.
     model: Any = None
     #: For a sub-task, all that are on, by name. None for a task that stands alone.
     subtasks: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
@@ -94,7 +96,17 @@ class TaskContext:
         return self.dataset.max_errors if self.dataset.on_error == "skip" else None
 
     def own_split(self, cfg: Any, split: str) -> tuple[Any, str]:
-        """A dataset's config with the run's storage and split names, and its name for `split`."""
+        """Completes a dataset's config with the run's storage settings and split names.
+
+        Call it in `load_dataset`, as `MyDataset(*self.context.own_split(self.cfg, split))`.
+
+        Args:
+            cfg: The dataset's config, usually a `FileConfig`. It is not changed.
+            split: The split that the run asks for.
+
+        Returns:
+            The completed config, and the name that the split has in this dataset's data.
+        """
         cfg = cfg if is_dataclass(cfg) else as_dataclasses(cfg, self.key)
         if getattr(cfg, "storage", "") is None:
             cfg = replace(cfg, storage=self.storage)

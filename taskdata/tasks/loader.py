@@ -48,13 +48,46 @@ def build_loader(
     mesh: Any = None,
     **settings: Any,
 ) -> GroupedEpochBatchIterator:
-    """One rank's batches of a map-style dataset, with every guarantee that a task's have.
+    """Batches any map-style dataset, as a `DataLoader` does, with an exact and resumable order.
 
-    `sampler` and `collator` are a name, `{"_name": name, ...}` with their keys, or a class.
-    `collator` may also be a function, as a `DataLoader`'s `collate_fn` is. `settings` are the keys
-    that every task has and those of the `dataset` group, such as `max_tokens` and `num_workers`.
-    With `evaluation`, each sample comes once, the same every time. `num_shards`, `shard_id`,
-    `epoch` and `mesh` are as for `Task.get_batch_iterator`.
+    It needs no task or YAML file, and gives every guarantee that a task's iterator does.
+
+    Args:
+        dataset: Anything with `__len__` and `__getitem__`, or a `Dataset`.
+        batch_size: The most samples in a batch. Without it and `max_tokens`, the dataset's
+            `default_limits` hold, which are 16 samples unless it sets others.
+        sampler: A sampler's name, a dict of `_name` and its keys, or a `Sampler` class. The default
+            is `length` for a dataset with `sizes`, and otherwise `random`.
+        collator: A collator given in the same ways, or a function like a `DataLoader`'s
+            `collate_fn`.
+        evaluation: Whether to read as validation does, with each sample once and the same batches
+            in every loop.
+        seed: Decides the order and all random augmentation.
+        update_freq: How many batches each rank accumulates for an update, or a list with a number
+            for each epoch.
+        skip_remainder_batch: Whether to drop an incomplete last update instead of completing it
+            with fillers.
+        num_shards: The number of ranks. By default that of `torch.distributed`.
+        shard_id: This process's rank. By default that of `torch.distributed`.
+        epoch: The epoch to start in, counted from 1.
+        mesh: A `DeviceMesh` whose data-parallel dimensions give `num_shards` and `shard_id`.
+        **settings: Keys that every task has and keys of the `dataset` group, such as `max_tokens`
+            and `num_workers`.
+
+    Returns:
+        An iterator over this rank's batches. Each loop over it is one epoch.
+
+    Raises:
+        ConfigError: An argument is unknown or wrong.
+        DataError: The dataset is empty, or a sample fits in no batch.
+
+    Example:
+        >>> dataset = torch.utils.data.TensorDataset(torch.randn(10, 8), torch.arange(10) % 2)
+        >>> with taskdata.build_loader(dataset, batch_size=5) as batches:
+        ...     for batch in batches:
+        ...         print(batch["source"].shape, batch["target"].shape)
+        torch.Size([5, 8]) torch.Size([5])
+        torch.Size([5, 8]) torch.Size([5])
     """
     if isinstance(dataset, (str, os.PathLike)):
         raise ConfigError(

@@ -26,7 +26,25 @@ logger = logging.getLogger(__name__)
 
 
 def setup_task(cfg: Any) -> Task:
-    """The task of a config from `load_config`. Later changes to `cfg` do not reach it."""
+    """Builds the task that a run's config names. Its splits are loaded by `load_dataset`.
+
+    Args:
+        cfg: What `load_config` returned. The task keeps a copy, so later changes do not reach it.
+
+    Returns:
+        The task, with the run's seed, storage and loader settings.
+
+    Raises:
+        ConfigError: `cfg` is not from `load_config`, or has been changed into a wrong one.
+
+    Example:
+        >>> keys = ["task._name=mae_image_pretraining", "task.data=photos", "task.batch_size=4"]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, keys))
+        >>> task.load_dataset("train")
+        >>> with task.get_batch_iterator(task.dataset("train")) as batches:
+        ...     next(iter(batches))["net_input"]["source"].shape
+        torch.Size([4, 3, 224, 224])
+    """
     run = as_run_config(cfg)
     context = TaskContext(
         seed=run.common.seed,
@@ -99,11 +117,21 @@ def _with_only(task: Task, subtasks: Sequence[str]) -> Task:
 
 
 def build_field(kind: str, **keys: Any) -> Field:
-    """A field by its registered name, for a dataset of your own to decode or tokenise with.
+    """Builds a field by name, so that a dataset of your own can decode or tokenise with it.
 
-    `keys` are those that it has under `task.fields`. Raises `ConfigError` for a wrong one.
+    Args:
+        kind: A registered field, such as `audio`, `image` or `text`.
+        **keys: The keys that it would have under `task.fields`.
 
-        waveform = taskdata.build_field("audio", sample_rate=8000).load("a.flac")
-        ids = taskdata.build_field("text", tokenizer="openai-community/gpt2").load("Hello")
+    Returns:
+        The field. Its `load` turns a file or a string into one sample.
+
+    Raises:
+        ConfigError: There is no such field, or a key is wrong.
+
+    Example:
+        >>> waveform = taskdata.build_field("audio", sample_rate=8000).load("speech.wav")
+        >>> waveform.shape, waveform.dtype
+        ((8000,), dtype('float32'))
     """
     return build_component(FIELDS, component_config(FIELDS, {**keys, "_name": kind}, kind))

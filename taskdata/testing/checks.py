@@ -34,10 +34,20 @@ _PASSES = 3
 
 
 def check_dataset(dataset: Any, **arguments: Any) -> None:
-    """Check a `Dataset`, or anything with `__getitem__`. `arguments` are `build_loader`'s.
+    """Checks that a dataset keeps the guarantees.
 
     It must give the same batches every time: on any rank, after a resume, in threads and in a
-    worker process. It must not change what it has cached.
+    worker process. It must not change anything that it has cached.
+
+    Args:
+        dataset: A `Dataset`, or anything with `__len__` and `__getitem__`.
+        **arguments: Those of `build_loader`, such as a `collator` to check along with it.
+
+    Raises:
+        AssertionError: The dataset fails a check.
+
+    Example:
+        >>> taskdata.testing.check_dataset(np.arange(80.0).reshape(10, 8), batch_size=4)
     """
     subject = f"The dataset {type(dataset).__name__}"
     trial = Trial(subject, partial(build_loader, dataset, **{**arguments, **ALONE}))
@@ -58,11 +68,27 @@ def check_sampler(
     selects: Iterable[int] | None = None,
     repeats: bool = False,
 ) -> None:
-    """Check a sampler, given as to `build_loader`, on `dataset` or on 53 samples with sizes.
+    """Checks that a sampler keeps the guarantees.
 
-    Each pass, and validation, must have each sample once, within the batch limits, the same on any
-    rank and after a resume. `selects` gives the ids of a sampler that means to take only some.
-    With `repeats`, training passes may repeat samples and leave some out.
+    Each pass, and validation, must have each sample once, within the batch limits. The batches must
+    be the same on any rank and after a resume.
+
+    Args:
+        sampler: Its name, a dict of `_name` and its keys, or its class.
+        dataset: What to sample from. By default it is 53 samples with sizes.
+        selects: The ids that it should take, if it means to take only some.
+        repeats: Whether a training pass may repeat samples and leave some out.
+
+    Raises:
+        AssertionError: The sampler fails a check.
+
+    Example:
+        >>> class Forgetful(taskdata.Sampler):
+        ...     def order(self, random):
+        ...         return random.permutation(self.samples.ids[1:])
+        >>> taskdata.testing.check_sampler(Forgetful)
+        Traceback (most recent call last):
+        AssertionError: The sampler Forgetful drops 1 of 53 samples in pass 1, such as [0].
     """
     name = sampler.get("_name") if isinstance(sampler, Mapping) else sampler
     subject = f"The sampler {getattr(name, '__name__', name)}"
@@ -94,10 +120,21 @@ def check_sampler(
 def check_task(
     name: str, overrides: Iterable[str] = (), config: str | os.PathLike[str] | None = None
 ) -> None:
-    """Check a task, set up from a YAML file and KEY=VALUE overrides as by `load_config`.
+    """Checks that a task keeps the guarantees.
 
-    Its train split must pass all of `check_dataset`, and come out the same from a second setup.
-    Its valid split, if it has one, must be repeatable. It must leave its config as it was.
+    Its train split must pass all of `check_dataset`, and come out the same from a second setup. Its
+    valid split, if it has one, must be repeatable. It must leave its config as it was.
+
+    Args:
+        name: The task's registered name.
+        overrides: Strings of the form `KEY=VALUE`, as for `load_config`.
+        config: A YAML file, as for `load_config`.
+
+    Raises:
+        AssertionError: The task fails a check.
+
+    Example:
+        >>> taskdata.testing.check_task("masked_lm", ["task.data=corpus.txt"])
     """
     subject = f'The task "{name}"'
     overrides = [overrides] if isinstance(overrides, str) else overrides

@@ -18,10 +18,18 @@ _SAMPLES_COMPARED = 16
 
 
 def check_field(name: str, data: str | os.PathLike[str], overrides: Iterable[str] = ()) -> None:
-    """Check a field on the small corpus `data`, whose column of that name it reads.
+    """Checks that a field keeps the guarantees, in the task `paired`.
 
-    A sample must be the same alone as in a batch, and as long as `size` says, or shorter.
-    `overrides` are KEY=VALUE for the task `paired`, such as `task.fields.NAME.column=...`.
+    A sample must be the same alone as in a batch, and no longer than its `size` says. The task must
+    then pass all of `check_task`.
+
+    Args:
+        name: The field's registered name. It reads the column of that name by default.
+        data: A small corpus.
+        overrides: Strings of the form `KEY=VALUE`, such as `task.fields.NAME.column=...`.
+
+    Raises:
+        AssertionError: The field fails a check.
     """
     subject = f'The field "{name}"'
     keys = [f"task.data={json.dumps(os.fspath(data))}", f"task.fields.{name}._name={name}"]

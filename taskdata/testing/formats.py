@@ -34,10 +34,19 @@ _ELSEWHERE = (
 def check_format(
     name: str, folder: str | os.PathLike[str], task: str, overrides: Iterable[str] = ()
 ) -> None:
-    """Check a format on the small corpus in `folder`, as the data of `task`.
+    """Checks that a format keeps the guarantees.
 
-    It must give the same samples and labels after the corpus has moved, from another kind of
-    store, and when no key names it. `overrides` are KEY=VALUE, as for `load_config`.
+    It must give the same samples and labels after the corpus has moved, from another kind of store,
+    and when no key names the format. The task must then pass all of `check_task`.
+
+    Args:
+        name: The format's registered name.
+        folder: A local folder with a small corpus in that format.
+        task: The task to read it with, such as `audio_pretraining`.
+        overrides: Strings of the form `KEY=VALUE`, as for `load_config`.
+
+    Raises:
+        AssertionError: The format fails a check.
     """
     subject = f'The format "{name}"'
     with failing_as(f"{subject} cannot be made"):

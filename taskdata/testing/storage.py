@@ -20,10 +20,18 @@ _THREADS = 4
 
 
 def check_storage(address: str, folder: str | os.PathLike[str], settings: Any = None) -> None:
-    """Check the backend of `address`, a folder that holds the same files as the local `folder`.
+    """Checks that a storage backend gives the same files as a local copy of them.
 
-    It must list, describe and read them, whole and in ranges, from threads, and from a worker
-    process that it is copied into after it has been used. `settings` are `open_storage`'s.
+    It must list, describe and read them, whole and in ranges. It must do so from threads, and from
+    a worker process that it is copied into after it has been used.
+
+    Args:
+        address: A folder in the store, such as `mystore://corpus`.
+        folder: A local folder that holds the same files.
+        settings: The storage settings, as for `open_storage`.
+
+    Raises:
+        AssertionError: The backend fails a check.
     """
     root = Path(folder)
     paths = sorted(path for path in root.rglob("*") if path.is_file())

@@ -76,9 +76,10 @@ HANDED = {
 
 
 def _signature(function):
-    """Without annotations, whose spelling binds nobody."""
+    """Without annotations, whose spelling binds nobody, and options that start with `_`."""
     signature = inspect.signature(function)
-    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    public = (p for p in signature.parameters.values() if p.default is p.empty or p.name[0] != "_")
+    bare = [p.replace(annotation=p.empty) for p in public]
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 

@@ -93,15 +93,16 @@ def _beside(store: Store, folder: str, name: str) -> CorpusFile | None:
 
 
 class CorpusFile(NamedTuple):
-    """A file that a format has claimed, or one in an archive."""
+    """A file that is handed to a `Format`. It may be in any store, or inside an archive."""
 
+    #: Its path or URL, for error messages.
     address: str
     size: int
-    #: Gives its bytes as they are stored, as a seekable file.
+    #: `open()` gives its bytes as they are stored, as a seekable binary file.
     open: Callable[..., BinaryIO]
     #: Hears of each line that `lines` or `records` cannot read. Without it, that is an error.
     on_broken: OnBroken | None = None
-    #: Gives the file of this name in its folder, if there is one.
+    #: `beside(name)` gives another file in the same folder, or None if there is none.
     beside: Callable[[str], CorpusFile | None] = _nothing_beside
 
     @staticmethod
@@ -110,11 +111,28 @@ class CorpusFile(NamedTuple):
         return CorpusFile(entry.name, entry.size, partial(store.open_entry, entry), None, beside)
 
     def lines(self) -> Iterator[str]:
-        """In any compression and encoding, without their ends."""
+        """Reads it as text, whatever its compression and encoding.
+
+        Yields:
+            Each line, without its line ending.
+
+        Raises:
+            DataError: The file cannot be read or decoded.
+        """
         return self.read_with(partial(read_lines, on_broken=self.on_broken))
 
     def records(self, column: str) -> Iterator[Record]:
-        """Each with its line's number, from JSON or any table whose header has `column`."""
+        """Reads it as JSON Lines, a JSON array, or a table with a header, such as a CSV file.
+
+        Args:
+            column: A column that every record must have. It also identifies a table's header.
+
+        Yields:
+            The number of each record's line, and the record as a dict.
+
+        Raises:
+            DataError: The file cannot be read, or lacks that column.
+        """
 
         def read(file: BinaryIO, name: str) -> Iterator[Record]:
             table = table_reader(file, name, self.on_broken)

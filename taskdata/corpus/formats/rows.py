@@ -49,18 +49,32 @@ _IN_ARCHIVE = re.compile(r"(.+?\.(?:tar|zip))/(.+)", re.IGNORECASE)
 
 
 class Format(BaseFormat):
-    """A layout whose files list or hold samples. Give it `extensions` and `rows`.
+    """Reads a corpus's layout, and says what its rows are. It needs `extensions` and `rows`.
 
-    It then serves every modality, store and tool. Its files are put into splits by their names,
-    and their rows by a column `split`.
+    A registered format serves every modality, store and tool. Its files are put into splits by
+    their names, and their rows by a column `split`. The rows are cached until the file or the
+    format's module changes.
 
-        @taskdata.register_format("playlist")
-        class Playlists(taskdata.Format):
-            extensions = (".playlist",)
+    Attributes:
+        extensions: Its files' extensions, in lower case and with the dot. Leave out that of any
+            compression.
+        version: Raise it when the same files give other rows, so that they are indexed again.
 
-            def rows(self, file):
-                for _line, record in file.records("track"):
-                    yield {**record, "audio": record["track"], "label": record["genre"]}
+    Example:
+        >>> @taskdata.register_format("playlist")
+        ... class Playlists(taskdata.Format):
+        ...     extensions = (".playlist",)
+        ...
+        ...     def rows(self, file):
+        ...         for line in file.lines():
+        ...             genre, track = line.split(" ", 1)
+        ...             yield {"audio": track, "label": genre}
+        >>> _ = Path("train.playlist").write_text("talk speech.wav")
+        >>> keys = ["task._name=audio_pretraining", "task.data=train.playlist"]
+        >>> task = taskdata.setup_task(taskdata.load_config(None, keys))
+        >>> task.load_dataset("train")
+        >>> task.dataset("train").classes
+        ['talk']
     """
 
     turn = 9
@@ -69,22 +83,43 @@ class Format(BaseFormat):
     keeps_archive_order: ClassVar[bool] = False
 
     def rows(self, file: CorpusFile) -> Iterable[Row]:
-        """A file's samples. Call columns audio, image, text or label where they mean that.
+        """Reads the samples that one of its files lists or holds.
 
-        A cell of files is a path from the file's folder, which may lead into a tar or a zip, or
-        a `Reference`. Raise `taskdata.DataError` for a file that is broken.
+        Args:
+            file: The file. Read only through it, so that the format works in any store.
+
+        Yields:
+            A dict from column to cell for each sample. Name columns `audio`, `image`, `text` or
+            `label` where they mean that. A cell that stands for a file is a `Reference`, or a path
+            from the file's folder, which may lead into a tar or a zip.
+
+        Raises:
+            DataError: The file is broken.
         """
         raise NotImplementedError(f"{type(self).__name__} needs the method rows.")
 
     def recognises(self, file: CorpusFile, role: str) -> bool:
-        """Whether a file with one of `extensions` is its own, where others have those too.
+        """Tells its own files from others that have the same extension, such as `.json`.
 
-        `role` is the column that is wanted: "audio", "image", "text", or a plugin's modality.
+        Args:
+            file: A file with one of `extensions`. Read no more of it than you need.
+            role: The column that is wanted, which is `audio`, `image`, `text` or a plugin's
+                modality.
+
+        Returns:
+            Whether this format should read the file. By default it reads them all.
         """
         return True
 
     def companions(self, name: str) -> Iterable[str]:
-        """The names that `rows` gives to `file.beside`. Rows are read again when those change."""
+        """Declares the other files that `rows` reads, so that a change to one is noticed.
+
+        Args:
+            name: The name of one of its own files, without the folder.
+
+        Returns:
+            The names that `rows` passes to `file.beside` for that file.
+        """
         return ()
 
     def roots(self, folder: str, location: Location) -> list[str]:

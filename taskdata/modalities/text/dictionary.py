@@ -36,7 +36,14 @@ _LOST_COUNT = re.compile(
 
 
 class Dictionary:
-    """`<s>`, `<pad>`, `</s>` and `<unk>`, then the words, then `<mask>` unless it is among them."""
+    """Maps between tokens and their ids, with the methods of fairseq's `Dictionary`.
+
+    A tokenizer has the same methods, and keeps its own ids. Otherwise the order is `<s>`, `<pad>`,
+    `</s>` and `<unk>`, then the words, and then `<mask>` unless it is among them.
+
+    Attributes:
+        symbols: The tokens, in the order of their ids.
+    """
 
     #: Whether `encode` cuts words into pieces.
     splits_words = False
@@ -54,6 +61,11 @@ class Dictionary:
         self._mask = self.indices[MASK_SYMBOL]
 
     def __len__(self) -> int:
+        """Counts the tokens.
+
+        Returns:
+            The number of ids, including the special ones. An embedding needs this many rows.
+        """
         return len(self.symbols)
 
     def __getitem__(self, index: int) -> str:
@@ -63,25 +75,45 @@ class Dictionary:
         return symbol in self.indices
 
     def index(self, symbol: str) -> int:
+        """Looks up a token.
+
+        Args:
+            symbol: The token.
+
+        Returns:
+            Its id, or `unk()` if the dictionary lacks it.
+        """
         return self.indices.get(symbol, self._unk)
 
     def string(self, ids: Iterable[int]) -> str:
-        """The tokens with these ids, special ones too, joined by spaces."""
+        """Spells out ids for a person to read.
+
+        Args:
+            ids: The ids, as a list, an array or a tensor.
+
+        Returns:
+            Their tokens, including the special ones, joined by spaces or as a tokenizer decodes.
+        """
         return " ".join(self.symbols[int(index)] for index in ids)
 
     def bos(self) -> int:
+        """Returns the id of `<s>`, which begins a sample."""
         return self._bos
 
     def pad(self) -> int:
+        """Returns the id of `<pad>`, which fills out short rows."""
         return self._pad
 
     def eos(self) -> int:
+        """Returns the id of `</s>`, which ends a sentence or a document."""
         return self._eos
 
     def unk(self) -> int:
+        """Returns the id of `<unk>`, which stands for any token that the dictionary lacks."""
         return self._unk
 
     def mask(self) -> int:
+        """Returns the id of `<mask>`, which replaces a token that is to be predicted."""
         return self._mask
 
     def special_ids(self) -> list[int]:

@@ -27,6 +27,8 @@ from taskdata.models.transformer import (
 
 @dataclass
 class EncoderConfig(ComponentConfig):
+    """The keys that every encoder has, under `model.modalities.MODE`. Derive yours from it."""
+
     mask_prob: float = setting(0.5, "The share of positions masked.", above=0, below=1)
     mask_length: int = setting(5, "The side of a span or block.", at_least=1)
     mask_prob_adjust: float = setting(
@@ -63,6 +65,23 @@ class EncoderConfig(ComponentConfig):
 
 
 class Encoder(nn.Module, ABC):
+    """Connects a modality to the shared transformer of `data2vec_multi`.
+
+    Register it under the `mode` of its batches. It needs only `build_frontend`, and gets positions,
+    masks and a decoder for free.
+
+    Args:
+        cfg: Its config, which derives from `EncoderConfig`. It is kept as `self.cfg`.
+        shared: The model's config, which has `embed_dim` among others.
+
+    Example:
+        >>> @taskdata.register_encoder("series")
+        ... class SeriesEncoder(taskdata.Encoder):
+        ...     def build_frontend(self, width):
+        ...         return nn.Linear(3, width)  # A source has the shape (rows, steps, 3).
+    """
+
+    #: The config of a subclass that is registered without one of its own.
     config_class: ClassVar[type] = EncoderConfig
 
     def __init__(self, cfg: Any, shared: TransformerConfig) -> None:
@@ -75,26 +94,52 @@ class Encoder(nn.Module, ABC):
 
     @abstractmethod
     def build_frontend(self, width: int) -> nn.Module:
-        """A module from a batch's `source` to features of (rows, positions, width)."""
+        """Builds the layers that turn raw input into features. `__init__` calls it.
+
+        Args:
+            width: The transformer's width.
+
+        Returns:
+            A module from a batch's `source` to features of the shape (rows, positions, width).
+        """
 
     def build_positions(self, width: int) -> nn.Module | None:
         """A module from features and their padding to what is added to tell positions apart."""
         return SinusoidalPositions()
 
     def count_positions(self, lengths: np.ndarray) -> np.ndarray:
-        """How many positions the front end makes of sources with these unpadded lengths."""
+        """Says how the front end changes lengths. Override it if it strides or pools.
+
+        Args:
+            lengths: The unpadded length of each row of `source`.
+
+        Returns:
+            How many positions the front end makes of each row. By default they are `lengths`.
+        """
         return lengths
 
     def grid(self) -> tuple[int, int] | None:
-        """The (height, width) that positions form, row by row, if masks are to be 2-D.
+        """Says whether positions form a picture, so that masks and the decoder are 2-D.
 
-        A row may be several grids, as a clip's frames are. The decoder then works on each alone,
-        and `draw_masks` must be your own.
+        A row may hold several grids, as a clip does frames. The decoder then works on each alone,
+        and you must override `draw_masks`.
+
+        Returns:
+            The (height, width) that the positions form row by row, or None for a sequence.
         """
         return None
 
     def draw_masks(self, sample_keys: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
-        """The masks of a batch that brings none, in the form that `taskdata.draw_masks` gives."""
+        """Draws the masks of a batch that brings none. By default it follows its config.
+
+        Args:
+            sample_keys: A key for each sample, from which all randomness must come.
+            lengths: Each sample's number of positions, without its padding.
+            width: The number of positions in a padded row.
+
+        Returns:
+            The masks, in the form that `taskdata.draw_masks` gives.
+        """
         return draw_masks(sample_keys, lengths, width, self.cfg, self.grid())
 
     def needs_norm(self) -> bool:

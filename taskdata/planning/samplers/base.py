@@ -35,17 +35,19 @@ _MOST_PER_SHARD, _LEAST_PER_SHARD, _LEAST_SHARDS = 1000, 8, 256
 
 @dataclass(frozen=True)
 class Samples:
-    """What a sampler draws from: `count` rising `ids`, and `sizes` indexed by id, if any."""
+    """The samples that a sampler draws from."""
 
     count: int
+    #: Each sample's size, indexed by id, or None if the dataset has no sizes.
     sizes: np.ndarray | None = None
     #: The ids, unless they are all of 0 to `count` - 1, which would be a waste of memory.
     subset: np.ndarray | None = None
+    #: The dataset itself, for anything else that a sampler needs to know, such as labels.
     dataset: Any = None
 
     @property
     def ids(self) -> np.ndarray:
-        """A new array each time, free to be shuffled."""
+        """Their ids in rising order, which may have gaps. Each access gives a new array."""
         return self.ids_between(0, self.count)
 
     @property
@@ -59,7 +61,19 @@ class Samples:
         return self.subset[start:end].copy()
 
     def only(self, ids: Any) -> Samples:
-        """Those among `ids`. A sampler that selects keeps this, and validation then agrees."""
+        """Selects some of the samples, for training and validation alike.
+
+        Assign the result to `self.samples` in the sampler's `__init__`.
+
+        Args:
+            ids: The ids to keep. Any that are not among these samples are ignored.
+
+        Returns:
+            The selected samples.
+
+        Raises:
+            ConfigError: No sample is selected.
+        """
         all_ids = self.ids
         if not len(kept := all_ids[np.isin(all_ids, ids)]):
             raise PluginError("The sampler selects none of the samples. Check its keys.")
@@ -117,9 +131,28 @@ class Samples:
 
 
 class Sampler(ABC):
-    """Subclasses give the `order` of a pass. Batching, sharding and resuming are done for them."""
+    """Decides the order of the samples in a pass. `task.sampler` picks one.
 
-    # Whether batches come in the order in which they were cut, instead of shuffled.
+    A subclass needs only `order`. Batching, sharding and resuming are done for it. Validation sees
+    each sample once, whatever `order` repeats or leaves out.
+
+    Args:
+        cfg: Its config, which is kept as `self.cfg`.
+        samples: What it draws from, which is kept as `self.samples`.
+        limits: What one batch may hold, which is kept as `self.limits`.
+
+    Example:
+        >>> class Backwards(taskdata.Sampler):
+        ...     keeps_order = True
+        ...
+        ...     def order(self, random):
+        ...         return self.samples.ids[::-1]
+        >>> batches = taskdata.build_loader(range(5), batch_size=2, sampler=Backwards)
+        >>> [batch["id"].tolist() for batch in batches]
+        [[4, 3], [2, 1], [0]]
+    """
+
+    #: Whether batches come in the order in which they were cut, instead of shuffled.
     keeps_order = False
     # Runs of this many consecutive ids are read close together in time, so they can be fetched so.
     run_length = 1
@@ -137,7 +170,14 @@ class Sampler(ABC):
 
     @abstractmethod
     def order(self, random: np.random.RandomState) -> np.ndarray:
-        """The ids of one pass, in order. All chance must come from `random`."""
+        """Orders one pass. It is cut into batches, which are shuffled unless `keeps_order` is set.
+
+        Args:
+            random: A generator that is seeded for this pass. All randomness must come from it.
+
+        Returns:
+            A non-empty row of ids from `self.samples.ids`. It may repeat some and leave some out.
+        """
 
     def batches(self, key: int) -> Batches:
         return self._in_order(self._checked_order(key))
@@ -161,7 +201,17 @@ class Sampler(ABC):
         return None
 
     def fingerprint(self, training: bool) -> str:
-        """A short text that changes when the batches would, so that a resume can refuse that."""
+        """Identifies the order, so that a resume can refuse another one.
+
+        Override it if the order depends on anything but the sampler's config.
+
+        Args:
+            training: Whether the batches are for training or for validation.
+
+        Returns:
+            A short string that changes when the batches would. By default it lists the config's
+            values.
+        """
         return ",".join(f"{value}" for value in vars(self.cfg).values())
 
     def _checked_order(self, key: int) -> np.ndarray:

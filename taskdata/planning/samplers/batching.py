@@ -19,15 +19,15 @@ _FEW_BATCHES = 16
 class Limits:
     """What one batch may hold. A limit that is None does not apply.
 
-    `max_tokens` bounds the number of samples times the largest of their sizes, and `batch_size`
-    the number of samples. A batch with more than `multiple` samples has a multiple of that many.
-
-    A sampler is given those of its sub-task. A dataset or a collator may set those that hold where
-    the config has none, as in `default_limits = Limits(batch_size=4)`.
+    A sampler gets those of its sub-task as `self.limits`. A dataset or collator may set the ones
+    that hold when the config has none, as in `default_limits = Limits(batch_size=4)`.
     """
 
+    #: The most that the number of samples times the largest of their sizes may be.
     max_tokens: int | None = None
+    #: The most samples in a batch.
     batch_size: int | None = None
+    #: A batch with more samples than this has a multiple of this many.
     multiple: int = 1
 
     def round_down(self, rows: int) -> int:
