@@ -15,7 +15,8 @@ from benchmarks.race import HOME
 SECTIONS = (
     *(loaders.planning, loaders.photos, loaders.large_photos, loaders.speech, loaders.text),
     *(loaders.segments, loaders.captions),
-    *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil, stores.remote, stores.echo),
+    *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil),
+    *(stores.remote, stores.echo, stores.nodes),
     *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),
     packing.many_corpora,
     footprint.first_index,

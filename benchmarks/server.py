@@ -1,9 +1,11 @@
 """A slow store on loopback: HTTP with a delay on every request and, if asked, a narrow link.
 
-It shares the cores with the loader, so it does as little as a server can.
+It shares the cores with the loader, so it does as little as a server can. To an S3 client it is
+a bucket for each folder, which may be read but not listed. /counts has what it has sent so far.
 """
 
 import asyncio
+import json
 import multiprocessing
 import os
 import re
@@ -31,6 +33,7 @@ def serving(folder, delay, bytes_per_second=float("inf")):
 
 async def _serve(listener, folder, delay, bytes_per_second):
     loop, link_free_at = asyncio.get_running_loop(), 0.0
+    counts = {"requests": 0, "bytes": 0}
 
     class Connection(asyncio.Protocol):
         def connection_made(self, transport):
@@ -40,8 +43,15 @@ async def _serve(listener, folder, delay, bytes_per_second):
         def data_received(self, data):
             nonlocal link_free_at
             self.request += data
-            if self.request.endswith(b"\r\n\r\n"):
-                answer, self.request = _answer(folder, self.request.decode()), b""
+            if not self.request.endswith(b"\r\n\r\n"):
+                return
+            request, self.request = self.request.decode(), b""
+            if request.startswith("GET /counts "):
+                self.transport.write(_framed("200 OK", json.dumps(counts).encode()))
+            else:
+                answer = _answer(folder, request)
+                counts["requests"] += 1
+                counts["bytes"] += len(answer)
                 link_free_at = max(link_free_at, loop.time()) + len(answer) / bytes_per_second
                 loop.call_at(link_free_at + delay, self.transport.write, answer)
 
@@ -50,6 +60,8 @@ async def _serve(listener, folder, delay, bytes_per_second):
 
 def _answer(folder, request):
     path = folder + request.split(" ", 2)[1]
+    if "?" in path:
+        return _framed("403 Forbidden", b"<Error><Code>AccessDenied</Code></Error>")
     if ".." in path or not os.path.exists(path):
         return _framed("404 Not Found", b"")
     status = os.stat(path)
@@ -57,6 +69,8 @@ def _answer(folder, request):
         links = (f'<a href="{entry.name}{"/" * entry.is_dir()}">' for entry in os.scandir(path))
         return _framed("200 OK", "".join(links).encode(), "Content-Type: text/html")
     wanted, tag = _RANGE.search(request), f'ETag: "{status.st_mtime_ns}"'
+    if request.startswith("HEAD"):
+        return _framed("200 OK", b"", tag, length=status.st_size)
     start, last = (int(wanted[1]), wanted[2]) if wanted else (0, "")
     with open(path, "rb", buffering=0) as file:
         body = os.pread(file.fileno(), int(last or status.st_size) + 1 - start, start)
@@ -66,6 +80,6 @@ def _answer(folder, request):
     return _framed("206 Partial Content", body, tag, sent)
 
 
-def _framed(status, body, *headers):
-    lines = [f"HTTP/1.1 {status}", f"Content-Length: {len(body)}", *headers, "", ""]
+def _framed(status, body, *headers, length=0):
+    lines = [f"HTTP/1.1 {status}", f"Content-Length: {length or len(body)}", *headers, "", ""]
     return "\r\n".join(lines).encode() + body

@@ -75,17 +75,6 @@ def mixed(folders, rounds=3):
     return {"mixed": seconds.pop("mixed"), "parts": sum(seconds.values())}
 
 
-def cold(folder, mode, keys=()):
-    """With nothing cached, not even the index."""
-    with tempfile.TemporaryDirectory() as os.environ["TASKDATA_CACHE"]:
-        meter = work.Meter()
-        iterator = open_iterator({mode: folder}, *(f"task.{mode}.{key}" for key in keys))
-        meter.lap("index")
-        amount = sum(map(AMOUNT[mode], iterator))
-        meter.lap("first epoch")
-    return {**meter.figures, "rate": amount / meter.figures["first epoch"]}
-
-
 def first_index(folder, mode, rounds):
     """Seconds to an iterator with nothing cached, and to read each file's first 16 KB."""
     laps, paths = [], []

@@ -19,7 +19,8 @@ from taskdata.corpus.probing import HEAD_BYTES, head_checksum, unreadable
 from taskdata.errors import OutageError, ReplacedError, SampleError, summarise
 from taskdata.storage.base import Entry, Pin, Span, unwrap, version_number
 from taskdata.storage.block_reader import BlockReader
-from taskdata.storage.caches import CacheBlock
+from taskdata.storage.caches import CacheBlock, Fetch
+from taskdata.storage.joined_reads import JoinedReads
 from taskdata.storage.local import times_of
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.system.parallel import claim_core
@@ -40,6 +41,8 @@ def sampled_rows(count: int, most: int | None = None) -> list[int]:
 class FileColumn(FilePlaces):
     #: Samples are read in runs of this many, which may be fetched together.
     run_length = 1
+    #: Who reads them, and how many ranks share them out.
+    rank, world_size = 0, 1
     #: The address of a list that states the headers, if they were not read from the files.
     headers_stated_by: str | None = None
     #: That of a list whose durations give only estimates of them. `slack` is then in `contents`.
@@ -61,6 +64,26 @@ class FileColumn(FilePlaces):
             else self.changed(row)
             for row, data in zip(rows, contents, strict=True)
         ]
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether `expect` saves requests. With a cache on, neighbours may be there already."""
+        is_uncached = self.store.is_remote and not self.store.caches.are_on
+        return is_uncached and self.run_length > 1 and not self.has_segments
+
+    def expect(self, rows: Sequence[int]) -> object:
+        """These will soon be read, so they may come with a neighbour while the result is kept."""
+        # A large one is worth a request of its own, and `open` may want only a part of it.
+        spans = (span for span in map(self.span, rows) if (span.length or 0) <= _MOST_READ_WHOLE)
+        return self._joined_reads.expect(spans)
+
+    @cached_property
+    def _joined_reads(self) -> JoinedReads:
+        return JoinedReads(self.store.fetch)
+
+    @property
+    def _from_store(self) -> Fetch:
+        return self._joined_reads.fetch if self.store.is_remote else self.store.fetch
 
     def explain(self, row: int, error: Exception) -> Exception:
         """The error to raise for one that came while this file was read or decoded."""
@@ -123,10 +146,12 @@ class FileColumn(FilePlaces):
             keys_ = map(store.cache_key, spans, self._current_versions(rows))
             blocks = [(block, 0, None) for block in map(CacheBlock, keys_, spans)]
             found: Sequence[bytes | Exception] = store.caches.read(
-                blocks, store.fetch, lambda place, data: self._has_indexed_head(rows[place], data)
+                blocks,
+                self._from_store,
+                lambda place, data: self._has_indexed_head(rows[place], data),
             )
         else:
-            found = store.fetch(spans)
+            found = self._from_store(spans)
         for span, data in zip(spans, found, strict=True):
             if isinstance(data, ReplacedError) and span.length is not None:
                 self.index.discard()

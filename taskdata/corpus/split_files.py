@@ -84,6 +84,10 @@ class SplitFiles:
         place = bisect.bisect(self._firsts, index) - 1
         return self.columns[place], index - self._firsts[place]
 
+    def numbered_columns(self) -> list[tuple[int, FileColumn]]:
+        """Each with the id of its first row."""
+        return list(zip(self._firsts, self.columns, strict=False))
+
     def size(self, index: int) -> int | None:
         column, row = self.locate(index)
         return column.size(row)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from taskdata import keys
+from taskdata.corpus.file_column import FileColumn
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.dataset import (
     Dataset,
@@ -157,6 +158,10 @@ class BlendedDataset(Dataset):
         other._parts, other._joined = parts, join(Parts(parts, self.bounds))
         other.note_traits()
         return other
+
+    def file_columns(self) -> list[tuple[int, FileColumn]]:
+        parts = zip(self.bounds.tolist(), self._parts, strict=False)
+        return [(start + first, own) for start, part in parts for first, own in part.file_columns()]
 
     def load(self, ids: np.ndarray) -> Any:
         return self._joined.load(ids.astype(np.int64, copy=False) & ID_MASK)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from taskdata.corpus.file_column import FileColumn
 from taskdata.errors import ConfigError
 from taskdata.loading.draw import Draw
 from taskdata.loading.field import Field, Inspection, Vocabulary, inspect_batch, require_finite
@@ -269,6 +270,10 @@ class Dataset(ABC):
                 "preload is for the built-in datasets and any taskdata.FileDataset. Remove it, and "
                 "call taskdata.preload in the dataset instead."
             )
+
+    def file_columns(self) -> list[tuple[int, FileColumn]]:
+        """Those that its samples' files are in, each with the id of its first row."""
+        return []
 
     def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> Any:
         """`load`, for a result that is transformed with this draw, or once with each echo's key."""

@@ -15,6 +15,7 @@ from taskdata import keys
 from taskdata.corpus.arrays import by_pieces, each_number, taken
 from taskdata.corpus.columns import Strings, pack_values
 from taskdata.corpus.config import FileConfig
+from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.file_corpus import FileCorpus, FileSplit
 from taskdata.corpus.formats.base import BaseFormat
 from taskdata.corpus.formats.folders import Folders
@@ -236,7 +237,10 @@ class FileDataset(Dataset):
             (self._preload_decoded if preload.is_decoded else self._preload_files)(preload)
             self.load_traits = replace(self.load_traits, is_remote=False)
         for column in self.files.columns:
-            column.run_length = run_length
+            column.run_length = 1 if preload else run_length
+
+    def file_columns(self) -> list[tuple[int, FileColumn]]:
+        return self.files.numbered_columns()
 
     def _preload_files(self, request: PreloadRequest) -> None:
         files = self.files

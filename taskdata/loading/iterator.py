@@ -22,6 +22,7 @@ from taskdata.errors import ConfigError, DataError, StateError, blame
 from taskdata.loading.arrays import as_tensors
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.fetcher import NO_ID, Batch, SkippedSamples
+from taskdata.loading.read_ahead import announced
 from taskdata.loading.shards import Shard, read_too_early, require_right_share
 from taskdata.loading.state import SubtaskData, whole_state
 from taskdata.loading.workers.pool import Prefetcher
@@ -413,14 +414,15 @@ class GroupedEpochBatchIterator:
         if self.position.epoch != epoch:
             return None
         try:
+            if self._deliveries is None:  # First, since worker processes copy the datasets.
+                updates = self.schedule.updates(self.position)
+                deliveries = _in_bursts(self.schedule.deliveries(updates, self.rank))
+                self._deliveries = announced(deliveries, self.datasets, self.schedule, self.rank)
             if (prefetcher := self._prefetcher) is None:
                 fetchers = {name: subtask.fetcher for name, subtask in self._subtasks.items()}
                 prefetcher = Prefetcher(fetchers, self._cfg, self._shard.world_size)
                 self._prefetcher = prefetcher
                 self._close_workers = weakref.finalize(self, prefetcher.workers.close)
-            if self._deliveries is None:
-                updates = self.schedule.updates(self.position)
-                self._deliveries = _in_bursts(self.schedule.deliveries(updates, self.rank))
             if self._round_reported != self.position.round:
                 self._report_dropped()
             if (taken := prefetcher.take(self._deliveries)) is None:

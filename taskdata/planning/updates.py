@@ -150,3 +150,5 @@ class Delivery(NamedTuple):
     filler: bool
     ends_update: bool
     after: Position
+    #: What is fetched early for this batch stays in memory only as long as this does.
+    held: object = None

@@ -11,6 +11,7 @@ import fcntl
 import logging
 import os
 import struct
+import time
 import uuid
 import zlib
 from collections.abc import Iterable, Iterator
@@ -29,6 +30,7 @@ _DISK_BLOCK = 4096
 _LENGTH = struct.Struct("<Q")
 _KEPT_AFTER_EVICTION = 0.9
 _LOCK_POLL_SECONDS = 0.003
+_RANK_SECONDS = 300
 _FOLDER_MODE, _FILE_MODE = 0o700, 0o600
 _warned: set[str] = set()
 
@@ -63,6 +65,9 @@ class DiskCache:
         except OSError as error:
             self._warn(summarise(error))
         return None
+
+    def has(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
 
     def put(self, key: str, data: bytes) -> None:
         seed, view = _seed(key, len(data)), memoryview(data)
@@ -107,6 +112,24 @@ class DiskCache:
             except OSError as error:
                 self._warn(summarise(error))
             yield
+
+    def serves_all_ranks(self, rank: int, world_size: int) -> bool:
+        """Whether every rank of a job has lately asked this here, as they do on one node.
+
+        No launcher's variables could tell: ranks may have a folder each, and nodes may share one.
+        """
+        if world_size == 1:
+            return True
+        try:
+            self._make_folder()
+            os.makedirs(f"{self.folder}/ranks", _FOLDER_MODE, exist_ok=True)
+            marks = f"{self.folder}/ranks/{world_size}-"
+            with open(f"{marks}{rank}", "ab", opener=_open_privately) as own:
+                os.utime(own.fileno())
+            since = time.time() - _RANK_SECONDS
+            return all(os.stat(f"{marks}{other}").st_mtime > since for other in range(world_size))
+        except OSError:
+            return False
 
     def _make_folder(self) -> None:
         """It holds copies of private data, and is believed. So each user has their own."""

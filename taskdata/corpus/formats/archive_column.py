@@ -31,7 +31,8 @@ class ArchiveColumn(FileColumn):
     def _fetch(self, rows: Sequence[int]) -> Sequence[bytes | Exception]:
         store = self.store
         if not store.caches.are_on:
-            return list(map(self._unpacked, rows, store.fetch([*map(self._pinned_span, rows)])))
+            spans = list(map(self._pinned_span, rows))
+            return list(map(self._unpacked, rows, self._from_store(spans)))
         unpacked: dict[int, bytes | Exception] = {}
 
         def is_sound(place: int, stored: bytes) -> bool:
@@ -41,7 +42,10 @@ class ArchiveColumn(FileColumn):
                 return bool(self.contents["is_broken"][rows[place]])
             return self._has_indexed_head(rows[place], data)
 
-        stored = store.caches.read([*map(self._block_range, rows)], store.fetch, is_sound)
+        disk = self.run_length > 1 and store.caches.disk
+        serves_all = disk.serves_all_ranks(self.rank, self.world_size) if disk else False
+        ranges = [self._block_range(row, serves_all) for row in rows]
+        stored = store.caches.read(ranges, self._from_store, is_sound)
         return [
             self._unpacked(rows[place], data) if isinstance(data, Exception) else unpacked[place]
             for place, data in enumerate(stored)
@@ -55,17 +59,23 @@ class ArchiveColumn(FileColumn):
         except DataError as error:
             return error
 
-    def _block_range(self, row: int) -> BlockRange:
-        """With a disk to keep them on, a sample's neighbours come in the same request."""
+    def _block_range(self, row: int, serves_all_ranks: bool) -> BlockRange:
+        """A sample's neighbours come with it, if whoever reads them will look on this disk."""
         store, shard, span = self.store, self._container(row), self._pinned_span(row)
-        start, end = span.start, span.start + self.contents["length"].item(row)
-        if store.caches.disk and not store.backend.has_ranges:
-            start, end = 0, shard.size
-        elif store.caches.disk and self.run_length > 1:
-            start, end = self._blocks_of_run(row)[row % self.run_length].tolist()
-        whole = Span(shard.name, start, end - start, end - start, span.pin)
-        block = CacheBlock(store.cache_key(whole, store.version(shard)), whole, whole != span)
-        return block, span.start - start, span.length
+        disk, version = store.caches.disk, store.version(shard)
+
+        def within(start: int, end: int) -> BlockRange:
+            whole = Span(shard.name, start, end - start, end - start, span.pin)
+            block = CacheBlock(store.cache_key(whole, version), whole, whole != span)
+            return block, span.start - start, span.length
+
+        if disk and not store.backend.has_ranges:
+            return within(0, shard.size)
+        if disk and self.run_length > 1:
+            shared = within(*self._blocks_of_run(row)[row % self.run_length].tolist())
+            if serves_all_ranks or disk.has(shared[0].key):
+                return shared
+        return within(span.start, span.start + self.contents["length"].item(row))
 
     @cached_property
     def _runs(self) -> dict[tuple[int, int], np.ndarray]:

@@ -14,6 +14,7 @@ from taskdata import keys
 from taskdata.corpus import digests
 from taskdata.corpus.classes import Classes
 from taskdata.corpus.config import FileConfig
+from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.split_columns import SplitColumns
 from taskdata.corpus.splits.subsets import held_out
 from taskdata.corpus.summary import SplitReport
@@ -148,6 +149,9 @@ class PairedDataset(Dataset):
                 view.ids = self.ids  # So that only this side of `valid_fraction` is preloaded.
             view.expect_reads(run_length, preload)
         self._note_remoteness()
+
+    def file_columns(self) -> list[tuple[int, FileColumn]]:
+        return [found for name, *_ in self._groups for found in self._views[name].file_columns()]
 
     def load(self, ids: np.ndarray) -> dict[str, Any]:
         return {name: view.load(ids) for name, view in self._views.items()}

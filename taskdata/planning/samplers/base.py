@@ -156,6 +156,8 @@ class Sampler(ABC):
     keeps_order = False
     # Runs of this many consecutive ids are read close together in time, so they can be fetched so.
     run_length = 1
+    # All of a run comes within about this many samples of a pass.
+    reach = 0
     # From a batch's ids, its pass's key and whether it is for training, to its `Draw.shape`.
     batch_shape: Callable[[np.ndarray, int, bool], tuple[int, int]] | None = None
     # The length of a row, if several samples are to share one.
@@ -350,6 +352,7 @@ class BlockSampler(Sampler):
         # Shards of one sample keep nothing together, so all of them may as well be mixed.
         self._window = cfg.window if self.run_length > 1 else 2 * samples.count
         self._pool = max(self._window * self.run_length // 2, 1)
+        self.reach = (self._window + 1) * self.run_length + self._pool
 
     def order(self, random: np.random.RandomState) -> np.ndarray:
         ids = self.samples.ids

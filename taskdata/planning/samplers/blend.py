@@ -63,6 +63,7 @@ class Blend(Sampler):
         samples = Samples(sum(part.count for part in parts), dataset.sizes, subset, dataset)
         super().__init__(first.cfg, samples, first.limits)
         self.batcher, self.row_size = first.batcher, first.row_size
+        self.reach = sum(corpus.sampler.reach for corpus in corpora)
 
     @cached_property
     def mix(self) -> Mix:
