@@ -11,7 +11,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,6 +27,7 @@ from taskdata.system.locks import locked
 _MOST_COPIED_BYTES = 1 << 14
 ROWS_AT_ONCE = 1 << 16
 _COPIED_ROW_BYTES = 32
+_REUSED_BYTES = 12 << 20
 # Reading one byte of a map may bring in all the pages that share its page table.
 _PAGE_TABLE_BYTES = mmap.PAGESIZE * (mmap.PAGESIZE // 8)
 
@@ -165,6 +166,15 @@ def shared_file(key: str, fill: Callable[[BinaryIO], None]) -> SharedFile:
             size = file.seek(0, os.SEEK_END) - start
             file.flush()
             return _attach(file.name, start, size, home, key)
+
+
+@lru_cache
+def have_memory_reused() -> None:
+    """glibc keeps free memory up to twice the largest block that it has ever mapped and freed.
+
+    Without this one, it would give each batch's memory back, and the next would fault it in.
+    """
+    np.empty(_REUSED_BYTES, np.uint8)
 
 
 def free_bytes() -> int:

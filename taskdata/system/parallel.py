@@ -1,35 +1,22 @@
-"""Bounded maps in threads or processes, which end promptly even while they wait for a store."""
+"""Bounded maps in threads, which end promptly even while they wait for a store."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import multiprocessing
-import os
-import signal
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, TypeVar
-
-from taskdata.errors import DataError
 
 _POLL_SECONDS = 0.1
 _AHEAD_PER_THREAD = 4
 _Result = TypeVar("_Result")
-#: `map`, or one that works in threads or processes.
+#: `map`, or one that works in threads.
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
-_AHEAD_PER_PROCESS = 2
 # Work is judged a stretch at a time. Items so heavy that only a few fit in one are mostly the work
 # of a decoder, which lets go of the GIL.
 _STRETCH_SECONDS, _HEAVY_ITEMS = 0.005, 4
@@ -171,37 +158,3 @@ def thread_map_if_slow(
 
 def _in_lists(items: Iterator[_Result], length: int) -> Iterator[list[_Result]]:
     return iter(lambda: list(itertools.islice(items, length)), [])
-
-
-_function: Callable[[Any], Any]
-
-
-def process_map(function: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
-    """Each process gets `function` once, and only a few items are in memory at a time."""
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (function,))
-    futures = (pool.submit(_call, item) for item in items)
-    try:
-        for future in started_ahead(futures, count * _AHEAD_PER_PROCESS):
-            yield future.result()
-    except BrokenExecutor:
-        raise DataError("A worker process died. If memory ran out, lower --workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start(function: Callable[[Any], Any]) -> None:
-    global _function
-    _function = function
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
-
-
-def _call(item: Any) -> Any:
-    return _function(item)

@@ -10,7 +10,6 @@ from filelock import FileLock
 
 from taskdata import DataError
 from taskdata.modalities.text import raw
-from taskdata.tools.prepare import text as preparing_text
 from tests.support.files import write_audio, write_image, write_text
 from tests.support.loading import frozen, make_task, one_epoch
 from tests.support.packing import write_zip
@@ -34,14 +33,13 @@ def suggested(output, kind):
     return [word.replace(f"task.{kind}.", "task.", 1) for word in words]
 
 
-@pytest.mark.parametrize("process_map", [False, True])
-def test_text_is_binarised_as_fairseq_does(command, test_data, tmp_path, monkeypatch, process_map):
+@pytest.mark.parametrize(("workers", "lines"), [(1, raw._BATCH_LINES), (2, 16)])
+def test_text_is_binarised_as_fairseq_does(
+    command, test_data, tmp_path, monkeypatch, workers, lines
+):
     reference = test_data / "reference" / "text"
-    if process_map:
-        monkeypatch.setattr(preparing_text, "LEAST_BYTES_FOR_PROCESSES", 100_000)
-        monkeypatch.setattr(raw, "_BATCH_LINES", 16)
-        assert (reference / "train.txt").stat().st_size > 100_000
-    command("prepare", "text", reference, "--out", tmp_path, "--workers", 2)
+    monkeypatch.setattr(raw, "_BATCH_LINES", lines)
+    command("prepare", "text", reference, "--out", tmp_path, "--workers", workers)
     assert contents(tmp_path) == contents(reference / "bin")
 
 

@@ -12,9 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import lru_cache, partial
-
-import numpy as np
+from functools import partial
 
 from taskdata.config.groups import DatasetConfig, WorkerType
 from taskdata.loading.dataset import LoadTraits
@@ -23,6 +21,7 @@ from taskdata.loading.workers.process import NotPicklable, WorkerProcess, pack_f
 from taskdata.planning.passes import Cursor
 from taskdata.planning.updates import Delivery
 from taskdata.system.cores import MOST_DEFAULT_WORKERS, usable_cores
+from taskdata.system.memory import have_memory_reused
 from taskdata.system.parallel import Pool
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,6 @@ _MOST_PER_PLACE = 64
 # Each process gets a copy of the dataset, so `auto` starts none for one that holds its data.
 _MOST_COPIED_UNASKED = 512_000_000
 _THREAD_NAME = "taskdata-loader"
-_REUSED_BYTES = 12 << 20
 
 
 class Runner(enum.Enum):
@@ -151,7 +149,7 @@ class Workers:
         sizes = (count, self._remote_count) if count else ()
         self._pools = [Pool(size, _THREAD_NAME, cores=count) for size in sizes]
         if count:
-            _have_memory_reused()
+            have_memory_reused()
         self._packed: dict[str, bytes] = {}
         most_bytes = _MOST_COPIED_UNASKED if self._is_auto else math.inf
         for name in (name for name in fetchers if self._runners[name] is Runner.PROCESSES):
@@ -227,12 +225,3 @@ class Workers:
                 fetched, cache.loaded = ask(None)
                 return fetched
         return ask(cache.loaded)[0]
-
-
-@lru_cache
-def _have_memory_reused() -> None:
-    """glibc keeps free memory up to twice the largest block that it has ever mapped and freed.
-
-    Without this one, it would give each batch of speech back, and the next would fault it in.
-    """
-    np.empty(_REUSED_BYTES, np.uint8)

@@ -304,7 +304,7 @@ class TextTask(CorpusTask, TextInputTask):
     def texts_to_count(self) -> list[TextCorpus]:
         return self._corpora
 
-    @property
+    @cached_property
     def _corpora(self) -> list[TextCorpus]:
         configs = (self.context.own_split(cfg, "train")[0] for cfg in corpus_configs(self.cfg))
         return [TextCorpus(cfg, self.context.max_broken_lines) for cfg in configs]

@@ -13,6 +13,7 @@ from taskdata import keys
 from taskdata.corpus.delimited import PADDING, log_titles, without_heading
 from taskdata.corpus.quoting import NumberedLine, unquoted
 from taskdata.errors import DataError
+from taskdata.modalities.text.words import split_texts
 
 BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
@@ -124,11 +125,13 @@ class Dictionary:
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The texts' ids end to end, and how many each has. No text gives a control token."""
-        split = [text.split() for text in texts]
-        words = itertools.chain.from_iterable(split)
+        words, places, counts = split_texts(texts)
+        return self.ids_of(words).take(places), counts
+
+    def ids_of(self, words: list[str]) -> np.ndarray:
         ids = np.fromiter(map(self.indices.get, words, itertools.repeat(UNK)), np.int64)
         ids[np.isin(ids, self._control_ids())] = UNK
-        return ids, np.fromiter(map(len, split), np.int64, len(split))
+        return ids
 
     @cached_property
     def fingerprint(self) -> str:
@@ -143,7 +146,7 @@ class Dictionary:
 def dictionary_lines(counts: Mapping[str, int], max_words: int | None) -> list[str]:
     """A `dict.txt`: by falling count, ties in code-point order, filled up to a multiple of 8."""
     ordinary = counts.keys() - {*SPECIALS, MASK_SYMBOL}
-    words = sorted(ordinary, key=lambda word: (-counts[word], word))[:max_words]
+    words = sorted(sorted(ordinary), key=counts.__getitem__, reverse=True)[:max_words]
     spare = -(len(SPECIALS) + len(words)) % _SIZE_MULTIPLE
     made_up = (f"madeupword{number:04d}" for number in itertools.count())
     filling = itertools.islice((word for word in made_up if word not in counts), spare)

@@ -13,6 +13,8 @@ import numpy as np
 from taskdata import keys
 from taskdata.errors import ConfigError, DataError, import_extra, summarise
 from taskdata.modalities.text.dictionary import Dictionary
+from taskdata.modalities.text.words import FEWEST_CHARACTERS, split_before_spaces
+from taskdata.planning.samplers.batching import ranges
 from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -25,6 +27,16 @@ _USUAL_NAMES = {
     "unk": ("<unk>", "[UNK]"),
     "mask": ("<mask>", "[MASK]", "<|mask|>"),
 }
+# By the pre-tokenizers that start a word at such a space as `split_before_spaces` cuts at.
+# GPT-2's keeps white space, so its normalizer may not make any, or bring any together.
+_HARMLESS_NORMALIZERS = {
+    "ByteLevel": ("NoneType", "NFC"),
+    **dict.fromkeys(
+        ("BertPreTokenizer", "Whitespace", "WhitespaceSplit"),
+        ("NoneType", "NFC", "BertNormalizer", "Lowercase"),
+    ),
+}
+_MOST_DISTINCT = 0.5  # A word on its own costs the library about twice as much.
 
 
 class TokenizerDictionary(Dictionary):
@@ -74,20 +86,49 @@ class TokenizerDictionary(Dictionary):
         return [*super()._control_ids(), *(n for n in self._marked_special if n != self._unk)]
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        rows, controls = self._encoded(self._tokenizer, texts), set(self._control_ids())
-        if marked := [number for number, row in enumerate(rows) if not controls.isdisjoint(row)]:
-            again = self._encoded(self._without_controls, [texts[number] for number in marked])
-            for number, row in zip(marked, again, strict=True):
-                rows[number] = [self._unk if index in controls else index for index in row]
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int64)
-        return ids, np.fromiter(map(len, rows), np.int64, len(rows))
+        ids, counts = self._encoded(self._tokenizer, texts)
+        if not len(places := np.flatnonzero(np.isin(ids, controls := self._control_ids()))):
+            return ids, counts
+        firsts = counts.cumsum() - counts
+        marked = np.unique(firsts.searchsorted(places, "right") - 1)
+        again, counts[marked] = self._encoded(self._without_controls, [texts[n] for n in marked])
+        again[np.isin(again, controls)] = self._unk
+        firsts[marked] = len(ids) + counts[marked].cumsum() - counts[marked]
+        return np.append(ids, again).take(ranges(firsts, counts)), counts
 
-    def _encoded(self, tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    def _encoded(self, tokenizer: Any, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Most words are repeats, so where that gives the same ids, it sees each only once."""
+        if sum(map(len, texts)) < FEWEST_CHARACTERS or not self._takes_words_apart:
+            return self._each_encoded(tokenizer, texts)
+        words, places, counts = split_before_spaces(texts)
+        if len(words) > _MOST_DISTINCT * len(places):
+            return self._each_encoded(tokenizer, texts)
+        ids, sizes = self._each_encoded(tokenizer, words)
+        firsts, sizes = (sizes.cumsum() - sizes).take(places), sizes.take(places)
+        ends = np.append(0, sizes.cumsum()).take(counts.cumsum())
+        return ids.take(ranges(firsts, sizes)), np.diff(ends, prepend=0)
+
+    def _each_encoded(self, tokenizer: Any, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         try:
             results = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # The library has no error class of its own.
             raise DataError(f"{self._name} cannot encode the text ({error}). Mend it.") from None
-        return [result.ids for result in results]
+        counts = np.fromiter(map(len, results), np.int64, len(results))
+        ids = itertools.chain.from_iterable(result.ids for result in results)
+        return np.fromiter(ids, np.int64, counts.sum()), counts
+
+    @cached_property
+    def _takes_words_apart(self) -> bool:
+        """Whether no step of it can see across the cuts of `split_before_spaces`."""
+        normalizer, splitter = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        harmless = _HARMLESS_NORMALIZERS.get(type(splitter).__name__, ())
+        if type(normalizer).__name__ not in harmless or not getattr(splitter, "use_regex", True):
+            return False
+        for token in self._tokenizer.get_added_tokens_decoder().values():
+            normalised = normalizer.normalize_str(token.content) if normalizer else ""
+            if token.rstrip or any(map(str.isspace, token.content + normalised)):
+                return False
+        return True
 
     @cached_property
     def _without_controls(self) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +19,13 @@ from taskdata.modalities.text.dictionary_choice import (
     own_dictionaries,
     read_dictionary,
 )
-from taskdata.modalities.text.raw import read_counted, write_dictionary, write_tokens
+from taskdata.modalities.text.raw import Reading, counted, write_tokens
 from taskdata.storage.store import Store
 from taskdata.system.compression import unpacked
-from taskdata.system.parallel import Mapper, process_map
 from taskdata.system.text import read_text
 from taskdata.tools.output import find_existing, staging_folder
 from taskdata.tools.prepare import file_sets
 from taskdata.tools.prepare.file_sets import open_splits
-
-# Less text is done before processes have started.
-LEAST_BYTES_FOR_PROCESSES = 1 << 23
 
 
 def prepare_text(
@@ -45,32 +41,28 @@ def prepare_text(
             "label_column is set, but binarised text holds no labels. Train on the data as it "
             "is, or remove label_column."
         )
-    with staging_folder(out, file_sets.TEXT, force) as draft:
+    with staging_folder(out, file_sets.TEXT, force) as draft, ExitStack() as stack:
         corpus = TextCorpus(replace(cfg, valid_fraction=0), max_broken_lines, takes_binarised=False)
         sources = _sources(corpus, valid)
-
-        def mapper(tables: list[TextTable]) -> Mapper:
-            # A tokenizer has threads of its own.
-            size = sum(table.size for table in tables)
-            is_worth_it = size >= LEAST_BYTES_FOR_PROCESSES and not cfg.tokenizer
-            return partial(process_map, count=workers) if is_worth_it and workers > 1 else map
-
+        readings = {split: Reading(tables, workers) for split, tables in sources.items()}
         of_corpus = None if cfg.max_words else _own_dictionary(corpus, out)
+        train = None
         if cfg.tokenizer:
             dictionary = load_tokenizer(cfg, cfg.tokenizer)
         elif given := dictionary_file(cfg, cfg.dictionary) if cfg.dictionary else of_corpus:
             dictionary = _copy_dictionary(*given, draft)
         else:
-            train = sources["train"]
-            write_dictionary(train, cfg.max_words, draft, mapper(train))
-            dictionary = read_counted(draft)
+            counting = counted([readings[TRAIN]], cfg.max_words, draft)
+            dictionary, (train,) = stack.enter_context(counting)
         figures, skipped = {}, dict[str, str]()
-        for split, source in sources.items():
-            written = write_tokens(source, dictionary, draft / split, mapper(source))
+        for split, reading in readings.items():
+            batches = train if train and split == TRAIN else reading.encoded(dictionary)
+            written = write_tokens(batches, dictionary, draft / split)
             if not written["lines"]:
-                raise DataError(f"{source[0].address} holds no text: it is empty. Check the path.")
+                address = reading.sources[0].address
+                raise DataError(f"{address} holds no text: it is empty. Check the path.")
             figures[split] = {key: written[key] for key in ("lines", "tokens", "unknown")}
-            skipped |= {line.address: line.cause for line in written["skipped"]}
+            skipped |= {line.address: line.cause for line in reading.skipped}
     left_out = [{"address": address, "why": why} for address, why in skipped.items()]
     keys = {"data": str(out), **({"tokenizer": cfg.tokenizer} if cfg.tokenizer else {})}
     return {"splits": figures, "left_out": left_out, "keys": keys}
