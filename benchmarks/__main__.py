@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, gil, loaders, packing, stores, training
+from benchmarks import footprint, gil, loaders, packing, stores, text, training
 from benchmarks.corpora import Folders
 from benchmarks.race import HOME
 
@@ -18,7 +18,7 @@ SECTIONS = (
     *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil),
     *(stores.remote, stores.echo, stores.nodes),
     *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),
-    packing.many_corpora,
+    *(packing.many_corpora, text.split_text, text.tokenised_text),
     footprint.first_index,
     *(footprint.start_up, footprint.manifests, footprint.memory),
     *(training.step, training.checkpoints),

@@ -5,7 +5,10 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
+import sys
 import tarfile
+import tempfile
 from collections import Counter
 
 import numpy as np
@@ -13,6 +16,7 @@ import soundfile
 from PIL import Image
 
 from benchmarks.contestants.work import END_OF_TEXT, RATE, SEGMENT_SECONDS, web_like_lengths
+from benchmarks.race import HOME
 from taskdata.modalities.text.binarised import write_idx
 from taskdata.modalities.text.dictionary import EOS, dictionary_lines, parse_dictionary
 
@@ -20,6 +24,7 @@ REPEATS, SERVED_REPEATS = 60, 12
 TEXT_TOKENS, MANY_FILES, MANY_LINES = 100_000_000, 1_000_000, 10_000_000
 WEB_DOCUMENTS, RAW_DOCUMENTS, RAW_SHARDS, MANY_CORPORA = 120_000, 6000, 8, 1000
 LOOSE_FILES = 50_000
+RAW_REPEATS, FIRST_RELEASE = 12, "1a95c8e"
 
 
 class Folders:
@@ -115,6 +120,21 @@ def _paragraphs(corpora, folder):
     text = _wikitext(corpora)
     (folder / "once.txt").write_text(text)
     (folder / "repeated.txt").write_text(text * 5)
+
+
+def _raw_words(corpora, folder):
+    (folder / "train.txt").write_text(_wikitext(corpora) * RAW_REPEATS)
+
+
+def _first_release(corpora, folder):
+    """taskdata 0.1.0 with its own entry points, from this repository's history."""
+    with tempfile.TemporaryDirectory() as source:
+        archive = f"{source}/taskdata.tar.gz"
+        subprocess.run(
+            ["git", "archive", "-o", archive, FIRST_RELEASE], cwd=HOME.parent, check=True
+        )
+        options = ["--quiet", "--no-deps", "--target", folder]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, archive], check=True)
 
 
 def _gpt2(corpora, folder):
@@ -237,6 +257,8 @@ _WRITERS = {
     "captioned": _captioned,
     "text": _text,
     "paragraphs": _paragraphs,
+    "raw-words": _raw_words,
+    "taskdata-0.1.0": _first_release,
     "gpt2": _gpt2,
     "web-text": _web_text,
     "web-tokens": _web_tokens,
