@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from taskdata.addresses import SCHEME, WEB, child, host_start
@@ -80,7 +81,7 @@ def list_folder(
                     listing.files.append(
                         Entry(prefix + entry.name, False, entry.size, entry.version)
                     )
-    listing.files.sort()
+    listing.files.sort(key=attrgetter("name"))
     return listing
 
 

@@ -48,7 +48,7 @@ class Folders(BaseFormat):
             return bool(size) and probe_span(kind, location.store, span, size).header is not None
 
         found = list(filter(kind.has_extension, paths))
-        if kind.probe_tells_kind and not location.is_one_file:
+        if kind.probe_tells_kind and not location.is_one_file and len(found) < len(paths):
             unknown = [path for path in paths if has_no_extension(path.rpartition("/")[2])]
             found += filter_alike(unknown, is_of_kind, location.store.each)
         return found
