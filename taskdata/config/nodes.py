@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import enum
 import functools
@@ -31,8 +32,7 @@ def node_of(value: Any) -> Any:
     """`value` with a node in place of each `TypedTree`."""
     if not isinstance(value, TypedTree):
         return _map_entries(node_of, value)
-    node = OmegaConf.structured(_simplified(value.schema))
-    node._metadata.object_type = value.schema
+    node = copy.deepcopy(_empty_node(value.schema))  # Quicker, and a blend has one for each corpus.
     node._set_flag(_NO_COPIES, True)
     for name, entry in value.items():
         node[name] = node_of(entry)
@@ -76,10 +76,12 @@ def omegaconf_errors(path: str) -> Iterator[None]:
 
 
 @functools.cache
-def _simplified(schema: type) -> type:
+def _empty_node(schema: type) -> Any:
     """With its type, `${oc.env:STEPS}` reads as a number, and an assignment is checked at once."""
     fields = [(name, _simple_hint(key)) for name, key in keys_of(schema).items()]
-    return dataclasses.make_dataclass(schema.__name__, fields)
+    node = OmegaConf.structured(dataclasses.make_dataclass(schema.__name__, fields))
+    node._metadata.object_type = schema
+    return node
 
 
 def _simple_hint(key: Key) -> Any:
