@@ -1,7 +1,6 @@
 """`taskdata evaluate`, and evaluators in training."""
 
 import json
-import shlex
 import shutil
 
 import numpy as np
@@ -13,7 +12,7 @@ import taskdata
 from taskdata.cli.main import main
 from taskdata.cli.train import main as train_main
 from tests.support import commands, files
-from tests.test_docs import blocks
+from tests.test_docs import blocks, command_lines
 
 
 @pytest.fixture(scope="module")
@@ -251,10 +250,9 @@ def test_the_docs_examples_run(evaluate, run, labelled, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").symlink_to(run)
     (tmp_path / "intents").symlink_to(labelled / "intents")
-    for line in (
-        blocks("docs/reference/evaluation.md", "console")[0].replace("\\\n", " ").splitlines()
-    ):
-        evaluate(*shlex.split(line)[2:]).succeeded()
+    for code in blocks("docs/guides/evaluate.md", "console"):
+        for words in command_lines(code):
+            evaluate(*words[2:]).succeeded()
     names = {}
-    exec(blocks("docs/reference/evaluation.md", "python")[0], names)
+    exec(blocks("docs/guides/evaluate.md", "python")[0], names)
     assert names["figures"].keys() == figures(tmp_path / "scores").keys()

@@ -101,7 +101,7 @@ def test_the_page_runs(trained, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "run").symlink_to(trained.run)
     shutil.copy(trained.inputs["audio"], "speech.wav")
-    for line in re.findall(r"^taskdata (export .*?)(?: +#.*)?$", page, re.MULTILINE):
+    for line in re.findall(r"^taskdata (.*)", page, re.MULTILINE):
         command(*line.split())
     names = {}
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], names)
