@@ -1,6 +1,7 @@
 """Kills a run at random moments, and checks that it ends as an undisturbed run does.
 
 The run reads from a store that keeps failing, and its caches are damaged before each launch.
+It writes checkpoints while it trains, and the undisturbed run waits for each.
 
 python -m tests.soak --kills 50 --ranks 2
 """
@@ -21,6 +22,8 @@ from tests.support.damage import FILE_DAMAGES, damage_file
 from tests.support.web import WebServer
 
 UPDATES_PER_KILL = 5
+ASYNCHRONOUS = "checkpoint.write_checkpoints_asynchronously"
+KILL_MOMENTS = ("any", "any", "save", "start")
 STORE_FAULTS = (429, 500, 503, "reset", "truncate", "truncate quietly")
 
 
@@ -51,16 +54,13 @@ def damage_cache(folder, chance):
     return len(victims)
 
 
-def kill_once(job, run_dir, chance, start_seconds):
+def kill_once(job, run_dir, moment, chance, start_seconds):
     """Returns what the run was doing, or None if it finished first."""
 
     def is_saving():
         return set(run_dir.glob(".saving-*")) - left_over
 
-    left_over, moment = (
-        set(run_dir.glob(".saving-*")),
-        chance.choice(["start", "any", "any", "save"]),
-    )
+    left_over = set(run_dir.glob(".saving-*"))
     if moment == "start":
         deadline = time.monotonic() + chance.uniform(0, start_seconds)
         job.wait_until(lambda: time.monotonic() > deadline or "train | update" in job.output)
@@ -88,10 +88,10 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
     kill_chance = random.Random(f"kills {seed}")
     updates = 40 + UPDATES_PER_KILL * kills
 
-    def start(name, data, *storage):
+    def start(name, data, *own):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
         saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
-        arguments = [*commands.small_run(data, root / name), keys, saving, backend, *storage]
+        arguments = [*commands.small_run(data, root / name), keys, saving, backend, *own]
         # The small run's hasty teacher collapses within the updates that 50 kills need.
         return commands.start_training([*arguments, "model.ema_decay=0.995"], ranks, fresh=fresh)
 
@@ -101,9 +101,9 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
         store.fault = failing_store(chance, faults)
         # Too small for the corpus, so that the store is read to the end.
         disk_cache = f"storage.disk_cache={{dir: {root}/disk_cache, max_size: 150KB}}"
-        return start("killed", store.url, disk_cache)
+        return start("killed", store.url, disk_cache, f"{ASYNCHRONOUS}=true")
 
-    whole, started = start("whole", corpus), time.monotonic()
+    whole, started = start("whole", corpus, f"{ASYNCHRONOUS}=false"), time.monotonic()
     whole.wait_for("train | update")
     start_seconds = time.monotonic() - started
     whole.finish().succeeded()
@@ -112,12 +112,15 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
         job = start_disturbed()
         if number == (kills + 1) // 2:  # On a busy machine, a few kills may all come too early.
             job.wait_until(lambda: commands.newest_update(root / "killed") > 0)
-        moment = kill_once(job, root / "killed", kill_chance, start_seconds)
+        # In turn, so that even a few kills aim at each.
+        aim = KILL_MOMENTS[number % len(KILL_MOMENTS)]
+        moment = kill_once(job, root / "killed", aim, kill_chance, start_seconds)
         assert moment, "the run finished before all kills were made"
         moments[moment] += 1
         print(f"kill {number} {moment}, at checkpoint {commands.newest_update(root / 'killed')}")
     assert commands.newest_update(root / "killed") > 0, "no kill came after a checkpoint"
-    start_disturbed().finish().succeeded()
+    output = start_disturbed().finish().succeeded()
+    assert "of which training waited" in output, "no checkpoint was written while training"
     assert faults, "the store never failed"
     assert all(damaged.values()), f"a cache was never damaged: {damaged}"
 

@@ -1,4 +1,4 @@
-"""Trains in bf16, kills the run and resumes it, then trains with activation checkpointing."""
+"""Trains in bf16, kills the run after an asynchronous save, resumes it, and times all that."""
 
 import json
 import math
@@ -12,10 +12,11 @@ import torch
 
 from benchmarks.gpu.processes import Failed, run
 from benchmarks.gpu.workload import MODES
+from benchmarks.training import saves_in
 from taskdata.cli.train import main as train
 from taskdata.runs.checkpoints import list_checkpoints
 
-_WAIT_TARGET = 0.01
+_WAIT_TARGET, _PAUSE_TARGET = 0.01, 0.2
 _LOSS_TOLERANCE = 0.01  # A GPU's backward pass sums in no fixed order.
 
 
@@ -23,25 +24,26 @@ def training(workload, seconds):
     deadline = time.monotonic() + seconds
     # The first updates of a launch wait for workers, kernels and the allocator.
     interval, settling, timed = (30, 15, 90) if workload.on_gpu else (8, 3, 9)
+    log, peak_file = workload.folder / "training.log", workload.folder / "peak"
 
     def launch(run_dir, last, *keys, kill_when=None):
-        log, peak = workload.folder / "training.log", workload.folder / "peak"
         keys = [*workload.keys_for(MODES), f"checkpoint.save_dir={run_dir}", *keys]
         keys += [f"optimization.max_update={last}", "checkpoint.save_interval=0"]
         keys += ["lr_scheduler={max_update: 10000, warmup_updates: 1000}"]
         try:
             with log.open("w") as output:
-                run([__name__, peak, *keys], deadline - time.monotonic(), kill_when, output)
+                run([__name__, peak_file, *keys], deadline - time.monotonic(), kill_when, output)
         except Failed:
             print(*log.read_text().splitlines()[-40:], sep="\n")
             raise
-        return _updates(run_dir), None if kill_when else int(peak.read_text())
+        return _updates(run_dir), None if kill_when else int(peak_file.read_text())
 
     run_dir = workload.folder / "run"
     killed, _ = launch(
         *(run_dir, 10_000, f"checkpoint.save_interval_updates={interval}"),
-        kill_when=lambda: (made := len(_updates(run_dir))) > interval and made % interval >= 3,
+        kill_when=lambda: "Saved" in log.read_text() and len(_updates(run_dir)) >= interval + 3,
     )
+    overtaken, *_ = saves_in(log.read_text())
     saved = int(list_checkpoints(run_dir)[0].name.rpartition("_")[2])
     last = max(saved + settling + timed, len(killed))
     resumed, peak = launch(run_dir, last, "checkpoint.save_interval_updates=0")
@@ -49,6 +51,12 @@ def training(workload, seconds):
     print(
         f"Killed after update {len(killed)}, and resumed after {saved}. The updates between came "
         f"again with the same batches, and losses within {_LOSS_TOLERANCE:.0%}.\n"
+    )
+    (waited_for,) = saves_in(log.read_text())  # A run's last.
+    print(
+        f"Training waited {overtaken.pause:.2f} s for its first asynchronous checkpoint, and "
+        f"{waited_for.pause:.2f} s for a synchronous one: {overtaken.pause / waited_for.pause:.0%} "
+        f"of it (target: at most {_PAUSE_TARGET:.0%}).\n"
     )
     steps = " | ".join(f"Update of {mode}, ms" for mode in MODES)
     memory = "allocated on the GPU" if workload.on_gpu else "resident"
