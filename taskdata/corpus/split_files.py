@@ -105,7 +105,8 @@ class SplitFiles:
         return ids[np.unique(places[ids], return_index=True)[1]], places
 
     def require_intact_index(self, ids: Sequence[int]) -> None:
-        for index in {self.index, *(self.locate(index)[0].index for index in ids)}:
+        own = (self.locate(index)[0].index for index in ids) if len(self.columns) > 1 else ()
+        for index in {self.index, *own}:
             index.require_unchanged()
 
     def can_seek(self, index: int) -> bool:

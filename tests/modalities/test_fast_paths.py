@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import simplejpeg
 import soundfile
+import torch
 from PIL import Image, ImageOps
 
 from taskdata import Draw, TaskdataError
 from taskdata.modalities.audio import decoding, flac
-from taskdata.modalities.image.pictures import Jpeg, random_boxes
+from taskdata.modalities.image.pictures import Jpeg, random_boxes, write_crops
+from taskdata.modalities.image.resizing import Resizer
 from tests.support import files
 from tests.support.loading import one_epoch, sources_by_id
 
@@ -20,6 +22,11 @@ def pillows_crop(image, box, side=224):
     left, top, width, height = box
     part = image.convert("RGB").crop((left, top, left + width, top + height))
     return np.asarray(part.resize((side, side), Image.Resampling.BICUBIC)).astype(int)
+
+
+def crop_of(picture, box, shape):
+    next(write_crops([picture], [box], [crop := np.empty((*shape, 3), np.uint8)]))
+    return crop
 
 
 def encoded(image, **options):
@@ -67,7 +74,7 @@ def test_jpeg_crops_are_within_the_stated_tolerance_of_pillows(test_data, longes
         # A scaled decode takes the box on its own, coarser grid.
         shrink = 2 ** int(np.clip(np.log2(box[2:].min() / 224), 0, 3))
         expected = pillows_crop(image, box // shrink * shrink)
-        errors = np.abs(Jpeg(data, image.size, 1).crop(box.tolist(), (224, 224)) - expected)
+        errors = np.abs(crop_of(Jpeg(data, image.size, 1), box.tolist(), (224, 224)) - expected)
         assert errors.mean() < mean
         assert errors.max() < most
 
@@ -80,7 +87,9 @@ def test_a_jpeg_is_decoded_once_and_no_larger_than_its_crop_needs(monkeypatch, s
 
     shapes, real = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
-    Jpeg(encoded(Image.new("RGB", (799, 799))), (799, 799), 1).crop([0, 0, 500, 399], (side, side))
+    crop_of(
+        Jpeg(encoded(Image.new("RGB", (799, 799))), (799, 799), 1), [0, 0, 500, 399], (side, side)
+    )
     assert shapes == [(decoded, decoded, 3)]
 
 
@@ -99,6 +108,18 @@ def test_a_jpeg_with_stray_bytes_is_read_and_one_with_lost_pixels_is_not(tmp_pat
     data = encoded(Image.open(files.write_image(tmp_path / "a.png", (200, 200))))
     box, tables = [0, 0, 200, 200], data.index(b"\xff\xdb")
     untidy = Jpeg(data[:tables] + b"\0\0" + data[tables:], (200, 200), 1)
-    assert (untidy.crop(box, (150, 150)) == Jpeg(data, (200, 200), 1).crop(box, (150, 150))).all()
+    assert (
+        crop_of(untidy, box, (150, 150)) == crop_of(Jpeg(data, (200, 200), 1), box, (150, 150))
+    ).all()
     with pytest.raises(TaskdataError, match="damaged"):
-        Jpeg(data[: len(data) // 2] + b"\xff\xd9", (200, 200), 1).crop(box, (150, 150))
+        crop_of(Jpeg(data[: len(data) // 2] + b"\xff\xd9", (200, 200), 1), box, (150, 150))
+
+
+def test_reused_buffers_give_what_torchs_public_function_gives():
+    resize, chance = Resizer(), np.random.RandomState(0)
+    for size in (40, 50), (1, 9), (700, 600), (9, 1), (1, 1), (32, 32), (32, 7), (3, 3):
+        for shape in (32, 32), (1, 1), (16, 48):
+            pixels = chance.randint(0, 256, (*size, 3), np.uint8)
+            image = torch.from_numpy(pixels.reshape(1, *size, 3)).permute(0, 3, 1, 2)
+            expected = torch.nn.functional.interpolate(image, shape, mode="bicubic", antialias=True)
+            assert np.array_equal(resize(pixels, shape), expected[0].permute(1, 2, 0))

@@ -4,6 +4,7 @@ import torch
 from PIL import Image
 
 import taskdata
+from taskdata_hf.inputs import inputs_for
 from taskdata_hf.vit_mae import VitMaeConfig, VitMaeModel
 
 SIZES = {
@@ -126,3 +127,18 @@ def test_another_modality_is_refused(train, tmp_path):
     (tmp_path / "text.txt").write_text("some words\n")
     run = train("--task=masked_lm", f"task.data={tmp_path}/text.txt", "model._name=vit_mae")
     assert "takes only images, but the task has text" in run.refusal()
+
+
+def test_bytes_give_the_very_features_and_inputs_that_floats_give(photos, model):
+    def first_batch(dtype):
+        keys = "task._name=mae_image_pretraining", f"task={{data: {photos}, input_size: 32}}"
+        task = taskdata.setup_task(taskdata.load_config(None, [*keys, f"task.dtype={dtype}"]))
+        task.load_dataset("train")
+        with task.get_batch_iterator(task.dataset("train")) as batches:
+            return next(iter(batches))
+
+    both = first_batch("float32"), first_batch("uint8")
+    assert torch.equal(*(model.extract_features(**batch["net_input"])["x"] for batch in both))
+    assert torch.equal(*(inputs_for(model.mae, batch, (), True)["pixel_values"] for batch in both))
+    with pytest.raises(taskdata.DataError, match="pass all of the batch's net_input"):
+        model(both[1]["net_input"]["source"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -48,7 +49,7 @@ class ImageDataset(CroppingDataset):
             patch_grid(cfg.input_size, masks.patch_size)
         super().__init__(cfg, split, opened)
 
-    @property
+    @cached_property
     def _field(self) -> ImageField:
         return ImageField(self.cfg)
 
@@ -70,9 +71,10 @@ class ImageDataset(CroppingDataset):
         return shrunk_sizes(self.headers[ids, :2], self.cfg.max_side)
 
     def decode(self, index: int, source: str | BinaryIO) -> Picture:
-        picture = self._field.decode(source, header := self.headers[index].tolist())
+        header, size = self.headers[index].tolist(), self.files.size(index)
+        picture = self._field.decode(source, header, size or 0)
         if isinstance(picture, Jpeg):
-            is_same = len(picture.data) == self.files.size(index)
+            is_same = len(picture.data) == size
         else:
             is_same = sorted(picture.size) == sorted(header[:2])
         if not is_same:
@@ -124,8 +126,11 @@ class ImageDataset(CroppingDataset):
         return self.each_file(ids, lambda index: next(results))
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
-        widths, heights, orientations = self.headers[ids].T
-        return 3 * widths * heights * (echoes or bool(self.cfg.transform) or orientations == 0)
+        headers = self.headers[ids]
+        is_decoded = echoes or bool(self.cfg.transform) or headers[:, 2] == 0
+        if self.cfg.max_side:
+            is_decoded |= headers[:, :2].max(axis=1) > self.cfg.max_side
+        return self._decoded_bytes(ids) * is_decoded
 
     def _batch_bytes(self, draw: Draw) -> int:
         height, width = self._field.shape(draw)
@@ -141,9 +146,7 @@ class ImageDataset(CroppingDataset):
         if self._user_transforms.run_in(draw.training):
             values = self._user_transforms.apply(map(as_pil, loaded), draw, self.address)
             return list(map(self._field.from_transform, values))
-        crops = np.empty((len(loaded), 3, *self._field.shape(draw)), np.uint8)
-        self._blaming(draw.ids, map(np.copyto, crops, self._field.crops(loaded, draw)))
-        return crops
+        return self._field.crops(loaded, draw, partial(self._blaming, draw.ids))
 
 
 class _JoinedImages(Joined):
@@ -161,11 +164,12 @@ class _JoinedImages(Joined):
             return zip(pictures, itertools.repeat(part), own.ids[:, None])
 
         pictures, owners, ids = zip(*self._in_order(loaded, draw, with_owners), strict=True)
-        crops = np.empty((len(ids), 3, *first._field.shape(draw)), np.uint8)
-        copying = map(np.copyto, crops, first._field.crops(list(pictures), draw))
-        for owner, own_id in zip(owners, ids, strict=True):
-            owner._blaming(own_id, copying)
-        return crops
+
+        def blaming(steps: Iterator[None]) -> None:
+            for owner, own_id in zip(owners, ids, strict=True):
+                owner._blaming(own_id, steps)
+
+        return first._field.crops(pictures, draw, blaming)
 
 
 def patch_grid(input_size: int, patch_size: int) -> tuple[int, int]:

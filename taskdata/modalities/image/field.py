@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
@@ -29,6 +30,7 @@ from taskdata.modalities.image.pictures import (
     random_boxes,
     shrunk,
     squared,
+    write_crops,
 )
 from taskdata.modalities.in_memory import as_image_file
 from taskdata.modalities.masking import MaskSettings, draw_masks
@@ -107,17 +109,17 @@ class ImageField(Field):
                 row = self.from_transform(transform(as_pil(picture)))
             else:
                 (row,) = self.crops([picture], Draw(np.arange(1), 0, training=False))
-            return self.normalised(np.ascontiguousarray(row)) if row.dtype == np.uint8 else row
+            return self.normalised(row) if row.dtype == np.uint8 else row
 
         return {"source": _stacked(self.each_input(map(as_image_file, inputs), row_of))}
 
-    def decode(self, source: str | BinaryIO, header: Sequence[int]) -> Picture:
-        """`header` is what `probe` said."""
+    def decode(self, source: str | BinaryIO, header: Sequence[int], size: int = 0) -> Picture:
+        """`header` is what `probe` said, and `size` the bytes that a path is expected to have."""
         width, height, orientation = header
         if not orientation:
             return Pixels(decoding.decode(source))
-        with open(source, "rb", buffering=0) if isinstance(source, str) else source as file:
-            return Jpeg(file.read(), (width, height), orientation)
+        data = _read(source, size) if isinstance(source, str) else source.read()
+        return Jpeg(data, (width, height), orientation)
 
     def decoded_for(self, picture: Picture, draw: Draw) -> Pixels:
         """At the scale that the smallest of its crops could need. A user's transform needs all."""
@@ -129,23 +131,26 @@ class ImageField(Field):
     def shape(self, draw: Draw) -> tuple[int, int]:
         return draw.shape or (self.cfg.input_size, self.cfg.input_size)
 
-    def crops(self, pictures: list[Picture], draw: Draw) -> Iterator[np.ndarray]:
-        """Bytes of (3, height, width). Each is cut as it is asked for, so an error is its own."""
+    def crops(
+        self, pictures: Sequence[Picture], draw: Draw, run: Callable[[Iterator[None]], Any] = list
+    ) -> np.ndarray:
+        """Bytes of (count, 3, height, width). `run` takes a step for each, and may blame it."""
         cfg, shape = self.cfg, self.shape(draw)
         sizes = np.array([picture.size for picture in pictures])
-        stored = np.array([as_stored(shape, picture.orientation) for picture in pictures])
-        aspects = stored[:, 1:] / stored[:, :1]
+        aspects: Any = 1.0
+        if shape[0] != shape[1]:
+            stored = np.array([as_stored(shape, picture.orientation) for picture in pictures])
+            aspects = stored[:, 1:] / stored[:, :1]
         if draw.training:
             boxes = random_boxes(sizes, cfg.min_crop_scale, draw, aspects)
             flips = draw.uniform(1, "flip")[:, 0] < cfg.flip_prob
         else:
             boxes, flips = centre_boxes(sizes, cfg.crop_pct, aspects), np.zeros(len(pictures), bool)
-
-        def cut(picture: Picture, box: list[int], flip: bool) -> np.ndarray:
-            crop = picture.crop(box, shape)
-            return (crop[:, ::-1] if flip else crop).transpose(2, 0, 1)
-
-        return map(cut, pictures, boxes.tolist(), flips)
+        crops = np.empty((len(pictures), 3, *shape), np.uint8)
+        rows = zip(crops.transpose(0, 2, 3, 1), flips.tolist(), strict=True)
+        targets = [row[:, ::-1] if flip else row for row, flip in rows]
+        run(write_crops(pictures, boxes.tolist(), targets))
+        return crops
 
     def from_transform(self, value: Any) -> np.ndarray:
         """What the user's transform gave. An image is to be normalised, and a tensor is not.
@@ -216,6 +221,18 @@ class ImageField(Field):
     def inspect(self, picture: Picture) -> Inspection:
         whole = picture.decoded(least_side=1, side=1)
         return Inspection(content_digest([whole.pixels, whole.orientation]))
+
+
+def _read(path: str, size: int) -> bytes:
+    """In three system calls where `open` makes six, each of which hands over the GIL."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if len(data := os.read(descriptor, size + 1)) == size:
+            return data
+        with open(descriptor, "rb", buffering=0, closefd=False) as file:
+            return data + file.read()
+    finally:
+        os.close(descriptor)
 
 
 def _stacked(rows: list[np.ndarray]) -> np.ndarray:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from PIL import Image
 from taskdata.errors import DataError
 from taskdata.loading.dataset import Draw
 from taskdata.modalities.image import decoding
+from taskdata.modalities.image.resizing import Resizer
 
 # libjpeg's warnings that pixels are lost. Pillow would fill them in with grey, and say nothing.
 _LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+_REVERSE_TURNS = {6: 8, 8: 6}  # Each of the others undoes itself.
 _TRIES = 10
 _WIDEST = 4 / 3
 
@@ -29,7 +31,7 @@ _WIDEST = 4 / 3
 Shape = tuple[int, int]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pixels:
     """Crops are drawn on the image as it is stored, and turned upright when they are small."""
 
@@ -49,14 +51,8 @@ class Pixels:
     def decoded(self, least_side: float, side: float) -> Pixels:
         return self
 
-    def crop(self, box: Sequence[int], shape: Shape) -> np.ndarray:
-        """The box (left, top, width, height), resized to (*shape, 3)."""
-        left, top, width, height = (edge // self.shrink for edge in box)
-        part = self.pixels[top : top + height, left : left + width]
-        return _upright(_resize(part, as_stored(shape, self.orientation)), self.orientation)
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Jpeg:
     """Stays encoded until its crop is known: a large crop needs only a fraction of the pixels."""
 
@@ -66,10 +62,10 @@ class Jpeg:
 
     def decoded(self, least_side: float, side: float) -> Pixels:
         """As few pixels as leave `side` of them to a box whose shorter side is `least_side`."""
-        shrink = next(
-            factor for factor in (8, 4, 2, 1) if factor == 1 or least_side >= side * factor
-        )
-        width, height = (-(-length // shrink) for length in self.size)
+        shrink = 8
+        while shrink > 1 and least_side < side * shrink:
+            shrink //= 2
+        width, height = -(-self.size[0] // shrink), -(-self.size[1] // shrink)
         try:
             pixels = simplejpeg.decode_jpeg(
                 self.data, min_width=width, min_height=height, min_factor=shrink
@@ -83,12 +79,28 @@ class Jpeg:
                 pixels, shrink = simplejpeg.decode_jpeg(self.data), 1
         return Pixels(pixels, self.size, shrink, self.orientation)
 
-    def crop(self, box: Sequence[int], shape: Shape) -> np.ndarray:
-        sides, side = squared(box[2:], as_stored(shape, self.orientation))
-        return self.decoded(min(sides), side).crop(box, shape)
-
 
 Picture = Pixels | Jpeg
+
+
+def write_crops(
+    pictures: Sequence[Picture], boxes: list[list[int]], crops: Sequence[np.ndarray]
+) -> Iterator[None]:
+    """Each step resizes a box into its upright (height, width, 3), so an error is its own."""
+    resize, steps = Resizer(), []
+    # Decoding empties the CPU's caches, after which Python is several times as slow. So all that
+    # can be worked out beforehand is.
+    for picture, box, crop in zip(pictures, boxes, crops, strict=True):
+        target = _turned_back(crop, picture.orientation)
+        sides, side = squared(box[2:], shape := target.shape[:2])
+        steps.append((picture, min(sides), side, box, shape, target))
+    for picture, least, side, (left, top, width, height), shape, target in steps:
+        whole = picture.decoded(least, side)
+        if (by := whole.shrink) > 1:
+            left, top, width, height = left // by, top // by, width // by, height // by
+        target[...] = resize(whole.pixels[top : top + height, left : left + width], shape)
+        del whole  # Or two would be in memory at once.
+        yield
 
 
 def in_full(picture: Picture) -> Pixels:
@@ -113,14 +125,14 @@ def shrunk(picture: Picture, max_side: int | None) -> Picture:
         return picture
     width, height = shrunk_sizes(np.array(picture.size), max_side).tolist()
     pixels = picture.decoded(max(picture.size), max_side).pixels
-    return Pixels(_resize(pixels, (height, width)), orientation=picture.orientation)
+    return Pixels(Resizer()(pixels, (height, width)), orientation=picture.orientation)
 
 
 def as_stored(shape: Shape, orientation: int) -> tuple[int, int]:
     return shape[::-1] if orientation > 4 else shape
 
 
-def squared(size: Sequence[int], shape: Shape) -> tuple[tuple[float, float], float]:
+def squared(size: Sequence[int], shape: Sequence[int]) -> tuple[tuple[float, float], float]:
     """A (width, height) under the stretch that makes `shape` a square, and that square's side."""
     stretch = math.sqrt(shape[1] / shape[0])
     return (size[0] / stretch, size[1] * stretch), math.sqrt(shape[0] * shape[1])
@@ -134,16 +146,8 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return pixels.swapaxes(0, 1) if orientation > 4 else pixels
 
 
-def _resize(pixels: np.ndarray, shape: Shape) -> np.ndarray:
-    """Antialiased bicubic, as Pillow's, in torch's vectorised kernel for channels-last bytes."""
-    import torch
-
-    # NumPy makes the copy: torch would start a team of threads for it in each loader thread.
-    # `[None]` in place of `reshape` would give strides that torch does not take for channels-last.
-    copied = np.array(pixels, order="C").reshape(1, *pixels.shape)
-    image = torch.from_numpy(copied).permute(0, 3, 1, 2)
-    resized = torch.nn.functional.interpolate(image, shape, mode="bicubic", antialias=True)
-    return resized.numpy()[0].transpose(1, 2, 0)
+def _turned_back(upright: np.ndarray, orientation: int) -> np.ndarray:
+    return _upright(upright, _REVERSE_TURNS.get(orientation, orientation))
 
 
 def random_boxes(
@@ -157,16 +161,18 @@ def random_boxes(
     chances = draw.uniform(2 * _TRIES + 2, "crop")
     areas = (widths * heights)[:, None] * (min_scale + (1 - min_scale) * chances[:, :_TRIES])
     aspects = wanted * np.exp((2 * chances[:, _TRIES:-2] - 1) * math.log(_WIDEST))
-    tried = np.rint(np.sqrt(np.stack([areas * aspects, areas / aspects], axis=2))).astype(np.int64)
-    fits = ((tried >= 1) & (tried <= sizes[:, None, :])).all(axis=2)
-
-    # Where no try fits, take the middle of the image at the nearest allowed aspect ratio.
-    fallback = _within(sizes, _matching(sizes, wanted) * _WIDEST)
-    found = fits.any(axis=1, keepdims=True)
-    boxes = np.where(found, tried[np.arange(len(sizes)), fits.argmax(axis=1)], fallback)
-    spare = sizes - boxes
-    corners = np.where(found, (chances[:, -2:] * (spare + 1)).astype(np.int64), spare // 2)
-    return np.hstack([corners, boxes])
+    tried = np.rint(np.sqrt([areas * aspects, areas / aspects])).astype(np.int64)
+    fits = (tried >= 1) & (tried <= sizes.T[:, :, None])
+    fits, rows = fits[0] & fits[1], np.arange(len(sizes))
+    first = fits.argmax(axis=1)
+    boxes = tried[:, rows, first].T
+    corners = (chances[:, -2:] * (sizes - boxes + 1)).astype(np.int64)
+    if not (found := fits[rows, first]).all():
+        # Where no try fits, take the middle of the image at the nearest allowed aspect ratio.
+        middle = _within(sizes, _matching(sizes, wanted) * _WIDEST)
+        boxes = np.where(found[:, None], boxes, middle)
+        corners = np.where(found[:, None], corners, (sizes - middle) // 2)
+    return np.concatenate([corners, boxes], axis=1)
 
 
 def least_side(size: tuple[float, float], min_scale: float) -> float:

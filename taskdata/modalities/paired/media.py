@@ -92,7 +92,7 @@ class Image(ImageField):
 
     def transform(self, loaded: list[Any], draw: Draw) -> dict[str, Any]:
         crops = self.crops([shrunk(Pixels(each), self.cfg.max_side) for each in loaded], draw)
-        return self.model_input(np.stack(list(crops)))
+        return self.model_input(crops)
 
     def open(self, column: Column) -> ImageDataset:
         cfg = _joined(ImageConfig, column, self.cfg)
