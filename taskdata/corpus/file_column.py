@@ -6,8 +6,8 @@ import io
 import math
 import os
 import zlib
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property, lru_cache, partial
 from typing import BinaryIO
 
 import numpy as np
@@ -214,6 +214,21 @@ class FileColumn(FilePlaces):
         entries = dict(zip(distinct, self.store.each(self.store.look_up, distinct), strict=True))
         pins = (Pin.of(entries[file] or Entry(file, False)) for file in files)
         return list(map(list, pins)) == taken(stamps, places)[:, :2].tolist()
+
+    def unnoticed_changes(self) -> Iterator[int]:
+        """A number for each file that a start does not compare, and that may not be as indexed."""
+        if self.containers or (self.compares_all and "probed_rows" not in self.contents):
+            return
+        store, addresses = self.store, (self.span(row).address for row in range(len(self)))
+        look_up = lru_cache(_PINS_KEPT)(store.look_up)  # Many may be segments of one.
+        for row, entry in enumerate(store.each(look_up, addresses)):
+            if entry is None:
+                is_same = self.contents["is_broken"].item(row)
+            else:
+                can_tell = not store.is_remote or self._stamp(row) is not None
+                is_same = can_tell and self._has_indexed_version(row, entry)
+            if not is_same:
+                yield version_number(f"{row} {entry and Pin.of(entry)}")
 
     def file_addresses(self, rows: Sequence[int]) -> list[str]:
         """For rows from all over a large index, each of which brings many pages into memory."""

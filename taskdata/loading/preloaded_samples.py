@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,7 @@ from taskdata import keys
 from taskdata.corpus.split_files import SplitFiles
 from taskdata.errors import SampleError
 from taskdata.loading.dataset import PreloadRequest
-from taskdata.loading.preloading import Preloaded, preload
-from taskdata.storage.base import Entry, Pin
+from taskdata.loading.preloading import Preloaded, is_preloaded, preload
 
 _LOCAL_THREADS = 8
 #: Each thread has a few samples under way, so there are fewer threads where those are large.
@@ -60,28 +59,15 @@ def preload_samples(
     threads = files.store.cfg.concurrency if files.store.is_remote else _LOCAL_THREADS
     if sizes is not None:
         threads = min(threads, max(_BYTES_ACROSS_THREADS // int(sizes.max(initial=1) or 1), 2))
-    identity = str(files.index.folder), files.root, form, is_wanted, *_versions(files)
+    count = len(files if places is None else ids)
+    key = keys.digest(str(files.index.folder), files.root, form, is_wanted, letters=32)
+    # Whoever fills a copy compares each file with the index. An earlier job's may be out of date,
+    # and nothing would read the files again to find that out.
+    if is_preloaded(key, count):
+        changes = [np.fromiter(column.unnoticed_changes(), np.uint64) for column in files.columns]
+        key = keys.digest(key, *changes, letters=32) if any(map(len, changes)) else key
+    total = None if sizes is None else int(sizes.sum())
     items = preload(
-        load_item,
-        len(files if places is None else ids),
-        key=keys.digest(*identity, letters=32),
-        name=request.name,
-        threads=threads,
-        total_bytes=None if sizes is None else int(sizes.sum()),
+        load_item, count, key=key, name=request.name, threads=threads, total_bytes=total
     )
     return PreloadedSamples(items, places)
-
-
-def _versions(files: SplitFiles) -> Iterator[np.ndarray]:
-    """Of the files that a start does not compare with the index, which so cannot vouch for them.
-
-    Another job's copy may hold what they were, and nothing would read them again to find that out.
-    """
-    for column in files.columns:
-        if column.containers or (column.compares_all and "probed_rows" not in column.contents):
-            continue
-        addresses = (column.span(row).address for row in range(len(column)))
-        distinct = dict.fromkeys(addresses) if column.has_segments else addresses
-        entries = column.store.each(column.store.look_up, distinct)
-        pins = (hash(Pin.of(entry or Entry("", False))) for entry in entries)
-        yield np.fromiter(pins, np.int64)

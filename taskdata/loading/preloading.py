@@ -15,7 +15,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.errors import DataError, SampleError, TaskdataError, summarise
 from taskdata.loading.arrays import is_numeric_array
-from taskdata.system.memory import SharedFile, free_bytes, shared_file
+from taskdata.system.memory import SharedFile, free_bytes, is_shared, shared_file
 from taskdata.system.parallel import thread_map
 from taskdata.system.progress import progress_bar
 
@@ -134,7 +134,15 @@ def preload(
         file.seek(start)
         file.write(bounds.data)
 
-    return Preloaded(shared_file(keys.digest(key, str(count), letters=32), fill), count)
+    return Preloaded(shared_file(_file_key(key, count), fill), count)
+
+
+def is_preloaded(key: str, count: int) -> bool:
+    return is_shared(_file_key(key, count))
+
+
+def _file_key(key: str, count: int) -> str:
+    return keys.digest(key, str(count), letters=32)
 
 
 def page_in(mapped: Sequence[np.ndarray], name: str) -> None:

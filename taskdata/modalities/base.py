@@ -104,10 +104,13 @@ class CroppingDataset(FileDataset):
             return super().load(ids)
         self._require_intact_indexes(ids)
 
+        # torch would let a subclass write to what is mapped read-only, which ends the process.
+        copies = overrides(self, CroppingDataset, ["transform"])
+
         def held(index: int) -> Any:
             if (array := unwrap(decoded(index))) is None:  # It is excluded, and asked for anyway.
                 return FileDataset.load(self, np.array([index]))[0]
-            return self._from_array(index, array)
+            return self._from_array(index, array.copy() if copies else array)
 
         return self.each_file(ids, held)
 

@@ -151,13 +151,12 @@ def shared_file(key: str, fill: Callable[[BinaryIO], None]) -> SharedFile:
 
     `fill` writes from where the file stands.
     """
-    home = _links_folder()
+    _remove_dead_links(home := _links_folder())
     with locked(home / f"{key}.lock"):
         for link in home.glob(f"{key}-*"):
             with suppress(OSError, ValueError):
-                _, process, name, first, length, _ = link.name.split("-")
-                is_alive = _name_at(link) == name if _HAS_MEMFD else psutil.pid_exists(int(process))
-                if is_alive:
+                if _is_alive(link):
+                    *_, first, length, _ = link.name.split("-")
                     return _attach(str(link), int(first), int(length), home, key)
             link.unlink(missing_ok=True)
         with _file_to_fill(home) as file:
@@ -175,6 +174,11 @@ def have_memory_reused() -> None:
     Without this one, it would give each batch's memory back, and the next would fault it in.
     """
     np.empty(_REUSED_BYTES, np.uint8)
+
+
+def is_shared(key: str) -> bool:
+    """Whether a live process has a finished copy under `key`."""
+    return any(map(_is_alive, _links_folder().glob(f"{key}-*")))
 
 
 def free_bytes() -> int:
@@ -198,6 +202,21 @@ def _links_folder() -> Path:
     if status.st_uid != os.getuid() or status.st_mode & 0o077:
         raise DataError(f"{home} is open to other users. Remove it, or set TMPDIR.")
     return home
+
+
+def _is_alive(link: Path) -> bool:
+    with suppress(OSError, ValueError):
+        _, process, name, *_ = link.name.split("-")
+        return _name_at(link) == name if _HAS_MEMFD else psutil.pid_exists(int(process))
+    return False
+
+
+@lru_cache
+def _remove_dead_links(home: Path) -> None:
+    """Those of killed jobs, whose keys may never come again. Without a memfd, they hold data."""
+    for link in home.glob("*-*"):
+        if not _is_alive(link):
+            link.unlink(missing_ok=True)
 
 
 @contextmanager
