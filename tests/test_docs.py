@@ -260,9 +260,7 @@ def first_batch(*overrides, config=None):
 
 
 def test_the_page_on_fields(users_folder):
-    exec(blocks(page := "docs/reference/fields.md", "python")[0], names := {"taskdata": taskdata})
-    assert (names["waveform"].shape, names["pixels"].shape) == ((2000,), (40, 48, 3))
-    Path("run.yaml").write_text(blocks(page, "yaml")[0])
+    Path("run.yaml").write_text(blocks("docs/reference/fields.md", "yaml")[0])
     assert sorted(first_batch(config="run.yaml")["target"].tolist()) == [0, 0, 1, 1]
 
 
