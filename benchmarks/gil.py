@@ -55,7 +55,7 @@ def gil(folders, rounds):
     for entry, most in (
         (ours(folders["photos"], "image", "Photos with masks", **alone, **MASKS), 0.1),
         (ours(folders["speech"], "audio", "Speech with masks", **alone, **MASKS), 0.1),
-        (ours(folders["text"], "text", "BERT's masks", **alone), 0.67),
+        (ours(folders["text"], "text", "BERT's masks", **alone, keys=["skip_masking=false"]), 0.67),
     ):
         share = share_held(entry, SECONDS_PER_ROUND * rounds)
         yield f"{entry.name}: threads that the GIL has room for", 1 / share, 1 / most
