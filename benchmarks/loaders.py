@@ -55,11 +55,18 @@ def photos(folders, rounds):
     )
     limit = settings("bare decode", "limits", "photos", [CORES], folder=folder)
     own = [ours(folder, "image"), ours(folder, "image", "taskdata, 16 masks", **MASKS)]
+    own.append(ours(folder, "image", "taskdata, uint8", keys=["dtype=uint8"]))
+    # The same photos, listed less often: decoded, even these take 1.5 GB.
+    fewer, keys = f"{folders['served']}/photos", ["dtype=uint8", "preload=decoded"]
+    own.append(ours(fewer, "image", "taskdata, uint8, decoded", keys=keys))
     rates = race("Photos", "images", PER_IMAGE, own + pillow + peers + limit, rounds)
     yield "Photos: speed over DataLoader on Pillow", rates["taskdata"] / fastest(rates, pillow), 2
     yield "Photos: speed over the fastest peer", rates["taskdata"] / fastest(rates, peers), 1.2
     yield "Photos: share of bare decode", rates["taskdata"] / fastest(rates, limit), 0.6
     yield "Photos: share of speed kept with masks", rates[own[1].name] / rates["taskdata"], 0.95
+    as_bytes, decoded = (rates[entry.name] for entry in own[2:])
+    yield "Photos as uint8: share of bare decode", as_bytes / fastest(rates, limit), 0.72
+    yield "Photos as uint8: speed decoded over that from JPEG", decoded / as_bytes, 4
 
 
 def large_photos(folders, rounds):
