@@ -79,7 +79,7 @@ bench: install .bench/peers .bench/fairseq
 	$(PYTHON) -m venv $@
 	$@/bin/pip install torch==2.14.1 torchvision==0.29.1 spdl==0.8.0 grain==0.2.19 \
 		lhotse==1.33.0 megatron-energon==7.4.1 webdataset==1.0.2 zephon==0.2.0 litdata==0.2.78 \
-		py-spy==0.4.4 transformers soundfile psutil urllib3 || (rm -r $@; false)
+		py-spy==0.4.4 transformers soundfile soxr psutil urllib3 || (rm -r $@; false)
 
 # fairseq no longer builds with a current pip or Python, but conda-forge has it ready.
 .bench/fairseq:

@@ -8,13 +8,14 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, gil, loaders, packing, stores, text, training
+from benchmarks import footprint, gil, loaders, packing, speech, stores, text, training
 from benchmarks.corpora import Folders
 from benchmarks.race import HOME
 
 SECTIONS = (
-    *(loaders.planning, loaders.photos, loaders.large_photos, loaders.speech, loaders.text),
-    *(loaders.segments, loaders.captions),
+    *(loaders.planning, loaders.photos, loaders.large_photos, loaders.text),
+    *(speech.speech, speech.stereo_flac, speech.stereo_wav, speech.studio_wav, speech.segments),
+    loaders.captions,
     *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil),
     *(stores.remote, stores.echo, stores.nodes),
     *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),

@@ -10,9 +10,11 @@ import sys
 import tarfile
 import tempfile
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import soundfile
+import soxr
 from PIL import Image
 
 from benchmarks.contestants.work import END_OF_TEXT, RATE, SEGMENT_SECONDS, web_like_lengths
@@ -69,6 +71,17 @@ def _speech(corpora, folder):
     paths = sorted(root.rglob("*.flac"))
     rows = "".join(f"{path.relative_to(root)}\t{soundfile.info(path).frames}\n" for path in paths)
     (folder / "train.tsv").write_text(f"{root}\n{rows * REPEATS}")
+
+
+def _recorded(corpora, folder, rate, channels, extension):
+    """The speech as microphones at other distances would hear it, each with its own hiss."""
+    random, rows = np.random.RandomState(0), ""
+    for path in sorted(corpora.glob("speech/**/*.flac"))[::4]:
+        voice, name = soxr.resample(soundfile.read(path)[0], RATE, rate), path.stem + extension
+        heard = np.column_stack([np.roll(voice, 7 * n) * 0.8 ** (n + 1) for n in range(channels)])
+        soundfile.write(folder / name, heard + random.normal(0, 3e-4, heard.shape), rate, "PCM_16")
+        rows += f"{name}\t{len(heard)}\n"
+    (folder / "train.tsv").write_text(f"{folder.with_suffix('')}\n{rows * REPEATS}")
 
 
 def _long_speech(corpora, folder):
@@ -253,6 +266,9 @@ _WRITERS = {
     "photos": _photos,
     "large": _large_photos,
     "speech": _speech,
+    "stereo-flac": partial(_recorded, rate=44_100, channels=2, extension=".flac"),
+    "stereo-wav": partial(_recorded, rate=44_100, channels=2, extension=".wav"),
+    "studio-wav": partial(_recorded, rate=48_000, channels=1, extension=".wav"),
     "long-speech": _long_speech,
     "captioned": _captioned,
     "text": _text,

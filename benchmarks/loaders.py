@@ -81,36 +81,6 @@ def large_photos(folders, rounds):
     )
 
 
-def speech(folders, rounds):
-    folder = folders["speech"]
-    fairseq = settings("fairseq", "fairseq_012", "speech", folder=folder)
-    peers = fairseq + [
-        entry
-        for name in ("DataLoader", "Lhotse", "SPDL", "Grain")
-        for entry in settings(name, "peers", "speech", folder=folder, loader=name.lower())
-    ]
-    limit = settings("bare decode", "limits", "speech", [CORES], folder=folder)
-    own = [ours(folder, "audio"), ours(folder, "audio", "taskdata, 8 masks", **MASKS)]
-    rates = race("Speech", "audio s", ("ms/audio s", 1e3, 1, 0), own + peers + limit, rounds)
-    yield "Speech: speed over fairseq", rates["taskdata"] / rates["fairseq"], 2.2
-    yield "Speech: speed over the fastest peer", rates["taskdata"] / fastest(rates, peers), 1.6
-    yield "Speech: share of bare decode", rates["taskdata"] / fastest(rates, limit), 0.75
-    yield "Speech: share of speed kept with masks", rates[own[1].name] / rates["taskdata"], 0.95
-
-
-def segments(folders, rounds):
-    folder = folders["long-speech"]
-    own = Entry("taskdata", "ours", "paired", {"data": f"{folder}/train.jsonl", "mode": "audio"})
-    lhotse = settings("Lhotse", "peers", "segments", folder=folder)
-    whole = settings("whole files", "peers", "segments", [CORES], folder=folder, seeks=False)
-    per = "ms/audio s", 1e3, 1, 0
-    rates = race("Segments, with transcripts", "audio s", per, [own, *lhotse], rounds)
-    # Alone, since its workers would go on decoding in the others' turns.
-    rates |= race("The same from whole files", "audio s", per, whole, 1)
-    yield "Segments: speed over Lhotse", rates["taskdata"] / rates["Lhotse"], 1.3
-    yield "Segments: speed over decoding whole files", rates["taskdata"] / rates["whole files"], 30
-
-
 def captions(folders, rounds):
     folder = folders["captioned"]
     own = Entry("taskdata", "ours", "paired", {"data": folder, "mode": "image"})

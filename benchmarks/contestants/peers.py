@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
+import soxr
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -50,8 +51,15 @@ def with_v2(path):
     return _ON_BYTES(io.decode_jpeg(io.read_file(path), mode=io.ImageReadMode.RGB)).numpy()
 
 
+def read_speech(path):
+    waveform, rate = soundfile.read(path, dtype="float32")
+    if waveform.ndim > 1:  # The usual `mean(axis=1)` would halve a peer's speed.
+        waveform = (waveform[:, 0] + waveform[:, 1]) / 2
+    return waveform if rate == work.RATE else soxr.resample(waveform, rate, work.RATE)
+
+
 def speech_batch(rows):
-    waveforms = [soundfile.read(path, dtype="float32")[0] for path, _ in rows]
+    waveforms = [read_speech(path) for path, _ in rows]
     length = min(work.MAX_SAMPLES, *map(len, waveforms))
     starts = (random.randint(0, len(waveform) - length) for waveform in waveforms)
     batch = np.stack([wave[at : at + length] for wave, at in zip(waveforms, starts, strict=True)])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import soundfile
 
 IMAGE_BATCH, IMAGE_SIDE = 16, 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -23,9 +24,11 @@ def photo_paths(folder):
 
 
 def speech_rows(folder):
-    """The (path, frames) of a manifest's files that are long enough."""
+    """The (path, frames at RATE) of a manifest's files that are long enough. All have one rate."""
     root, *lines = (Path(folder) / "train.tsv").read_text().splitlines()
     rows = [(f"{root}/{name}", int(frames)) for name, frames in (row.split("\t") for row in lines)]
+    rate = soundfile.info(rows[0][0]).samplerate
+    rows = [(path, frames * RATE // rate) for path, frames in rows]
     return [row for row in rows if row[1] >= MIN_SAMPLES]
 
 
