@@ -20,6 +20,7 @@ _FEISTEL_STEPS, _MOST_RANKED = 8, 48
 _LOW_64 = 2**64 - 1
 # As arrays, since NumPy takes longer to convert a scalar than to mix a batch's keys.
 _MIX_OPERANDS = [np.array(number, np.uint64) for number in (30, _FIRST, 27, _SECOND, 31)]
+_STEP, _SPARE_BITS = np.array(_GAMMA, np.uint64), np.array(11, np.uint64)
 
 
 def derive(*parts: int | str) -> int:
@@ -36,18 +37,18 @@ def derive(*parts: int | str) -> int:
 
 def derive_each(key: int, numbers: np.ndarray) -> np.ndarray:
     """A key below `key` for each of `numbers`."""
-    return _mix(numbers.astype(np.uint64) * np.uint64(_GAMMA) + np.uint64(key))
+    return _mix(numbers.astype(np.uint64) * _STEP + np.array(key, np.uint64))
 
 
 def bits(keys: np.ndarray, count: int, purpose: str) -> np.ndarray:
     """`count` random uint64 for each key. Asking for more never changes the earlier ones."""
-    starts = _mix(keys ^ np.uint64(_number_for(purpose)))
-    return _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GAMMA))
+    starts = _mix(keys ^ _operand_for(purpose))
+    return _mix(starts[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _STEP)
 
 
 def uniform(keys: np.ndarray, count: int, purpose: str) -> np.ndarray:
     """`count` floats in [0, 1) for each key."""
-    return (bits(keys, count, purpose) >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return (bits(keys, count, purpose) >> _SPARE_BITS).view(np.int64) * 2.0**-53
 
 
 def permuted(places: np.ndarray, counts: np.ndarray | int, keys: np.ndarray | int) -> np.ndarray:
@@ -96,6 +97,11 @@ def digest(*parts: str | bytes | np.ndarray | Pieces, letters: int = 16) -> str:
 
 
 _number_for = lru_cache(maxsize=1024)(number_of)
+
+
+@lru_cache(maxsize=1024)
+def _operand_for(name: str) -> np.ndarray:
+    return np.array(_number_for(name), np.uint64)
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

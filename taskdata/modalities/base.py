@@ -124,7 +124,7 @@ class CroppingDataset(FileDataset):
         return self._field.stack(rows, draw)
 
     def load_for(self, draw: Draw, echo_keys: Sequence[int] = ()) -> list[Any] | Crops:
-        load = self._load_to_reuse if echo_keys else lambda some: self.load(some.ids)
+        load = self._load_to_reuse if echo_keys else self._load_to_crop
         sizes, pass_keys = (
             self._loaded_bytes(draw.ids, bool(echo_keys)),
             echo_keys or [draw.pass_key],
@@ -151,8 +151,11 @@ class CroppingDataset(FileDataset):
         """These ids in runs that are small enough to load together, or are one source."""
         return [ids[run] for run in _runs(self._loaded_bytes(ids, False), CHUNK_BYTES)]
 
-    def _load_to_reuse(self, draw: Draw) -> list[Any]:
+    def _load_to_crop(self, draw: Draw) -> list[Any]:
         return self.load(draw.ids)
+
+    def _load_to_reuse(self, draw: Draw) -> list[Any]:
+        return self._load_to_crop(draw)
 
     def _loaded_bytes(self, ids: np.ndarray, echoes: bool) -> list[int]:
         files = None if self.files.has_segments else self.files.sizes

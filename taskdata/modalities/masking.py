@@ -85,8 +85,11 @@ def draw_masks(
         array([10, 10,  6,  6])
     """
     row_keys = keys.bits(sample_keys, settings.clone_batch, "clones").ravel()
-    lengths = np.repeat(lengths, settings.clone_batch)
     side, has_spans = settings.mask_length, settings.mask_method == "spans"
+    distinct = set(np.asarray(lengths).tolist())
+    # Rows of one length share their counts: NumPy broadcasts these, and needs no table of them.
+    is_shared = len(distinct) == 1 and not has_spans
+    lengths = np.array([*distinct]) if is_shared else np.repeat(lengths, settings.clone_batch)
     # Single positions are counted from the visible side, as in masked autoencoders.
     inverse = settings.inverse_mask or (side == 1 and not has_spans)
     share = 1 - settings.mask_prob if inverse else settings.mask_prob
@@ -99,14 +102,15 @@ def draw_masks(
         area = side * side if grid else side
         blocks = (lengths * ((share + settings.mask_prob_adjust) / area)).astype(np.int64)
         covered = _lay_blocks(row_keys, lengths, blocks, side, grid or (1, width))
-    counts = np.clip(counts, 1, lengths - 1)
-    counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
+    counts = np.minimum(np.maximum(counts, 1), lengths - 1)
+    if (shortest := min(distinct)) < 2:
+        counts[lengths < 2] = lengths[lengths < 2] if inverse else 0
 
     # Single positions are added to what is covered, or taken from it, until the count is exact.
     scores = random_scores(row_keys, width, "trim")
     if covered is not None:
         scores |= ~covered * np.uint32(1 << 30)
-    padding = padding_mask(lengths, width) if lengths.min() < width else None
+    padding = padding_mask(lengths, width) if shortest < width else None
     chosen = lowest(scores, counts, padding)
     if not inverse:
         return chosen
@@ -120,15 +124,23 @@ def random_scores(row_keys: np.ndarray, width: int, purpose: str) -> np.ndarray:
 
 
 def lowest(scores: np.ndarray, counts: np.ndarray, barred: np.ndarray | None) -> np.ndarray:
-    """True at each row's `counts` lowest scores, never where `barred`. Ties go to the left."""
+    """True at each row's `counts` lowest scores, never where `barred`. Ties go to the left.
+
+    One count may serve all rows.
+    """
     if barred is not None:
         scores = scores | barred * _LAST
-    rows, ranked = np.arange(len(scores)), np.sort(scores, axis=1)
-    last = ranked[rows, np.maximum(counts - 1, 0)]
+    if len(counts) == 1:
+        place, wanted = max(counts.item() - 1, 0), counts.item() * len(scores)
+        last = np.partition(scores, place)[:, place]
+    else:
+        wanted = counts.sum()
+        last = np.sort(scores)[np.arange(len(scores)), np.maximum(counts - 1, 0)]
     chosen = scores <= last[:, None]
-    following = ranked[rows, np.minimum(counts, scores.shape[1] - 1)]
-    for row in np.flatnonzero(last == following):  # A tie at the edge, or a count of none or all.
-        chosen[row, np.argsort(scores[row], kind="stable")[counts[row] :]] = False
+    if np.count_nonzero(chosen) > wanted:  # A tie at an edge, or a count of none.
+        counts = np.broadcast_to(counts, len(scores))
+        for row in np.flatnonzero(chosen.sum(axis=1) > counts):
+            chosen[row, np.argsort(scores[row], kind="stable")[counts[row] :]] = False
     return chosen
 
 
@@ -149,12 +161,14 @@ def _lay_spans(
 def _lay_blocks(
     row_keys: np.ndarray, lengths: np.ndarray, blocks: np.ndarray, side: int, grid: tuple[int, int]
 ) -> np.ndarray:
-    most = int(blocks.max())
+    rows, most = len(row_keys), max(blocks.tolist())
     centres = (keys.uniform(row_keys, most, "blocks") * lengths[:, None]).astype(np.int64)
-    rows, drawn = len(row_keys), np.arange(most) < blocks[:, None]
     # With rows as the last axis of a grid, each shift moves long runs of memory.
     covered = np.zeros((grid[0] * grid[1], rows), bool, order="C" if grid[0] > 1 else "F")
-    covered[centres[drawn], np.nonzero(drawn)[0]] = True
+    down, across = covered.strides
+    places = centres * down + np.arange(0, rows * across, across)[:, None]
+    drawn = places[~padding_mask(blocks, most)] if len(blocks) > 1 else places
+    covered.ravel("K")[drawn] = True
     if grid[0] == 1:
         return _spread(covered, side).T
     covered = _spread(_spread(covered.reshape(*grid, rows), side).swapaxes(0, 1), side)

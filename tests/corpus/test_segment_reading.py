@@ -316,8 +316,8 @@ def test_seeking_to_crops_gives_the_batches_of_whole_files(tmp_path, monkeypatch
     own = f"task={{data: {tmp_path}, max_sample_size: 2000, batch_size: 6, {keys}}}"
     expected = frozen(one_epoch(AUDIO, own, split=split))
     monkeypatch.setattr(audio_dataset, "_FRAMES_WORTH_SEEKING", 0)
-    decoded, decode = set(), decoding.decode
-    monkeypatch.setattr(decoding, "decode", lambda path: decoded.add(path) or decode(path))
+    decoded, decode = set(), decoding.decode_compactly
+    monkeypatch.setattr(decoding, "decode_compactly", lambda at: decoded.add(at) or decode(at))
     task = make_task(AUDIO, own, splits=[split])
     with iterator(task, split) as batches:
         decoded.clear()  # The first file has been tried.

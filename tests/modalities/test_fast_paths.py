@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from taskdata import Draw, TaskdataError
 from taskdata.modalities.audio import decoding, flac
+from taskdata.modalities.audio.waveforms import as_floats
 from taskdata.modalities.image.pictures import Jpeg, random_boxes, write_crops
 from taskdata.modalities.image.resizing import Resizer
 from tests.support import files
@@ -42,7 +43,7 @@ def test_flac_is_libsndfiles_bit_for_bit(test_data):
     for path in paths:
         waveform, rate, _ = flac.decode(io.BytesIO(path.read_bytes()))
         expected, expected_rate = soundfile.read(path, dtype="float32", always_2d=True)
-        assert (rate, waveform.tobytes()) == (expected_rate, expected.tobytes())
+        assert (rate, as_floats(waveform).tobytes()) == (expected_rate, expected.tobytes())
 
 
 def test_without_miniaudio_flac_gives_the_same_samples(tmp_path, monkeypatch):

@@ -56,8 +56,12 @@ def test_sources_that_are_cut_one_by_one_give_the_same_batches(
     data, monkeypatch, kind, keys, split
 ):
     arguments = TASKS[kind], f"task={{data: {data / kind}, batch_size: 9, {keys}}}"
-    loads, load = [], FileDataset.load
-    monkeypatch.setattr(FileDataset, "load", lambda self, ids: loads.append(ids) or load(self, ids))
+    loads, load = [], FileDataset._decode_each
+    monkeypatch.setattr(
+        FileDataset,
+        "_decode_each",
+        lambda *given, **named: loads.append(1) or load(*given, **named),
+    )
     expected, whole_batches = frozen(one_epoch(*arguments, split=split)), len(loads)
     monkeypatch.setattr(cropping, "CHUNK_BYTES", 0)
     assert frozen(one_epoch(*arguments, split=split)) == expected

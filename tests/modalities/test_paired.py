@@ -112,8 +112,10 @@ def test_two_views_of_one_column_decode_it_once(table, monkeypatch):
         *keys_for(table, "{audio: , crop: {_name: audio, column: audio, max_sample_size: 800}}"),
     )
     with iterator(task, num_workers=0) as batches:
-        decoded, decode = [], AudioDataset.decode
-        monkeypatch.setattr(AudioDataset, "decode", lambda *a: decoded.append(a[1]) or decode(*a))
+        decoded, decode = [], AudioDataset._decode_compactly
+        monkeypatch.setattr(
+            AudioDataset, "_decode_compactly", lambda *a: decoded.append(a[1]) or decode(*a)
+        )
         assert {len(crop) for crop in by_id(list(batches), "crop")} == {800}
     assert sorted(decoded) == list(range(COUNT))
 

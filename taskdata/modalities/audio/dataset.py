@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 
 _FLOAT_BYTES = 4
+_STEPS = ("load", "load_for", "decode", "transform", "rows_of", "stack")
 #: Seeking to a crop pays once it spares this many frames, and half of all.
 _FRAMES_WORTH_SEEKING = 1 << 19
 
@@ -107,6 +108,18 @@ class AudioDataset(CroppingDataset):
         return planned
 
     def decode(self, index: int, source: str | BinaryIO) -> np.ndarray:
+        return waveforms.as_floats(self._decode_compactly(index, source))
+
+    def _load_to_crop(self, draw: Draw) -> list[Any]:
+        """Unless a user's code sees them, samples of 16 bits become floats only in the batch."""
+        is_seen = self._user_transforms.run_in(draw.training) or overrides(
+            self, AudioDataset, _STEPS
+        )
+        if is_seen or self._decoded:
+            return self.load(draw.ids)
+        return self._decode_each(draw.ids, self._decode_compactly, self.files.has_segments)
+
+    def _decode_compactly(self, index: int, source: str | BinaryIO) -> np.ndarray:
         waveform, rate, other_frames = self._decode_at_own_rate(index, source)
         if other_frames is None:
             return decoding.resample(waveform, rate, self.cfg.sample_rate)
@@ -127,24 +140,27 @@ class AudioDataset(CroppingDataset):
     ) -> tuple[np.ndarray, int, int | None]:
         """The waveform, its rate, and the file's frames if a manifest has misstated them."""
         column, _ = self.files.locate(index)
-        if column.durations_stated_by and not column.has_segments:
-            waveform, rate, _ = decoding.decode(source)
+        if column.has_segments:
+            frames, rate = self._header(index, source)
+            part = self._part(index, frames, rate)
+            if not part.frames and (frames or column.durations_stated_by):
+                raise SampleError(f"{self.address(index)} holds no sound. Mend its times.")
+            if part != Part(range(frames), frames):
+                if self.manifest_of(index) and (header := decoding.probe(source))[0] != frames:
+                    return np.empty(0, np.float32), header[1], header[0]
+                return *decoding.decode_part(source, part), None
+        elif column.durations_stated_by:
+            waveform, rate, _ = decoding.decode_compactly(source)
             is_right = self._lasts_as_stated(index, len(waveform), rate)
             return waveform, rate, None if is_right else len(waveform)
-        frames, rate = self._header(index, source)
-        part = self._part(index, frames, rate) if column.has_segments else None
-        if part and not part.frames and (frames or column.durations_stated_by):
-            raise SampleError(f"{self.address(index)} holds no sound. Mend its times.")
-        if part is None or part == Part(range(frames), frames):
-            waveform, rate, stated = decoding.decode(source)
-            if frames in (len(waveform), stated):
-                return waveform, rate, None
-            if not self.manifest_of(index):
-                raise self.changed(index)
-            return waveform, rate, len(waveform)
-        if self.manifest_of(index) and (header := decoding.probe(source))[0] != frames:
-            return np.empty(0, np.float32), header[1], header[0]
-        return *decoding.decode_part(source, part), None
+        else:
+            frames = self.headers.item(index, 0)
+        waveform, rate, stated = decoding.decode_compactly(source)
+        if frames in (stated, len(waveform)):
+            return waveform, rate, None
+        if not self.manifest_of(index):
+            raise self.changed(index)
+        return waveform, rate, len(waveform)
 
     def _header(self, index: int, source: str | BinaryIO) -> Sequence[int]:
         """The file's own, where the index has only an estimate."""
@@ -194,11 +210,13 @@ class AudioDataset(CroppingDataset):
         size, ids = self.cfg.max_sample_size, draws[0].ids
         if size is None or self._decoded or self._user_transforms.run_in(draws[0].training):
             return {}
-        lengths, needed = self._whole_lengths(ids), size * len(draws)
-        is_long = lengths - needed >= max(needed, _FRAMES_WORTH_SEEKING)
-        if not is_long.any() or overrides(self, AudioDataset):
+        frames, needed = self._frames(ids), size * len(draws)
+        least = needed + max(needed, _FRAMES_WORTH_SEEKING)
+        if max(frames.tolist(), default=0) < least or overrides(self, AudioDataset):
             return {}
-        ids = ids[is_long & (self.headers[ids, 1] == self.cfg.sample_rate)]
+        ids = ids[(frames >= least) & (self.headers[ids, 1] == self.cfg.sample_rate)]
+        if not len(ids):
+            return {}
         ids = ids[np.fromiter(map(self.files.can_seek, ids.tolist()), bool, len(ids))]
 
         def seek(index: int, source: str | BinaryIO) -> list[Excerpt] | None:
@@ -239,14 +257,17 @@ class AudioDataset(CroppingDataset):
             return decoding.resampled_length(count, rate, self.cfg.sample_rate)
 
         if self._decoded:
-            return self._field.crop_bounds(np.array([*map(len, self.load(draw.ids))]), draw)
-        lengths = self._whole_lengths(draw.ids)
-        is_estimate = np.array([bool(self._durations_of(n)) for n in draw.ids.tolist()], bool)
-        lengths[is_estimate] = self._decode_each(draw.ids[is_estimate], length, seeks=True)
-        return self._field.crop_bounds(lengths, draw)
+            whole = np.array([*map(len, self.load(draw.ids))])
+        else:
+            whole = self._whole_lengths(draw.ids)
+            is_estimate = np.array([bool(self._durations_of(n)) for n in draw.ids.tolist()], bool)
+            whole[is_estimate] = self._decode_each(draw.ids[is_estimate], length, seeks=True)
+        starts, lengths = self._field.crop_bounds(whole.tolist(), draw)
+        return np.array(starts), np.array(lengths)
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
-        return _FLOAT_BYTES * np.maximum(self._frames(ids), self._whole_lengths(ids))
+        frames = self._frames(ids)
+        return _FLOAT_BYTES * np.maximum(frames, self._resampled(frames, self.headers[ids, 1]))
 
     def _decoded_bytes(self, ids: np.ndarray) -> np.ndarray:
         return _FLOAT_BYTES * self._whole_lengths(ids)
@@ -272,6 +293,7 @@ class AudioDataset(CroppingDataset):
 
     def _inspect(self, draw: Draw, index: int, source: str | BinaryIO) -> Inspection:
         waveform, rate, other_frames = self._decode_at_own_rate(index, source)
+        waveform = waveforms.as_floats(waveform)
         found = self._field.inspect(waveform, rate)
         if other_frames is not None and self._durations_of(index):
             stated = np.divide(*self.headers[index])

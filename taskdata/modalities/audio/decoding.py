@@ -6,7 +6,7 @@ import importlib.util
 import io
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
@@ -30,6 +30,7 @@ _NO_HEADER = (
     "cannot decode it as audio: it has no known header. Bare samples, as in .pcm, have to be "
     "converted to WAV or FLAC"
 )
+_SMALL_BYTES = 1 << 21
 _UNKNOWN_FRAMES = 2**63 - 1
 _UNRECOGNISED = 1  # libsndfile's code for a file of no format that it knows.
 _WHOLE_NUMBERS = ("PCM_", "ULAW", "ALAW")  # In FLAC too.
@@ -50,7 +51,15 @@ def probe(source: str | BinaryIO) -> tuple[int, int]:
 
 def decode(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
     """A file's channels as one, its sample rate, and the number of frames its header states."""
-    waveform, rate, stated = _read(source, flac.decode, _decode_sound, pyav.decode)
+    waveform, rate, stated = decode_compactly(source)
+    return waveforms.as_floats(waveform), rate, stated
+
+
+def decode_compactly(source: str | BinaryIO) -> tuple[np.ndarray, int, int]:
+    """The same, but one channel of 16 bits may be left as int16."""
+    data = _small_flac(source) if isinstance(source, str) else None
+    found = data and flac.decode_bytes(data)
+    waveform, rate, stated = found or _read(source, flac.decode, _decode_sound, pyav.decode)
     return waveforms.mixed_down(waveform), rate, stated
 
 
@@ -71,8 +80,7 @@ def decode_part(source: str | BinaryIO, part: Part) -> tuple[np.ndarray, int]:
 
 def has_exact_parts(source: str | BinaryIO, channels: tuple[int, ...] | None) -> bool:
     """Whether any part has the very bits of the whole: a mix-down depends on all of the sound."""
-    with ExitStack() as stack:
-        file = stack.enter_context(open(source, "rb", 0)) if isinstance(source, str) else source
+    with _opened(source) as file:
         file.seek(0)
         if not file.read(4).startswith(_LOSSLESS_MAGIC):
             return False
@@ -93,8 +101,24 @@ def resample(waveform: np.ndarray, rate: int, target_rate: int) -> np.ndarray:
         return waveform
     length = resampled_length(len(waveform), rate, target_rate)
     waveforms.require_resamplable(length, rate, target_rate)
-    resampled = soxr.resample(waveform, rate, target_rate)[:length]
+    resampled = soxr.resample(waveforms.as_floats(waveform), rate, target_rate)[:length]
     return np.pad(resampled, (0, length - len(resampled))) if len(resampled) < length else resampled
+
+
+def _small_flac(path: str) -> bytes | None:
+    """In four system calls, where a file object takes ten. Each hands the GIL over."""
+    if not path.endswith(".flac"):
+        return None
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.read(descriptor, _SMALL_BYTES)
+        return None if os.read(descriptor, 1) else data
+    finally:
+        os.close(descriptor)
+
+
+def _opened(source: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
+    return open(source, "rb", 0) if isinstance(source, str) else nullcontext(source)
 
 
 def _read(
@@ -103,43 +127,52 @@ def _read(
     with_libsndfile: Callable[[soundfile.SoundFile, int | None], _Result],
     with_pyav: Callable[[BinaryIO, str], _Result],
 ) -> _Result:
-    with ExitStack() as stack:
-        file = stack.enter_context(open(source, "rb", 0)) if isinstance(source, str) else source
+    with _opened(source) as file:
         if result := with_dr_flac(file):  # FLAC with no tag in front needs no inspection.
             return result
         hints = containers.inspect(file)
-        view = stack.enter_context(cast(BinaryIO, _GuardedFile(file, hints)))
-        if hints.part is not None and (result := with_dr_flac(view)):
-            return result
-        if hints.needs_pyav:
-            return with_pyav(view, hints.needs_pyav)
-        view.seek(0)
-        is_plain_path = isinstance(source, str) and hints.part is None and not hints.patch
+        with cast(BinaryIO, _GuardedFile(file, hints)) as view:
+            if hints.part is not None and (result := with_dr_flac(view)):
+                return result
+            return _read_inspected(source, view, hints, with_libsndfile, with_pyav)
+
+
+def _read_inspected(
+    source: str | BinaryIO,
+    view: BinaryIO,
+    hints: containers.ReadHints,
+    with_libsndfile: Callable[[soundfile.SoundFile, int | None], _Result],
+    with_pyav: Callable[[BinaryIO, str], _Result],
+) -> _Result:
+    if hints.needs_pyav:
+        return with_pyav(view, hints.needs_pyav)
+    view.seek(0)
+    is_plain_path = isinstance(source, str) and hints.part is None and not hints.patch
+    try:
+        sound = soundfile.SoundFile(os.fsencode(str(source)) if is_plain_path else view)
+    except soundfile.LibsndfileError as error:
+        if importlib.util.find_spec("av") is None:
+            raise _undecodable(error, '; if it is valid, try "pip install av"') from None
         try:
-            sound = soundfile.SoundFile(os.fsencode(str(source)) if is_plain_path else view)
+            return with_pyav(view, "this file")
+        except pyav.UnknownFormat:
+            if error.code != _UNRECOGNISED:
+                raise
+            raise DataError(_NO_HEADER) from None
+    with sound:
+        if sound.format == "RAW":  # libsndfile's guess from a path's extension.
+            raise DataError(_NO_HEADER)
+        if sound.frames == _UNKNOWN_FRAMES:
+            return with_pyav(view, "a file that does not state its length")
+        # libsndfile stops at its own estimate.
+        if sound.frames < (hints.estimated_frames or 0):
+            return with_pyav(view, "an MP3 whose header misstates its length")
+        frames = hints.estimated_frames or sound.frames
+        waveforms.require_within_limits(frames, sound.channels, sound.samplerate)
+        try:
+            return with_libsndfile(sound, hints.estimated_frames)
         except soundfile.LibsndfileError as error:
-            if importlib.util.find_spec("av") is None:
-                raise _undecodable(error, '; if it is valid, try "pip install av"') from None
-            try:
-                return with_pyav(view, "this file")
-            except pyav.UnknownFormat:
-                if error.code != _UNRECOGNISED:
-                    raise
-                raise DataError(_NO_HEADER) from None
-        with sound:
-            if sound.format == "RAW":  # libsndfile's guess from a path's extension.
-                raise DataError(_NO_HEADER)
-            if sound.frames == _UNKNOWN_FRAMES:
-                return with_pyav(view, "a file that does not state its length")
-            # libsndfile stops at its own estimate.
-            if sound.frames < (hints.estimated_frames or 0):
-                return with_pyav(view, "an MP3 whose header misstates its length")
-            frames = hints.estimated_frames or sound.frames
-            waveforms.require_within_limits(frames, sound.channels, sound.samplerate)
-            try:
-                return with_libsndfile(sound, hints.estimated_frames)
-            except soundfile.LibsndfileError as error:
-                raise _undecodable(error) from None
+            raise _undecodable(error) from None
 
 
 def _probe_sound(sound: soundfile.SoundFile, most_frames: int | None) -> tuple[int, int]:
@@ -150,7 +183,7 @@ def _probe_sound(sound: soundfile.SoundFile, most_frames: int | None) -> tuple[i
 def _decode_sound(
     sound: soundfile.SoundFile, most_frames: int | None
 ) -> tuple[np.ndarray, int, int]:
-    waveform = sound.read(most_frames or sound.frames, "float32", always_2d=True)
+    waveform = _read_frames(sound, most_frames or sound.frames)
     if len(waveform) != sound.frames and not most_frames:
         raise DataError(
             f"it is damaged or cut off: {len(waveform)} of {sound.frames} frames decode"
@@ -172,7 +205,7 @@ def _seek_and_read(sound: soundfile.SoundFile, part: Part) -> np.ndarray:
     if start := max(start, 0) * sound.seekable():
         sound.seek(start)
     # In one call, since soundfile seeks again after each.
-    waveform = sound.read(part.frames.stop - start, "float32", always_2d=True)
+    waveform = _read_frames(sound, part.frames.stop - start)
     if first > start:
         waveform = waveform[first - start :].copy()
     if is_float:
@@ -180,10 +213,16 @@ def _seek_and_read(sound: soundfile.SoundFile, part: Part) -> np.ndarray:
     return waveform
 
 
+def _read_frames(sound: soundfile.SoundFile, count: int) -> np.ndarray:
+    """libsndfile makes floats of 16 bits a few KB at a time, which takes five times as long."""
+    fits = sound.subtype == "PCM_16" and sound.format != "SDS"  # That has 21 bits by this name.
+    return sound.read(count, "int16" if fits else "float32", always_2d=True)
+
+
 def _whole_part(waveform: np.ndarray, part: Part) -> np.ndarray:
     if len(waveform) != (count := len(part.frames)):
         raise DataError(f"it is damaged or cut off: {len(waveform)} of {count} frames decode")
-    return waveforms.mixed_down(waveform, part.channels)
+    return waveforms.as_floats(waveforms.mixed_down(waveform, part.channels))
 
 
 def _undecodable(error: soundfile.LibsndfileError, advice: str = "") -> DataError:

@@ -29,6 +29,7 @@ _MOST_BINS = 2049
 
 
 class Excerpt(NamedTuple):
+    #: Float32, or int16 that is yet to be scaled.
     samples: np.ndarray
     start: int
     whole_length: int
@@ -136,38 +137,50 @@ class AudioField(Field):
         return [Excerpt(whole[at : at + size].copy(), at, len(whole)) for whole, at, size in crops]
 
     def stack(self, crops: list[Excerpt], draw: Draw) -> dict[str, Any]:
-        available = np.array([crop.whole_length for crop in crops])
-        if any(crop.samples.ndim > 1 for crop in crops):
-            return _padded_features([crop.samples for crop in crops], available)
-        starts, lengths = self.crop_bounds(available, draw)
-        source = np.empty((len(crops), lengths.max()), np.float32)
-        rows = zip(source, crops, starts.tolist(), lengths.tolist(), strict=True)
-        write: Any = _write_normalized if self.cfg.normalize else np.copyto
-        for row, (samples, first, _), start, length in rows:
-            write(row[:length], samples[start - first : start - first + length])
-            row[length:] = 0
+        if max([crop.samples.ndim for crop in crops]) > 1:
+            return _padded_features([crop.samples for crop in crops])
+        starts, lengths = self.crop_bounds([crop.whole_length for crop in crops], draw)
+        width = max(lengths)
+        source = np.empty((len(crops), width), np.float32)
+        write = _write_normalized if self.cfg.normalize else _write
+        for row, crop, start, length in zip(source, crops, starts, lengths, strict=True):
+            write(row[:length], crop.samples[start - crop.start : start - crop.start + length])
+            if length < width:
+                row[length:] = 0
 
         net_input = {"source": source}
-        if self.cfg.enable_padding or lengths.min() < lengths.max():
-            net_input["padding_mask"] = padding_mask(lengths)
+        if self.cfg.enable_padding or min(lengths) < width:
+            net_input["padding_mask"] = padding_mask(np.array(lengths), width)
         if (masks := self.cfg.precompute_mask_config) and masks.feature_encoder_spec:
-            frames = count_frames(lengths, masks.feature_encoder_spec)
-            net_input["precomputed_mask"] = draw_masks(draw.keys, frames, frames.max(), masks)
-        return {"net_input": net_input, "ntokens": lengths.sum()}
+            frames = count_frames(np.array(lengths), masks.feature_encoder_spec)
+            most = max(frames.tolist())
+            net_input["precomputed_mask"] = draw_masks(draw.keys, frames, most, masks)
+        return {"net_input": net_input, "ntokens": sum(lengths)}
 
-    def crop_bounds(self, whole: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
-        """The start and length of what a batch holds of waveforms of these lengths."""
-        lengths = self.batch_lengths(whole, np.array([0, len(whole)]), draw.training)
-        return crop_starts(whole - lengths, draw), lengths
+    def crop_bounds(self, whole: list[int], draw: Draw) -> tuple[list[int], list[int]]:
+        """The start and length of what a batch holds of waveforms of these lengths.
+
+        In lists, since a batch has few rows, and each call of NumPy holds the GIL for longer.
+        """
+        most = self.cfg.max_sample_size or max(whole)
+        lengths = [length if length < most else most for length in whole]
+        if self._crops_to_shortest(shortest := min(lengths), max(lengths), draw.training):
+            lengths = [shortest] * len(lengths)
+        if lengths == whole:
+            return [0] * len(whole), lengths
+        return crop_starts(np.subtract(whole, lengths), draw).tolist(), lengths
+
+    def _crops_to_shortest(self, shortest: Any, longest: Any, training: bool) -> Any:
+        """For numbers or arrays."""
+        pads = self.cfg.enable_padding
+        return (10 * shortest >= 9 * longest) & (pads is None and training) | (pads is False)
 
     def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray, training: bool) -> np.ndarray:
         """What is kept of waveforms of these lengths. Each batch goes from a bound to the next."""
-        lengths, pads = self.cropped(whole), self.cfg.enable_padding
-        if pads or (pads is None and not training):
-            return lengths
+        lengths = self.cropped(whole)
         shortest = np.minimum.reduceat(lengths, bounds[:-1])
         longest = np.maximum.reduceat(lengths, bounds[:-1])
-        is_cropped = (10 * shortest >= 9 * longest) | (pads is False)
+        is_cropped = self._crops_to_shortest(shortest, longest, training)
         rows = np.diff(bounds)
         return np.where(is_cropped.repeat(rows), shortest.repeat(rows), lengths)
 
@@ -190,7 +203,8 @@ def crop_starts(spare: np.ndarray, draw: Draw) -> np.ndarray:
     return starts.astype(np.int64)
 
 
-def _padded_features(features: list[np.ndarray], lengths: np.ndarray) -> dict[str, Any]:
+def _padded_features(features: list[np.ndarray]) -> dict[str, Any]:
+    lengths = np.array([len(each) for each in features])
     require_alike((each.shape[1:] for each in features), "frames of the shape")
     source = np.zeros((len(features), lengths.max(), features[0].shape[1]), np.float32)
     for row, each in zip(source, features, strict=True):
@@ -199,7 +213,16 @@ def _padded_features(features: list[np.ndarray], lengths: np.ndarray) -> dict[st
     return {"net_input": net_input, "ntokens": lengths.sum()}
 
 
+def _write(row: np.ndarray, waveform: np.ndarray) -> None:
+    row[:] = waveforms.as_floats(waveform)
+
+
 def _write_normalized(row: np.ndarray, waveform: np.ndarray) -> None:
     """A row at a time, which stays in the CPU's cache."""
-    np.subtract(waveform, np.einsum("i->", waveform) / np.float32(len(row)), out=row)
-    row *= np.float32((np.einsum("i,i->", row, row) / len(row) + _VARIANCE_FLOOR) ** -0.5)
+    step, count = np.float32(1), len(row)
+    if waveform.dtype == np.int16:
+        row[:] = waveform
+        waveform, step = row, waveforms.INT16_STEP
+    np.subtract(waveform, np.einsum("i->", waveform) / np.float32(count), out=row)
+    variance = np.einsum("i,i->", row, row) * step * step / count
+    row *= np.float32((variance + _VARIANCE_FLOOR) ** -0.5) * step

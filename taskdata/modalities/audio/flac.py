@@ -8,8 +8,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,7 +23,8 @@ try:
 except ImportError:
     lib = None
 
-_HEADER_BYTES = 42
+_HEADER = struct.Struct(">4sB5xH3x3sQ16s")
+_HEADER_BYTES = _HEADER.size
 _LITTER_BYTES = 128  # This much may follow the last frame.
 _USUAL_FRAME_BYTES, _MOST_FRAME_BYTES = 1 << 14, 1 << 22
 _FRAME_START = re.compile(rb"\xff[\xf8\xf9]")
@@ -67,24 +68,29 @@ def probe(file: BinaryIO) -> tuple[int, int] | None:
 
 
 def decode(file: BinaryIO) -> tuple[np.ndarray, int, int] | None:
-    """Float32 of (frames, channels), the sample rate, and the number of frames in the header."""
-    return None if (header := _read_header(file)) is None else _decode_whole(file, header)
-
-
-def _decode_whole(file: BinaryIO, header: StreamInfo) -> tuple[np.ndarray, int, int]:
+    """Int16 or float32 of (frames, channels), the sample rate, and the header's frames."""
+    if (header := _read_header(file)) is None:
+        return None
     file.seek(0)
-    data = file.read()
+    return _decode_whole(file.read(), header)
+
+
+def decode_bytes(data: bytes) -> tuple[np.ndarray, int, int] | None:
+    return None if (header := _header_of(data)) is None else _decode_whole(data, header)
+
+
+def _decode_whole(data: bytes, header: StreamInfo) -> tuple[np.ndarray, int, int]:
     # No block of 65,535 frames takes under 9 bytes, so a wild length is given no memory.
     is_likely = 0 < header.frames < len(data) * 8192
     if is_likely and is_within_limits(header.frames, header.channels, header.rate):
-        waveform = _read(data, header.frames + 1, header.channels)
+        waveform = _read(data, header.frames + 1, header)
         if len(waveform) == header.frames:
             return waveform, header.rate, header.frames
-    return _read(data, _count_frames(data, header), header.channels), header.rate, header.frames
+    return _read(data, _count_frames(data, header), header), header.rate, header.frames
 
 
 def decode_part(file: BinaryIO, part: Part) -> tuple[np.ndarray, int] | None:
-    """Float32 of (frames, channels), and the rate. dr_flac gets only the blocks that hold them."""
+    """As from `decode`, the samples and the rate. dr_flac gets only the blocks that hold them."""
     if (header := _read_header(file)) is None:
         return None
     wanted, size = part.frames, file.seek(0, os.SEEK_END)
@@ -97,11 +103,12 @@ def decode_part(file: BinaryIO, part: Part) -> tuple[np.ndarray, int] | None:
         head[4] |= _LAST_METADATA
         file.seek(first.place)
         data, count = bytes(head) + file.read(last.stop - first.place), last.end - first.first
-        waveform = _read(data, count + 1, header.channels)
+        waveform = _read(data, count + 1, header)
         if len(waveform) == count:  # dr_flac skips a bad block.
             return waveform[wanted.start - first.first :][: len(wanted)], header.rate
     # Its blocks are damaged, which this reports, or are numbered in a way of their own.
-    whole, rate, _ = _decode_whole(file, header)
+    file.seek(0)
+    whole, rate, _ = _decode_whole(file.read(), header)
     return whole[wanted.start : wanted.stop].copy(), rate
 
 
@@ -162,29 +169,32 @@ class _Search(NamedTuple):
 
 
 def _read_header(file: BinaryIO) -> StreamInfo | None:
-    """From the STREAMINFO block, which comes first."""
     file.seek(0)
-    data = file.read(_HEADER_BYTES)
-    if lib is None or len(data) < _HEADER_BYTES or data[:4] != b"fLaC" or data[4] & 0x7F:
+    return _header_of(file.read(_HEADER_BYTES))
+
+
+def _header_of(data: bytes) -> StreamInfo | None:
+    """From the STREAMINFO block, which comes first."""
+    if lib is None or len(data) < _HEADER_BYTES:
         return None
-    fields = int.from_bytes(data[18:26], "big")
-    header = StreamInfo(
-        rate=fields >> 44,
-        channels=(fields >> 41 & 7) + 1,
-        bits=(fields >> 36 & 31) + 1,
-        frames=fields & (2**36 - 1),
-        block_size=int.from_bytes(data[10:12], "big"),
-        most_frame_bytes=int.from_bytes(data[15:18], "big"),
-        md5=data[26:],
-    )
-    return header if header.rate else None
+    magic, kind, block_size, most_frame_bytes, fields, md5 = _HEADER.unpack_from(data)
+    if magic != b"fLaC" or kind & 0x7F or not (rate := fields >> 44):
+        return None
+    channels, bits, frames = (fields >> 41 & 7) + 1, (fields >> 36 & 31) + 1, fields & (2**36 - 1)
+    most = int.from_bytes(most_frame_bytes, "big")
+    return StreamInfo(rate, channels, bits, frames, block_size, most, md5)
 
 
-def _read(data: bytes, frames: int, channels: int) -> np.ndarray:
-    waveform = np.empty((frames, channels), np.float32)
-    with _decoder(data) as decoder:
-        buffer = ffi.from_buffer("float[]", waveform)
-        return waveform[: lib.ma_dr_flac_read_pcm_frames_f32(decoder, frames, buffer)]
+def _read(data: bytes, frames: int, header: StreamInfo) -> np.ndarray:
+    if header.bits <= 16:
+        dtype, kind, read = "int16", "short[]", lib.ma_dr_flac_read_pcm_frames_s16
+    else:
+        dtype, kind, read = "float32", "float[]", lib.ma_dr_flac_read_pcm_frames_f32
+    waveform, decoder = np.empty((frames, header.channels), dtype), _open(data)
+    try:
+        return waveform[: read(decoder, frames, ffi.from_buffer(kind, waveform))]
+    finally:
+        lib.ma_dr_flac_close(decoder)
 
 
 def _count_frames(data: bytes, header: StreamInfo) -> int:
@@ -194,7 +204,8 @@ def _count_frames(data: bytes, header: StreamInfo) -> int:
     if any(end == blocks[-1][0] for _, end in blocks[-3:]):  # Two in a row are no accident.
         require_within_limits(blocks[-1][1], header.channels, header.rate)
     count, md5 = 0, hashlib.md5(usedforsecurity=False)
-    with _decoder(data) as decoder:
+    decoder = _open(data)
+    try:
         buffer = ffi.from_buffer("int[]", block)
         while read := lib.ma_dr_flac_read_pcm_frames_s32(decoder, len(block), buffer):
             count += read
@@ -202,6 +213,8 @@ def _count_frames(data: bytes, header: StreamInfo) -> int:
             if any(header.md5):
                 samples = (block[:read] >> (32 - header.bits)).reshape(-1, 1).view(np.uint8)
                 md5.update(samples[:, : (header.bits + 7) // 8].tobytes())
+    finally:
+        lib.ma_dr_flac_close(decoder)
     if any(header.md5):
         is_whole = md5.digest() == header.md5
     else:
@@ -249,12 +262,7 @@ def _crc8_of_byte(crc: int) -> int:
     return crc
 
 
-@contextmanager
-def _decoder(data: bytes) -> Iterator[Any]:
-    decoder = lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)
-    if not decoder:
+def _open(data: bytes) -> Any:
+    if not (decoder := lib.ma_dr_flac_open_memory(data, len(data), ffi.NULL)):
         raise DataError("cannot decode it as audio (its FLAC header is damaged)")
-    try:
-        yield decoder
-    finally:
-        lib.ma_dr_flac_close(decoder)
+    return decoder

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ def parse_feature_encoder_spec(spec: str) -> tuple[ConvLayer, ...]:
     )
 
 
+@lru_cache(maxsize=32)
 def receptive_field(spec: str) -> int:
     """The number of audio samples that make one frame."""
     field = 1
@@ -59,7 +61,11 @@ def receptive_field(spec: str) -> int:
 
 def count_frames(lengths: np.ndarray, spec: str) -> np.ndarray:
     """A waveform shorter than one frame is filled up with silence, so each has at least one."""
-    frames = np.maximum(lengths, receptive_field(spec))
-    for layer in parse_feature_encoder_spec(spec):
-        frames = (frames - layer.kernel) // layer.stride + 1
-    return frames
+    field, hop = receptive_field(spec), _hop(spec)
+    return (np.maximum(lengths, field) + (hop - field)) // hop
+
+
+@lru_cache(maxsize=32)
+def _hop(spec: str) -> int:
+    """The number of audio samples from one frame to the next, or more than any waveform has."""
+    return min(math.prod(layer.stride for layer in parse_feature_encoder_spec(spec)), 1 << 40)

@@ -19,6 +19,9 @@ _SMALLER_SCALES, _LARGEST_SCALE = (1, 2**15), 2**31
 # As multiples of the full scale: sound may overshoot this far, and a stray value is beyond that.
 _HEADROOM, _STRAY = 4, 32
 _MOST_STRAYS = 0.01
+#: What 1 is worth in int16. A power of two, so it may be applied at any step for the same bits.
+INT16_STEP = np.float32(2**-15)
+_FRAMES_AT_ONCE = 1 << 16  # These stay in the CPU's cache, and float32 can sum them.
 
 
 class Part(NamedTuple):
@@ -77,14 +80,29 @@ def _has_strays(levels: np.ndarray) -> bool:
     return False
 
 
+def as_floats(waveform: np.ndarray) -> np.ndarray:
+    """Decoders give 16-bit sound as int16, which is quicker to make and half as much to move."""
+    if waveform.dtype != np.int16:
+        return waveform
+    floats = waveform.astype(np.float32)
+    floats *= INT16_STEP
+    return floats
+
+
 def mixed_down(waveform: np.ndarray, chosen: tuple[int, ...] | None = None) -> np.ndarray:
-    """The mean of (frames, channels). If channels would cancel, some are inverted first."""
+    """The mean of (frames, channels). If channels would cancel, some are inverted first.
+
+    Only a single channel stays int16.
+    """
     if chosen:
         if max(chosen) >= (count := waveform.shape[1]):
             raise DataError(f"it has no channel {max(chosen)}, but only {count}, counted from 0")
         waveform = waveform.take(chosen, axis=1)
     if waveform.shape[1] == 1:
         return waveform[:, 0]
+    if waveform.shape[1] == 2 and (mean := _mean_of_ordinary_stereo(waveform)) is not None:
+        return mean
+    waveform = as_floats(waveform)
     if len(waveform) and _cancel(products := _covariances(waveform)):
         signs = np.ones(len(products), np.float32)
         for channel in range(1, len(signs)):
@@ -92,6 +110,24 @@ def mixed_down(waveform: np.ndarray, chosen: tuple[int, ...] | None = None) -> n
                 signs[channel] = -1
         waveform = waveform * signs
     return waveform.mean(axis=1, dtype=np.float32)
+
+
+def _mean_of_ordinary_stereo(waveform: np.ndarray) -> np.ndarray | None:
+    """None unless it is far from cancelling. NumPy's mean of a short axis is ten times slower."""
+    mean = np.empty(len(waveform), np.float32)
+    half = (INT16_STEP if waveform.dtype == np.int16 else np.float32(1)) / np.float32(2)
+    # Offsets can only make the sum's power seem less here, and the channels' more.
+    power_of_sum = power_of_channels = 0.0
+    for first in range(0, len(waveform), _FRAMES_AT_ONCE):
+        pairs = waveform[first : first + _FRAMES_AT_ONCE].astype(np.float32, copy=False)
+        sums = np.add(pairs[:, 0], pairs[:, 1], out=mean[first : first + _FRAMES_AT_ONCE])
+        if waveform.dtype != np.int16:
+            sums += 0  # As in NumPy's mean, no zero is negative.
+        offset = float(np.einsum("i->", sums))
+        power_of_sum += float(np.einsum("i,i->", sums, sums)) - offset * offset / len(sums)
+        power_of_channels += float(np.einsum("ij,ij->", pairs, pairs))
+        sums *= half
+    return mean if power_of_sum > 2 * _CANCELLED * power_of_channels else None
 
 
 def _covariances(waveform: np.ndarray) -> np.ndarray:
