@@ -184,8 +184,8 @@ def choose(listing: Listing, query: Query) -> ChosenFiles:
     selection = select(names, subsets, location.context, is_sample, refine).renamed(aliases)
     chosen = selection.files()
     class_paths = {
-        p: sys.intern(chosen[p].class_path(listing.alias_of(p)))
-        for p in paths
+        p: sys.intern(chosen[p].class_path(name))
+        for p, name in zip(paths, names, strict=True)
         if p in chosen and p in samples
     }
     shards = list(_shards(listing, selection, chosen, subsets))

@@ -63,7 +63,7 @@ class Stamp(NamedTuple):
 
     @staticmethod
     def of(store: Store, entry: Entry | None) -> Stamp:
-        return Stamp(*Pin.of(entry), *times_of(store, entry)) if entry else Stamp()
+        return Stamp._make(Pin.of(entry) + times_of(store, entry)) if entry else Stamp()
 
 
 class FilesWriter:

@@ -83,7 +83,7 @@ def probe_file(
     try:
         with opener() as file:
             head = file.read(HEAD_BYTES)
-            while len(head) < min(size, HEAD_BYTES) and (more := file.read(HEAD_BYTES - len(head))):
+            while HEAD_BYTES > len(head) < size and (more := file.read(HEAD_BYTES - len(head))):
                 head += more
             checksum = zlib.crc32(head)
             if (shortcut := _shortcuts.get(kind.probe)) and (header := shortcut(file, head, size)):
@@ -103,7 +103,7 @@ def probe_file(
 def probe_span(kind: FileKind, store: Store, span: Span, file_size: int) -> Probe:
     address, size = span.address, span.length_in(file_size)
     if span.length is None and not span.start:
-        if (path := store.local_path(address)) and type(store.backend) is LocalStorage:
+        if (path := store.backend.local_path(address)) and type(store.backend) is LocalStorage:
             # With no buffer, which is as large as the file system's blocks: megabytes on Lustre.
             return probe_file(kind, address, size, lambda: open(path, "rb", 0), path)
         opener = partial(store.open_sized, address, size, HEAD_BYTES)

@@ -103,27 +103,28 @@ def probe_rows(
     texts = {name: ValuesWriter() for name in values}
     look_up = lru_cache(store.look_up)  # Rows that are parts of one file come together.
 
-    def probe_file(file: Reference, name: str) -> tuple[Probe, Stamp]:
-        address = below(root, file.path)
-        entry = entries[file.path] if entries else look_up(address)
-        stamp, span = Stamp.of(store, entry), Span(address, file.start, file.length)
+    def probe_file(name: str, path: str, start: int, length: int | None) -> tuple[Probe, Stamp]:
+        address = below(root, path)
+        entry = entries[path] if entries else look_up(address)
+        stamp, span = Stamp.of(store, entry), Span(address, start, length)
         return probe_span(kinds[name], store, span, stamp.size), stamp
 
     probe_recording = once_each(probe_file)
 
-    def probe_cell(cell: Any, name: str) -> tuple[Reference, Probe, Stamp]:
-        cell = cell if isinstance(cell, Reference) else Reference(cell)
-        if may_repeat or cell.start_time or cell.duration is not None or cell.channels:
-            return cell, *probe_recording(Reference(*cell[:3]), name)
-        return cell, *probe_file(cell, name)
-
-    def probe_row(row: Row) -> tuple[Row, list[tuple[Reference, Probe, Stamp]]]:
-        return row, [probe_cell(row[name], name) for name in kinds]
+    def probe_row(row: Row) -> tuple[Row, list[tuple[FilesWriter, Reference, tuple[Probe, Stamp]]]]:
+        cells = []
+        for name, writer in files.items():
+            cell = row[name] if isinstance(row[name], Reference) else Reference(row[name])
+            path, start, length, start_time, duration, channels = cell
+            is_shared = may_repeat or start_time or duration is not None or channels
+            probe = probe_recording if is_shared else probe_file
+            cells.append((writer, cell, probe(name, path, start, length)))
+        return row, cells
 
     label = f"indexing {next(iter(kinds.values())).name}"
     for row, cells in with_progress(probe_each(store, probe_row, rows), count, label):
-        for writer, cell in zip(files.values(), cells, strict=True):
-            writer.append(*cell)
+        for writer, cell, (probe, stamp) in cells:
+            writer.append(cell, probe, stamp)
         for name, text_writer in texts.items():
             text_writer.append("" if (value := row.get(name)) is None else str(value))
     return {name: writer.pack() for own in (files, texts) for name, writer in own.items()}

@@ -42,8 +42,7 @@ class Pin(NamedTuple):
         )
 
 
-def version_number(version: str) -> int:
-    return keys.number_of(version)
+version_number = keys.number_of
 
 
 class Span(NamedTuple):

@@ -16,7 +16,8 @@ from PIL import Image
 _USUAL_PIXELS = 89_478_485
 
 _SEGMENT, _FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
-_HUFFMAN, _SCAN, _QUANTISATION, _RESTARTS, _COMMENT = 0xFFC4, 0xFFDA, 0xFFDB, 0xFFDD, 0xFFFE
+_SCAN, _QUANTISATION = 0xFFDA, 0xFFDB
+_PASSED_OVER = frozenset({0xFFC4, 0xFFDD, 0xFFFE})  # Huffman tables, restarts and comments.
 _FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 _APP0, _APP1, _APP2, _APP13, _APP15 = 0xFFE0, 0xFFE1, 0xFFE2, 0xFFED, 0xFFEF
 _TABLES = re.compile(rb"(?:[\0-\x0f].{64})+", re.DOTALL)
@@ -63,7 +64,7 @@ def _of_jpeg(file: BinaryIO, data: bytes) -> tuple[int, int, int] | None:
         if end + 4 > len(data):
             data = data[start:] + file.read(end - len(data) + _READ_AHEAD)
             start, end = 0, end - start
-        if marker in (_HUFFMAN, _COMMENT, _RESTARTS):
+        if marker in _PASSED_OVER:
             continue
         if marker == _QUANTISATION:
             if not _TABLES.fullmatch(data, start, end):
