@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md.
+"""Prints the table of docs/performance.md. Each section yields some of its rows.
 
 python -m benchmarks [--rounds N] [SECTION ...]
 """
@@ -8,21 +8,20 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import footprint, gil, loaders, packing, speech, stores, text, training
+from benchmarks import footprint, gil, loaders, packing, speech, stores, table, text, training
 from benchmarks.corpora import Folders
-from benchmarks.race import HOME
+from benchmarks.race import FIGURES, HOME, Failed
 
 SECTIONS = (
-    *(loaders.planning, loaders.photos, loaders.large_photos, loaders.text),
-    *(speech.speech, speech.stereo_flac, speech.stereo_wav, speech.studio_wav, speech.segments),
-    loaders.captions,
-    *(loaders.mixed, loaders.plain, loaders.scaling, gil.gil),
+    *(footprint.first_index, footprint.start_up, footprint.manifests),
+    *(text.split_text, text.tokenised_text, packing.raw_text),
+    *(loaders.planning, packing.packed_planning),
+    *(loaders.photos, loaders.large_photos, loaders.captions),
+    *(speech.speech, speech.resampled, speech.segments),
+    *(loaders.text, packing.packed_tokens, packing.fill, packing.many_corpora),
+    *(loaders.mixed, loaders.plain, loaders.plain_start, loaders.scaling, gil.gil),
     *(stores.remote, stores.echo, stores.nodes),
-    *(packing.fill, packing.packed_planning, packing.packed_tokens, packing.raw_text),
-    *(packing.many_corpora, text.split_text, text.tokenised_text),
-    footprint.first_index,
-    *(footprint.start_up, footprint.manifests, footprint.memory),
-    *(training.step, training.checkpoints),
+    *(footprint.memory, training.step, training.checkpoints),
 )
 
 
@@ -39,11 +38,17 @@ def main():
     sys.stdout.reconfigure(line_buffering=True)
     os.environ["TASKDATA_CACHE"] = str(HOME / "cache")
     folders = Folders(Path(os.environ["TASKDATA_TEST_DATA"]).resolve() / "corpora", HOME / "data")
-    chosen = [sections[name] for name in options.sections or sections]
-    ratios = [ratio for section in chosen for ratio in section(folders, options.rounds)]
-    print("\n| Ratio | Measured | Target | Met |\n| --- | ---: | ---: | --- |")
-    for name, ratio, target in ratios:
-        print(f"| {name} | {ratio:.3g} | {target} | {'yes' if ratio >= target else '**no**'} |")
+    HOME.mkdir(exist_ok=True)
+    FIGURES.write_text("")
+    print(table.HEADER)
+    failures = []
+    for name in options.sections or sections:
+        try:
+            for row in sections[name](folders, options.rounds):
+                print(row)
+        except Failed as failure:  # The other sections are still worth their time.
+            failures.append(f"{name}: {failure}")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

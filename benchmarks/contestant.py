@@ -35,12 +35,18 @@ def measure(amounts, warm_up, window):
     return {"rate": total / seconds, "cpu": cpu, **getattr(amounts, "figures", {})}
 
 
+def start(module, function, arguments):
+    """The argument `release` is the folder of another taskdata, to run in place of this one."""
+    arguments = json.loads(arguments)
+    sys.path[:0] = [arguments.pop("release")] if "release" in arguments else []
+    contestants = importlib.import_module(f"benchmarks.contestants.{module}")
+    return getattr(contestants, function)(**arguments)
+
+
 def main():
-    module, function, arguments = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints is no answer.
-    contestants = importlib.import_module(f"benchmarks.contestants.{module}")
-    result = getattr(contestants, function)(**json.loads(arguments))
+    result = start(*sys.argv[1:])
     if not isinstance(result, dict):
         next(result)
     print(json.dumps(result if isinstance(result, dict) else {}), file=answers)

@@ -4,6 +4,7 @@ import tempfile
 
 from benchmarks.race import Entry, one_shot
 from benchmarks.server import serving
+from benchmarks.table import Figure, Row
 
 EPOCHS, SETTLED = 20, 10
 LOOSE_KINDS = {"JPEG": "image", "PNG": "image", "WAV": "audio", "FLAC": "audio", "MP3": "audio"}
@@ -11,67 +12,45 @@ LOOSE_KINDS = {"JPEG": "image", "PNG": "image", "WAV": "audio", "FLAC": "audio",
 
 def first_index(folders, rounds):
     """Loose files in the page cache, where nothing hides our own work behind a disk's."""
-    print("\n| First index | Files | taskdata, µs a file | First 16 KB, µs | ImageFolder, µs |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    root, ratios = folders["loose-files"], []
     for kind, mode in LOOSE_KINDS.items():
-        folder = f"{root}/{kind.lower()}"
-        arguments = {"folder": folder, "mode": mode, "rounds": rounds}
-        (own,) = one_shot([Entry(kind, "ours", "first_index", arguments)], 1).values()
-        count, index, heads = (own[name].median for name in ("files", "index", "heads"))
-        seconds = [index, heads]
-        ratios.append((f"{kind}: 5 times reading 16 KB a file, over its index", 5 * heads / index))
+        arguments = {"folder": f"{folders['loose-files']}/{kind.lower()}", "rounds": rounds}
+        entry = Entry(kind, "ours", "first_index", {**arguments, "mode": mode})
+        (own,) = one_shot([entry], 1).values()
+        work, scale = f"First index, {kind}, µs a file", 1e6 / own["files"].median
+        yield Row(work, own["index"] * scale, "reading 16 KB", own["heads"] * scale, at_most=5)
         if kind == "JPEG":
-            entry = Entry(kind, "peers", "image_folder", {"folder": folder, "rounds": rounds})
-            seconds.append(peer := one_shot([entry], 1)[kind]["index"].median)
-            ratios.append(("JPEG: index's speed over ImageFolder, which opens none", peer / index))
-        cells = (f"{value / count * 1e6:.3g}" for value in seconds)
-        print(f"| {kind} | {count:,.0f} | {' | '.join(cells)} |")
-    return [(name, ratio, 1) for name, ratio in ratios]
+            (peer,) = one_shot([Entry(kind, "peers", "image_folder", arguments)], 1).values()
+            yield Row(work, own["index"] * scale, "ImageFolder", peer["index"] * scale, at_most=1)
+
+
+def _starts(name, function, rounds, **arguments):
+    """The figures of a first start, and of later ones with its index."""
+    with tempfile.TemporaryDirectory() as cache:
+        entry = Entry(name, "ours", function, {**arguments, "cache": cache})
+        return [one_shot([entry], count)[name] for count in (1, rounds)]
 
 
 def start_up(folders, rounds):
-    kinds = {"1M image files": ("many-files", "image")}
-    print("\n| To the first batch | First, s | Peak MB | Indexed, s | Peak MB |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    for kind, (name, mode) in kinds.items():
-        with tempfile.TemporaryDirectory() as cache:
-            arguments = {"folder": folders[name], "mode": mode, "cache": cache}
-            entry = Entry(kind, "ours", "first_batch", arguments)
-            runs = [one_shot([entry], count)[kind] for count in (1, rounds)]
-        cells = (f"{run['batch'].median:.3g} | {run['batch MB'].median:,.0f}" for run in runs)
-        print(f"| {kind} | {' | '.join(cells)} |")
-    return ()
+    first, later = _starts("1M", "first_batch", rounds, folder=folders["many-files"], mode="image")
+    yield Row("1M tiny JPEGs, s to a first batch", first["batch"])
+    yield Row("The same, peak MB", first["batch MB"])
+    yield Row("The same once indexed, s", later["batch"])
 
 
 def manifests(folders, rounds):
     """Tables of 10M rows that state durations, beside PyArrow and a fairseq manifest."""
-
-    def starts(name, data, **arguments):
-        with tempfile.TemporaryDirectory() as cache:
-            entry = Entry(
-                name, "ours", "first_of_table", {"data": data, "cache": cache, **arguments}
-            )
-            runs = [one_shot([entry], count)[name] for count in (1, rounds)]
-        cells = (f"{run['batch'].median:.3g} | {run['batch MB'].median:,.0f}" for run in runs)
-        print(f"| {name} | {' | '.join(cells)} |")
-        return [run["batch"].median for run in runs]
-
-    print("\n| 10M rows, to the first batch | First, s | Peak MB | Indexed, s | Peak MB |")
-    print("| --- | ---: | ---: | ---: | ---: |")
-    _, fairseq = starts("fairseq's `.tsv`", f"{folders['many-lines']}/train.tsv")
+    _, fairseq = _starts("tsv", "first_of_table", rounds, data=f"{folders['many-lines']}/train.tsv")
     for kind, extension in (("JSON Lines", "jsonl"), ("CSV", "csv")):
         folder = folders[f"many-{extension}"]
         data = f"{folder}/train.{extension}"
         (parse,) = one_shot([Entry(kind, "limits", "parse", {"path": data})], rounds).values()
-        seconds = parse["batch"].median
-        print(
-            f"| {kind}, parsed by PyArrow | {seconds:.3g} | {parse['batch MB'].median:,.0f} | | |"
-        )
         for fields, words in (("audio", None), ("audio and text", f"{folder}/words.txt")):
-            first, later = starts(name := f"{kind}, {fields}", data, dictionary=words)
-            yield f"{name}: 3 times PyArrow's parse, over a first start", 3 * seconds / first, 1
-            yield f"{name}: a later start's speed over a `.tsv`'s", fairseq / later, 1
+            work = f"10M rows of {kind}, {fields}, s to a batch"
+            first, later = _starts(work, "first_of_table", rounds, data=data, dictionary=words)
+            yield Row(work, first["batch"], "PyArrow's parse", parse["batch"], at_most=3)
+            yield Row(
+                "The same once indexed", later["batch"], "a `.tsv`", fairseq["batch"], at_most=1
+            )
 
 
 def memory(folders, rounds):
@@ -91,12 +70,9 @@ def memory(folders, rounds):
             for kind, (own, keys) in kinds.items()
         ]
         results = one_shot(entries, 1)
-    print(f"\n| Epochs 1 to {SETTLED}, and to {EPOCHS} | Most MB | Most open files |")
-    print("| --- | ---: | ---: |")
     for kind, result in results.items():
-        megabytes, files = (
-            [max(result[f"{what} {n}"].median for n in range(end)) for end in (SETTLED, EPOCHS)]
-            for what in ("MB", "files")
+        early, late = (
+            Figure(max(result[f"MB {n}"].median for n in range(end))) for end in (SETTLED, EPOCHS)
         )
-        print("| {} | {:,.0f}, {:,.0f} | {:.0f}, {:.0f} |".format(kind, *megabytes, *files))
-        yield f"{kind}: early memory over late", megabytes[0] / megabytes[1], 0.95
+        work = f"{kind}, most MB in {EPOCHS} epochs"
+        yield Row(work, late, f"the first {SETTLED}", early, at_most=1.05)

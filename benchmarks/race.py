@@ -2,15 +2,16 @@
 
 import json
 import random
-import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.table import Figure
+
 HOME = Path(__file__).parents[1] / ".bench"
-LOG = HOME / "contestants.log"
+LOG, FIGURES = HOME / "contestants.log", HOME / "figures.tsv"
 PYTHONS = {
     "peers": HOME / "peers/bin/python",
     "packing_peers": HOME / "peers/bin/python",
@@ -29,18 +30,8 @@ class Entry(NamedTuple):
     arguments: dict
 
 
-class Figure(NamedTuple):
-    median: float
-    spread: float  # Half the interquartile range, as a share of the median.
-
-    @classmethod
-    def of(cls, values):
-        median = statistics.median(values)
-        low, _, high = statistics.quantiles(values * 2, method="inclusive")  # One value will do.
-        return cls(median, (high - low) / 2 / (median or 1))
-
-    def __str__(self):
-        return f"{self.median:.3g} ±{self.spread:.0%}"
+class Failed(Exception):
+    """A section or a step has no figures."""
 
 
 class Running:
@@ -56,7 +47,7 @@ class Running:
         if request:
             print(json.dumps(request), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
-            sys.exit(f"{self.entry.name} failed: see {LOG}.")
+            raise Failed(f"{self.entry.name} failed: see {LOG}.")
         return json.loads(answer)
 
     def end(self):
@@ -64,30 +55,56 @@ class Running:
 
 
 def throughput(entries, rounds):
-    """{name: {"rate": Figure, "cpu": Figure, "workers": its best setting}}"""
-    contestants = list(map(Running, entries))
+    """{name: {"rate": Figure, "cpu": Figure}}. The first round picks each one's best setting."""
+    contestants, samples = list(map(Running, entries)), defaultdict(list)
     for contestant in contestants:
         contestant.ask()
-    samples = defaultdict(list)
-    for _ in range(rounds * TURNS_PER_ROUND):
-        for contestant in random.sample(contestants, len(contestants)):
-            samples[contestant].append(contestant.ask(WINDOW))
-    best = {}
-    for contestant in sorted(contestants, key=lambda c: _figures(samples[c])["rate"].median):
+    for _ in range(rounds):
+        for _ in range(TURNS_PER_ROUND):
+            for contestant in random.sample(contestants, len(contestants)):
+                samples[contestant].append(contestant.ask(WINDOW))
+        contestants.sort(key=lambda contestant: _figures(samples[contestant])["rate"].median)
+        best = {contestant.entry.name: contestant for contestant in contestants}
+        for contestant in set(contestants) - set(best.values()):
+            contestant.end()
+        contestants = list(best.values())
+    for contestant in contestants:
         contestant.end()
-        workers = contestant.entry.arguments.get("workers")
-        best[contestant.entry.name] = {**_figures(samples[contestant]), "workers": workers}
-    return {entry.name: best[entry.name] for entry in entries}
+    return _logged({entry.name: samples[best[entry.name]] for entry in entries})
+
+
+def rates(entries, rounds):
+    return {name: figures["rate"] for name, figures in throughput(entries, rounds).items()}
+
+
+def fastest(rates, entries):
+    """The name and the rate of the fastest of `entries`."""
+    name = max((entry.name for entry in entries), key=lambda name: rates[name].median)
+    return name, rates[name]
+
+
+def run_once(entry):
+    contestant = Running(entry)
+    figures = contestant.ask()
+    contestant.end()
+    return figures
 
 
 def one_shot(entries, rounds):
     """{name: {figure's name: Figure}}, with a fresh process for each run."""
     samples = defaultdict(list)
     for entry in entries * rounds:
-        contestant = Running(entry)
-        samples[entry.name].append(contestant.ask())
-        contestant.end()
-    return {name: _figures(runs) for name, runs in samples.items()}
+        samples[entry.name].append(run_once(entry))
+    return _logged(samples)
+
+
+def _logged(samples):
+    """The table leaves out the slower peers, and CPU time."""
+    results = {name: _figures(runs) for name, runs in samples.items()}
+    with open(FIGURES, "a") as log:
+        for name, figures in results.items():
+            print(name, *(f"{key}={figure}" for key, figure in figures.items()), sep="\t", file=log)
+    return results
 
 
 def _figures(runs):

@@ -2,8 +2,9 @@
 
 import os
 
-from benchmarks.race import Entry, Figure, Running
+from benchmarks.race import Entry, run_once
 from benchmarks.server import serving
+from benchmarks.table import Figure, Row
 
 DELAY = 0.03
 NARROW_LINK = 10e6  # About a hundred photos a second.
@@ -11,10 +12,7 @@ SHARDS, PHOTOS_PER_SHARD = 12, 250
 
 
 def _run(function, **arguments):
-    contestant = Running(Entry(function, "remote", function, arguments))
-    figures = contestant.ask()
-    contestant.end()
-    return figures
+    return run_once(Entry(function, "remote", function, arguments))
 
 
 def remote(folders, rounds):
@@ -38,12 +36,9 @@ def remote(folders, rounds):
                     targets[f"{kind}, {place}"] = f"{kind}, on disk", target
         results = _run("first_epochs", settings=settings, rounds=rounds)
     rates = {name: Figure.of(result["rates"]) for name, result in results.items()}
-    print("\n| With no cache | To open, s | images/s or audio-s/s |\n| --- | ---: | ---: |")
-    for name, result in results.items():
-        print(f"| {name} | {result['index']:.2f} | {rates[name]} |")
     for name, (local, target) in targets.items():
-        share = rates[name].median / rates[local].median
-        yield f"{name}: share of the speed on disk", share, target
+        unit = "audio s/s" if settings[name][0] == "audio" else "images/s"
+        yield Row(f"{name}, {unit}", rates[name], "on disk", rates[local], target)
 
 
 def echo(folders, rounds):
@@ -52,19 +47,15 @@ def echo(folders, rounds):
         shards = "image", url + "/shards/{0..1}.tar"
         settings = {f"`echo: {count}`": (*shards, f"task.image.echo={count}") for count in (1, 4)}
         results = _run("first_epochs", settings=settings, rounds=1)
-    print("\n| Photos over 10 MB/s | images/s |\n| --- | ---: |")
-    for name, result in results.items():
-        print(f"| {name} | {result['rates'][0]:.3g} |")
-    once, echoed = (result["rates"][0] for result in results.values())
-    yield "`echo: 4` over a narrow link: speed over no echo", echoed / once, 3
+    once, echoed = (Figure.of(result["rates"]) for result in results.values())
+    yield Row("Photos over 10 MB/s, `echo: 4`, images/s", echoed, "no echo", once, 3)
 
 
 def nodes(folders, rounds):
     """Each rank is an iterator on a task of its own. These are counts, so one round tells all."""
     folder, shards = folders["served"], 6
     size = sum(os.path.getsize(f"{folder}/shards/{number}.tar") for number in range(shards))
-    shapes = (1, 1), (1, 4), (2, 1), (2, 4), (4, 1), (8, 1)
-    layouts = [(*shape, has_cache) for has_cache in (False, True) for shape in shapes]
+    layouts = [(1, 1, False), (4, 2, False), (1, 4, True), (4, 2, True)]
     with serving(folder, 0) as url:
         keys = [
             f"task.data={url}/shards/{{0..{shards - 1}}}.tar",
@@ -73,11 +64,9 @@ def nodes(folders, rounds):
             "dataset.num_workers=1",
         ]
         passes = _run("traffic", url=url, keys=keys, layouts=layouts)["passes"]
-    print("\n| A pass under `block` | Disk cache | Copies fetched | Requests for a sample |")
-    print("| --- | --- | ---: | ---: |")
     for (count, ranks, has_cache), sent in zip(layouts, passes, strict=True):
-        name = f"{count} node{'s' * (count > 1)} of {ranks} rank{'s' * (ranks > 1)}"
-        copies, requests = sent["bytes"] / size, sent["requests"] / shards / PHOTOS_PER_SHARD
-        print(f"| {name} | {'yes' if has_cache else 'no'} | {copies:.2f} | {requests:.2f} |")
-    most = max(sent["bytes"] for sent in passes)
-    yield "`block` on 1 to 8 nodes: the data's size over the most bytes fetched", size / most, 0.9
+        name = f"`block`, {count} x {ranks} ranks{', disk caches' * has_cache}"
+        yield Row(f"{name}, copies fetched", Figure(sent["bytes"] / size), at_most=1.1)
+        yield Row(
+            "The same, requests a sample", Figure(sent["requests"] / shards / PHOTOS_PER_SHARD)
+        )

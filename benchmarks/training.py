@@ -2,15 +2,16 @@
 
 import json
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from benchmarks.race import Failed
+from benchmarks.table import Figure, Row
 
 ON_CPU = ("optimization.max_update=90",)
 ON_GPU = ("optimization.max_update=300", "model.preset=base", "common.bf16=true")
@@ -37,7 +38,7 @@ def _train(*keys):
         command += [*keys, "common.log_interval=1", f"checkpoint.save_dir={run}"]
         ended = subprocess.run(command, capture_output=True, text=True, check=False)
         if ended.returncode:
-            sys.exit(ended.stderr)
+            raise Failed(ended.stderr)
         lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if line["split"] == "train"], ended.stderr
 
@@ -48,20 +49,12 @@ def step(folders, rounds):
     keys = [f"task.{mode}.data={folder}" for mode, folder in data.items()]
     keys += ["task.mix.weights={audio: 1, image: 1, text: 1}"]
     keys += ON_GPU if (on_gpu := torch.cuda.is_available()) else ON_CPU
-    print(f"\n| Seconds | {' | '.join(f'An update of {mode}' for mode in data)} | Whole run |")
-    print("| --- | ---: | ---: | ---: | ---: |")
     for compiled in (False, True) if on_gpu else (False,):
-        started = time.perf_counter()
         lines, _ = _train(*keys, f"common.torch_compile={compiled}")
-        medians = (
-            statistics.median(line["seconds"] for line in lines if line["subtask"] == mode)
-            for mode in data
-        )
-        cells = [*(f"{median:.3g}" for median in medians), f"{time.perf_counter() - started:.0f}"]
-        print(f"| {'Compiled' if compiled else 'Eager'} | {' | '.join(cells)} |")
-        if not compiled:
-            waiting = sum(line["data_wait"] for line in lines) / sum(x["seconds"] for x in lines)
-            yield "Training: share of time not waiting for data", 1 - waiting, 0.98
+        work = f"Training{', compiled' * compiled}"
+        yield Row(f"{work}, s an update", Figure.of([line["seconds"] for line in lines]))
+        waiting = sum(line["data_wait"] for line in lines) / sum(line["seconds"] for line in lines)
+        yield Row("The same, % spent waiting for data", Figure(100 * waiting), at_most=2)
 
 
 def checkpoints(folders, rounds):
@@ -81,13 +74,6 @@ def checkpoints(folders, rounds):
     waited_for = saves(False, 1, rounds)
     # A run waits for its last save, so it ends one update after the last that is timed.
     first, *later, _ = saves(True, UPDATES_BETWEEN_SAVES, UPDATES_BETWEEN_SAVES * (rounds + 1) + 1)
-    rows = {"Synchronous": waited_for, "Asynchronous, the first": [first], "Later ones": later}
-    medians = {
-        name: Save(*map(statistics.median, zip(*each, strict=True))) for name, each in rows.items()
-    }
-    print("\n| A checkpoint, seconds | Training waits | Until it is whole |\n| --- | ---: | ---: |")
-    for name, save in medians.items():
-        print(f"| {name} | {save.pause:.2f} | {save.until_whole:.2f} |")
-    whole, first, later = (save.pause for save in medians.values())
-    yield "Checkpoints: a synchronous write over training's first pause", whole / first, 5
-    yield "Checkpoints: a synchronous write over a later pause", whole / later, 5
+    whole = Figure.of([save.pause for save in waited_for])
+    for work, own in (("Pause for a first checkpoint, s", [first]), ("For a later one, s", later)):
+        yield Row(work, Figure.of([save.pause for save in own]), "the write", whole, at_most=0.2)

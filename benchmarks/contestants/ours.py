@@ -97,10 +97,7 @@ def first_index(folder, mode, rounds):
 
 def first_batch(folder, mode, cache):
     os.environ["TASKDATA_CACHE"] = cache
-    meter = work.Meter()
-    next(iter(open_iterator({mode: folder})))
-    meter.lap("batch")
-    return meter.figures
+    return work.first_batch(lambda: open_iterator({mode: folder}))
 
 
 def first_of_table(data, cache, dictionary=None):
@@ -164,6 +161,10 @@ def plain(folder, dataset):
     return (batch["nsentences"] for batch in iterator)
 
 
+def plain_start(folder, dataset):
+    return work.first_batch(lambda: plain(folder, dataset))
+
+
 def planning(count, ranks):
     task = task_with(Sized(work.speech_like_sizes(count)), f"task.max_tokens={work.MAX_TOKENS}")
 
@@ -201,10 +202,7 @@ def first_planned(count, sampler):
     keys = [f"task.sampler={sampler}", f"task.max_tokens={work.ROWS * work.ROW}"]
     rows = [f"task.batch_size={work.ROWS}"] if sampler == "pack" else []
     task = task_with(SizedSequences(work.web_like_sizes(count)), *keys, *rows)
-    meter = work.Meter()
-    next(iter(task.get_batch_iterator(task.dataset("train"))))
-    meter.lap("batch")
-    return meter.figures
+    return work.first_batch(lambda: task.get_batch_iterator(task.dataset("train")))
 
 
 def from_file(config):
@@ -233,10 +231,7 @@ def packed_pass(config):
 
 
 def first_from_file(config):
-    meter = work.Meter()
-    next(iter(from_file(config)))
-    meter.lap("batch")
-    return meter.figures
+    return work.first_batch(lambda: from_file(config))
 
 
 def most_held(config, batches):

@@ -245,3 +245,7 @@ def litdata(folder, workers):
 def plain(folder, dataset, workers):
     batches = _dataloader(getattr(work, dataset)(folder), workers, work.IMAGE_BATCH)
     return (len(batch["target"]) for batch in batches)
+
+
+def plain_start(folder, dataset, workers):
+    return work.first_batch(lambda: plain(folder, dataset, workers))

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,9 +12,8 @@ import numpy as np
 LINES_AT_ONCE = 4096
 
 
-def first_batch(keys, release=None):
-    """`release` is the folder of another taskdata. The `digest` is of the ids in its cache."""
-    sys.path[:0] = [release] if release else []
+def first_batch(keys):
+    """The `digest` is of the ids in its cache."""
     import torch  # noqa: F401  (Importing it is not part of any figure.)
 
     import taskdata

@@ -100,6 +100,14 @@ def first_pass(meter, packed):
     return {"batch": seconds["batch"], "pass": seconds["batch"] + seconds["rest"], **packed.figures}
 
 
+def first_batch(open_loader):
+    """Seconds and memory until the loader that it opens gives a batch."""
+    meter = Meter()
+    next(iter(open_loader()))
+    meter.lap("batch")
+    return meter.figures
+
+
 def endless(loader):
     return itertools.chain.from_iterable(itertools.repeat(loader))
 

@@ -7,7 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.gpu.processes import Failed, run
+from benchmarks.gpu.processes import run
+from benchmarks.race import Failed
 
 ROOT = Path(__file__).parents[2]
 NEEDED = ("taskdata", "torch", "pytest", "pytest-xdist", "hypothesis")

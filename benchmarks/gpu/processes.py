@@ -7,9 +7,7 @@ import sys
 import time
 from contextlib import suppress
 
-
-class Failed(Exception):
-    pass
+from benchmarks.race import Failed
 
 
 def run(module, seconds, kill_when=None, output=None):

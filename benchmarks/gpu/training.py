@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu.processes import Failed, run
+from benchmarks.gpu.processes import run
 from benchmarks.gpu.workload import MODES
+from benchmarks.race import Failed
 from benchmarks.training import saves_in
 from taskdata.cli.train import main as train
 from taskdata.runs.checkpoints import list_checkpoints
