@@ -72,7 +72,7 @@ def main() -> None:
         keys = [*(f"task.{name}.valid_fraction={HELD_OUT}" for name in LABELLED), *keys]
     out, corpora = options.out.resolve() / split, options.corpora.resolve()
     if missing := [name for name in CORPORA if not (corpora / name).exists()]:
-        parser.error(f"{corpora} lacks {', '.join(missing)}. See docs/reference/learning.md.")
+        parser.error(f"{corpora} lacks {', '.join(missing)}. Run corpora.py, beside this script.")
     if not importlib.util.find_spec("sklearn"):
         parser.error('the probe needs scikit-learn: "pip install scikit-learn".')
     # A finished run would otherwise be scored again, as if the new keys had made it.
