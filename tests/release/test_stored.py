@@ -12,8 +12,13 @@ from taskdata.cli.main import main
 from tests.release import store
 from tests.support.loading import iterator
 
+RELEASES = sorted(folder.name for folder in store.STORED.iterdir())
+since_the_second_release = pytest.mark.parametrize(
+    "expected", [release for release in RELEASES if release != "0.1.0"], indirect=True
+)
 
-@pytest.fixture(params=sorted(folder.name for folder in store.STORED.iterdir()))
+
+@pytest.fixture(params=RELEASES)
 def expected(request, tmp_path, monkeypatch):
     """Also moves into a copy of that version's folder."""
     monkeypatch.chdir(shutil.copytree(store.STORED / request.param, tmp_path / "stored"))
@@ -28,6 +33,14 @@ def test_an_iterator_state_goes_on_with_the_same_batches(expected):
     ids, sums = store.batches_after_state()
     assert ids == expected["batches"][0]
     assert sums == pytest.approx(expected["batches"][1], rel=2e-3)  # CPUs resize differently.
+
+
+@since_the_second_release
+@pytest.mark.parametrize("name", store.STATES)
+def test_a_paired_packed_or_blended_state_goes_on_with_the_same_batches(expected, name):
+    ids, sums = store.batches_after_state(f"{name}.yaml", f"{name}.json")
+    assert ids == expected[name][0]
+    assert sums == pytest.approx(expected[name][1], rel=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -50,6 +63,13 @@ def test_a_run_resumes_with_the_same_losses(expected, capsys):
 @pytest.mark.parametrize("path", ["run", "export"])
 def test_a_model_gives_the_same_features(expected, path):
     assert store.features(path) == pytest.approx(expected["features"], abs=5e-3)
+
+
+@since_the_second_release
+def test_an_exports_heads_predict_the_same(expected):
+    words, numbers = store.predictions()
+    assert words == expected["predictions"][0]
+    assert numbers == pytest.approx(expected["predictions"][1], abs=5e-3)
 
 
 def test_a_runs_updates_are_replayed(expected, capsys):
