@@ -9,7 +9,7 @@ import taskdata
 
 PACKAGE = Path(taskdata.__file__).parent
 LAYERS = [
-    {"addresses"},
+    {"__version__", "addresses"},
     {"errors", "registry", "keys", "config", "optim"},
     {"system"},
     {"storage"},
