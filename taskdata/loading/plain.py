@@ -56,15 +56,28 @@ def _with_list(state: Any) -> Any:
     return (state[0], state[1].tolist(), *state[2:]) if isinstance(state, tuple) else state
 
 
+def _unwrapped(samples: Any) -> list[Any]:
+    """The datasets inside torch's `Subset` and `ConcatDataset`, which only pass an index on."""
+    kind, data = type(samples), sys.modules.get("torch.utils.data")
+    if data and kind is data.Subset:
+        return _unwrapped(samples.dataset)
+    if data and kind is data.ConcatDataset:
+        return [inner for part in samples.datasets for inner in _unwrapped(part)]
+    return [samples]
+
+
 def _only_looks_up(samples: Any) -> bool:
     """Whether it is one of the containers that Python, NumPy and torch keep rows in."""
     kind, data = type(samples), sys.modules.get("torch.utils.data")
-    if data and kind is data.Subset:
-        return _only_looks_up(samples.dataset)
-    if data and kind is data.ConcatDataset:
-        return all(map(_only_looks_up, samples.datasets))
     is_torchs = is_tensor(samples) or (data is not None and kind is data.TensorDataset)
     return is_torchs or kind in (list, tuple, range, np.ndarray, np.memmap)
+
+
+def _may_draw(samples: Any) -> bool:
+    if (declared := getattr(samples, "uses_global_generators", None)) is not None:
+        return bool(declared)
+    parts = _unwrapped(samples)
+    return not _only_looks_up(samples) if parts[0] is samples else any(map(_may_draw, parts))
 
 
 class PlainDataset(Dataset):
@@ -78,12 +91,12 @@ class PlainDataset(Dataset):
         self.collator = collator
         self.default_limits = collator.default_limits or self.default_limits
         reorders = isinstance(collator, FunctionCollator)
-        is_instant = _only_looks_up(samples)
+        is_ours = type(collator) in (DefaultCollator, PadCollator, PassthroughCollator)
         #: Whether the dataset or its collator may draw from the global generators.
-        self._draws = getattr(samples, "uses_global_generators", not is_instant) or (
-            type(collator) not in (DefaultCollator, PadCollator, PassthroughCollator)
-        )
-        self.load_traits = LoadTraits(bool(self._draws), is_instant, may_reorder=reorders)
+        self._draws = not is_ours or _may_draw(samples)
+        # A user's collator may do all the work, as one that opens a list's paths does.
+        is_instant = is_ours and all(map(_only_looks_up, _unwrapped(samples)))
+        self.load_traits = LoadTraits(self._draws, is_instant, may_reorder=reorders)
         if sizes is not None:
             self.sizes = np.asarray(sizes)
             if self.sizes.shape != (len(samples),):

@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import time
+import tracemalloc
+from collections import UserList
 
 import numpy as np
 import psutil
@@ -17,7 +19,7 @@ from taskdata import TaskdataError, build_loader
 from taskdata.loading import plain
 from taskdata.loading.fetcher import Fetcher, FetchRequest
 from taskdata.loading.workers import pool
-from taskdata.loading.workers.process import WorkerProcess, pack_fetcher
+from taskdata.loading.workers.process import NotPicklable, WorkerProcess, pack_fetcher
 from tests.support import commands
 from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
@@ -248,6 +250,31 @@ def test_a_getitem_loads_in_processes_from_its_first_batch_if_it_can(
         assert torch.equal(batch["half"], reference["half"])
 
 
+@pytest.mark.parametrize("kind", ["memory map", "strided array", "view of a tensor"])
+def test_a_dataset_that_is_too_large_for_processes_is_not_copied_to_find_that_out(kind, tmp_path):
+    size = 20_000_000
+    rows = {
+        "memory map": lambda: np.memmap(tmp_path / "tokens.bin", np.uint8, "w+", shape=size),
+        "strided array": lambda: np.zeros((size, 2), np.uint8)[:, 0],
+        "view of a tensor": lambda: torch.empty(size, dtype=torch.uint8)[:1],
+    }[kind]()
+    tracemalloc.start()
+    try:
+        with pytest.raises(NotPicklable, match="holds over 1 MB"):
+            pack_fetcher("tokens", Subset(rows, [0]), 1_000_000)
+        assert tracemalloc.get_traced_memory()[1] < size / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_list_with_a_collate_function_loads_in_processes():
+    def collate(paths):
+        return {"source": np.full(len(paths), os.getpid())}
+
+    with build_loader(["a.wav", "b.wav"], collator=collate, num_workers=1) as batches:
+        assert int(next(iter(batches))["source"][0]) != os.getpid()
+
+
 class Declared(list):
     uses_global_generators = False
 
@@ -267,6 +294,13 @@ def test_a_dataset_that_declares_no_global_generator_loads_unseeded_in_threads(s
         names = [name for batch in batches for name in batch["thread"]]
     assert (len(names), seedings) == (20, [])
     assert all(name.startswith("taskdata-loader") for name in names)
+
+
+@pytest.mark.parametrize(("other", "seeds"), [(Declared, False), (list, False), (UserList, True)])
+def test_a_declaration_holds_through_torchs_wrappers_if_it_does_for_all(other, seeds, seedings):
+    rows = Subset(ConcatDataset([Declared(range(4)), other([0])]), range(4))
+    assert len(list(build_loader(rows, batch_size=2, num_workers=0))) == 2
+    assert bool(seedings) == seeds
 
 
 def test_its_collator_still_gets_seeded_generators():

@@ -56,13 +56,33 @@ class _BoundedBuffer(io.BytesIO):
         self._subtask, self._most_bytes = subtask, most_bytes
 
     def write(self, data: Any) -> int:
-        if self.tell() + memoryview(data).nbytes > self._most_bytes:
+        self.require_room(memoryview(data).nbytes)
+        return super().write(data)
+
+    def require_room(self, size: int) -> None:
+        if self.tell() + size > self._most_bytes:
             raise NotPicklable(
                 f'The dataset of "{self._subtask}" holds over {self._most_bytes / 1e6:.0f} MB, '
-                "which each worker process would copy. Set dataset.worker_type=process to allow "
-                "that or, if it draws nothing at random, give it uses_global_generators = False."
+                "which each worker process would copy. Have it open large files on first use or, "
+                "if it draws nothing at random, give it uses_global_generators = False. "
+                "dataset.worker_type=process allows the copies."
             )
-        return super().write(data)
+
+
+class _WeighingPickler(cloudpickle.Pickler):
+    """Pickling copies a tensor or a memory map before it writes any, which might not fit."""
+
+    def __init__(self, buffer: _BoundedBuffer) -> None:
+        super().__init__(buffer)
+        self._buffer = buffer
+
+    def reducer_override(self, value: Any) -> Any:
+        kind, torch = type(value), sys.modules.get("torch")
+        if kind in (np.ndarray, np.memmap):
+            self._buffer.require_room(value.nbytes)
+        elif torch and kind is torch.Tensor and value.layout == torch.strided:
+            self._buffer.require_room(value.untyped_storage().nbytes())  # All of it, for a view.
+        return super().reducer_override(value)
 
 
 def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float = math.inf) -> bytes:
@@ -74,7 +94,7 @@ def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float = math.inf) -
                 with suppress(Exception):  # It must not stop datasets that do not use it.
                     backends[name] = partial(pickle.loads, cloudpickle.dumps(STORAGE.get(name)))
         pickle.dump(backends, packed := _BoundedBuffer(subtask, most_bytes))
-        cloudpickle.dump(fetcher, packed)
+        _WeighingPickler(packed).dump(fetcher)
         return packed.getvalue()
     except NotPicklable:
         raise
