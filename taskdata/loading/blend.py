@@ -68,8 +68,8 @@ class BlendedDataset(Dataset):
     def note_traits(self) -> None:
         """Call it again once the corpora know how they will be read."""
         traits = [part.load_traits for part in self._parts]
-        self.load_traits = LoadTraits(
-            uses_global_generators=any(own.uses_global_generators for own in traits),
+        self.load_traits = replace(
+            LoadTraits.drawing_as(traits),
             is_instant=all(own.is_instant for own in traits),
             is_remote=any(own.is_remote for own in traits),
             lasting_settings=traits[0].lasting_settings,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -37,6 +37,18 @@ class LoadTraits:
     may_reorder: bool = False
     #: Keys that a training state records, so that a run outlasts a change of their default.
     lasting_settings: dict[str, Any] = field(default_factory=dict)
+    #: Whether evaluation runs none of the code that `uses_global_generators`.
+    draws_only_in_training: bool = False
+
+    def in_evaluation(self) -> LoadTraits:
+        return replace(self, uses_global_generators=False) if self.draws_only_in_training else self
+
+    @staticmethod
+    def drawing_as(parts: Sequence[LoadTraits]) -> LoadTraits:
+        """Of a dataset that uses the global generators whenever any of its parts does."""
+        in_evaluation = any(part.in_evaluation().uses_global_generators for part in parts)
+        in_training = any(part.uses_global_generators for part in parts)
+        return LoadTraits(in_training, draws_only_in_training=not in_evaluation)
 
 
 class SuspectIds(NamedTuple):

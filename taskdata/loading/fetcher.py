@@ -17,7 +17,7 @@ from taskdata import keys
 from taskdata.addresses import public
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.collators import count_tokens, require_keys
-from taskdata.loading.dataset import Dataset, Draw, identities
+from taskdata.loading.dataset import Dataset, Draw, LoadTraits, identities
 from taskdata.loading.draw import pass_number
 from taskdata.loading.packing import packed
 from taskdata.loading.tracing import OUR_OWN, blamed_on, each_sample, name_batch
@@ -78,6 +78,11 @@ class Fetcher:
     #: The ids that are never to be read.
     excluded: np.ndarray | None = None
     row_size: int | None = None
+
+    @property
+    def load_traits(self) -> LoadTraits:
+        traits = self.dataset.load_traits
+        return traits if self.training else traits.in_evaluation()
 
     def make_batch(self, request: FetchRequest, cache: EchoCache | None = None) -> Fetched:
         ids, key, echo, number = request

@@ -46,7 +46,10 @@ class CroppingDataset(FileDataset):
     def __init__(self, cfg: Any, split: str, opened: FileSplit | None = None) -> None:
         require_complete(cfg.precompute_mask_config)
         self._user_transforms = UserTransforms(cfg.transform, cfg.train_transform)
-        self.load_traits = LoadTraits(uses_global_generators=self._user_transforms.run_in(True))
+        self.load_traits = LoadTraits(
+            uses_global_generators=self._user_transforms.run_in(training=True),
+            draws_only_in_training=not self._user_transforms.run_in(training=False),
+        )
         super().__init__(cfg, split, opened)
 
     @property

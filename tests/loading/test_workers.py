@@ -275,6 +275,23 @@ def test_a_list_with_a_collate_function_loads_in_processes():
         assert int(next(iter(batches))["source"][0]) != os.getpid()
 
 
+@pytest.mark.parametrize("key", ["transform", "train_transform"])
+@pytest.mark.parametrize("kind", ["alone", "blend", "paired"])
+def test_validation_needs_no_processes_for_a_transform_that_it_does_not_run(corpus, kind, key):
+    data, own = f"data: {corpus / 'audio'}", f"{key}: 'numpy:negative'"
+    name, keys = {
+        "alone": ("audio_pretraining", f"{data}, {own}"),
+        "blend": ("audio_pretraining", f"corpora: {{a: {{{data}}}, b: {{{data}}}}}, {own}"),
+        "paired": ("paired", f"{data}, fields: {{audio: {{{own}}}}}"),
+    }[kind]
+    task = make_task(name, f"task={{{keys}}}", splits=["train", "valid"])
+    for split in ("train", "valid"):
+        with iterator(task, split, num_workers=1) as batches:
+            (subtask,) = batches._subtasks.values()
+            runner = pool.choose_runner(subtask.fetcher.load_traits, "auto")
+            assert (runner is pool.Runner.PROCESSES) == (split == "train" or key == "transform")
+
+
 class Declared(list):
     uses_global_generators = False
 

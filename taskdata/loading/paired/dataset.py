@@ -62,9 +62,7 @@ class PairedDataset(Dataset):
         self.too_long_advice = counted.too_long_advice.replace(
             "{key}", f"{{key}}.fields.{self._counted}"
         )
-        self.load_traits = LoadTraits(
-            uses_global_generators=any(v.load_traits.uses_global_generators for v in views.values())
-        )
+        self.load_traits = LoadTraits.drawing_as([view.load_traits for view in views.values()])
         self._note_remoteness()
         self.skipped_at_indexing = columns.skipped
         self._groups = _loading_together(views)

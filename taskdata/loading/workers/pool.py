@@ -141,7 +141,7 @@ class Workers:
     def __init__(self, fetchers: Mapping[str, Fetcher], count: int, kind: WorkerType) -> None:
         self.count, self._fetchers, self._is_auto = count, fetchers, kind == "auto"
         self._runners = {
-            name: choose_runner(fetcher.dataset.load_traits, kind) if count else Runner.CALLER
+            name: choose_runner(fetcher.load_traits, kind) if count else Runner.CALLER
             for name, fetcher in fetchers.items()
         }
         remote = min(count * _REMOTE_THREADS_PER_WORKER, _ENOUGH_REMOTE_THREADS)
