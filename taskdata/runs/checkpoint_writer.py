@@ -42,10 +42,14 @@ class CheckpointWriter:
     def __enter__(self) -> CheckpointWriter:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, *rest: object) -> None:
         try:
-            if kind is not KeyboardInterrupt:
+            if not isinstance(error, KeyboardInterrupt):
                 self.wait()
+        except Exception as failure:
+            if error is None or error is failure:
+                raise
+            logger.warning("%s", failure)  # It must not hide what has stopped training.
         finally:
             self._share.tensors.clear()  # After a second Ctrl-C, the write ends at its next tensor.
             self._thread.shutdown(wait=False)

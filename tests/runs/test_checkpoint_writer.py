@@ -128,6 +128,13 @@ def test_a_stop_or_an_error_waits_for_the_write(
     assert (tmp_path / "run/checkpoint_best/validated").exists()
 
 
+def test_an_error_in_training_and_a_failed_write_are_both_reported(small_run):
+    cues = {"HOLD_SAVE": "0:5", "FILL_DISK": "0:4", "RAISE": "0:5"}
+    code, output = run_training([*small_run, *CUED, EVERY_THREE[0]], env=cues)
+    assert (code, output.splitlines()[-1]) == (1, "ZeroDivisionError: on cue")
+    assert "checkpoint_00000003: File too large" in output
+
+
 @slow
 def test_a_second_ctrl_c_gives_the_write_up(small_run, tmp_path):
     cues = {"SIGINT": "0:5", "HANG": "0:5", "HOLD_SAVE": "0:5"}
