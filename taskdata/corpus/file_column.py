@@ -79,7 +79,7 @@ class FileColumn(FilePlaces):
 
     @cached_property
     def _joined_reads(self) -> JoinedReads:
-        return JoinedReads(self.store.fetch)
+        return JoinedReads(self.store.fetch, self.store.fetch_once)
 
     @property
     def _from_store(self) -> Fetch:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,6 +27,8 @@ _STRETCH_BYTES = 1 << 21
 # A gap may be a tar's header and padding, and a quarter of a part for its label and caption.
 _HEADER_BYTES, _GAP_SHARE = 2048, 4
 _LOCK_POLL_SECONDS = 0.1
+# Open requests share the link, so a narrow one may bring single parts in time and no joined ones.
+_SECONDS_UNJOINED_AFTER_TIMEOUT = 600
 #: Its start and its end.
 _Part = tuple[int, int]
 #: None if the request failed, so that whoever waits for it makes their own.
@@ -57,8 +60,11 @@ _holders: weakref.WeakSet[_Stretch] = weakref.WeakSet()
 
 
 class JoinedReads:
-    def __init__(self, fetch: Fetch) -> None:
-        self._fetch = fetch
+    """A joined request has one try. After that each part asks by itself, with all of its tries."""
+
+    def __init__(self, fetch: Fetch, fetch_once: Fetch) -> None:
+        self._fetch, self._fetch_once = fetch, fetch_once
+        self._unjoined_until = 0.0
         self._stretches: weakref.WeakValueDictionary[object, _Stretch] = (
             weakref.WeakValueDictionary()
         )
@@ -81,18 +87,23 @@ class JoinedReads:
             with _locked():
                 held = self._take_held(spans)
                 wanted = {place: span for place, span in enumerate(spans) if place not in held}
-                self._plan(wanted, requests)
+                if time.monotonic() >= self._unjoined_until:
+                    self._plan(wanted, requests)
             found = self._send(requests)
         finally:
             for answer in (answer for request in requests for answer in request.early.values()):
                 if not answer.done():
                     answer.set_result(None)
+        found |= self._singly(spans, wanted.keys() - found.keys())
         for place, answer in held.items():
             if (data := answer.result() if answer.done() else result_of(answer)) is not None:
                 found[place] = data
-        if lost := [place for place in held if place not in found]:
-            found.update(zip(lost, self._fetch([spans[place] for place in lost]), strict=True))
+        found |= self._singly(spans, held.keys() - found.keys())
         return [found[place] for place in range(len(spans))]
+
+    def _singly(self, spans: Sequence[Span], places: set[int]) -> dict[int, bytes | Exception]:
+        own = {place: spans[place] for place in sorted(places)}
+        return dict(zip(own, self._fetch([*own.values()]), strict=True)) if own else {}
 
     def _stretch_of(self, span: Span) -> _Stretch:
         # A forked process must not wait for its parent's requests.
@@ -134,11 +145,15 @@ class JoinedReads:
                     _holders.add(stretch)
 
     def _send(self, requests: Sequence[_Request]) -> dict[int, bytes | Exception]:
+        """What has come, by place. If none is joined, that is left to the caller."""
         found: dict[int, bytes | Exception] = {}
-        answers = self._fetch([request.span for request in requests]) if requests else ()
+        if not any(early or len(own) > 1 for _, own, early in requests):
+            return found
+        answers = self._fetch_once([request.span for request in requests])
         for (span, own, early), data in zip(requests, answers, strict=True):
+            if isinstance(data, TimeoutError):
+                self._unjoined_until = time.monotonic() + _SECONDS_UNJOINED_AFTER_TIMEOUT
             if isinstance(data, Exception):
-                found.update((place, data) for place, _ in own)
                 continue
             for place, (start, end) in own:
                 found[place] = data[start - span.start : end - span.start]

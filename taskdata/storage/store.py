@@ -7,7 +7,7 @@ import errno
 import itertools
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, BinaryIO, TypeVar
@@ -264,7 +264,7 @@ class Store(Storage):
 
     def fetch(self, spans: Sequence[Span]) -> Sequence[bytes | Exception]:
         """From the source, all at once. A missing or replaced file's error takes its place."""
-        results, tries = [*self._try_reading(spans)], 0
+        results, tries = self.fetch_once(spans), 0
         while failed := [
             (number, result)
             for number, result in enumerate(results)
@@ -272,10 +272,14 @@ class Store(Storage):
         ]:
             last, error = failed[-1]
             self._pause_or_give_up(spans[last].address, error, tries := tries + 1)
-            again = self._try_reading([spans[number] for number, _ in failed])
+            again = self.fetch_once([spans[number] for number, _ in failed])
             for (number, _), result in zip(failed, again, strict=True):
                 results[number] = result
         return results
+
+    def fetch_once(self, spans: Sequence[Span]) -> MutableSequence[bytes | Exception]:
+        """`fetch` with no further tries, so any failure takes its span's place."""
+        return [*self._try_reading(spans)]
 
     def _try_reading(self, spans: Sequence[Span]) -> Iterator[bytes | Exception]:
         """An answer that needs a check is compared with what its file now says of itself."""

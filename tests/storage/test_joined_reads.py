@@ -183,11 +183,31 @@ def test_memory_is_bounded_and_goes_with_the_loop(web, tars, monkeypatch):
     assert not held_bytes()
 
 
-def test_joined_requests_are_tried_again(web, tars):
-    web.folder, faults = tars, itertools.cycle(["truncate", None, 503, "truncate quietly", None])
+def test_the_samples_of_a_failed_request_are_tried_again(web, tars):
+    web.folder, faults = tars, itertools.cycle(["truncate", 503, "truncate quietly"])
     with opened(web.url) as batches, opened(tars) as local:
-        web.fault = lambda request: request.range != "bytes=0-0" and next(faults)
+        web.fault = lambda request: next(faults) if web.requests.count(request) < 2 else None
+        web.forget()
         assert frozen(list(batches)) == frozen(list(local))
+    assert len(web.requests) > 2 * COUNT
+
+
+def test_a_link_too_narrow_for_joined_requests_brings_single_samples(web, tars):
+    web.folder, stalled = tars, []
+
+    def stall_if_joined(request):
+        first, last = map(int, request.range.removeprefix("bytes=").split("-"))
+        if last - first > 20_000:
+            stalled.append(request)
+            return "stall"
+        return None
+
+    with opened(tars) as local:
+        expected = frozen(list(local))
+    with opened(web.url, "storage={timeout: 0.3, retries: 2}", "dataset.num_workers=0") as batches:
+        web.fault = stall_if_joined
+        assert frozen(list(batches)) == expected
+    assert 0 < len(stalled) <= 4  # Those of the first batch.
 
 
 def test_a_loop_goes_on_after_an_outage(web, tars):
@@ -232,14 +252,14 @@ def test_any_spans_come_back_as_they_are(batches, never_read):
     def fetch(spans):
         return [data[span.address][span.start : span.end] for span in spans]
 
-    reads = JoinedReads(fetch)
+    reads = JoinedReads(fetch, fetch)
     _kept = list(map(reads.expect, [*batches, never_read]))
     assert list(map(reads.fetch, batches)) == list(map(fetch, batches))
 
 
 def test_a_part_is_never_taken_from_another_version_or_from_a_failure():
-    answers = iter([b"abcd", b"CD", FileNotFoundError(), b"cd"])
-    reads = JoinedReads(lambda spans: [next(answers) for _ in spans])
+    answers = iter([b"abcd", b"CD", *[FileNotFoundError()] * 2, b"cd"])
+    reads = JoinedReads(*[lambda spans: [next(answers) for _ in spans]] * 2)
     first, second = Span("a", 0, 2), Span("a", 2, 2)
     _kept = reads.expect([second])
     assert reads.fetch([first]) == [b"ab"]
@@ -260,7 +280,7 @@ def test_one_who_waits_for_a_failed_request_makes_their_own():
             raise OutageError("down")
         return [b"cd"]
 
-    reads = JoinedReads(fetch)
+    reads = JoinedReads(fetch, fetch)
     (stretch,) = reads.expect([second])
     with ThreadPoolExecutor(2) as pool:
         failing = pool.submit(reads.fetch, [first])
