@@ -11,9 +11,18 @@ import os
 import re
 import socket
 import stat
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 _RANGE = re.compile(r"bytes=(\d+)-(\d*)")
+
+
+class _Answer(NamedTuple):
+    data: bytes
+    #: The part of a file that follows it.
+    path: str = ""
+    start: int = 0
+    length: int = 0
 
 
 @contextmanager
@@ -47,15 +56,28 @@ async def _serve(listener, folder, delay, bytes_per_second):
                 return
             request, self.request = self.request.decode(), b""
             if request.startswith("GET /counts "):
-                self.transport.write(_framed("200 OK", json.dumps(counts).encode()))
+                self.transport.write(_framed("200 OK", json.dumps(counts).encode()).data)
             else:
                 answer = _answer(folder, request)
                 counts["requests"] += 1
-                counts["bytes"] += len(answer)
-                link_free_at = max(link_free_at, loop.time()) + len(answer) / bytes_per_second
-                loop.call_at(link_free_at + delay, self.transport.write, answer)
+                counts["bytes"] += (size := len(answer.data) + answer.length)
+                link_free_at = max(link_free_at, loop.time()) + size / bytes_per_second
+                loop.call_at(link_free_at + delay, _send, self.transport, *answer)
 
     await (await loop.create_server(Connection, sock=listener, backlog=1024)).serve_forever()
+
+
+def _send(transport, data, path, start, length):
+    """The kernel sends as much of the file as the socket has room for, which saves a copy."""
+    transport.write(data)
+    if not length or transport.is_closing():
+        return
+    with open(path, "rb", buffering=0) as file:
+        sent, out = 0, transport.get_extra_info("socket").fileno()
+        if not transport.get_write_buffer_size():
+            with suppress(OSError):
+                sent = os.sendfile(out, file.fileno(), start, length)
+        transport.write(os.pread(file.fileno(), length - sent, start + sent))
 
 
 def _answer(folder, request):
@@ -72,14 +94,12 @@ def _answer(folder, request):
     if request.startswith("HEAD"):
         return _framed("200 OK", b"", tag, length=status.st_size)
     start, last = (int(wanted[1]), wanted[2]) if wanted else (0, "")
-    with open(path, "rb", buffering=0) as file:
-        body = os.pread(file.fileno(), int(last or status.st_size) + 1 - start, start)
-    if not wanted:
-        return _framed("200 OK", body, tag)
-    sent = f"Content-Range: bytes {start}-{start + len(body) - 1}/{status.st_size}"
-    return _framed("206 Partial Content", body, tag, sent)
+    length = max(min(int(last or status.st_size) + 1, status.st_size) - start, 0)
+    sent = [f"Content-Range: bytes {start}-{start + length - 1}/{status.st_size}"] if wanted else []
+    head = _framed("206 Partial Content" if wanted else "200 OK", b"", tag, *sent, length=length)
+    return _Answer(head.data, path, start, length)
 
 
 def _framed(status, body, *headers, length=0):
     lines = [f"HTTP/1.1 {status}", f"Content-Length: {length or len(body)}", *headers, "", ""]
-    return "\r\n".join(lines).encode() + body
+    return _Answer("\r\n".join(lines).encode() + body)
