@@ -62,7 +62,7 @@ def test_one_flipped_bit_in_a_flacs_frames_is_an_error(tmp_path):
 
 @pytest.mark.parametrize(("longest", "mean", "most"), [(None, 0.3, 20), (2000, 1, 20)])
 def test_jpeg_crops_are_within_the_stated_tolerance_of_pillows(test_data, longest, mean, most):
-    """In levels of 255. docs/performance.md states these bounds."""
+    """In levels of 255. docs/reference/images.md states these bounds."""
     for number, path in enumerate(sorted(test_data.glob("corpora/photos/*/*.jpg"))[::10]):
         data, image = path.read_bytes(), Image.open(io.BytesIO(path.read_bytes()))
         if longest:
