@@ -12,6 +12,7 @@ from taskdata.cli.console import add_workers_flag, out_path, setting_argument, w
 from taskdata.cli.run_arguments import add_run_arguments, read_config
 from taskdata.config.load import with_changes
 from taskdata.errors import printable
+from taskdata.system.wording import count_of
 from taskdata.tools.check import KINDS
 
 SUMMARY = "Decode every sample, and list those that are broken, silent or there twice."
@@ -78,7 +79,7 @@ def _describe(report: dict[str, Any], max_errors: int) -> Iterator[str]:
 
 
 def _describe_split(title: str, found: dict[str, Any]) -> Iterator[str]:
-    figures = [f"{found['samples']:,} sample{'s' * (found['samples'] != 1)}"]
+    figures = [count_of(found["samples"], "sample")]
     if found["excluded"]:
         figures.append(f"{found['excluded']:,} more excluded")
     if len(found.get("rates", ())) == 1:

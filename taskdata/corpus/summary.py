@@ -13,6 +13,7 @@ from taskdata.corpus.splits.layout import SplitPart, listed
 from taskdata.corpus.splits.names import HELD_OUT, SPLIT_OF_WORD, TEST, TRAIN, VALID, words_of
 from taskdata.corpus.splits.subsets import Selection, Subsets
 from taskdata.errors import ConfigError, DataError, MissingSplitError, printable
+from taskdata.system.wording import count_of
 
 
 @dataclass
@@ -109,7 +110,7 @@ class SplitReport:
     def line(self, count: int, labels: np.ndarray | None, dropped: Sequence[str] = ()) -> str:
         """`dropped` is what the dataset itself has left out."""
         summary = self.summary
-        text = f"{count:,} sample{'s' * (count != 1)}{self._classes(labels)}"
+        text = f"{count_of(count, 'sample')}{self._classes(labels)}"
         text += f", from {' and '.join(summary.formats)}"
         text += f": {listed(summary.parts, 6)}." if summary.parts else "."
         held = [
@@ -130,7 +131,7 @@ class SplitReport:
         names, remark = self.classes.names, self.classes.remark
         if labels is None:
             return " with no classes" + f" ({remark})" * bool(remark)
-        text = f" in {len(names):,} class{'es' * (len(names) != 1)}" if names else " with labels"
+        text = f" in {count_of(len(names), 'class')}" if names else " with labels"
         in_none = np.count_nonzero(labels == NO_CLASS)
         return text + f" ({in_none:,} in none)" * bool(in_none)
 

@@ -17,6 +17,7 @@ from taskdata.loading.field import Field, Inspection, Vocabulary, inspect_batch,
 from taskdata.loading.tracing import each_sample
 from taskdata.planning.samplers.batching import Limits
 from taskdata.system.text import BrokenLine
+from taskdata.system.wording import count_of
 
 #: Any other pickle of a dataset, such as `mp.spawn` hands each rank, must be whole.
 is_packing_for_worker = ContextVar("is_packing_for_worker", default=False)
@@ -199,7 +200,7 @@ class Dataset(ABC):
         Returns:
             A sentence or two. By default it is the number of samples.
         """
-        return f"{len(self):,} sample{'s' * (len(self) != 1)}."
+        return f"{count_of(len(self), 'sample')}."
 
     def fingerprint(self) -> str:
         """Identifies the data, so that a resume can refuse other data.

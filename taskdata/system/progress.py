@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from taskdata.system.wording import plural
+
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_BAR, _SECONDS_TO_LINE, _SECONDS_BETWEEN_LINES = 1, 10, 30
@@ -31,13 +33,9 @@ def progress_bar(
     else:
         delay, done = _SECONDS_TO_LINE, "{n_fmt} of {total_fmt}" if total else "{n_fmt}"
         left = ", {remaining} to go" if total else ""
-        line = f"{{desc}}: {done} {'bytes' if unit == 'B' else _plural(unit)} in {{elapsed}}{left}"
+        line = f"{{desc}}: {done} {'bytes' if unit == 'B' else plural(unit)} in {{elapsed}}{left}"
         options.update(file=_LogLines(), bar_format=line, position=0)
     return tqdm(items, label, total, delay=0 if at_once else delay, disable=hidden, **options)
-
-
-def _plural(unit: str) -> str:
-    return f"{unit}es" if unit.endswith("ch") else f"{unit}s"
 
 
 class _LogLines(io.TextIOBase):

@@ -27,6 +27,7 @@ from taskdata.evaluation.scoring import Figures, corpora_in
 from taskdata.loading.workers.pool import worker_count
 from taskdata.runs.run_folder import METRICS_FILE, writing_to
 from taskdata.system.files import atomic_write, keep_aside
+from taskdata.system.wording import aligned
 from taskdata.training.resume import Progress
 from taskdata.training.step import UpdateResult
 from taskdata.training.wandb_run import WandbRun, import_wandb
@@ -323,17 +324,13 @@ def summary_table(lines: Iterable[Line]) -> str:
             "-" if n is None else f"{n:.3f}" for n in (*map(row.get, ("first", "last")), *valid)
         )
         table.append([name, str(row["updates"]), *shown])
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    rows = [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
-    ]
     others = [
         " | ".join([split, name, *(_figure(line, figure) for figure in figures)])
         for split, of_set in validated.items()
         for name, line in of_set.items()
         if (figures := [figure for figure in _shown_at_the_end(line) if figure != "samples"])
     ]
-    return "\n".join([*rows, *[""] * bool(others), *map(printable, others)])
+    return "\n".join([*aligned(table), *[""] * bool(others), *map(printable, others)])
 
 
 def _shown_at_the_end(line: Line) -> list[str]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from taskdata.planning.blend import saved_mix
 from taskdata.planning.mix import describe_mix
 from taskdata.planning.state import unpacked
 from taskdata.runs.run_folder import Start
+from taskdata.system.wording import aligned, count_of
 from taskdata.tools.plan.forecast import CorpusForecast, Forecast, SubtaskForecast
 from taskdata.tools.plan.replay import PlannedUpdate
 
@@ -25,11 +26,11 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
         yield from (f"{name} {split}: {line}" for split, line in splits.items())
     yield ""
     yield (
-        f"Epoch 1 has {_count(found.epoch_updates, 'update')} of "
-        f"{_count(found.batches_per_update, 'batch')}, on {_count(found.world_size, 'rank')}."
+        f"Epoch 1 has {count_of(found.epoch_updates, 'update')} of "
+        f"{count_of(found.batches_per_update, 'batch')}, on {count_of(found.world_size, 'rank')}."
     )
     yield ""
-    yield from _table([_TITLES, *(_row(name, each) for name, each in subtasks.items())])
+    yield from aligned([_TITLES, *(_row(name, each) for name, each in subtasks.items())])
     if sounds := {name: each for name, each in subtasks.items() if each.sound_used is not None}:
         yield ""
         yield from (
@@ -39,13 +40,13 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
     key = ", ".join(f"{letter} = {name}" for name, letter in letters.items())
     yield from ("", f"Updates 1 to {len(order)} ({key}):", "".join(map(letters.__getitem__, order)))
 
-    length = _count(found.run_updates, "update")
+    length = count_of(found.run_updates, "update")
     yield from ("", f"The run has {length}, and ends in epoch {found.run_epochs:,}.", "")
     rows: list[tuple[str, ...]] = [
         (name, f"{each.run_updates:,}", f"{each.run_share:.1%}", f"{each.run_passes:,.2f}")
         for name, each in subtasks.items()
     ]
-    yield from _table([("sub-task", "updates", "share", "passes"), *rows])
+    yield from aligned([("sub-task", "updates", "share", "passes"), *rows])
     for name, each in subtasks.items():
         rows = [
             (
@@ -58,7 +59,7 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
             for corpus, own in each.corpora.items()
         ]
         titles = f'corpus of "{name}"', "usable", "size", "share", "passes"
-        yield from ("", *_table([titles, *rows])) if rows else ()
+        yield from ("", *aligned([titles, *rows])) if rows else ()
     yield from ("", "Each one's share, from the first update to the last:")
     for name, letter in letters.items():
         shares = (span.updates[name] / (span.last - span.first + 1) for span in found.bins)
@@ -74,12 +75,12 @@ def describe_forecast(found: Forecast, bars: str) -> Iterator[str]:
 def describe_update(found: PlannedUpdate) -> Iterator[str]:
     yield (
         f'Update {found.update:,} is of "{found.subtask}", in epoch {found.epoch:,}: '
-        f"{_count(len(found.batches), 'batch')} on {_count(found.world_size, 'rank')}."
+        f"{count_of(len(found.batches), 'batch')} on {count_of(found.world_size, 'rank')}."
     )
     if found.skipped:
         yield "optimization.skip_updates steps over it."
     for batch in found.batches:
-        facts = [_count(len(batch.ids), "sample")]
+        facts = [count_of(len(batch.ids), "sample")]
         facts += [] if batch.corpora else [f"pass {batch.pass_number:,}"]
         facts += [f"echo {batch.echo}"] * (batch.echo > 1) + ["filler"] * batch.filler
         yield from ("", f"rank {batch.rank}, step {batch.step}: {', '.join(facts)}")
@@ -95,8 +96,8 @@ def describe_starts(starts: Iterable[Start]) -> Iterator[str]:
     for number, start in enumerate(starts, 1):
         yield (
             f"Start {number}, after update {start.update:,}: "
-            f"{_count(start.batches_per_update, 'batch')} in an update, on "
-            f"{_count(start.world_size, 'rank')}"
+            f"{count_of(start.batches_per_update, 'batch')} in an update, on "
+            f"{count_of(start.world_size, 'rank')}"
         )
         yield from (f"  {describe_mix(mix)}" for mix in start.mix)
         for name, saved in unpacked(start.state)["subtasks"].items():
@@ -136,12 +137,6 @@ def _row(name: str, subtask: SubtaskForecast) -> tuple[str, ...]:
     )
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join([name.ljust(first), *map(str.rjust, cells, others)])
-
-
 def _letters(names: Iterable[str]) -> dict[str, str]:
     """A letter of its subtask for each, from its name where one is free."""
     letters: dict[str, str] = {}
@@ -150,7 +145,3 @@ def _letters(names: Iterable[str]) -> dict[str, str]:
         free = (c for c in name + choices if c in choices and c not in letters.values())
         letters[name] = next(free, "?")
     return letters
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
