@@ -26,6 +26,7 @@ from taskdata.corpus.splits.names import (
     named_splits,
     plain_split_of,
     split_of,
+    splits_along,
 )
 from taskdata.corpus.splits.subsets import SplitContext
 from taskdata.errors import ConfigError, DataError, RefusedError, summarise
@@ -121,7 +122,7 @@ def _located(store: Store, ending: str) -> Location:
         found = [
             match._replace(name=name_below(root, match.name)) for match in matches(store, address)
         ]
-        spelt = {split_of(f"{step}/") for step in name_below(root, address).split("/")}
+        spelt = set(splits_along(name_below(root, address)))
         return Location(
             store, root, SplitContext(address, is_asked_for=bool(spelt & {*HELD_OUT})), found
         )

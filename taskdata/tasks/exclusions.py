@@ -14,6 +14,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.addresses import redact_text
 from taskdata.config.groups import StorageConfig
+from taskdata.corpus.splits.names import HELD_OUT, TRAIN
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.loading.dataset import Dataset
 from taskdata.storage.store import open_storage
@@ -21,7 +22,6 @@ from taskdata.system.text import read_lines
 
 FORMAT, VERSION = "taskdata-exclude", 1
 HEADING = json.dumps({"format": FORMAT, "version": VERSION})
-_USUAL_SPLITS = ("train", "valid", "test")
 _LONGEST_LINE = 1 << 20
 _TYPES = {"split": str, "name": str, "id": int, "copy": list, "data": str, "why": str}
 
@@ -86,7 +86,7 @@ def match_entries(
     """`load` gives another split of the data, if there is one. Few lists need it."""
     load, stale = functools.cache(load), {}
     aliases = {None, split, *split.split(",")}
-    known = dict.fromkeys([split, *run_splits, *_USUAL_SPLITS])
+    known = dict.fromkeys([split, *run_splits, TRAIN, *HELD_OUT])
     for given in dict.fromkeys(entry.split for entry in entries.values()):
         if given is None or given in aliases or given in known:
             continue

@@ -197,9 +197,12 @@ class Listing:
     def unclaimed(self) -> list[str]:
         return [path for path in self.files if path not in self.claims and path not in self.listed]
 
+    def entry(self, path: str) -> Entry:
+        """Named by its address."""
+        return self.files[path]._replace(name=self.location.address(path))
+
     def file(self, path: str) -> CorpusFile:
-        entry = self.files[path]._replace(name=self.location.address(path))
-        return CorpusFile.of(self.location.store, entry)
+        return CorpusFile.of(self.location.store, self.entry(path))
 
 
 class ShardFile(NamedTuple):

@@ -12,7 +12,7 @@ from taskdata.corpus.formats.toolkit_lists import ToolkitList
 from taskdata.corpus.formats.transcripts import keyed_cells
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.refusals import refused
-from taskdata.corpus.splits.names import split_of
+from taskdata.corpus.splits.names import splits_along
 from taskdata.corpus.table import Row
 from taskdata.errors import DataError
 from taskdata.registry import register_format
@@ -107,4 +107,4 @@ def _segments(
 
 
 def _split(folder: str) -> str | None:
-    return next(filter(None, (split_of(f"{step}/") for step in folder.split("/"))), None)
+    return next(splits_along(folder), None)

@@ -32,7 +32,7 @@ from taskdata.corpus.splits.names import (
     SPLIT_OF_WORD,
     TRAIN,
     VALID,
-    plain_split_of,
+    first_plain_split,
     split_of,
     words_of,
 )
@@ -283,14 +283,11 @@ def _class_in(folder: str, classes: Classes) -> str | None:
 
 def split_of_list(path: str) -> str | None:
     *folders, name = path.split("/")
-    return split_of(name) or next(
-        filter(None, (plain_split_of(f"{f}/") for f in folders[::-1])), None
-    )
+    return split_of(name) or first_plain_split(folders[::-1])
 
 
 def _split_of_row(cells: Sequence[str]) -> str | None:
-    steps = (step for cell in cells for step in cell.split("/"))
-    return next(filter(None, (plain_split_of(f"{step}/") for step in steps)), None)
+    return first_plain_split(step for cell in cells for step in cell.split("/"))
 
 
 def _is_for_labels(path: str) -> bool:

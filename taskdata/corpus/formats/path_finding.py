@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import posixpath
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,7 +23,7 @@ from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.listing import is_litter
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.lists import composed
-from taskdata.corpus.splits.names import SPELLINGS, TRAIN, split_of
+from taskdata.corpus.splits.names import SPELLINGS, TRAIN, splits_along
 from taskdata.errors import DataError, RefusedError
 from taskdata.storage.store import Store
 
@@ -185,7 +185,9 @@ def _fitting(
 
 
 def _one_of(fitting: Sequence[Completion], split: str, address: str) -> Completion:
-    (first, *others) = [own for own in fitting if split in _splits_of(own.folder or "")] or fitting
+    (first, *others) = [
+        own for own in fitting if split in splits_along(own.folder or "")
+    ] or fitting
     if others:
         raise DataError(
             f"{address}: its paths may start from {first.folder} or from {others[0].folder}. "
@@ -196,11 +198,7 @@ def _one_of(fitting: Sequence[Completion], split: str, address: str) -> Completi
 
 @lru_cache(1024)
 def _may_hold(path: str, split: str) -> bool:
-    return {*_splits_of(path)} <= {split}
-
-
-def _splits_of(path: str) -> Iterable[str]:
-    return filter(None, (split_of(f"{step}/") for step in path.split("/")))
+    return {*splits_along(path)} <= {split}
 
 
 def _forms(text: str) -> list[str]:

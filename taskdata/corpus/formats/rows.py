@@ -38,7 +38,7 @@ from taskdata.corpus.formats.record_columns import RecordColumns
 from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location, stat
 from taskdata.corpus.refusals import refusal_in
-from taskdata.corpus.splits.names import plain_split_of, split_of
+from taskdata.corpus.splits.names import first_plain_split, split_of
 from taskdata.corpus.table import FOLDER, LABEL, Row, SampleTable
 from taskdata.corpus.table_columns import TableColumns, TakenColumns
 from taskdata.errors import DataError, TaskdataError, summarise
@@ -201,8 +201,7 @@ class Format(BaseFormat):
         return _RowList(self, file, version, query.sample, query.label, has_time)
 
     def _leads_into_archives(self, listing: Listing, path: str, query: Query) -> bool:
-        entry = listing.files[path]._replace(name=listing.location.address(path))
-        return self._list(listing.location.store, entry, query).leads_into_archives()
+        return self._list(listing.location.store, listing.entry(path), query).leads_into_archives()
 
 
 @dataclass(frozen=True)
@@ -316,5 +315,4 @@ def _address_of(path: str, folder: str) -> str:
 def split_of_path(path: str, has_name: bool) -> str | None:
     """By the topmost folder that is plainly named for one, or else by a shard's or list's name."""
     *folders, name = path.split("/")
-    by_folder = next(filter(None, (plain_split_of(f"{folder}/") for folder in folders)), None)
-    return by_folder or (split_of(name) if has_name else None)
+    return first_plain_split(folders) or (split_of(name) if has_name else None)

@@ -6,7 +6,7 @@ import functools
 import operator
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from taskdata.system.compression import without_suffix
 
@@ -73,6 +73,16 @@ def split_of(name: str) -> str | None:
 def plain_split_of(name: str) -> str | None:
     """`split_of`, if the name says nothing else: as val2017 does, and test_tube does not."""
     return None if _subject(name) else split_of(name)
+
+
+def splits_along(path: str) -> Iterator[str]:
+    """Those that a path's steps stand for, as folders, from the top down."""
+    return filter(None, (split_of(f"{step}/") for step in path.split("/")))
+
+
+def first_plain_split(folders: Iterable[str]) -> str | None:
+    """That of the first of these names that is plainly a split's."""
+    return next(filter(None, (plain_split_of(f"{folder}/") for folder in folders)), None)
 
 
 def is_packaging(folder: str) -> bool:

@@ -16,7 +16,7 @@ from taskdata.modalities.text.dictionary import DICTIONARY_FILE
 from taskdata.system.files import head_of
 from taskdata.tools.output import Checksums, FileSet
 
-_SPLITS = ("train", "valid", "test")
+_SPLITS = (TRAIN, VALID, TEST)
 _AUDIO_MANIFEST = re.compile(rb"(/|\w+://)[^\t\r\n]*\n[^\t\r\n]+\t\d+\n")
 _IMAGE_MANIFEST = re.compile(rb'\{"path": "(?:[^"\\]|\\.)*"(, "label": "(?:[^"\\]|\\.)*")?\}\n')
 

@@ -179,9 +179,8 @@ class ColumnarFormat(ShardFormat):
         """Those in which some rows have no more than a path. Only a scan tells, and it is kept."""
 
         def has_some(path: str) -> bool:
-            entry = listing.files[path]._replace(name=listing.location.address(path))
             try:
-                table = self.all_rows(listing.location.store, [entry], query)
+                table = self.all_rows(listing.location.store, [listing.entry(path)], query)
             except DataError as error:
                 if type(error) is not DataError:
                     raise

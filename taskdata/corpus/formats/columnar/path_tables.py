@@ -37,7 +37,14 @@ from taskdata.corpus.splits.lists import (
     lists_among,
     rows_of,
 )
-from taskdata.corpus.splits.names import HELD_OUT, TRAIN, plain_split_of, split_of, splits_in
+from taskdata.corpus.splits.names import (
+    HELD_OUT,
+    TRAIN,
+    first_plain_split,
+    plain_split_of,
+    split_of,
+    splits_in,
+)
 from taskdata.corpus.table import LABEL, Row, SampleTable
 from taskdata.errors import DataError
 
@@ -189,8 +196,7 @@ class PathTables(Format):
 @lru_cache
 def _split_of_folder(folder: str) -> str | None:
     """By its topmost step that is plainly named for one. /home/dev is not the corpus's to name."""
-    steps = () if is_absolute(folder) else folder.split("/")
-    return next(filter(None, (plain_split_of(f"{step}/") for step in steps)), None)
+    return None if is_absolute(folder) else first_plain_split(folder.split("/"))
 
 
 def _has_held_out_list(listing: Listing, loose: Collection[str]) -> bool:
