@@ -16,13 +16,12 @@ from taskdata.criteria.base import Example, HeadSpec, pooled_in_pieces
 from taskdata.criteria.heads import HeadConfig, HeadCriterion
 from taskdata.errors import ConfigError, DataError
 from taskdata.loading.blend import BlendedDataset
-from taskdata.loading.dataset import class_names
+from taskdata.loading.dataset import class_names, ids_of
 from taskdata.loading.fetcher import Batch
 from taskdata.models.base import Loss
 from taskdata.models.positions import on_device
 from taskdata.models.transformer import linear, rate
 from taskdata.registry import register_criterion
-from taskdata.tasks.exclusions import ids_of
 
 
 @dataclass

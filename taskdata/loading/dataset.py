@@ -312,6 +312,10 @@ class Dataset(ABC):
         return self
 
 
+def ids_of(dataset: Dataset) -> np.ndarray:
+    return np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
+
+
 def class_names(dataset: Any) -> list[str]:
     """In the order of their numbers, for a `Dataset` or a plain one."""
     classes = getattr(getattr(dataset, "samples", None), "classes", None)

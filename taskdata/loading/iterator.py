@@ -30,6 +30,7 @@ from taskdata.planning.mix import describe_mix
 from taskdata.planning.schedule import Schedule
 from taskdata.planning.state import Restored, restore_position, save_position, unpacked
 from taskdata.planning.updates import Delivery, Position
+from taskdata.system.parallel import in_lists
 
 logger = logging.getLogger(__name__)
 
@@ -546,5 +547,4 @@ class EpochLoop:
 
 def _in_bursts(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
     """Planning takes half as long when no batch pushes it out of the CPU's cache in between."""
-    bursts = iter(lambda: list(itertools.islice(deliveries, _BURST)), [])
-    return itertools.chain.from_iterable(bursts)
+    return itertools.chain.from_iterable(in_lists(deliveries, _BURST))

@@ -13,11 +13,9 @@ from taskdata.errors import ConfigError, StateError, blame, suggest
 from taskdata.registry import TASKS, short_name
 from taskdata.runs.preprocessing import SavedSubtask, read_input_files, subtasks_in
 from taskdata.runs.restore import read_record, saved_components
+from taskdata.tasks.multimodal import BUILT_IN_TASKS
 
 logger = logging.getLogger(__name__)
-
-#: The task of each built-in dataset, which is also that of the sub-task with its name.
-_TASKS = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
 
 
 def exported_config(export: Path, given: Tree, wanted: Sequence[str]) -> tuple[Tree, Tree]:
@@ -54,7 +52,7 @@ def exported_config(export: Path, given: Tree, wanted: Sequence[str]) -> tuple[T
 def _names_in(given: Tree) -> Tree:
     """The user may name a task that the export does not, and that may import."""
     groups = {key: own for key, own in given.items() if isinstance(own, dict)}
-    names = {key: _names_in(groups[key]) for key in groups.keys() & {*_TASKS}}
+    names = {key: _names_in(groups[key]) for key in groups.keys() & {*BUILT_IN_TASKS}}
     if "extra" in groups:
         names["extra"] = {key: _names_in(own) for key, own in groups["extra"].items()}
     if given.get("_name") is None:
@@ -66,15 +64,15 @@ def _names_in(given: Tree) -> Tree:
 def _keys_by_subtask(task: Any, names: Sequence[str]) -> dict[str, Tree]:
     task = task if isinstance(task, dict) else {}
     extra = task.get("extra") if isinstance(task.get("extra"), dict) else {}
-    nested = {**{name: task[name] for name in _TASKS if name in task}, **(extra or {})}
+    nested = {**{name: task[name] for name in BUILT_IN_TASKS if name in task}, **(extra or {})}
     if task and not nested and len(names) == 1:
         return {names[0]: dict(task)}
     if not nested and len(names) == 1:
         raise ConfigError("An export has no data. Give some, as task.data=DIR.")
     fitting = {name: dict(nested[name]) for name in names if isinstance(nested.get(name), dict)}
-    if fitting and len(fitting) == len(nested) and task.keys() <= {*_TASKS, "extra"}:
+    if fitting and len(fitting) == len(nested) and task.keys() <= {*BUILT_IN_TASKS, "extra"}:
         return fitting
-    places = ", ".join(f"task.{'' if n in _TASKS else 'extra.'}{n}.data" for n in names)
+    places = ", ".join(f"task.{'' if n in BUILT_IN_TASKS else 'extra.'}{n}.data" for n in names)
     raise ConfigError(
         f"Say which of the export's sub-tasks each key is for, as in {places}. Or pick one with "
         "--subtask, and give task.data."
@@ -82,8 +80,11 @@ def _keys_by_subtask(task: Any, names: Sequence[str]) -> dict[str, Tree]:
 
 
 def _placed(by_subtask: Mapping[str, Tree]) -> Tree:
-    extra = {name: each for name, each in by_subtask.items() if name not in _TASKS}
-    return {**{name: by_subtask[name] for name in _TASKS if name in by_subtask}, "extra": extra}
+    extra = {name: each for name, each in by_subtask.items() if name not in BUILT_IN_TASKS}
+    return {
+        **{name: by_subtask[name] for name in BUILT_IN_TASKS if name in by_subtask},
+        "extra": extra,
+    }
 
 
 def _task(name: str, inputs: Mapping[str, SavedSubtask], head: Tree | None) -> Tree:
@@ -104,7 +105,7 @@ def _task(name: str, inputs: Mapping[str, SavedSubtask], head: Tree | None) -> T
 
 def _usual_task(name: str, saved: SavedSubtask) -> Tree:
     """Release 0.1.0 kept no task. A sub-task that stood alone has the name of its own."""
-    if saved.dataset in _TASKS:
+    if saved.dataset in BUILT_IN_TASKS:
         blocks = {"sample_break_mode": "none"} if saved.dataset == "text" else {}
-        return {"_name": _TASKS[saved.dataset], **blocks}
+        return {"_name": BUILT_IN_TASKS[saved.dataset], **blocks}
     return {"_name": name} if TASKS.has(name) else {}

@@ -150,11 +150,11 @@ def thread_map_if_slow(
         is_slow = len(results) <= _HEAVY_ITEMS or seconds > 2 * (time.thread_time() - used)
         yield from results
         if is_slow and runs:  # One slow stretch alone may be another process's doing.
-            some = itertools.islice(_in_lists(waiting, min(len(results), _LONGEST_RUN)), runs)
+            some = itertools.islice(in_lists(waiting, min(len(results), _LONGEST_RUN)), runs)
             for run in thread_map(lambda run: [*map(function, run)], some, count):
                 yield from run
         runs = min(max(4 * runs, 4 * count), _MOST_RUNS_UNJUDGED) if is_slow else 0
 
 
-def _in_lists(items: Iterator[_Result], length: int) -> Iterator[list[_Result]]:
+def in_lists(items: Iterator[_Result], length: int) -> Iterator[list[_Result]]:
     return iter(lambda: list(itertools.islice(items, length)), [])

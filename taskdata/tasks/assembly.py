@@ -13,7 +13,7 @@ from taskdata import keys
 from taskdata.config.schema import build_component
 from taskdata.errors import ConfigError, DataError, blame
 from taskdata.loading.blend import BlendedDataset
-from taskdata.loading.dataset import Dataset, PreloadRequest
+from taskdata.loading.dataset import Dataset, PreloadRequest, ids_of
 from taskdata.loading.fetcher import Fetcher
 from taskdata.loading.iterator import GroupedEpochBatchIterator
 from taskdata.loading.plain import PlainDataset
@@ -28,7 +28,6 @@ from taskdata.planning.samplers.blend import Blend, Corpus
 from taskdata.planning.schedule import Schedule
 from taskdata.registry import CRITERIA, SAMPLERS
 from taskdata.tasks.config import BatchingConfig, TaskContext, criterion_in
-from taskdata.tasks.exclusions import ids_of
 from taskdata.tasks.subtask_split import SubtaskSplit, as_dataset, excluded_from
 
 logger = logging.getLogger(__name__)

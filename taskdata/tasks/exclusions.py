@@ -16,7 +16,7 @@ from taskdata.addresses import redact_text
 from taskdata.config.groups import StorageConfig
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN
 from taskdata.errors import DataError, suggest, summarise
-from taskdata.loading.dataset import Dataset
+from taskdata.loading.dataset import Dataset, ids_of
 from taskdata.storage.store import open_storage
 from taskdata.system.text import read_lines
 
@@ -171,10 +171,6 @@ def _is_same(dataset: Dataset, other: Dataset) -> bool:
 
 def _plain(split: str) -> str:
     return re.sub(r"^\W+|\W+$", "", unicodedata.normalize("NFKC", split[:200]).casefold())
-
-
-def ids_of(dataset: Dataset) -> np.ndarray:
-    return np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
 
 
 def _digest(dataset: Dataset) -> str:

@@ -24,7 +24,12 @@ from taskdata.tasks.subtask_split import SubtaskSplit
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
+#: The task of each built-in sub-task, whose name is also that of its dataset.
+BUILT_IN_TASKS = {
+    "audio": "audio_pretraining",
+    "image": "mae_image_pretraining",
+    "text": "masked_lm",
+}
 
 
 @dataclass
@@ -117,7 +122,7 @@ class MixConfig(SharesConfig):
 
 def _subtask(name: str) -> Any:
     return component(
-        TASKS, None, f"The {name} sub-task. Setting its data adds it.", _BUILT_IN[name]
+        TASKS, None, f"The {name} sub-task. Setting its data adds it.", BUILT_IN_TASKS[name]
     )
 
 
@@ -150,14 +155,14 @@ class MultimodalPretrainingConfig(BatchingConfig):
             yield name, key, cfg, first_given(ratio, int(self.mix.ever_has(name)))
 
     def _as_given(self) -> Iterator[tuple[str, str, TaskConfig, float | None]]:
-        for name in _BUILT_IN:
+        for name in BUILT_IN_TASKS:
             if (cfg := getattr(self, name)) is not None:
                 yield name, name, cfg, first_given(getattr(self, f"{name}_ratio"), cfg.ratio)
         for name, cfg in self.extra.items():
             yield name, f"extra.{name}", cfg, cfg.ratio
 
     def check(self) -> None:
-        for name, cfg in [*((n, getattr(self, n)) for n in _BUILT_IN), *self.extra.items()]:
+        for name, cfg in [*((n, getattr(self, n)) for n in BUILT_IN_TASKS), *self.extra.items()]:
             if cfg is not None and not isinstance(cfg, TaskConfig):
                 raise ConfigError(
                     f'"{name}" cannot be a sub-task: its config does not derive from '
@@ -170,7 +175,7 @@ class MultimodalPretrainingConfig(BatchingConfig):
             raise ConfigError("all ratios are zero, so every sub-task is off. Make one positive.")
         if self.update_freq == []:
             raise ConfigError("update_freq is empty. Give at least one entry, such as [1].")
-        for name in _BUILT_IN:
+        for name in BUILT_IN_TASKS:
             cfg, ratio = getattr(self, name), getattr(self, f"{name}_ratio")
             if cfg is not None and ratio is not None and cfg.ratio is not None:
                 raise ConfigError(f"{name}_ratio and {name}.ratio are both given. Keep one.")
@@ -216,7 +221,7 @@ class MultimodalPretrainingTask(Task):
         for name, key, cfg, ratio in self.cfg.subtasks():
             if ratio:
                 context = replace(self.context, key=f"task.{key}", subtasks=tasks)
-                tasks[name] = build_task(cfg, context, _BUILT_IN.get(key))
+                tasks[name] = build_task(cfg, context, BUILT_IN_TASKS.get(key))
         if not tasks:
             raise ConfigError(
                 "There is no sub-task. Set task.audio.data, task.image.data or task.text.data."

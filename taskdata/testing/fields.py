@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from taskdata.config.load import load_config
-from taskdata.loading.dataset import Draw
+from taskdata.loading.dataset import Draw, ids_of
 from taskdata.tasks.setup import setup_task
 from taskdata.testing.checks import check_task
 from taskdata.testing.trial import failing_as, require
@@ -39,7 +39,7 @@ def check_field(name: str, data: str | os.PathLike[str], overrides: Iterable[str
         task = setup_task(cfg)
         task.load_dataset(cfg.dataset.train_subset)
         dataset = task.dataset(cfg.dataset.train_subset)
-        ids = np.arange(len(dataset)) if dataset.ids is None else dataset.ids.astype(np.int64)
+        ids = ids_of(dataset).astype(np.int64)
         draw = Draw(ids[:_SAMPLES_COMPARED], 1, training=True)
         together = dataset.transform(dataset.load_for(draw), draw)["fields"][name]
         for row, index in enumerate(draw.ids.tolist()):

@@ -15,7 +15,7 @@ from taskdata import keys
 from taskdata.addresses import public
 from taskdata.config.groups import WorkerType
 from taskdata.errors import DataError, blame
-from taskdata.loading.dataset import Dataset, Draw
+from taskdata.loading.dataset import Dataset, Draw, ids_of
 from taskdata.loading.fetcher import Fetched, Fetcher, FetchRequest
 from taskdata.loading.field import DIGEST_BYTES, FEWEST_TOKENS, Inspection
 from taskdata.loading.workers.pool import Workers
@@ -162,7 +162,7 @@ def take_survey(subtask: SubtaskSplit, split: str, workers: int, worker_type: Wo
     if not len(dataset):
         raise DataError(f'{subtask.key} has no samples in "{split}". Check its data.')
     excluded, stale = match_list(subtask, dataset, split)
-    ids = np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
+    ids = ids_of(dataset)
     ids = ids[~np.isin(ids, list(excluded))] if excluded else ids
     digests, lengths = np.zeros(len(ids), f"S{DIGEST_BYTES}"), np.full(len(ids), -1, np.int32)
     found = Survey(subtask, split, dataset, ids, excluded, stale, digests, digests.copy(), lengths)

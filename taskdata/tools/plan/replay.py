@@ -21,6 +21,7 @@ from taskdata.planning.updates import Delivery
 from taskdata.runs.run_folder import Start, config_path, read_starts
 from taskdata.runs.saved_run import with_learned_dictionary
 from taskdata.system.progress import progress_bar
+from taskdata.tasks.multimodal import BUILT_IN_TASKS
 from taskdata.tasks.setup import setup_task
 from taskdata.tools.plan.forecast import open_plan
 
@@ -93,9 +94,7 @@ def _of_the_data(given: Tree, saved: Tree, path: tuple[str, ...] = ()) -> Tree:
     kept = {}
     for name, value in given.items():
         recorded, is_in_task = saved.get(name), path[:1] == ("task",)
-        is_subtask = path == ("task", "extra") or (
-            path == ("task",) and name in ("audio", "image", "text")
-        )
+        is_subtask = path == ("task", "extra") or (path == ("task",) and name in BUILT_IN_TASKS)
         is_part = is_subtask or path[-1:] == ("corpora",)
         if (is_in_task and name in _MIX_KEYS | _BLEND_KEYS) or (
             is_part and not (recorded and value)
