@@ -28,7 +28,7 @@ from taskdata.loading.byte_images import normalised_batch
 from taskdata.loading.dataset import class_names
 from taskdata.loading.fetcher import Batch, Fetcher
 from taskdata.loading.plain import generators_borrowed, seed_generators
-from taskdata.models.base import Loss, extracted
+from taskdata.models.base import Loss, device_of, extracted
 from taskdata.registry import CRITERIA, MODELS
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import criterion_in
@@ -74,7 +74,7 @@ class Objective(nn.Module):
         for name, criterion in criteria.items():
             if (earlier := fitting_head(saved, name, criterion)) is not None:
                 _take_weights(criterion, had[earlier])
-            criterion.to(_device_of(self.model))
+            criterion.to(device_of(self.model))
         attach(self.model, criteria)
         self.train()
 
@@ -193,14 +193,10 @@ def _looked_at(subtask: SubtaskSplit, cfg: Any, model: nn.Module) -> tuple[HeadS
         model.eval()
         for place, (name, mode) in enumerate(modes.items()):
             inputs = batch["fields"][name] if place else batch["net_input"]
-            inputs = tree_map_only(torch.Tensor, lambda t: t.to(_device_of(model)), inputs)
+            inputs = tree_map_only(torch.Tensor, lambda t: t.to(device_of(model)), inputs)
             if isinstance(found := extracted(model, inputs), Mapping) and "x" in found:
                 sizes[mode] = found["x"].shape[-1]
         for module, was_training in training.items():
             module.training = was_training
     spec = HeadSpec(modes, sizes, class_names(subtask.dataset))
     return spec, Example(model, subtask.dataset, batch, None)
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))

@@ -250,6 +250,10 @@ def pooled(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
     return mean_by_sample(x, lengths_of(source, inputs.get("padding_mask")), cu_seqlens)
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
 def seed_with_device(key: int, device: torch.device) -> None:
     seed_generators(key)
     if device.type == "cuda":
@@ -272,12 +276,16 @@ def take_from_data(cfg: Any, settings: Mapping[str, Any], path: str) -> Any:
         given = getattr(cfg, key, needed)
         if given is None:
             taken[key] = needed
-        elif given < needed if key.startswith("max_") else given != needed:
+        elif not serves_data(key, given, needed):
             raise ConfigError(
                 f"{path}.{key} is {given}, but the data needs {needed}. "
                 "Leave it out: the model takes it from the task."
             )
     return replace(cfg, **taken)
+
+
+def serves_data(key: str, value: Any, needed: Any) -> bool:
+    return value >= needed if key.startswith("max_") else value == needed
 
 
 def required(cfg: Any, key: str) -> int:

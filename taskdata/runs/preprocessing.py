@@ -11,6 +11,7 @@ from typing import Any
 
 from taskdata.config.parsing import parse_config
 from taskdata.config.schema import config_class_for, keys_of
+from taskdata.config.sources import has_interpolation
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, suggest, summarise
 from taskdata.loading.arrays import has_rate
 from taskdata.loading.dataset import Dataset, overrides
@@ -145,7 +146,7 @@ def subtasks_in(files: Mapping[str, bytes]) -> dict[str, SavedSubtask]:
         saved = json.loads(files[PREPROCESSING_FILE])
         subtasks = {name: SavedSubtask(**entry) for name, entry in saved.items()}
         # Saved settings are data: an interpolation in them could read the environment.
-        if "${" not in repr([each.settings for each in subtasks.values()]) and all(
+        if not has_interpolation([each.settings for each in subtasks.values()]) and all(
             each.dictionary in files for each in subtasks.values() if each.dictionary
         ):
             return subtasks

@@ -178,9 +178,7 @@ def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks = _ALONE) -> Path
     folder = Path(path).expanduser()
     if find_export(folder):
         raise StateError(f"{folder} is an export. Give a run's folder, or a checkpoint in one.")
-    if not folder.is_dir():
-        found = "is a file" if folder.exists() else "does not exist"
-        raise StateError(f"{folder} {found}. Give a run's folder, or a checkpoint in one.")
+    require_folder(folder)
     if (folder / MANIFEST).exists():
         if damage := find_damage(folder, ranks):
             raise StateError(f"{folder} is damaged: {damage}. Use another checkpoint.")
@@ -191,6 +189,12 @@ def find_checkpoint(path: str | os.PathLike[str], ranks: Ranks = _ALONE) -> Path
             f"{folder} holds no checkpoint and no {RECORD}. Give the checkpoint.save_dir of a run."
         )
     return checkpoint
+
+
+def require_folder(path: Path) -> None:
+    if not path.is_dir():
+        found = "is a file" if path.exists() else "does not exist"
+        raise StateError(f"{path} {found}. Give a run's folder, or a checkpoint in one.")
 
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -29,12 +29,12 @@ from taskdata.corpus.splits.subsets import names_in
 from taskdata.errors import ConfigError, StateError, blame
 from taskdata.from_fairseq.checkpoint import is_fairseq_file, read_checkpoint
 from taskdata.loading.field import ConfigWithFields, DictionaryConfig, FieldConfig
-from taskdata.models.base import Model
+from taskdata.models.base import Model, serves_data
 from taskdata.models.next_tokens import refuse_other_targets
 from taskdata.registry import MODELS
 from taskdata.runs.checkpoints import MANIFEST, is_readable, peek_newest, read_state
 from taskdata.runs.preprocessing import read_input_files, settings_by_class
-from taskdata.runs.restore import find_export, read_record
+from taskdata.runs.restore import find_export, read_record, require_folder
 from taskdata.runs.run_folder import CONFIG_FILE
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import TaskContext
@@ -69,16 +69,14 @@ _NOT_FROM_DATA = frozenset({"decoder_dim", "embed_dim", "loss_scale"})
 
 def read_run(run_dir: Path) -> Tree:
     """The config of a run, or of the run that a checkpoint is in."""
-    if not run_dir.is_dir():
-        found = "is a file" if run_dir.exists() else "does not exist"
-        raise StateError(f"{run_dir} {found}. Give a run's folder, or a checkpoint in one.")
+    require_folder(run_dir)
     folder = run_dir.resolve().parent if (run_dir / MANIFEST).exists() else run_dir
     if not (folder / CONFIG_FILE).exists():
         raise StateError(f"{folder} has no {CONFIG_FILE}. Give the checkpoint.save_dir of a run.")
     return read_saved_config(folder / CONFIG_FILE)
 
 
-def evaluation_config(saved: Tree, given: Tree, split: str, has_data: bool = True) -> RunConfig:
+def evaluation_config(saved: Tree, given: Tree, split: str, has_data: bool) -> RunConfig:
     """Without `has_data`, `saved` is an export's, whose columns are meant for any data."""
     given = merge(given)
     for group in filter(given.__contains__, _FOR_TRAINING):
@@ -183,7 +181,7 @@ def refuse_other_inputs(model: Model, task: Task) -> None:
         for key, needed in settings.items():
             if (known := getattr(cfg, key, None)) is None:
                 continue
-            if known < needed if key.startswith("max_") else known != needed:
+            if not serves_data(key, known, needed):
                 advice = _ADVICE.get(key, "Leave the key that decides it as the run has it.")
                 raise ConfigError(
                     f"The {mode} data needs {key} {needed}, but the model has {known}. {advice}"

@@ -21,7 +21,7 @@ from taskdata.errors import ConfigError, DataError, blame, suggest, summarise
 from taskdata.evaluation.dump import rows_of
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.field import Transform
-from taskdata.models.base import Model
+from taskdata.models.base import Model, device_of
 from taskdata.runs.preprocessing import Preprocessor
 from taskdata.storage.store import Store
 from taskdata.system.compression import unpacked, without_suffix
@@ -175,7 +175,7 @@ class Predictor:
             yield batch[0].line
             return
         criterion = criterion_for(self.model, _subtask_of(batch[0].route))
-        device = next(self.model.parameters(), torch.empty(0)).device
+        device = device_of(self.model)
         inputs = tree_map_only(
             torch.Tensor, partial(torch.Tensor.to, device=device), _joined(batch)
         )

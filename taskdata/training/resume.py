@@ -272,7 +272,7 @@ def add_criteria(
     model: Model, task: Task, cfg: CheckpointConfig, run_dir: Path, ranks: Ranks
 ) -> None:
     """A run keeps every head that it has had, as it does its encoders."""
-    state = ranks.on_first(lambda: (last := peek_newest(run_dir)) and read_state(last))
+    state = _newest_state(run_dir, ranks)
     if not state:
         start = ranks.on_first(lambda: criteria_at(cfg.finetune_from_model))
         return attach(model, build_criteria(task, model, start))
@@ -301,7 +301,7 @@ def with_kept_encoders(cls: type[Model], cfg: Any, given: Any, run_dir: Path, ra
     """
     if not cls.encoder_per_mode:
         return cfg
-    state = ranks.on_first(lambda: (last := peek_newest(run_dir)) and read_state(last))
+    state = _newest_state(run_dir, ranks)
     if not state or state["model"]["_name"] != cfg._name:
         return cfg
     encoders = dict(cfg.modalities)
@@ -313,6 +313,10 @@ def with_kept_encoders(cls: type[Model], cfg: Any, given: Any, run_dir: Path, ra
             encoders[mode] = saved_component(MODELS, state["model"], "model").modalities[mode]
         logger.info('No sub-task has the mode "%s". Its encoder is kept, and not trained', mode)
     return cls.with_encoders(cfg, dict(sorted(encoders.items())))
+
+
+def _newest_state(run_dir: Path, ranks: Ranks) -> dict[str, Any] | None:
+    return ranks.on_first(lambda: read_state(last) if (last := peek_newest(run_dir)) else None)
 
 
 def _with_saved_maxima(encoder: Any, given: Any, saved: Mapping[str, Any]) -> Any:
