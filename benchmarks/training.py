@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -19,16 +18,10 @@ ON_GPU = ("optimization.max_update=300", "model.preset=base", "common.bf16=true"
 UPDATES_BETWEEN_SAVES = 10
 
 
-class Save(NamedTuple):
-    """Seconds from the start of a save."""
-
-    until_whole: float
-    pause: float
-
-
-def saves_in(log):
+def pauses_in(log):
+    """The seconds for which training waited at each save."""
     found = re.findall(r"Saved .* in ([\d.]+) s(?:, of which training waited ([\d.]+) s)?", log)
-    return [Save(float(whole), float(pause or whole)) for whole, pause in found]
+    return [float(pause or whole) for whole, pause in found]
 
 
 def _train(*keys):
@@ -60,7 +53,7 @@ def step(folders, rounds):
 def checkpoints(folders, rounds):
     """A model of 8 blocks of width 512, with its teacher and Adam's moments."""
 
-    def saves(is_asynchronous, interval, updates):
+    def pauses(is_asynchronous, interval, updates):
         _, log = _train(
             f"task.text={{data: {folders['text']}, tokens_per_sample: 32, batch_size: 1}}",
             "model={embed_dim: 512, depth: 8, num_heads: 8}",
@@ -69,11 +62,11 @@ def checkpoints(folders, rounds):
             f"checkpoint={{save_interval_updates: {interval}, keep_interval_updates: 1}}",
             f"checkpoint.write_checkpoints_asynchronously={is_asynchronous}",
         )
-        return saves_in(log)
+        return pauses_in(log)
 
-    waited_for = saves(False, 1, rounds)
+    waited_for = pauses(False, 1, rounds)
     # A run waits for its last save, so it ends one update after the last that is timed.
-    first, *later, _ = saves(True, UPDATES_BETWEEN_SAVES, UPDATES_BETWEEN_SAVES * (rounds + 1) + 1)
-    whole = Figure.of([save.pause for save in waited_for])
+    first, *later, _ = pauses(True, UPDATES_BETWEEN_SAVES, UPDATES_BETWEEN_SAVES * (rounds + 1) + 1)
+    whole = Figure.of(waited_for)
     for work, own in (("Pause for a first checkpoint, s", [first]), ("For a later one, s", later)):
-        yield Row(work, Figure.of([save.pause for save in own]), "the write", whole, at_most=0.2)
+        yield Row(work, Figure.of(own), "the write", whole, at_most=0.2)

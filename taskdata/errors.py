@@ -15,6 +15,7 @@ from taskdata.addresses import redact_text
 _NEXT_LINE = "\n  "  # In a message that lists several causes.
 # A deep path is shorter than a long word, and a list of all choices than a long line.
 _LONG_WORD, _LONGEST_LINE, _LONGEST_MESSAGE = re.compile(r"(?<!\S)\S{600,}"), 1500, 4000
+_LONGEST_EXCERPT = 80
 _MOST_CHOICES = 50
 _MOST_LISTED = 5
 
@@ -72,10 +73,10 @@ class TrainingError(TaskdataError):
     """Training cannot usefully go on."""
 
 
-def excerpt(value: object, most: int = 80) -> str:
+def excerpt(value: object) -> str:
     """For a message that quotes what it was given."""
     text = redact_text(str(value))  # Before it is cut, which could leave half of a password.
-    return text if len(text) <= most else f"{text[:most]}..."
+    return text if len(text) <= _LONGEST_EXCERPT else f"{text[:_LONGEST_EXCERPT]}..."
 
 
 def _abridged(message: str) -> str:

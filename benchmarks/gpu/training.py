@@ -13,7 +13,7 @@ import torch
 from benchmarks.gpu.processes import run
 from benchmarks.gpu.workload import MODES
 from benchmarks.race import Failed
-from benchmarks.training import saves_in
+from benchmarks.training import pauses_in
 from taskdata.cli.train import main as train
 from taskdata.runs.checkpoints import list_checkpoints
 
@@ -44,7 +44,7 @@ def training(workload, seconds):
         *(run_dir, 10_000, f"checkpoint.save_interval_updates={interval}"),
         kill_when=lambda: "Saved" in log.read_text() and len(_updates(run_dir)) >= interval + 3,
     )
-    overtaken, *_ = saves_in(log.read_text())
+    overtaken, *_ = pauses_in(log.read_text())
     saved = int(list_checkpoints(run_dir)[0].name.rpartition("_")[2])
     last = max(saved + settling + timed, len(killed))
     resumed, peak = launch(run_dir, last, "checkpoint.save_interval_updates=0")
@@ -53,10 +53,10 @@ def training(workload, seconds):
         f"Killed after update {len(killed)}, and resumed after {saved}. The updates between came "
         f"again with the same batches, and losses within {_LOSS_TOLERANCE:.0%}.\n"
     )
-    (waited_for,) = saves_in(log.read_text())  # A run's last.
+    (waited_for,) = pauses_in(log.read_text())  # A run's last.
     print(
-        f"Training waited {overtaken.pause:.2f} s for its first asynchronous checkpoint, and "
-        f"{waited_for.pause:.2f} s for a synchronous one: {overtaken.pause / waited_for.pause:.0%} "
+        f"Training waited {overtaken:.2f} s for its first asynchronous checkpoint, and "
+        f"{waited_for:.2f} s for a synchronous one: {overtaken / waited_for:.0%} "
         f"of it (target: at most {_PAUSE_TARGET:.0%}).\n"
     )
     steps = " | ".join(f"Update of {mode}, ms" for mode in MODES)

@@ -90,9 +90,9 @@ def probe_rows(
     root: str,
     rows: Iterable[Row],
     kinds: Mapping[str, FileKind],
-    values: Iterable[str] = (),
-    count: int | None = None,
-    entries: Mapping[str, Entry] | None = None,
+    values: Iterable[str],
+    count: int | None,
+    entries: Mapping[str, Entry] | None,
     may_repeat: bool = False,
 ) -> dict[str, Contents]:
     """Each column by itself. With `may_repeat`, any rows may be segments of one recording.

@@ -91,5 +91,5 @@ def seen(batches):
     return Counter((batch["subtask"], index) for batch in batches for index in batch["id"].tolist())
 
 
-def everything(mix, times=1):
-    return Counter({(name, n): times for name in mix for n in range(len(mix[name]["sizes"]))})
+def everything(mix):
+    return Counter((name, n) for name in mix for n in range(len(mix[name]["sizes"])))

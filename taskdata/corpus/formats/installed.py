@@ -13,7 +13,7 @@ from taskdata.registry import FORMATS
 
 
 def formats_for(
-    chosen: ComponentConfig | str | None, query: Query, own: Sequence[BaseFormat] = ()
+    chosen: ComponentConfig | str | None, query: Query, own: Sequence[BaseFormat]
 ) -> list[BaseFormat]:
     """In the order of their claims. One of `own` stands in for the class that it is of."""
 

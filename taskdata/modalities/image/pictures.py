@@ -162,7 +162,7 @@ def _turned_back(upright: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def random_boxes(
-    sizes: np.ndarray, min_scale: float, draw: Draw, wanted: np.ndarray | float = 1.0
+    sizes: np.ndarray, min_scale: float, draw: Draw, wanted: np.ndarray | float
 ) -> np.ndarray:
     """A random share of the area, at 3/4 to 4/3 of the `wanted` width over height.
 
@@ -191,7 +191,7 @@ def least_side(size: tuple[float, float], min_scale: float) -> float:
     return min(*size, int(math.sqrt(size[0] * size[1] * min_scale / _WIDEST)))
 
 
-def centre_boxes(sizes: np.ndarray, share: float, wanted: np.ndarray | float = 1.0) -> np.ndarray:
+def centre_boxes(sizes: np.ndarray, share: float, wanted: np.ndarray | float) -> np.ndarray:
     boxes = _within(sizes, np.minimum(sizes, _matching(sizes, wanted)) * share)
     return np.hstack([(sizes - boxes) // 2, boxes])
 
