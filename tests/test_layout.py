@@ -49,6 +49,13 @@ def test_each_layer_imports_only_from_those_above_it():
     assert upward == []
 
 
+@pytest.mark.parametrize("folder", ["tools/check", "tools/plan", "tools/preview", "runs"])
+def test_no_tool_imports_a_modality(folder):
+    names = {name for path in (PACKAGE / folder).rglob("*.py") for name in imports_of(path)}
+    assert "taskdata.errors.ConfigError" in names or "taskdata.errors.DataError" in names
+    assert not {name for name in names if name.startswith("taskdata.modalities")}
+
+
 def test_planning_needs_no_library_but_numpy():
     used = {
         name.split(".")[0] for path in PACKAGE.glob("planning/**/*.py") for name in imports_of(path)

@@ -11,16 +11,13 @@ import taskdata
 from taskdata.testing import check_field, check_task
 from tests.support.files import write_audio, write_image
 from tests.support.loading import frozen, iterator, make_task, one_epoch
+from tests.support.objectives import write_rows
 from tests.support.packing import files_below, write_tar
 from tests.support.text import write_tokenizer
 
 COUNT = 6
 SAID = [" ".join(f"w{n + k}" for k in range(n + 1)) for n in range(COUNT)]
 FRAMES = [3200 + 640 * n for n in range(COUNT)]
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def rows_of(folder):

@@ -17,6 +17,7 @@ from taskdata import TaskdataError, registry
 from taskdata.runs.preprocessing import Preprocessor
 from taskdata.system.files import sha256_of
 from tests.support import commands, files
+from tests.support.files import contents
 from tests.support.loading import iterator, make_task, sources_by_id
 from tests.support.text import write_tokenizer
 
@@ -67,10 +68,6 @@ def export(command, trained, tmp_path):
 
 def features(model, inputs):
     return model.extract_features(**inputs)["x"]
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_the_example_gives_the_runs_own_features(trained, export, monkeypatch):

@@ -5,6 +5,11 @@ import soundfile
 from PIL import Image
 
 
+def contents(folder):
+    """The bytes of its files, by name. It fails where a folder is left among them."""
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def write_audio(path, samples, rate=16_000, channels=1, seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     waveform = np.random.RandomState(seed).uniform(-0.4, 0.5, (samples, channels))

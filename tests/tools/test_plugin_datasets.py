@@ -1,9 +1,7 @@
 """Tools ask a dataset, and never test for its class."""
 
-import ast
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from taskdata.modalities.image.field import ImageConfig
 from taskdata.runs.preprocessing import Preprocessor, input_files
 from tests.support.loading import make_task
 
-PACKAGE = Path(taskdata.__file__).parent
 SMALL = "model={embed_dim: 8, depth: 1, num_heads: 1, average_top_k_layers: 1}"
 
 
@@ -31,21 +28,6 @@ class Inverted(ImageDataset):
 
 def keys_for(name, corpus):
     return [f"task.dataset={{_name: {name}, data: {corpus / 'image'}, input_size: 32}}"]
-
-
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("folder", ["tools/check", "tools/plan", "tools/preview", "runs"])
-def test_no_tool_imports_a_modality(folder):
-    names = {name for path in (PACKAGE / folder).rglob("*.py") for name in imported_by(path)}
-    assert "taskdata.errors.ConfigError" in names or "taskdata.errors.DataError" in names
-    assert not {name for name in names if name.startswith("taskdata.modalities")}
 
 
 @pytest.mark.parametrize("tool", [["check"], ["plan"], ["preview", "--out=page.html"]])

@@ -10,15 +10,11 @@ from filelock import FileLock
 
 from taskdata import DataError
 from taskdata.modalities.text import raw
-from tests.support.files import write_audio, write_image, write_text
+from tests.support.files import contents, write_audio, write_image, write_text
 from tests.support.loading import frozen, make_task, one_epoch
 from tests.support.packing import write_zip
 
 TASKS = {"audio": "audio_pretraining", "image": "mae_image_pretraining", "text": "masked_lm"}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def addresses(dataset):
