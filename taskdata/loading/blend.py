@@ -18,6 +18,7 @@ from taskdata.loading.dataset import (
     LoadTraits,
     SuspectIds,
     class_names,
+    id_count,
     pickled_state,
 )
 from taskdata.loading.draw import Draw
@@ -37,7 +38,7 @@ class BlendedDataset(Dataset):
         self._keys = np.array([keys.derive("corpus", name) for name in corpora], np.uint64)
         parts = self._parts = list(corpora.values())
         #: Where each corpus's ids begin, and then where all end.
-        self.bounds = np.cumsum([0, *map(_id_count, parts)])
+        self.bounds = np.cumsum([0, *map(id_count, parts)])
         if self.bounds[-1] > ID_MASK:
             raise DataError(f"The corpora have over {ID_MASK:,} samples. Make some a sub-task.")
         first, self._count = parts[0], sum(map(len, parts))
@@ -195,10 +196,3 @@ class BlendedDataset(Dataset):
             passes=passes,
             salts=keys.derive_each(self._keys[numbers], passes),
         )
-
-
-def _id_count(dataset: Dataset) -> int:
-    """Its ids may have gaps, as where another split has some of them."""
-    if dataset.sizes is not None:
-        return len(dataset.sizes)
-    return len(dataset) if dataset.ids is None else int(dataset.ids[-1]) + 1

@@ -316,6 +316,13 @@ def ids_of(dataset: Dataset) -> np.ndarray:
     return np.arange(len(dataset), dtype=np.uint32) if dataset.ids is None else dataset.ids
 
 
+def id_count(dataset: Dataset) -> int:
+    """Its ids may have gaps, as where another split has some of them."""
+    if dataset.sizes is not None:
+        return len(dataset.sizes)
+    return len(dataset) if dataset.ids is None else int(dataset.ids[-1]) + 1
+
+
 def class_names(dataset: Any) -> list[str]:
     """In the order of their numbers, for a `Dataset` or a plain one."""
     classes = getattr(getattr(dataset, "samples", None), "classes", None)

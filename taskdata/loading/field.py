@@ -15,6 +15,7 @@ from taskdata.config.schema import ComponentConfig, setting
 from taskdata.corpus.formats.base import BaseFormat
 from taskdata.corpus.probing import FileKind
 from taskdata.errors import DataError, PluginError, SampleError, summarise
+from taskdata.loading.collators import padding_mask
 from taskdata.loading.draw import Draw
 from taskdata.registry import short_name
 
@@ -156,7 +157,7 @@ class Field:
         if shapes == {(0,)}:
             return {"source": np.stack(arrays)}
         lengths = np.array(list(map(len, arrays)))
-        padding, values = np.arange(lengths.max()) >= lengths[:, None], np.concatenate(arrays)
+        padding, values = padding_mask(lengths), np.concatenate(arrays)
         source = np.zeros((*padding.shape, *values.shape[1:]), values.dtype)
         source[~padding] = values
         return {"source": source, "padding_mask": padding}

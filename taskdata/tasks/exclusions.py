@@ -16,7 +16,7 @@ from taskdata.addresses import redact_text
 from taskdata.config.groups import StorageConfig
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN
 from taskdata.errors import DataError, suggest, summarise
-from taskdata.loading.dataset import Dataset, ids_of
+from taskdata.loading.dataset import Dataset, id_count, ids_of
 from taskdata.storage.store import open_storage
 from taskdata.system.text import read_lines
 
@@ -148,8 +148,7 @@ def _without_set_aside(dataset: Dataset, entries: Mapping[int, Exclusion]) -> di
     """Without the entries for samples that a filter or `valid_fraction` keeps from the split."""
     if dataset.ids is None or not entries:
         return dict(entries)
-    count = int(dataset.ids[-1]) + 1 if dataset.sizes is None else len(dataset.sizes)
-    outside = set(np.setdiff1d(np.arange(count), dataset.ids).tolist())
+    outside = set(np.setdiff1d(np.arange(id_count(dataset)), dataset.ids).tolist())
     names, data = set(map(dataset.sample_name, outside)), _digest(dataset)
 
     def is_outside(entry: Exclusion) -> bool:
