@@ -26,7 +26,6 @@ from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, dic
 from taskdata.modalities.text.dictionary_choice import named_dictionary
 from taskdata.modalities.text.field import TextField, TextFieldConfig
 from taskdata.modalities.text.raw import read_counted
-from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_field
 
 _ROWS_AT_ONCE = 4096
@@ -74,7 +73,7 @@ class _TextView(ValueView):
 
     def __init__(self, field: Text, column: Column) -> None:
         super().__init__(field, column)
-        self.default_limits = Limits(max_tokens=max(4096, field.cfg.tokens_per_sample))
+        self.default_limits = field.default_limits()
 
     def fingerprint(self) -> str:
         dictionary = self._field.dictionary

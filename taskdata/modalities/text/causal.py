@@ -46,13 +46,8 @@ class CausalTextField(TextField):
         self._pad = dictionary.pad() if dictionary.pad() < self._eos else self._eos
 
     def encoder_settings(self, longest: int) -> dict[str, Any]:
-        return {
-            "vocab_size": len(self.dictionary),
-            "dictionary_fingerprint": self.dictionary.fingerprint,
-            "pad_index": self.dictionary.pad(),
-            "max_source_positions": max(longest, self.cfg.max_target_positions or 0),
-            "predicts_next": True,
-        }
+        longest = max(longest, self.cfg.max_target_positions or 0)
+        return self._embedding_keys(longest) | {"predicts_next": True}
 
     def pad_values(self) -> Mapping[str, float]:
         return {"source": self._pad}

@@ -46,12 +46,9 @@ from taskdata.modalities.text.field import TextConfig, TextField
 from taskdata.modalities.text.foreign import MegatronFile, WithEnds
 from taskdata.modalities.text.sharing import TextInputTask
 from taskdata.modalities.text.tokens import Tokens, held_out_lines, one_side, open_tokens
-from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset, register_task
 from taskdata.tasks.blending import BlendConfig, corpus_configs
 from taskdata.tasks.config import TaskConfig, criterion_in
-
-_DEFAULT_MAX_TOKENS = 4096
 
 
 @register_dataset("text", dataclass=TextConfig)
@@ -115,7 +112,7 @@ class TextDataset(Dataset):
             self.too_long_advice = (
                 "cut lines to tokens_per_sample with {key}.shorten_method=random_crop"
             )
-        self.default_limits = Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, cfg.tokens_per_sample))
+        self.default_limits = self._field.default_limits()
 
     def __len__(self) -> int:
         return self._first_ids[-1] if self.ids is None else len(self.ids)

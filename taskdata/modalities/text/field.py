@@ -30,9 +30,12 @@ from taskdata.modalities.text.dictionary import (
 from taskdata.modalities.text.dictionary_choice import given_dictionary
 from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary, parse_numbered
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
+from taskdata.planning.samplers.batching import Limits
 from taskdata.planning.samplers.packing import PackSamplerConfig
 from taskdata.system.text import read_lines
 from taskdata.tasks.blending import corpus_configs
+
+_DEFAULT_MAX_TOKENS = 4096
 
 
 @dataclass
@@ -169,13 +172,18 @@ class TextField(Field):
         lines[~padding] = np.insert(ids, np.cumsum(counts), self._eos)
         return self.stack(lines, counts + 1, draw)
 
+    def default_limits(self) -> Limits:
+        return Limits(max_tokens=max(_DEFAULT_MAX_TOKENS, self.cfg.tokens_per_sample))
+
     def encoder_settings(self, longest: int) -> dict[str, Any]:
+        return self._embedding_keys(longest) | {"skip_masking": self.cfg.skip_masking is not False}
+
+    def _embedding_keys(self, longest: int) -> dict[str, Any]:
         return {
             "vocab_size": len(self.dictionary),
             "dictionary_fingerprint": self.dictionary.fingerprint,
             "pad_index": self.dictionary.pad(),
             "max_source_positions": longest,
-            "skip_masking": self.cfg.skip_masking is not False,
         }
 
     def stack(
