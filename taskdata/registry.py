@@ -24,6 +24,7 @@ _Class = TypeVar("_Class", bound=type)
 _CLASS_PATH = re.compile(r"\w+(\.\w+)*:\w+(\.\w+)*")
 # Set while names come from a saved file: the provider that it records for each (kind, name).
 _stored: ContextVar[Mapping[tuple[str, str], str] | None] = ContextVar("stored", default=None)
+OWN_COMPONENT = "If it is your own, install it or pass its file as --user-dir."
 #: The top-level modules that `--user-dir` has imported.
 user_modules: set[str] = set()
 
@@ -164,7 +165,10 @@ class Registry:
                 f" The entry points of {owner} cannot be read: {cause}."
                 for owner, cause in self._unreadable.items()
             )
-            raise PluginError(f'There is no {self.kind} "{name}". {suggest(name, choices)}{unread}')
+            raise PluginError(
+                f'There is no {self.kind} "{name}". {suggest(name, choices)}'
+                f"{unread or f' {OWN_COMPONENT}'}"
+            )
         return self._by_name(name)
 
     def buildable(self, name: str) -> Any:

@@ -33,7 +33,7 @@ from taskdata.config.schema import (
 )
 from taskdata.config.sources import Scalar, as_group, has_interpolation, place_of, text_of
 from taskdata.errors import ConfigError, blame, excerpt, suggest, summarise
-from taskdata.registry import Registry
+from taskdata.registry import OWN_COMPONENT, Registry
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -108,7 +108,7 @@ def complete_component(registry: Registry, given: Any, path: str, name: str | No
     if name is None:
         raise ConfigError(
             f"{path}._name is missing: say which {registry.kind} this is. "
-            f"{suggest('', registry.names())}"
+            f"{suggest('', registry.names())} {OWN_COMPONENT}"
         )
     with blame(f"{place_of(given.get('_name'))}{path}._name"):
         schema = config_class_for(registry, name)

@@ -232,3 +232,8 @@ def test_a_format_that_is_not_read_is_a_broken_sample_and_is_named(tmp_path, nam
     with pytest.raises(TaskdataError, match=f"{name}: .*{said}.*converted to WAV or FLAC"):
         samples(tmp_path)
     assert len(samples(tmp_path, "dataset.on_error=skip")) == 1
+
+
+def test_an_image_is_called_one():
+    with pytest.raises(DataError, match="it is an image"):
+        decode(io.BytesIO(b"\xff\xd8\xff\xe0" + bytes(320)))

@@ -265,7 +265,7 @@ def test_it_keeps_the_guarantees_as_a_subtask(table):
     ("fields", "message"),
     [
         ("{}", "task.fields is not set"),
-        ("{speaker: {}}", "task.fields.speaker._name is missing"),
+        ("{speaker: {}}", "task.fields.speaker._name is missing.*--user-dir"),
         ("{audio: , words: text}", '"words"'),
         ("{image: , km: frame_labels}", "belong to an audio field"),
         ("{audio: , text: array}", "expected numbers"),

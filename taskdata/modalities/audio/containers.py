@@ -33,6 +33,7 @@ _NOT_READ = {
     rb"\.ra\xfd|\.RMF": "RealAudio",
 }
 _ANY_NOT_READ = re.compile(b"|".join(_NOT_READ))
+_PICTURES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8")
 
 
 class ReadHints(NamedTuple):
@@ -93,6 +94,8 @@ def inspect(file: BinaryIO) -> ReadHints:
     if start := mp3.start_of_sound(data.at):
         data.require(start)
         data = _Window(file, start)
+    if data.head.startswith(_PICTURES):
+        raise DataError("cannot decode it as audio: it is an image")
     if _ANY_NOT_READ.match(data.head):
         name = next(name for magic, name in _NOT_READ.items() if re.match(magic, data.head))
         raise DataError(
