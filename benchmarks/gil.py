@@ -14,8 +14,8 @@ from benchmarks.loaders import MASKS
 from benchmarks.race import HOME, LOG, Failed
 from benchmarks.table import Figure, Row
 
-SAMPLES_PER_SECOND, SECONDS_PER_ROUND = 250, 2
-SPY = HOME / "peers/bin/py-spy", "record", "--gil", "--nonblocking", "--format=raw"
+SAMPLES_PER_SECOND, SECONDS_PER_ROUND = 300, 3
+SPY = HOME / "peers/bin/py-spy", "record", "--gil", "--format=raw"
 
 
 def percent_held(seconds, **arguments):
