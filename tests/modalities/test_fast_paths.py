@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import simplejpeg
 import soundfile
+import torch
 from PIL import Image, ImageOps
 
 from taskdata import Draw, TaskdataError
 from taskdata.modalities.audio import decoding, flac
 from taskdata.modalities.audio.waveforms import as_floats
 from taskdata.modalities.image.pictures import Jpeg, random_boxes, write_crops
+from taskdata.modalities.image.resizing import Resizer
 from tests.support import files
 from tests.support.loading import one_epoch, sources_by_id
 
@@ -112,3 +114,13 @@ def test_a_jpeg_with_stray_bytes_is_read_and_one_with_lost_pixels_is_not(tmp_pat
     ).all()
     with pytest.raises(TaskdataError, match="damaged"):
         crop_of(Jpeg(data[: len(data) // 2] + b"\xff\xd9", (200, 200), 1), box, (150, 150))
+
+
+def test_reused_buffers_give_what_torchs_public_function_gives():
+    resize, chance = Resizer(), np.random.RandomState(0)
+    for size in (40, 50), (1, 9), (700, 600), (9, 1), (1, 1), (32, 32), (32, 7), (3, 3):
+        for shape in (32, 32), (1, 1), (16, 48):
+            pixels = chance.randint(0, 256, (*size, 3), np.uint8)
+            image = torch.from_numpy(pixels.reshape(1, *size, 3)).permute(0, 3, 1, 2)
+            expected = torch.nn.functional.interpolate(image, shape, mode="bicubic", antialias=True)
+            assert np.array_equal(resize(pixels, shape), expected[0].permute(1, 2, 0))

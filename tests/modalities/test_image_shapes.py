@@ -54,11 +54,13 @@ def test_a_turned_photo_is_cropped_upright_and_not_squeezed(photos):
 
 @pytest.mark.parametrize("echo", [1, 3])
 def test_training_crops_keep_the_aspect_and_are_never_decoded_too_small(photos, echo, monkeypatch):
-    resized, resize = [], pictures.resized
+    resized, resize = [], pictures.Resizer.__call__
     monkeypatch.setattr(
-        pictures,
-        "resized",
-        lambda part, shape: resized.append((part.shape[:2], shape)) or resize(part, shape),
+        pictures.Resizer,
+        "__call__",
+        lambda own, part, shape: (
+            resized.append((part.shape[:2], shape)) or resize(own, part, shape)
+        ),
     )
     batches_of(photos, f"task.echo={echo}", "task.ratio=10")
     scales = np.array([np.divide(*pair) for pair in resized if pair[1] != (32, 32)])

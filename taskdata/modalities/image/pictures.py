@@ -19,6 +19,7 @@ from PIL import Image
 from taskdata.errors import DataError
 from taskdata.loading.dataset import Draw
 from taskdata.modalities.image import decoding
+from taskdata.modalities.image.resizing import Resizer
 
 # libjpeg's warnings that pixels are lost. Pillow would fill them in with grey, and say nothing.
 _LOST_PIXELS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
@@ -86,7 +87,7 @@ def write_crops(
     pictures: Sequence[Picture], boxes: list[list[int]], crops: Sequence[np.ndarray]
 ) -> Iterator[None]:
     """Each step resizes a box into its upright (height, width, 3), so an error is its own."""
-    steps = []
+    resize, steps = Resizer(), []
     # Decoding empties the CPU's caches, after which Python is several times as slow. So all that
     # can be worked out beforehand is.
     for picture, box, crop in zip(pictures, boxes, crops, strict=True):
@@ -97,21 +98,9 @@ def write_crops(
         whole = picture.decoded(least, side)
         if (by := whole.shrink) > 1:
             left, top, width, height = left // by, top // by, width // by, height // by
-        target[...] = resized(whole.pixels[top : top + height, left : left + width], shape)
+        target[...] = resize(whole.pixels[top : top + height, left : left + width], shape)
         del whole  # Or two would be in memory at once.
         yield
-
-
-def resized(pixels: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Antialiased bicubic, as Pillow's, in torch's vectorised kernel for channels-last bytes."""
-    import torch
-
-    # NumPy makes the copy: torch would start a team of threads for it in each loader thread.
-    # `[None]` in place of `reshape` gives strides that torch does not take for channels-last.
-    batch = (pixels if pixels.flags.carray else pixels.copy()).reshape(1, *pixels.shape)
-    image = torch.from_numpy(batch.transpose(0, 3, 1, 2))
-    result = torch.nn.functional.interpolate(image, shape, mode="bicubic", antialias=True)
-    return result.numpy()[0].transpose(1, 2, 0)
 
 
 def in_full(picture: Picture) -> Pixels:
@@ -136,7 +125,7 @@ def shrunk(picture: Picture, max_side: int | None) -> Picture:
         return picture
     width, height = shrunk_sizes(np.array(picture.size), max_side).tolist()
     pixels = picture.decoded(max(picture.size), max_side).pixels
-    return Pixels(resized(pixels, (height, width)), orientation=picture.orientation)
+    return Pixels(Resizer()(pixels, (height, width)), orientation=picture.orientation)
 
 
 def as_stored(shape: Shape, orientation: int) -> tuple[int, int]:
