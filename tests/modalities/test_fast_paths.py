@@ -71,7 +71,7 @@ def test_jpeg_crops_are_within_the_stated_tolerance_of_pillows(test_data, longes
             data = encoded(ImageOps.contain(image, (longest, longest)), quality=90)
             image = Image.open(io.BytesIO(data))
         draw = Draw(np.array([number]), 1, training=True)
-        (box,) = random_boxes(np.array([image.size]), 0.2, draw)
+        (box,) = random_boxes(np.array([image.size]), 0.2, draw, 1.0)
         # A scaled decode takes the box on its own, coarser grid.
         shrink = 2 ** int(np.clip(np.log2(box[2:].min() / 224), 0, 3))
         expected = pillows_crop(image, box // shrink * shrink)
