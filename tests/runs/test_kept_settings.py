@@ -63,7 +63,9 @@ def test_a_released_run_goes_on_as_it_would_have(released, train, config):
         assert "Changed since" not in output
     losses = [line["loss"] for line in read_metrics(Path("run"))]
     assert losses == pytest.approx(released["losses"], rel=5e-3)
-    assert saved_keys().items() >= {**before, "optimization.max_update": last}.items()
+    # The workers follow the machine of each launch, and change no batch.
+    changed = {"optimization.max_update": last, "dataset.num_workers": None}
+    assert saved_keys().items() >= {**before, **changed}.items()
 
 
 @pytest.mark.parametrize("source", ["run", "run/checkpoint_00000004", "export"])
