@@ -244,6 +244,8 @@ def test_the_guide_to_plugins(reader):
 def test_the_guide_to_fields(reader):
     reader.follow("docs/guides/write-a-field.md")
     assert taskdata.load_model("genes-run").criteria["paired"].classes == ["coding", "silent"]
+    assert [line["line"] for line in reader.predictions] == [1, 2]
+    assert {line["label"] for line in reader.predictions} <= {"coding", "silent"}
 
 
 def test_the_guide_to_criteria(reader):

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an export, a run's folder or a checkpoint")
     add("files", metavar="FILE", nargs="+", help="a file, a folder or a glob. Text goes by lines")
-    add("--subtask", metavar="NAME", help="whose head to use, if several take the files")
+    add("--subtask", metavar="NAME", help="NAME or NAME.FIELD, if several take the files")
     add("--batch-size", metavar="N", type=int, default=32, help="the most samples at a time")
     add("--transform", metavar="MODULE:FUNCTION", help="the run's transform, if it had one")
     add("--cpu", action="store_true", help="use the CPU even where there is a GPU")

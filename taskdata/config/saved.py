@@ -62,7 +62,11 @@ def _public(value: Any, written: Any, path: tuple[str, ...]) -> Any:
 def _is_secret(name: str, value: Any) -> bool:
     if value is None or isinstance(value, bool) or name in _HARMLESS:
         return False
-    return not isinstance(value, (int, float)) or bool(_SECRET_NAME.search(name))
+    return not isinstance(value, (int, float)) or is_secret_name(name)
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
 
 
 def read_saved_config(path: Path) -> Tree:

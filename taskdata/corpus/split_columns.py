@@ -38,6 +38,8 @@ from taskdata.errors import ConfigError, DataError
 from taskdata.storage.store import Store
 from taskdata.system.text import BrokenLine
 
+#: The roles by which formats know their files, under whatever name a table has them.
+MEDIA = ("audio", "image")
 _NAMES_SHOWN = 30
 _ITEM = r"""-?\d+|'[^']*'|"[^"]*\""""
 #: As JSON spells a list of numbers, and pandas any list in a CSV file.
@@ -142,6 +144,7 @@ class SplitColumns:
         """`other_files` are the columns of other fields, whose files of `kind` are no rows."""
         self._max_broken_lines = max_broken_lines
         is_usual = anchor.name in (None, anchor.role)
+        kind = kind and _in_role(kind, anchor)
         self._cfg, self._kind = cfg, kind
         self._chosen = cfg.column if is_usual else anchor.name
         self._anchor = self._chosen or anchor.role
@@ -163,7 +166,7 @@ class SplitColumns:
 
     def files(self, column: ColumnRequest, kind: FileKind) -> FileSplit:
         """It has no labels. A row that lacks its file is a broken one."""
-        name = column.name or column.role
+        name, kind = column.name or column.role, _in_role(kind, column)
         tables = []
         for part, files in zip(self._parts, self._files(name, kind), strict=True):
             if files is None:
@@ -255,7 +258,8 @@ class SplitColumns:
         return parts
 
     def _files(self, name: str, kind: FileKind) -> Sequence[FileColumn | None]:
-        if self._kind and (kind.name, name) == (self._kind.name, self._anchor):
+        own = self._kind  # Another field's probe gives other headers for the same files.
+        if own and (kind.name, kind.identity(), name) == (own.name, own.identity(), self._anchor):
             return self._samples.columns
         return [part.files(name, kind) for part in self._parts]
 
@@ -277,6 +281,10 @@ class SplitColumns:
         else:
             advice = "Point data at a folder that has both the files and what describes them."
         return DataError(f"{self.address} has no {what}. {advice}")
+
+
+def _in_role(kind: FileKind, column: ColumnRequest) -> FileKind:
+    return kind._replace(name=column.role) if column.role in MEDIA else kind
 
 
 def _labels_in(value: str, separator: str | None) -> list[str]:

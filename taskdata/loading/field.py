@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, runtime_checkable
@@ -14,7 +16,7 @@ import numpy as np
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.corpus.formats.base import BaseFormat
 from taskdata.corpus.probing import FileKind
-from taskdata.errors import DataError, PluginError, SampleError, summarise
+from taskdata.errors import ConfigError, DataError, PluginError, SampleError, summarise
 from taskdata.loading.collators import padding_mask
 from taskdata.loading.draw import Draw
 from taskdata.registry import short_name
@@ -49,11 +51,12 @@ class Field:
 
     A registered field reads a column for the task `paired`, which delivers it as
     `batch["fields"][NAME]`. It needs only `load`. If its cells are files, it also needs
-    `extensions`.
+    `extensions`. With `saved_keys`, it also works in `taskdata predict` and `load_preprocessor`.
+    They build the field again from those keys, so it must not import or run anything that one
+    names.
 
     A `Dataset` may also name a field as its `field_class`, so that its preprocessing is exported.
-    That takes `saved_keys` and `preprocess`. `load_preprocessor` builds the field again from the
-    saved keys, so `__init__` must not import or run anything that one names.
+    That takes `saved_keys` and `preprocess`.
 
     Args:
         cfg: Its config, which is kept as `self.cfg`. For a `field_class` it is the dataset's.
@@ -78,8 +81,8 @@ class Field:
     config_class: ClassVar[type] = FieldConfig
     #: Its files' extensions, in lower case and with the dot. With none, its cells are values.
     extensions: ClassVar[Collection[str]] = ()
-    #: The config keys that `preprocess` depends on, which an export keeps. They must hold plain
-    #: values, and never a path or a secret. With None, the field is not exported.
+    #: The config keys that validation and `preprocess` depend on, which an export keeps. They must
+    #: hold plain values, and never a path or a secret. With None, there is no preprocessor for it.
     saved_keys: ClassVar[tuple[str, ...] | None] = None
     #: The names of the faults that its dataset's `inspect_samples` may report.
     fault_kinds: ClassVar[tuple[str, ...]] = ()
@@ -172,14 +175,29 @@ class Field:
     def preprocess(self, inputs: list[Any], transform: Transform) -> Mapping[str, np.ndarray]:
         """Prepares a user's inputs for an exported model, just as validation would.
 
+        By default it calls `load` on each input, and then `transform` as in validation. An input is
+        a cell as a string, or if the field has `extensions`, a file's path or bytes.
+
         Args:
             inputs: What was given to the preprocessor, always as a list.
             transform: The function that was given to the preprocessor, or None.
 
         Returns:
             The model's arguments, such as `source`, as arrays with a row for each input.
+
+        Raises:
+            DataError: An input is broken, or of the wrong type.
         """
-        raise NotImplementedError(f"{type(self).__name__} has saved_keys, and needs preprocess.")
+        if type(self).load is Field.load:
+            raise PluginError(f"{type(self).__name__} has saved_keys, and needs preprocess.")
+        if transform is not None:
+            raise ConfigError(f'The field "{self.mode}" takes no transform. Leave it out.')
+        if self.extensions:
+            loaded = self.each_input(inputs, lambda data: self.load(io.BytesIO(data)))
+        else:
+            loaded = [_loaded_value(self, cell) for cell in inputs]
+        made = self.transform(loaded, Draw(np.arange(len(loaded)), 0, training=False))
+        return {key: rows for key, rows in made.items() if key != "lengths"}
 
     @staticmethod
     def each_input(files: Iterable[Any], work: Callable[[bytes], Any]) -> list[Any]:
@@ -193,19 +211,16 @@ class Field:
             What `work` returned for each file.
 
         Raises:
-            DataError: A file cannot be read, or `work` raised `DataError` or `OSError` for it.
+            DataError: A file cannot be read, or `work` failed on it.
         """
         results = []
         for file in files:
             if not isinstance(file, (str, os.PathLike, bytes)):
                 raise DataError(f"Give a file's path or its bytes, not a {type(file).__name__}.")
             name = "The input" if isinstance(file, bytes) else os.fspath(file)
-            try:
+            with _as_broken(name, "Check the file."):
                 data = file if isinstance(file, bytes) else Path(file).expanduser().read_bytes()
                 results.append(work(data))
-            except (OSError, DataError) as error:
-                cause = summarise(error).rstrip(".")
-                raise DataError(f"{name}: {cause}. Check the file.") from error
         return results
 
     def dictionary_file(self) -> tuple[str, str] | None:
@@ -238,6 +253,24 @@ class Field:
     def masked_positions(self, net_input: Mapping[str, Any]) -> np.ndarray | None:
         """Where the dataset has itself replaced values of `source`, as BERT's masks do."""
         return None
+
+
+def _loaded_value(field: Field, cell: Any) -> Any:
+    if not isinstance(cell, str):
+        raise DataError(f"Give the value itself as a str, not a {type(cell).__name__}.")
+    with _as_broken(repr(cell[:40]), "Check the value."):
+        return field.load(cell)
+
+
+@contextmanager
+def _as_broken(name: str, advice: str) -> Iterator[None]:
+    """As in training, a decoder may refuse a sample with any error."""
+    try:
+        yield
+    except (ConfigError, MemoryError, PluginError):
+        raise
+    except Exception as error:
+        raise DataError(f"{name}: {summarise(error).rstrip('.')}. {advice}") from error
 
 
 @runtime_checkable

@@ -50,7 +50,13 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
     if mode is not None:
         inputs = files_of_mode(inputs, mode)
     for name, subtask in subtasks.items():
-        if subtask.mode not in dropped and subtask.dataset is None:
+        if subtask.mode in dropped:
+            continue
+        if subtask.lacks_saved_keys():
+            logger.warning(
+                'The field "%s" has no saved_keys, which taskdata predict needs', subtask.kind
+            )
+        elif not (subtask.dataset or subtask.kind):
             logger.warning(
                 '"%s" has a dataset of its own, whose preprocessing is not exported', name
             )

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from omegaconf import MISSING
+
 from taskdata.config.load import complete_run
-from taskdata.config.sources import Tree, has_interpolation, merge, text_of
+from taskdata.config.sources import Tree, has_interpolation, leaves, merge, text_of
 from taskdata.errors import ConfigError, StateError, blame, suggest
 from taskdata.registry import TASKS, short_name
 from taskdata.runs.preprocessing import SavedSubtask, read_input_files, subtasks_in
@@ -34,6 +36,7 @@ def exported_config(export: Path, given: Tree, wanted: Sequence[str]) -> tuple[T
     keys = _keys_by_subtask(given.get("task"), list(dict.fromkeys(wanted or names)))
     tasks = {name: _task(name, inputs, heads.get(name)) for name in keys}
     for name, task in tasks.items():
+        _require_withheld(task.get("fields", {}), keys[name])
         if "dataset" in task and "data" in keys[name]:
             keys[name] = merge({"dataset": {"data": keys[name].pop("data")}}, keys[name])
     if len(names) == 1 and short_name(tasks[names[0]].get("_name", names[0])) == names[0]:
@@ -47,6 +50,19 @@ def exported_config(export: Path, given: Tree, wanted: Sequence[str]) -> tuple[T
     with blame(str(export)), saved_components(record):
         complete_run(named)  # Here none of its names can import anything.
     return saved, {**given, "task": own}
+
+
+def _require_withheld(fields: Tree, given: Tree) -> None:
+    """A default in place of the run's value would give other figures without a word."""
+    paths = [f"{path}." for path, _ in leaves(given)]
+    for name, own in fields.items():
+        for key in [key for key, value in own.items() if value == MISSING]:
+            if not any(path.startswith(f"fields.{name}.{key}.") for path in paths):
+                raise ConfigError(
+                    f"The export does not keep its task's fields.{name}.{key}, which may be a path "
+                    "or a secret. Give that key again, with the value that the run had."
+                )
+            del own[key]
 
 
 def _names_in(given: Tree) -> Tree:
@@ -90,7 +106,7 @@ def _placed(by_subtask: Mapping[str, Tree]) -> Tree:
 def _task(name: str, inputs: Mapping[str, SavedSubtask], head: Tree | None) -> Tree:
     saved = inputs[name]
     task = merge(saved.task or _usual_task(name, saved))
-    if saved.dataset is None:
+    if not (saved.dataset or saved.kind):
         logger.warning('The export has no preprocessing for "%s". Give its task\'s keys', name)
     if fields := task.get("fields"):
         for place, field in enumerate(fields):

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from omegaconf import MISSING
+
 from taskdata.config.parsing import parse_config
+from taskdata.config.saved import as_saved, is_secret_name
 from taskdata.config.schema import config_class_for, keys_of
 from taskdata.config.sources import has_interpolation
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, suggest, summarise
@@ -28,6 +32,8 @@ _MAKE_UP = frozenset(
     {"_name", "column", "label_column", "text_column", "labels", "separator", "exact_labels"}
     | {"sample_break_mode", "max_sample_size", "label_rate", "of"}
 )
+#: Text that can be no path, URL or function.
+_WORD = re.compile(r"[\w ,+-]{0,24}")
 
 
 @dataclass
@@ -42,22 +48,51 @@ class SavedSubtask:
     dictionary: str | None = None
     #: Its task's name, fields and columns, for evaluating an export.
     task: dict[str, Any] = field(default_factory=dict, compare=False)
+    #: The registered field that does its preprocessing, where no dataset does.
+    kind: str | None = None
 
     def restore(self, name: str, files: Mapping[str, bytes]) -> Field:
         """It imports an installed plugin if need be, and nothing that the file names."""
         with stored_names():
-            found = _registered(self.dataset) if self.dataset else None
-            if found is None or (saved_keys := found.cls.field_class.saved_keys) is None:
-                raise ConfigError(
-                    f'"{name}" was loaded by a dataset of its own, whose preprocessing is not '
-                    "saved. Make its batches with that dataset, and pass them to the model."
-                )
+            field_class, config_class = self._classes(name)
             # Release 0.1.0 also saved keys that are no longer applied.
-            unsaved = {key.name for key in fields(found.config_class)} - set(saved_keys)
+            unsaved = {key.name for key in fields(config_class)} - set(field_class.saved_keys)
             settings = {key: value for key, value in self.settings.items() if key not in unsaved}
-            cfg = parse_config(found.config_class, settings, name)
+            settings |= {"_name": self.kind} if self.kind else {}
+            cfg = parse_config(config_class, settings, name)
         dictionary = (self.dictionary, files[self.dictionary]) if self.dictionary else None
-        return found.cls.field_class.from_export(cfg, dictionary)
+        return field_class.from_export(cfg, dictionary)
+
+    def extensions(self) -> Collection[str]:
+        """Those of the files that it read."""
+        with stored_names():
+            if self.kind:
+                return FIELDS.buildable(self.kind).extensions
+            found = self.dataset and _registered(self.dataset)
+        return getattr(found.cls, "extensions", ()) if found else ()
+
+    def lacks_saved_keys(self) -> bool:
+        """Whether its field is known to have none. Exporting does not need the field's plugin."""
+        with stored_names(), suppress(PluginError):
+            return self.kind is not None and FIELDS.buildable(self.kind).saved_keys is None
+        return False
+
+    def _classes(self, name: str) -> tuple[Any, type]:
+        """Its field's, and that of the field's config."""
+        if self.lacks_saved_keys():
+            raise ConfigError(
+                f'"{name}" was loaded by the field "{self.kind}", which has no saved_keys. Set '
+                "that to the names of the keys that its load and transform need in validation."
+            )
+        if self.kind:
+            return FIELDS.buildable(self.kind), config_class_for(FIELDS, self.kind)
+        found = _registered(self.dataset) if self.dataset else None
+        if found is None or found.cls.field_class.saved_keys is None:
+            raise ConfigError(
+                f'"{name}" was loaded by a dataset of its own, whose preprocessing is not '
+                "saved. Make its batches with that dataset, and pass them to the model."
+            )
+        return found.cls.field_class, found.config_class
 
 
 def input_files(task: Task, split: str) -> dict[str, str]:
@@ -83,6 +118,9 @@ def input_files(task: Task, split: str) -> dict[str, str]:
                     # Texts have the same ids, but one may split at spaces and one tokenize.
                     files.setdefault(*dictionary)
                     saved.dictionary = dictionary[0]
+            elif is_paired:
+                cfg = dataset.input_field().cfg
+                saved.kind, saved.settings = cfg._name, _field_settings(cfg)
         subtasks[subtask.name].task = _make_up(first.cfg)
     return {**files, PREPROCESSING_FILE: _format(subtasks)}
 
@@ -96,10 +134,41 @@ def _make_up(cfg: Any) -> dict[str, Any]:
         elif isinstance(value, PackSamplerConfig):  # It decides what a sample of text is.
             kept[name] = {"_name": "pack", "row_size": value.row_size}
         elif name == "fields" and key.registry is FIELDS:
-            kept[name] = {own: _make_up(each) for own, each in value.items()}
+            kept[name] = {n: _field_settings(each) | _make_up(each) for n, each in value.items()}
         elif name == "dataset" and key.registry is DATASETS and value:
             kept[name] = _make_up(value)
     return kept
+
+
+def _field_settings(cfg: Any) -> dict[str, Any]:
+    """A registered field's `saved_keys`, or else all of its keys.
+
+    Text that it has not vouched for may be a path or a secret. That is saved as missing, so that it
+    has to be given again, unless it is the default.
+    """
+    field_class, values = FIELDS.buildable(cfg._name), as_saved(cfg)
+    if (names := field_class.saved_keys) is not None:
+        if isinstance(names, str) or not values.keys() >= set(names):
+            raise PluginError(
+                f"{field_class.__name__}.saved_keys is {names!r}. Make it a tuple of its config's "
+                f"keys: {', '.join(sorted(values.keys() - {'_name'}))}."
+            )
+        return {name: values[name] for name in names}
+    make_up, defaults = _make_up(cfg), {key.name: key.default for key in fields(cfg)}
+    return {
+        name: value if _is_harmless(name, value) else MISSING
+        for name, value in values.items()
+        if name not in make_up
+        and (_is_harmless(name, value) or getattr(cfg, name) != defaults[name])
+    }
+
+
+def _is_harmless(name: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(_is_harmless(f"{name}.{key}", [key, entry]) for key, entry in value.items())
+    if isinstance(value, list):
+        return all(_is_harmless(name, entry) for entry in value)
+    return not isinstance(value, str) or bool(_WORD.fullmatch(value) and not is_secret_name(name))
 
 
 def _name_of_kind(dataset: Dataset) -> str | None:
@@ -236,7 +305,8 @@ class Preprocessor:
         subtask = self._find(name)
         if name not in self._fields:  # On use, since it may need a plugin or an extra.
             self._fields[name] = subtask.restore(name, self._files)
-        if (named := subtask.settings.get("transform")) and transform is None:
+        takes_one = type(self._fields[name]).preprocess is not Field.preprocess
+        if takes_one and (named := subtask.settings.get("transform")) and transform is None:
             raise ConfigError(
                 f'The run had the transform "{named}", and a saved file never imports anything. '
                 "Pass that function as transform=, or to taskdata predict as --transform."
@@ -244,11 +314,8 @@ class Preprocessor:
         return self._fields[name]
 
     def extensions(self, name: str) -> Collection[str]:
-        """Those of the files that a sub-task's dataset read."""
         if name not in self._extensions:
-            with stored_names():
-                found = (dataset := self.subtasks[name].dataset) and _registered(dataset)
-            self._extensions[name] = getattr(found.cls, "extensions", ()) if found else ()
+            self._extensions[name] = self.subtasks[name].extensions()
         return self._extensions[name]
 
     def _find(self, name: str) -> SavedSubtask:

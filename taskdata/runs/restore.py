@@ -115,8 +115,8 @@ def load_preprocessor(path: str | os.PathLike[str]) -> Callable[..., dict[str, A
 
     Call it as `preprocess(inputs, mode, transform=None)`. `inputs` is one input or a list of them,
     each a sentence, a file's path or bytes, an array, `(array, rate)` or a PIL image. `mode` is a
-    modality or a sub-task's name. If the run had a `transform`, pass that function, since a saved
-    file never imports code.
+    modality, a kind of field or a sub-task's name. If the run had a `transform`, pass that
+    function, since a saved file never imports code.
 
     Args:
         path: A run's `save_dir`, one of its checkpoints, or an export.

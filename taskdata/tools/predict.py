@@ -61,7 +61,7 @@ class Predictor:
 
     def find(self, paths: Sequence[str]) -> list[Input]:
         """Of a folder or a pattern, the files that the model takes, in order of their paths."""
-        routes, found = self._routes(), []
+        saved, routes, found = self.preprocess.subtasks, self._routes(), []
         with_files = [route for route in routes if self.preprocess.extensions(route)]
         for path in paths:
             (place,) = locate([path], None)
@@ -78,7 +78,9 @@ class Predictor:
                     name = os.path.join(public(path), file.name) if is_folder else public(address)
                     found.append(Input(name, place.store, address, self._chosen(taking, name)))
             if len(found) == before:
-                modes = " or ".join(sorted({self.preprocess.subtasks[r].mode for r in routes}))
+                if not any(saved[route].dataset or saved[route].kind for route in routes):
+                    self.preprocess.field(routes[0], self.transform)  # It says why none is taken.
+                modes = " or ".join(sorted({saved[route].mode for route in routes}))
                 raise DataError(f"{public(path)} holds no {modes} files. Unpack any archives.")
         return found
 
@@ -97,11 +99,18 @@ class Predictor:
     def _routes(self) -> list[str]:
         saved = self.preprocess.subtasks
         names = {_subtask_of(route) for route in saved}
+        by_field = {self._full_name(route): route for route in saved}
+        if self.subtask in by_field.keys() - names:
+            return [by_field[self.subtask]]
         if self.subtask is not None and self.subtask not in names:
             raise ConfigError(
                 f'--subtask: there is no "{self.subtask}". {suggest(self.subtask, names)}'
             )
         return [route for route in saved if self.subtask in (None, _subtask_of(route))]
+
+    def _full_name(self, route: str) -> str:
+        """As `SUBTASK.FIELD`. The entry of a first field has only its sub-task's name."""
+        return ".".join([route, *self.preprocess.subtasks[route].task.get("fields", ())][:2])
 
     def _taking(self, name: str, routes: list[str]) -> list[str]:
         def takes(route: str) -> bool:
@@ -116,7 +125,10 @@ class Predictor:
         """A sub-task with a head goes before those that only give features."""
         saved, heads = self.preprocess.subtasks, criteria_of(self.model)
         if len(modes := sorted({saved[route].mode for route in routes})) > 1:
-            raise DataError(f"{name}: is it {' or '.join(modes)}? Give it a usual extension.")
+            advice = "Give it a usual extension"
+            if self._taking(name, routes):
+                advice = f"Pick one with --subtask: {', '.join(map(self._full_name, routes))}"
+            raise DataError(f"{name}: is it {' or '.join(modes)}? {advice}.")
         first, *others = [route for route in routes if _subtask_of(route) in heads] or routes
         for other in others:
             is_alike = saved[other] == saved[first] and _subtask_of(other) not in heads
@@ -128,7 +140,9 @@ class Predictor:
         return first
 
     def _is_text(self, route: str) -> bool:
-        return self.preprocess.subtasks[route].dictionary is not None
+        """Whether each line of a file is a sample, as it is for any field of values."""
+        saved = self.preprocess.subtasks[route]
+        return bool(saved.dictionary or (saved.kind and not self.preprocess.extensions(route)))
 
     def _samples(self, inputs: Iterable[Input]) -> Iterator[tuple[Line, Input, str | None]]:
         for each in inputs:

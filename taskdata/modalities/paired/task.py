@@ -12,7 +12,7 @@ from taskdata.config.schema import ComponentConfig, component
 from taskdata.config.sources import text_of
 from taskdata.corpus.config import FileConfig, ListedConfig
 from taskdata.corpus.formats.base import TEXT, ColumnRequest
-from taskdata.corpus.split_columns import SplitColumns
+from taskdata.corpus.split_columns import MEDIA, SplitColumns
 from taskdata.errors import ConfigError, DataError, MissingSplitError, blame
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.field import Field
@@ -193,7 +193,15 @@ class PairedTask(BlendingTask, TextInputTask):
 
 
 def _request(name: str, cfg: Any) -> ColumnRequest:
-    return ColumnRequest(short_name(cfg._name), getattr(cfg, "column", None) or name)
+    """A field that reads sounds or pictures finds that column as the built-in field does."""
+    column, extensions = (
+        getattr(cfg, "column", None) or name,
+        FIELDS.buildable(cfg._name).extensions,
+    )
+    is_media = column in MEDIA and {*extensions} & {
+        *FIELDS.get(f"taskdata/{column}").cls.extensions
+    }
+    return ColumnRequest(column if is_media else short_name(cfg._name), column)
 
 
 def _is_text(cfg: Any) -> bool:
