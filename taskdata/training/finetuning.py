@@ -84,18 +84,27 @@ def start_from(path: str, model: Model, dictionary: Dictionary | None, ranks: Ra
             f"({differences}). Undo that, or remove the key."
         )
     fill(fitting)
+    students = {f"model.{own}": f"model.{its}" for own, its in model.teacher_names().items()}
     for name in usable.keys() - fitting.keys():
-        if name.endswith("frontend.positions") and usable[name][1:] == tensors[name].shape[1:]:
+        is_positions = students.get(name, name).endswith("frontend.positions")
+        if is_positions and usable[name][1:] == tensors[name].shape[1:]:
             fill({name: (table := torch.empty(usable[name]))})
             fitting[name] = tensor = tensors[name]
             _copy_tensors({name: tensor}, {name: with_positions(table, len(tensor))})
+    taken = {saved_names[name] for name in fitting}
+    is_other_model = usable.keys() - fitting.keys() or _transformer_changes(changes)
+    for name, student in students.items():
+        # Where the source has no teacher, a random one would undo what its student has learned.
+        if name not in fitting and student in fitting:
+            value, fitting[name] = tensors[student], tensors[name]
+            value = value.full_tensor() if isinstance(value, DTensor) else value
+            _copy_tensors({name: tensors[name]}, {name: value})
     logger.log(
-        logging.WARNING if changes else logging.INFO,
+        logging.WARNING if is_other_model else logging.INFO,
         "Starting from %s, which fits %d of this model's %d tensors (%s)",
         *(source, len(fitting), len(tensors), differences),
     )
     had = [name for name in saved if name.startswith("model.")]
-    taken = {saved_names[name] for name in fitting}
     for title, some, every in [
         ("Taken", fitting.keys(), tensors),
         ("New", tensors.keys() - fitting.keys(), tensors),
@@ -155,9 +164,13 @@ def _copy_tensors(tensors: Mapping[str, torch.Tensor], whole: Mapping[str, torch
         tensor.copy_(value)
 
 
+def _transformer_changes(changes: Mapping[str, str]) -> list[str]:
+    return [change for key, change in changes.items() if key.endswith(_TRANSFORMER_KEYS)]
+
+
 def _refuse_another_transformer(source: Path, changes: Mapping[str, str]) -> None:
     """Released models split their blocks between prenet and trunk otherwise than their recipes."""
-    if fatal := [change for key, change in changes.items() if key.endswith(_TRANSFORMER_KEYS)]:
+    if fatal := _transformer_changes(changes):
         raise StateError(
             f"checkpoint.finetune_from_model: {source} holds another transformer: "
             f"{'; '.join(fatal)}. Set those keys to the file's values."

@@ -13,7 +13,7 @@ import taskdata
 from taskdata.cli.main import main
 from taskdata.config.sources import leaves
 from tests.release import store
-from tests.support.commands import read_metrics, saved_tensors
+from tests.support.commands import SHARDED, read_metrics, run_training, saved_tensors
 from tests.support.files import write_text
 
 ALL_FIT = r"fits (\d+) of this model's \1 tensors"
@@ -84,6 +84,42 @@ def test_finetuning_on_other_lengths_keeps_the_learned_positions(released, train
     old, new = (saved_tensors(Path(run))[name] for run in ("run", "new"))
     assert len(new) == length
     assert torch.equal(new[:12], old[:length])
+
+
+@pytest.mark.parametrize("length", [8, 20])
+def test_the_teacher_keeps_its_own_positions_too(text_run, train, length):
+    keys = "checkpoint={finetune_from_model: run, save_dir: new}", "optimization.lr=0"
+    keys += f"task.text.tokens_per_sample={length}", "model={ema_decay: 1, ema_end_decay: 1}"
+    output = train(*TEXT, *keys).succeeded()
+    assert re.search(r"\d Starting from .*\n.*\n.* New: none\n.* Dropped: none", output)
+    old, new = saved_tensors(Path("run")), saved_tensors(Path("new"))
+    names = "model.encoders.text.frontend.positions", "model.teacher.frontends.text.positions"
+    for name in names:
+        assert len(new[name]) == length
+        assert torch.equal(new[name][:12], old[name][:length])
+    assert torch.equal(*(new[name][12:] for name in names))
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_teacher_that_the_source_lacks_starts_as_its_student(train, tmp_path, monkeypatch, ranks):
+    monkeypatch.chdir(tmp_path)
+    write_text(Path("a.txt"), 20)
+    train(*TEXT, "model.modalities.text.ema_local_encoder=false").succeeded()
+    keys = [*TEXT, "model.modalities.text.ema_local_encoder=true", "optimization.lr=0"]
+    keys += ["checkpoint={finetune_from_model: run, save_dir: new}"]
+    keys += ["model={ema_decay: 1, ema_end_decay: 1}", "task.text.tokens_per_sample=16"]
+    (train(*keys) if ranks == 1 else run_training([*keys, SHARDED], ranks)).succeeded()
+    new = saved_tensors(Path("new"))
+    for name in ("tokens.weight", "positions"):
+        teacher = new[f"model.teacher.frontends.text.{name}"]
+        assert torch.equal(teacher, new[f"model.encoders.text.frontend.{name}"])
+
+
+@pytest.mark.parametrize(("key", "warns"), [("layerdrop=0.3", False), ("num_heads=2", True)])
+def test_finetuning_warns_only_of_another_architecture(text_run, train, key, warns):
+    keys = *TEXT, "checkpoint={finetune_from_model: run, save_dir: new}", f"model.{key}"
+    (line,) = re.findall(".*Starting from.* is now .*", train(*keys).succeeded())
+    assert ("warning" in line) == warns
 
 
 def test_what_a_launch_gives_wins_over_the_run(released, train):
