@@ -314,8 +314,9 @@ def summary_table(lines: Iterable[Line]) -> str:
                 validated, last_validation = {}, line["update"]
             validated.setdefault(line["split"], {})[_subject(line)] = line
         elif line["loss"] is not None:
+            if "last" in row:  # A lone line is the mean of all updates, and shows no change.
+                row.setdefault("first", row["last"])
             row.update(updates=row["updates"] + line["updates"], last=line["loss"])
-            row.setdefault("first", line["loss"])
     losses = [f"{split} loss" for split in validated or ["valid"]]
     table = [["sub-task", "updates", "first loss", "last loss", *losses]]
     for name, row in sorted(trained.items()):
@@ -330,6 +331,11 @@ def summary_table(lines: Iterable[Line]) -> str:
         for name, line in of_set.items()
         if (figures := [figure for figure in _shown_at_the_end(line) if figure != "samples"])
     ]
+    if any(row["updates"] > 1 and "first" not in row for row in trained.values()):
+        others.append(
+            "With no first loss, the last is the mean of all updates. "
+            "Lower common.log_interval to see it change."
+        )
     return "\n".join([*aligned(table), *[""] * bool(others), *map(printable, others)])
 
 

@@ -35,8 +35,16 @@ def test_off_a_terminal_long_work_logs_a_plain_line_now_and_then(lines, capsys, 
     assert lines == [
         "sizing: 10 of 60 batches in 00:10, 00:50 to go",
         "sizing: 40 of 60 batches in 00:40, 00:20 to go",
+        "sizing: 60 of 60 batches in 01:00, done",
     ]
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(("items", "end"), [("abc", "3 of 3 .*, done"), ("a", r"1 of 3 .*\d")])
+def test_work_that_logged_its_start_logs_its_end_once(lines, items, end):
+    with progress_bar("preloading", 3, "sample", items, at_once=True) as bar:
+        list(bar)
+    assert re.fullmatch(f"preloading: 0 of 3 .*\npreloading: {end}", "\n".join(lines))
 
 
 def test_a_terminal_gets_a_bar_and_no_lines(lines, capsys, monkeypatch):

@@ -3,6 +3,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from taskdata.training.reporting import summary_table
 from tests.support.commands import FAULTS, points, read_metrics, run_training
 from tests.support.loading import iterator, make_task
 
@@ -48,7 +49,20 @@ def test_the_wait_for_a_batch_is_charged_to_its_own_subtask(tmp_path):
         for name, delay in (("fast", 0), ("slow", 0.2))
     ]
     keys += ["model._name=centre", "optimization.max_update=10", f"checkpoint.save_dir={tmp_path}"]
+    keys += ["dataset.num_workers=0"]  # Workers would load ahead, and shorten the wait.
     run_training([FAULTS, "--task=multimodal_pretraining", *keys]).succeeded()
     fast, slow = read_metrics(tmp_path)
     assert slow["seconds"] >= slow["data_wait"] >= 1
     assert fast["seconds"] < slow["seconds"]
+
+
+def test_the_summary_has_a_first_loss_only_if_a_later_one_was_logged():
+    lines = [
+        {"split": "train", "subtask": name, "updates": 3, "loss": loss}
+        for name, loss in [("thrice", 4), ("once", 5), ("thrice", 3), ("thrice", 2)]
+    ]
+    _, once, thrice, _, note = summary_table(lines).split("\n")
+    assert once.split() == ["once", "3", "-", "5.000", "-"]
+    assert thrice.split() == ["thrice", "9", "4.000", "2.000", "-"]
+    assert "common.log_interval" in note
+    assert "common.log_interval" not in summary_table(lines[2:])
