@@ -5,6 +5,7 @@ TESTS ?= not slow
 PLUGINS := $(wildcard plugins/taskdata-*)
 OLD := .floors/bin
 FLOOR_TESTS ?= tests/floors.py tests/config/test_load.py tests/training/test_sharding.py \
+	tests/cli/test_train.py::test_saving_lets_no_warning_of_torchs_through \
 	tests/storage/test_failing_stores.py::test_a_page_of_a_bucket_is_retried_alone \
 	tests/modalities/test_fast_paths.py::test_reused_buffers_give_what_torchs_public_function_gives
 floor = $(shell sed -nE 's/^ *$(1)>=([0-9.]+).*/\1/p' setup.cfg)

@@ -100,7 +100,7 @@ def printable(text: str) -> str:
 
 def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the choice nearest to `word`, or all of them if none is near."""
-    choices = sorted(choices)
+    choices = sorted(choice for choice in choices if choice != word)
     nearest = difflib.get_close_matches(word, choices, n=1)
     nearest = nearest or [choice for choice in choices if word and word in choice]
     if nearest:

@@ -17,15 +17,10 @@ from pathlib import Path
 
 from taskdata import __version__
 from taskdata.addresses import redact_text
+from taskdata.cli.unknown_flags import advice_on_flag
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.config.schema import check_values
-from taskdata.errors import (
-    ConfigError,
-    TaskdataError,
-    exit_code_for,
-    printable,
-    suggest,
-)
+from taskdata.errors import ConfigError, TaskdataError, exit_code_for, printable
 from taskdata.system.cores import MOST_DEFAULT_WORKERS, process_cores
 
 
@@ -129,11 +124,8 @@ def _take_leftovers(arguments: argparse.Namespace, leftovers: list[str]) -> None
     parser, takes_settings = arguments.parser, "overrides" in arguments
     for word in leftovers:
         if word.startswith("-"):
-            flags = set(re.findall(r"--[a-z-]+", parser.format_help()))
-            advice = " Settings are KEY=VALUE, such as optimization.max_update=100."
-            raise ConfigError(
-                f"There is no flag {word}. {suggest(word, flags)}{advice * takes_settings}"
-            )
+            flag = word.partition("=")[0]
+            raise ConfigError(f"There is no flag {flag}. {advice_on_flag(flag, arguments)}")
         if not takes_settings:
             raise ConfigError(f'"{word}" is one argument too many. See {parser.prog} --help.')
         arguments.overrides = [*arguments.overrides, word]

@@ -23,6 +23,8 @@ from taskdata.errors import StateError, summarise
 from taskdata.system.ranks import Ranks
 
 _NO_RANKS_WARNING = "torch.distributed is (disabled|unavailable)"
+#: Older torch, such as 2.10, gives it about a call in its own writer.
+_STORAGE_WARNING = "TypedStorage is deprecated"
 #: All that `.metadata` may name, by module, besides dtypes. torch's `weights_only` unpickler cannot
 #: take the place of this list: it does not know the protocol that the file is pickled in.
 _METADATA_NAMES = {
@@ -67,6 +69,7 @@ def share_of(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> TensorShare:
     plan = create_default_local_save_plan({**local, **own}, ranks.is_first)
     # For `save_tensors`, in whose thread `catch_warnings` would undo other threads' filters.
     warnings.filterwarnings("ignore", _NO_RANKS_WARNING, UserWarning)
+    warnings.filterwarnings("ignore", _STORAGE_WARNING, UserWarning, dcp.__name__)
     return TensorShare(local, plan.items, keys.digest(repr(common)))
 
 

@@ -162,6 +162,59 @@ def test_bad_input_exits_2_before_training(train, small_run, tmp_path, arguments
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--nproc-per-node 2", "torchrun --nproc-per-node N -m taskdata.train"),
+        ("--master_port=1", "torchrun starts the ranks"),
+        ("--distributed-world-size 2", "torchrun starts the ranks"),
+        ("--max-update 6", ": optimization.max_update=VALUE."),
+        ("--max-updates=6", ": optimization.max_update=VALUE."),
+        ("--lr 0.1", ": optimization.lr=VALUE."),
+        ("--lr-scheduler cosine", ": lr_scheduler._name=VALUE."),
+        ("--tokens-per-sample 64", ": task.tokens_per_sample=VALUE."),
+        ("--embed-dim 64", ": model.embed_dim=VALUE."),
+        ("--print_config", 'Did you mean "--print-config"?'),
+        ("--zzzzzzzzzz", "Choose from: --config, --debug, --fairseq-config, --help, --help-model,"),
+    ],
+)
+def test_a_flag_of_another_program_is_pointed_to_its_place(train, flag, advice):
+    error = train("--task=masked_lm", *flag.split()).refused()
+    assert f"There is no flag {re.split('[ =]', flag)[0]}. " in error
+    assert advice in error
+    assert ("--nproc-per-node" in error) == ("torchrun" in advice)
+
+
+def test_a_command_that_plans_for_ranks_names_its_own_flag(command):
+    assert "as --world-size" in command("plan", "--nproc-per-node=2", code=2)
+
+
+def test_a_flag_that_comes_too_early_is_not_offered_for_itself(command):
+    error = command("prepare", "--workers=2", "text", "a.txt", "--out=bin", code=2)
+    assert 'Give it after "taskdata prepare text"' in error
+
+
+@pytest.mark.parametrize(
+    ("word", "advice"),
+    [
+        ("train", 'no command "train". To train, run taskdata-train.'),
+        ("finetune", "To train, run taskdata-train."),
+        ("--config", "The command comes before any flag."),
+        ("eval", 'Did you mean "evaluate"?'),
+    ],
+)
+def test_a_word_that_is_no_command_gets_a_pointer(capsys, word, advice):
+    with pytest.raises(SystemExit, match="2"):
+        main([word, "run.yaml"])
+    assert advice in capsys.readouterr().err
+
+
+def test_saving_lets_no_warning_of_torchs_through(train, small_run, recwarn):
+    torch.storage._reset_warn_typed_storage_removal()  # It is given once in a process.
+    train(*small_run, "optimization.max_update=1", "dataset.disable_validation=true").succeeded()
+    assert [str(each.message) for each in recwarn if "checkpoint" in each.filename] == []
+
+
 def test_debug_adds_the_traceback(train, small_run):
     code, output = train(*small_run, "task.audio.data=/nowhere", "--debug")
     assert (code, "Traceback" in output) == (2, True)
