@@ -137,6 +137,17 @@ def train(capsys):
     return lambda *arguments: commands.train_here(arguments, capsys)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports leave little garbage, and looking for it would take a fifth of their time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda") and not _HAS_GPU:

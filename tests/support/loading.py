@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import taskdata
+from taskdata.config.load import config_from, read_sources
 from taskdata.planning.state import unpacked
 
 
@@ -37,7 +38,8 @@ class NumbersTask(taskdata.Task):
 
 
 def make_task(name, *overrides, splits=("train",)):
-    task = taskdata.setup_task(taskdata.load_config(None, [f"task._name={name}", *overrides]))
+    """As the commands do it. `load_config` adds a trip through OmegaConf, which takes longer."""
+    task = taskdata.setup_task(config_from(read_sources([], [f"task._name={name}", *overrides])))
     for split in splits:
         task.load_dataset(split)
     return task
