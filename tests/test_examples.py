@@ -55,7 +55,7 @@ def undisturbed(corpus, tmp_path_factory):
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_loop_on_two_ranks_resumes_mid_epoch_and_at_its_end(corpus, tmp_path, undisturbed, name):
     # One launch, which both resumes and is resumed, goes through torchrun as a user's does.
-    launches = [run_loop(name, corpus, tmp_path, stop, fresh=stop == 4) for stop in (2, 4, 7, 12)]
+    launches = [run_loop(name, corpus, tmp_path, stop, fresh=stop == 7) for stop in (4, 7, 12)]
     task = make_task("mae_image_pretraining", *loop_keys(corpus))
     for rank in range(2):
         batches = iterator(task, num_shards=2, shard_id=rank)

@@ -63,6 +63,7 @@ def test_each_interval_logs_every_subtask_with_its_mean(train, corpus, tmp_path)
 def test_each_subtask_trains_alone_and_learns(train, corpus, tmp_path, task, mode, model):
     keys = [f"task.data={corpus / mode}", "optimization={max_update: 12, lr: 0.003}"]
     keys += ["common.log_interval=1", "model.depth=1", "checkpoint.save_interval=0"]
+    keys += ["dataset.validate_interval=0"]
     keys += ["task.input_size=64"] if mode == "image" else []
     train("--task", task, *keys, f"checkpoint.save_dir={tmp_path}").succeeded()
     lines = read_metrics(tmp_path)

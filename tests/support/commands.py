@@ -17,6 +17,7 @@ import torch
 from taskdata.cli.train import main
 from taskdata.runs import tensor_files
 from taskdata.runs.checkpoints import list_checkpoints
+from taskdata.system.files import sha256_of
 from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +28,7 @@ CUED = FAULTS, "model._name=cued"
 SHARDED = "distributed_training.ddp_backend=fully_sharded"
 _TIMEOUT = 600  # Only a guard against hangs: up to eight ranks share two cores.
 _started = []
+_tensors_by_content = {}
 
 
 class Result(NamedTuple):
@@ -189,18 +191,30 @@ def figures(run_dir):
     return [{key: line[key] for key in line if key not in timed} for line in lines]
 
 
+def _newest(folder):
+    return folder if (folder / "manifest.json").exists() else list_checkpoints(folder)[0]
+
+
 def saved_tensors(checkpoint):
     """Model, teacher and optimizer, from a checkpoint or a run's newest."""
-    if not (checkpoint / "manifest.json").exists():
-        checkpoint = list_checkpoints(checkpoint)[0]
+    checkpoint = _newest(checkpoint)
     shapes = tensor_files.saved_shapes(checkpoint)
     tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
     tensor_files.load_tensors(tensors, checkpoint)
     return tensors
 
 
+def _saved_tensors_read_once(checkpoint):
+    """Reading takes a millisecond for each tensor, and most comparisons are of equal files."""
+    checkpoint = _newest(checkpoint)
+    paths = [checkpoint / ".metadata", *sorted(checkpoint.glob("*.distcp"))]
+    if (content := tuple(map(sha256_of, paths))) not in _tensors_by_content:
+        _tensors_by_content[content] = saved_tensors(checkpoint)
+    return _tensors_by_content[content]
+
+
 def differing_tensors(first, second):
-    first, second = saved_tensors(first), saved_tensors(second)
+    first, second = map(_saved_tensors_read_once, (first, second))
     same = {name for name in first.keys() & second if torch.equal(first[name], second[name])}
     return sorted({*first, *second} - same)
 

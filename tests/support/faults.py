@@ -64,6 +64,8 @@ class PointsConfig(taskdata.TaskConfig):
 
 
 class Points:
+    uses_global_generators = False  # Or each rank would wait for workers to import torch.
+
     def __init__(self, cfg):
         self.cfg = cfg
         self.sizes = 1 + np.arange(cfg.count) % 5

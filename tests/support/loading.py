@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 import taskdata
 from taskdata.config.load import config_from, read_sources
@@ -97,6 +96,8 @@ def sources_by_id(batches):
 
 def frozen(value):
     """A batch, or a list of them, in a form that == compares bit for bit."""
+    import torch  # Not at the top, since a worker process imports this file for `Numbers`.
+
     if isinstance(value, dict):
         return {key: frozen(entry) for key, entry in value.items()}
     if isinstance(value, list):
