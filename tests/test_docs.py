@@ -166,6 +166,7 @@ def test_the_first_run(reader):
     assert reader.names["features"].shape == (2, 49, 96)
 
 
+@pytest.mark.slow
 def test_the_way_from_recordings_to_transcripts(reader, capsys):
     lengths = {"recordings/a": 90_000, "recordings/b": 9000, "new/interview": 99_000}
     for name, samples in {**lengths, "transcribed/001": 16_000, "transcribed/002": 16_001}.items():
@@ -179,6 +180,7 @@ def test_the_way_from_recordings_to_transcripts(reader, capsys):
     assert capsys.readouterr().out == f"{[predicted['text']]}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "predicts"),
     [("fine-tune", {"label", "score"}), ("transcripts", {"text"}), ("captions", {"embedding"})],
@@ -188,6 +190,7 @@ def test_the_guides_to_a_head(guide, predicts, reader, pretrained):
     assert reader.predictions[0].keys() - {"file", "line"} == predicts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("guide", "run", "updates"),
     [
@@ -248,6 +251,7 @@ def test_the_guide_to_fields(reader):
     assert {line["label"] for line in reader.predictions} <= {"coding", "silent"}
 
 
+@pytest.mark.slow
 def test_the_guide_to_criteria(reader):
     reader.follow("docs/guides/write-a-criterion.md")
     assert read_metrics(Path("rater"), "valid")[0]["mae"] > 0

@@ -65,6 +65,7 @@ def test_a_loop_on_two_ranks_resumes_mid_epoch_and_at_its_end(corpus, tmp_path, 
     torch.testing.assert_close(weights, undisturbed)
 
 
+@pytest.mark.slow
 def test_the_series_plugin_trains_as_a_fourth_subtask(small_run, tmp_path):
     keys = "task.extra.waves={_name: series, ratio: 0.25}", "dataset.worker_type=process"
     commands.run_training(

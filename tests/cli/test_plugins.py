@@ -105,6 +105,7 @@ def test_new_plugin_refuses_a_name_that_would_not_work(name, message, command, t
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "given", ["no_init", "package/ramps.py", "package/__init__.py", "tasks_folder"]
 )
@@ -115,6 +116,7 @@ def test_user_dir_takes_the_forms_that_fairseq_does(test_data, given):
     assert (ramps["samples"], ramps["updates"]) == (8, 4)
 
 
+@pytest.mark.slow
 def test_a_worker_process_finds_code_with_relative_imports(tmp_path):
     (tmp_path / "my-code/tasks").mkdir(parents=True)
     (tmp_path / "my-code/rows.py").write_text(

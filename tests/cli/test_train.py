@@ -37,6 +37,7 @@ def test_a_run_logs_validates_saves_and_can_be_loaded(train, small_run, tmp_path
     assert (model.training, model.num_updates) == (False, 25)
 
 
+@pytest.mark.slow
 def test_each_interval_logs_every_subtask_with_its_mean(train, corpus, tmp_path):
     for interval in (1, 6):
         arguments = commands.small_run(corpus, tmp_path / str(interval))
@@ -97,6 +98,7 @@ def test_collapsed_targets_stop_the_run_with_advice(train, tmp_path):
     assert re.search("audio targets have collapsed.*lower optimization.lr", error)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(small_run):
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=theirs, check=True)
@@ -271,6 +273,7 @@ def test_a_model_loads_with_its_data_gone(train, corpus, tmp_path):
     assert features["x"].shape == (1, 5, 16)
 
 
+@pytest.mark.slow
 def test_the_demo_says_what_it_is_and_how_to_use_real_data(train, tmp_path):
     output = train(MULTIMODAL, "optimization.max_update=6", f"checkpoint.save_dir={tmp_path}")
     assert "GENERATED data" in output.succeeded()

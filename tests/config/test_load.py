@@ -150,6 +150,7 @@ def test_a_bad_file_is_named_with_its_line(from_yaml, text, message):
         from_yaml(text, TASK)
 
 
+@pytest.mark.slow
 @given(st.text("tas k:{}[],-\n&*!<'\"$_nme1", max_size=40))
 def test_any_file_gives_a_config_or_our_error(from_yaml, text):
     with suppress(TaskdataError):

@@ -202,6 +202,7 @@ def write_sentences(folder, count):
     return own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [indexing.CASES["One tar"], write_sentences])
 def test_no_python_object_is_kept_for_each_row(tmp_path, monkeypatch, write):
     def peak(count):
@@ -232,6 +233,7 @@ def test_no_python_object_is_kept_for_each_row(tmp_path, monkeypatch, write):
 _KEYS = st.sampled_from(["a", "a.1", "a-b", "a.d/x", "b", "b.left", "b.out"])
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @example([("a", "wav"), ("a.d/x", "cls")])
 @given(st.lists(st.tuples(_KEYS, st.sampled_from(["wav", "cls"])), min_size=1, max_size=12))

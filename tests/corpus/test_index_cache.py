@@ -54,6 +54,7 @@ def epoch(task):
     return frozen(list(iterator(task)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", FILE_DAMAGES)
 def test_a_damaged_cache_gives_the_same_batches(corpus, cache, size, damage):
     expected = epoch(mixed(corpus))
@@ -153,6 +154,7 @@ def test_builders_that_cannot_see_each_others_lock_publish_whole_indexes(monkeyp
     assert [own.file("text.bin").tobytes() for own in indexes] == [b"first half, second half"] * 2
 
 
+@pytest.mark.slow
 def test_the_draft_of_a_killed_builder_is_cleared_away(cache):
     script = (
         "import time\n"
@@ -190,6 +192,7 @@ def test_what_an_earlier_release_left_open_is_closed_and_nothing_else(cache, is_
     assert sorted(open_to_others(cache)) == ([cache, other] if is_shared else [])
 
 
+@pytest.mark.slow
 def test_an_index_is_built_once_however_many_ranks_ask(tmp_path):
     script = (
         "import sys, time, numpy\n"

@@ -118,6 +118,7 @@ KEYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KEYS)
 def test_s3_keys_with_doubled_slashes_are_read(corpus, batches_of, expected, kind):
     files = files_below(corpus / "image/train")

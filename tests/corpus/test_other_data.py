@@ -113,6 +113,7 @@ def size(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_copy_resumes_and_files_that_were_all_replaced_do_not(tmp_path, layout, size):
     speech = Speech(tmp_path / "here", layout)

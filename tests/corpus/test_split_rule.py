@@ -64,7 +64,9 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("kind", EXTENSIONS)
-@pytest.mark.parametrize("pack", [None, write_tar, write_zip])
+@pytest.mark.parametrize(
+    "pack", [None, *(pytest.param(own, marks=pytest.mark.slow) for own in (write_tar, write_zip))]
+)
 @pytest.mark.parametrize(("folders", "counts"), LAYOUTS, ids=lambda own: str(next(iter(own))))
 def test_words_in_names_give_the_splits(tmp_path, kind, pack, folders, counts):
     data = lay_out(kind, tmp_path / "corpus", folders)

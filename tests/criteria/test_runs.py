@@ -44,9 +44,8 @@ def test_each_sub_task_trains_and_is_validated_with_its_own_loss(one_rank):
     assert saved_tensors(one_rank)["optimizer.criteria.speech.head.weight.exp_avg"].any()
 
 
-@pytest.mark.parametrize(
-    ("ranks", "backend"), [(2, DDP), pytest.param(4, SHARDED, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "backend"), [(2, DDP), (4, SHARDED)])
 def test_killed_and_resumed_on_other_ranks_a_run_has_the_same_losses(
     table, tmp_path, one_rank, ranks, backend
 ):
@@ -78,6 +77,7 @@ def test_a_preview_shows_pretrainings_masks_only_where_they_are_drawn(table, tmp
     assert [name for name, each in subtasks if each["shown"][0]["masks_drawn_by"]] == ["audio"]
 
 
+@pytest.mark.slow
 def test_a_stop_changes_no_weight(table, tmp_path, one_rank, train):
     keys = [*mixed_run(table, tmp_path, 1), "lr_scheduler.max_update=12"]
     train(*keys, "optimization.max_update=5").succeeded()

@@ -118,6 +118,7 @@ def test_other_text_gets_the_runs_dictionary(evaluate, run, corpus, probing, tmp
     np.testing.assert_allclose(features(tmp_path)[0], expected.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_untrained_is_the_model_that_the_run_began_with(evaluate, train, run, small_run, tmp_path):
     train(*small_run, "optimization={max_update: 1, lr: [0]}").succeeded()
     ways = {"trained": [run], "untrained": [run, "--untrained"], "still": [tmp_path / "run"]}

@@ -255,6 +255,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(changed, change, message):
         taskdata.load_model(changed("audio", change))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_zip", [True, False])
 def test_any_damage_gives_a_checkpoint_or_our_error(tmp_path, is_zip):
     path = tmp_path / "small.pt"

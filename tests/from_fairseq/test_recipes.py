@@ -299,6 +299,7 @@ def test_the_two_kinds_of_config_do_not_mix(recipe, train):
     assert "do not mix" in train("--fairseq-config", path, "--config", path).refused()
 
 
+@pytest.mark.slow
 def test_any_value_at_any_key_gives_a_config_or_our_error(recipe):
     path = recipe(WORDS)
     dotted = [key.split(".") for key, _ in leaves(read_recipe([path], []))]

@@ -188,6 +188,7 @@ def test_a_loop_that_was_taken_before_the_state_was_loaded_starts_there(begin):
     assert take(loop, 5) == take(batches, 5)
 
 
+@pytest.mark.slow
 def test_a_mesh_saves_in_the_background_and_resumes_on_other_ranks(tmp_path):
     code = f"""
 import sys; sys.path.append({str(ROOT)!r})

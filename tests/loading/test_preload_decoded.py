@@ -235,6 +235,7 @@ time.sleep(1000)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_nodes_ranks_decode_once_and_hold_one_copy(tmp_path):
     for n in range(6):

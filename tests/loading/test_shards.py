@@ -179,6 +179,7 @@ if __name__ == "__main__":
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_launchers_tasks_share_the_data_once_their_group_starts(tmp_path, launcher):
     code = """
@@ -261,6 +262,7 @@ def test_what_is_no_mesh_is_refused():
         loader(mesh="dp")
 
 
+@pytest.mark.slow
 def test_a_dataloaders_workers_cannot_repeat_batches(tmp_path):
     code = """
 import pickle

@@ -136,6 +136,7 @@ def test_an_echoed_jpeg_is_decoded_once_and_cropped_afresh(tmp_path, monkeypatch
     ] == [4, 4]
 
 
+@pytest.mark.slow
 def test_two_ranks_train_through_broken_files_and_list_them(damaged, tmp_path):
     arguments = [*commands.small_run(damaged, tmp_path / "run"), SKIP, "task.audio.batch_size=1"]
     commands.run_training(
@@ -147,6 +148,7 @@ def test_two_ranks_train_through_broken_files_and_list_them(damaged, tmp_path):
     assert "damaged or truncated" in causes["99.jpg"]
 
 
+@pytest.mark.slow
 def test_an_update_of_only_fillers_takes_no_step(damaged, tmp_path, train):
     keys = "task={image_ratio: 0, text_ratio: 0}", "task.audio={batch_size: 1, sampler: sequential}"
     more = (

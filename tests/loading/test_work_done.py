@@ -36,6 +36,7 @@ def peak_bytes(action):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_planning_peaks_under_20_bytes_a_sample_and_goes_through_the_sizes_once():
     class Counted(np.ndarray):
         def __getitem__(self, index):
@@ -117,6 +118,7 @@ def test_an_epoch_reads_each_jpeg_once(tmp_path, monkeypatch):
     assert sorted(opened) == paths
 
 
+@pytest.mark.slow
 def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
     def bytes_sent(lines):
         files.write_text(tmp_path / "a.txt", lines)
@@ -129,7 +131,7 @@ def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
     assert bytes_sent(50_000) - bytes_sent(500) < 100
 
 
-@pytest.mark.parametrize("kind", ["thread", "process"])
+@pytest.mark.parametrize("kind", ["thread", pytest.param("process", marks=pytest.mark.slow)])
 def test_twenty_epochs_leave_no_more_files_threads_or_objects(corpus, kind):
     servers = set(psutil.Process().children())  # Other tests' may still be up.
 
@@ -147,7 +149,7 @@ def test_twenty_epochs_leave_no_more_files_threads_or_objects(corpus, kind):
     assert counts[1][1] - counts[0][1] < 200
 
 
-@pytest.mark.parametrize("kind", ["auto", "process"])
+@pytest.mark.parametrize("kind", ["auto", pytest.param("process", marks=pytest.mark.slow)])
 def test_a_batch_that_the_caller_holds_never_changes_and_may_be_changed(corpus, kind):
     task = mixed(corpus, f"dataset.worker_type={kind}")
     with iterator(task) as batches:
@@ -158,6 +160,7 @@ def test_a_batch_that_the_caller_holds_never_changes_and_may_be_changed(corpus, 
     assert frozen(list(iterator(task, num_workers=0))) == [was for _, was in kept[: len(kept) // 2]]
 
 
+@pytest.mark.slow
 def test_loader_threads_start_no_team_of_torchs_and_leave_its_settings(tmp_path):
     for number in range(8):
         files.write_image(tmp_path / f"{number}.jpg", (440, 440))
@@ -176,6 +179,7 @@ def test_loader_threads_start_no_team_of_torchs_and_leave_its_settings(tmp_path)
     assert job.finish().succeeded() == "2 4\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="there is no /dev/shm")
 def test_process_workers_put_nothing_in_shared_memory(corpus):
     servers = set(psutil.Process().children())  # Other tests' may still be up.

@@ -137,6 +137,7 @@ def test_an_error_in_a_whole_batch_load_is_traced_to_its_sample():
         list(iterator(task_of(BrokenSample(40, None))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "how"),
     [(lambda: os.kill(os.getpid(), signal.SIGKILL), "signal 9"), (lambda: os._exit(3), "code 3")],
@@ -171,6 +172,7 @@ def test_a_loop_goes_on_after_a_break_or_a_close():
     assert frozen(delivered + list(batches)) == frozen(list(iterator(task)))
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

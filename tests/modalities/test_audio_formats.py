@@ -252,6 +252,7 @@ def test_probing_reads_a_small_part_of_a_long_file(extension, monkeypatch):
     assert watched.bytes < 16_000 < len(file.getvalue()) / 4
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(damaged(*map(encoded, KINDS)))
 def test_any_bytes_give_a_waveform_or_our_error(data):

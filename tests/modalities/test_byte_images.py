@@ -107,6 +107,7 @@ def runs(table, tmp_path_factory):
     return folders
 
 
+@pytest.mark.slow
 def test_runs_end_with_the_same_weights_and_predictions(runs, table, command):
     floats, as_bytes = (taskdata.load_model(folder).state_dict() for folder in runs.values())
     assert frozen(dict(floats)) == frozen(dict(as_bytes))
@@ -118,6 +119,7 @@ def test_runs_end_with_the_same_weights_and_predictions(runs, table, command):
         assert json.loads(first) == json.loads(second)
 
 
+@pytest.mark.slow
 def test_in_an_own_loop_the_model_takes_all_of_net_input_and_refuses_bare_bytes(runs, corpus):
     model, keys = taskdata.load_model(runs["uint8"]), (*IMAGES, f"task.data={corpus}/image")
     floats, as_bytes = (one_epoch(*keys, *more)[0]["net_input"] for more in ((), (BYTES,)))

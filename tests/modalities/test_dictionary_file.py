@@ -88,6 +88,7 @@ def test_real_dictionaries_have_a_token_for_each_line(test_data, name):
     assert tokens_of(data) == [line.rpartition(" ")[0] for line in lines]
 
 
+@pytest.mark.slow
 @given(damaged(CLEAN.encode(), b'a b\n"a",1\n<s>,2 #fairseq:overwrite\n'))
 def test_any_bytes_give_a_dictionary_or_our_error(data):
     with suppress(DataError):

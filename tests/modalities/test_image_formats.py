@@ -143,6 +143,7 @@ def test_an_error_of_the_files_own_passes_through(kind):
     assert raised.value is error
 
 
+@pytest.mark.slow
 @given(damaged(*(saved(PICTURE, kind) for kind in FORMATS)))
 def test_any_bytes_give_pixels_or_our_error(data):
     with suppress(DataError):

@@ -81,6 +81,7 @@ def test_masks_follow_each_batchs_shape(photos):
         batches_of(photos, "task.transform=copy:copy")
 
 
+@pytest.mark.slow
 def test_a_worker_process_gives_the_same_shapes(photos):
     keys = "task.sampler.size=[16,32]", "task.ratio=2"
     crossed = batches_of(photos, *keys, "dataset={worker_type: process, num_workers: 1}")

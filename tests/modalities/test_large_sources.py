@@ -68,6 +68,7 @@ def test_sources_that_are_cut_one_by_one_give_the_same_batches(
     assert len(loads) > 2 * whole_batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("echo", [1, 3])
 @pytest.mark.parametrize("kind", TASKS)
 def test_a_batch_holds_one_large_source_at_a_time(tmp_path, monkeypatch, kind, echo):

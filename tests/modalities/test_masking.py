@@ -19,6 +19,7 @@ def mean_run(mask):
     return mask.sum() / (np.diff(mask.astype(int), prepend=0, axis=1) == 1).sum()
 
 
+@pytest.mark.slow
 def test_masks_have_all_of_fairseqs_statistics(test_data):
     entries = json.loads((test_data / "reference/masks.json").read_text())
     assert len({entry["function"] for entry in entries}) == 3

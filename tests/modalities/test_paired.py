@@ -253,6 +253,7 @@ def test_captions_in_tars_on_a_server_equal_those_beside_loose_files(table, web)
     assert by_id(found[0], "text", "strings") == SAID
 
 
+@pytest.mark.slow
 def test_it_keeps_the_guarantees_as_a_subtask(table):
     keys = keys_for(table, "{audio: {max_sample_size: 1600}, km: frame_labels, captions: text}")
     keys = [key.replace("task.", "task.extra.paired.") for key in keys]

@@ -151,6 +151,7 @@ def test_data2vecs_masks_take_whole_words(published, questions, name):
     assert masked_count / total == pytest.approx(0.5, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["masked_lm", "data2vec_multi"])
 def test_both_models_train_on_whole_words(corpus, tmp_path, train, model):
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

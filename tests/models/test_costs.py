@@ -74,7 +74,8 @@ def test_checkpointing_keeps_far_less_and_gives_the_same_gradients(corpus, mode)
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("bf16", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("bf16", [False, True])
 def test_every_modality_padding_batch_size_and_validation_share_a_few_graphs(corpus, bf16):
     keys = "model.modalities.audio.learned_alibi_scale=true", f"model.checkpoint_activations={bf16}"
     model, inputs = build(corpus, DROPOUT, *keys)

@@ -44,6 +44,7 @@ def steps_of(world):
     return world.steps(last_epoch=10**6)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(CORPORA, KEYS, OTHERS, st.data())
 def test_any_chain_of_weights_corpora_and_layouts_keeps_each_pass_whole(
@@ -67,6 +68,7 @@ def test_any_chain_of_weights_corpora_and_layouts_keeps_each_pass_whole(
     assert max(times.values(), default=0) <= keys.get("echo", 1)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(CORPORA, KEYS, OTHERS, st.booleans(), st.data())
 def test_the_same_width_gives_the_same_tensors_for_any_ranks_and_restarts(

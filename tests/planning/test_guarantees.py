@@ -24,6 +24,7 @@ from tests.support.worlds import (
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(mixes())
 def test_a_config_made_by_hand_gives_the_batches_of_a_loaded_one(mix):

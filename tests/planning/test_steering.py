@@ -147,6 +147,7 @@ def test_seek_and_a_later_first_epoch_land_where_shares_lead(subtasks, mix, layo
 LAUNCH = st.tuples(RATIOS | shares(), LAYOUT, st.integers(0, 12))
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(THREE, st.lists(LAUNCH, min_size=1, max_size=5), EPOCH)
 def test_any_chain_of_mixes_layouts_and_stops_skips_and_repeats_nothing(subtasks, launches, epoch):

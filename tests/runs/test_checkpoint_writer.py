@@ -91,6 +91,7 @@ def test_ranks_that_would_share_out_different_tensors_are_refused(tmp_path):
         save_tensors(first, tmp_path, Mock(gather=lambda own: [own, second.digest]))
 
 
+@slow
 def test_without_room_for_a_copy_training_waits_and_says_so_once(train, small_run, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "free_bytes", lambda: 100_000)
     output = train(*small_run, EVERY_THREE[0], "optimization.max_update=7").succeeded()
@@ -98,6 +99,7 @@ def test_without_room_for_a_copy_training_waits_and_says_so_once(train, small_ru
     assert output.index("checkpoint_00000006 in") < output.index("train | update 7")
 
 
+@slow
 def test_until_a_checkpoint_is_whole_nothing_is_pruned_and_nothing_points_at_it(
     small_run, tmp_path
 ):
@@ -145,10 +147,8 @@ def test_a_second_ctrl_c_gives_the_write_up(small_run, tmp_path):
     assert (code, "Traceback" in output, saved_updates(tmp_path / "run")) == (130, False, [])
 
 
-@pytest.mark.parametrize(
-    ("ranks", "keys"),
-    [(1, []), pytest.param(2, [], marks=slow), pytest.param(2, [SHARDED], marks=slow)],
-)
+@slow
+@pytest.mark.parametrize(("ranks", "keys"), [(1, []), (2, []), (2, [SHARDED])])
 def test_one_ranks_full_disk_stops_all_ranks_before_the_next_save(
     small_run, tmp_path, monkeypatch, ranks, keys
 ):

@@ -65,9 +65,9 @@ def test_a_finished_run_stays_as_it_is(train, small_run, run):
     ("name", "damage"),
     [
         ("__0_0.distcp", flip_a_bit),
-        (".metadata", os.unlink),
-        ("state.json", flip_a_bit),
-        ("manifest.json", lambda path: os.truncate(path, 30)),
+        pytest.param(".metadata", os.unlink, marks=pytest.mark.slow),
+        pytest.param("state.json", flip_a_bit, marks=pytest.mark.slow),
+        pytest.param("manifest.json", lambda path: os.truncate(path, 30), marks=pytest.mark.slow),
     ],
 )
 def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(
@@ -123,7 +123,7 @@ def test_a_full_disk_at_the_start_says_what_happened(train, small_run, run, monk
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("saving", [1, 5])
+@pytest.mark.parametrize("saving", [pytest.param(1, marks=pytest.mark.slow), 5])
 def test_the_last_n_and_the_best_are_kept(train, small_run, tmp_path, saving):
     @taskdata.register_evaluator("lowest_at_the_third")
     class Scripted(taskdata.Evaluator):
@@ -163,6 +163,7 @@ def test_a_setting_that_changes_no_weight_may_change_and_is_logged(train, small_
     assert "model.layerdrop was 0.2 and is now 0.0" in output
 
 
+@pytest.mark.slow
 def test_reset_dataloader_takes_new_data_and_only_once(train, small_run, run, corpus):
     keys = f"task.audio.data={corpus}/audio/valid", "checkpoint.reset_dataloader=true"
     assert "from epoch 1" in train(*small_run, *keys, "optimization.max_update=20").succeeded()
@@ -170,6 +171,7 @@ def test_reset_dataloader_takes_new_data_and_only_once(train, small_run, run, co
     assert [line["epoch"] for line in read_metrics(run)[12:]] == [1] * 16 + [2]
 
 
+@pytest.mark.slow
 def test_reset_optimizer_forgets_the_moments_and_only_once(train, small_run, run):
     for update in (13, 14):
         keys = f"optimization.max_update={update}", "model.layerdrop=0"

@@ -76,6 +76,7 @@ def test_finetuning_takes_over_a_released_model_whole(released, train, source):
     assert store.features("new") == pytest.approx(released["features"], abs=5e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [8, 20])
 def test_finetuning_on_other_lengths_keeps_the_learned_positions(released, train, length):
     keys = "checkpoint={finetune_from_model: run, save_dir: new}", "optimization.lr=0"

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow.parquet
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -33,6 +34,7 @@ class Blobs(FileDataset):
         return {}
 
 
+@pytest.mark.slow
 @given(damaged(small_table()))
 @example(small_table())
 def test_any_bytes_give_parquet_rows_or_our_error(tmp_path_factory, data):

@@ -58,6 +58,7 @@ def test_ftp_passes_the_conformance_suite(corpus, ftp):
     testing.check_storage(f"{ftp.url}/image/valid", corpus / "image/valid")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["reset", "stall", "421 Busy"])
 def test_a_failing_ftp_server_costs_only_time(ftp, batches_of, expected, fault):
     tries = Counter()

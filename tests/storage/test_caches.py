@@ -66,7 +66,10 @@ def as_parquet(folder, clips):
     write_parquet(folder / "a.parquet", "audio", clips)
 
 
-@pytest.mark.parametrize("store", [as_loose, as_listed, as_tar, as_parquet])
+@pytest.mark.parametrize(
+    "store",
+    [as_loose, as_tar, *(pytest.param(s, marks=pytest.mark.slow) for s in (as_listed, as_parquet))],
+)
 def test_a_later_run_fetches_nothing_until_the_source_changes(
     corpus, web, batches_of, expected, cache, store
 ):

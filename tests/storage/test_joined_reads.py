@@ -130,6 +130,7 @@ def test_a_resumed_run_fetches_only_what_is_left(web, tars):
     assert sum(web.sent) < 0.55 * size_of(tars)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "ranks", "has_cache"), [(2, 1, False), (3, 2, True)])
 def test_nodes_fetch_one_copy_between_them(web, tars, tmp_path, nodes, ranks, has_cache):
     web.folder, world = tars, nodes * ranks

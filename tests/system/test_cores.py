@@ -68,6 +68,7 @@ def test_a_nodes_ranks_share_its_cores(node, monkeypatch, variables, world_size,
     assert cores.usable_cores(world_size) == expected
 
 
+@pytest.mark.slow
 @needs_two_cores
 @pytest.mark.parametrize(("ranks", "is_bound", "expected"), [(1, 0, 2), (1, 1, 1), (2, 0, 1)])
 def test_affinity_counts_in_real_processes(ranks, is_bound, expected):

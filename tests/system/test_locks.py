@@ -51,6 +51,7 @@ def test_a_lock_ends_with_a_holder_that_was_killed(tmp_path, kind):
     assert not marker.exists()
 
 
+@pytest.mark.slow
 def test_a_claim_lasts_while_its_holder_works_and_one_that_lost_it_stops(tmp_path):
     job = holder("claim", path := tmp_path / "lock")
     with pytest.raises(Timeout):

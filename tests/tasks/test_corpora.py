@@ -118,6 +118,7 @@ def test_validation_gives_each_corpus_as_it_is_alone(data, kind):
     assert blended[-1][0] == "two"
 
 
+@pytest.mark.slow
 def test_processes_and_echoes_give_the_batches_of_threads(data):
     keys = [f"task.extra.{kind}._name={name}" for kind, (name, _) in KINDS.items()]
     for kind, (_, own) in KINDS.items():
@@ -284,6 +285,7 @@ def test_corpora_binarised_with_other_dictionaries_are_refused(data, command, tm
         make_task("language_modeling", *keys)
 
 
+@pytest.mark.slow
 def test_a_run_reports_traces_and_goes_on_with_other_corpora(data, train, command, tmp_path):
     def run(folder, *keys):
         result = train(

@@ -73,6 +73,7 @@ def test_the_collater_joins_what_num_tokens_has_sized(keys):
     assert any((batch["net_input"]["src_tokens"] == PAD).any() for batch in epoch)
 
 
+@pytest.mark.slow
 def test_the_port_passes_the_conformance_suite():
     testing.check_task("ported", "task.max_tokens=24")
 
@@ -175,7 +176,7 @@ class BatchedCurriculum(Numbers):
 
 
 @pytest.mark.parametrize("dataset", [Curriculum(), BatchedCurriculum(6, None)])
-@pytest.mark.parametrize("workers", ["thread", "process"])
+@pytest.mark.parametrize("workers", ["thread", pytest.param("process", marks=pytest.mark.slow)])
 def test_a_dataset_knows_its_pass_ahead_of_the_loop_and_after_a_resume(dataset, workers):
     def passes(loop):
         return [number for batch in loop for number in batch["source"].unique().tolist()]

@@ -200,7 +200,7 @@ def server(tmp_path):
         own.shutdown()
 
 
-@pytest.mark.parametrize("store", ["local", "http"])
+@pytest.mark.parametrize("store", ["local", pytest.param("http", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("container", ["folder", "zip", "tar", "parquet", "txt"])
 def test_a_list_from_any_container_holds_for_the_plain_folder(
     check, command, photos, server, tmp_path, container, store

@@ -88,6 +88,7 @@ def test_odd_names_are_read_back_or_reported(command, tmp_path, kind, write):
     assert not any(line[:1] in b"=+-@" for line in manifest.read_bytes().splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", TASKS)
 def test_a_runs_config_is_prepared_and_goes_on_with_the_printed_keys(
     command, corpus, tmp_path, kind

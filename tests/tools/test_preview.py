@@ -64,6 +64,7 @@ def file_in(address):
     return io.BytesIO(base64.b64decode(address.partition(",")[2]))
 
 
+@pytest.mark.slow
 def test_the_page_asks_for_nothing_and_all_on_it_loads(preview, small_run, browser, page):
     preview(*small_run)
     browser.open(page)
@@ -81,6 +82,7 @@ def test_the_page_asks_for_nothing_and_all_on_it_loads(preview, small_run, brows
     browser.call("Emulation.clearDeviceMetricsOverride")
 
 
+@pytest.mark.slow
 def test_the_masks_are_those_that_the_model_draws_in_training(
     preview, train, small_run, browser, page, monkeypatch
 ):
@@ -102,6 +104,7 @@ def test_the_masks_are_those_that_the_model_draws_in_training(
             assert browser.each(f"#subtask{number} .mask", COVERED) == rows
 
 
+@pytest.mark.slow
 def test_images_are_the_batchs_in_their_own_colours(show, browser, corpus):
     keys = f"task.data={corpus / 'image'}", "task.input_size=48", "task.precompute_mask_config={}"
     assert show("mae_image_pretraining", *keys, "--samples", 99)["masks_drawn_by"] == "loader"
@@ -125,6 +128,7 @@ def test_batches_that_the_model_cannot_take_are_shown_with_the_reason(preview, c
     assert "cannot train on" in subtask["shown"][0]["why_no_masks"]
 
 
+@pytest.mark.slow
 def test_sounds_are_the_batchs_without_padding_or_clipping(show, browser, corpus):
     keys = f"task.data={corpus / 'audio'}", "task.enable_padding=true", "task.sample_rate=8000"
     show("audio_pretraining", *keys, "--samples", 99)
@@ -139,6 +143,7 @@ def test_sounds_are_the_batchs_without_padding_or_clipping(show, browser, corpus
     assert len(browser.each(".padding", "1")) == len(inputs["source"]) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bytes", "word pieces", "sentence pieces"])
 def test_subwords_read_as_the_text_with_each_masked_one_marked(show, browser, tmp_path, kind):
     text = "unhappiness crosses the naïve 日本 bridge"
@@ -167,6 +172,7 @@ def test_subwords_read_as_the_text_with_each_masked_one_marked(show, browser, tm
     assert marked == re.sub("##| ", "", tokenizer.decode(ids))
 
 
+@pytest.mark.slow
 def test_berts_masks_show_the_word_and_what_became_of_it(show, browser, corpus):
     keys = f"task.data={corpus / 'text'}", "task.mask_prob=0.5", "task.random_token_prob=0.3"
     show("masked_lm", *keys, "--samples", 99)
@@ -184,6 +190,7 @@ def test_berts_masks_show_the_word_and_what_became_of_it(show, browser, corpus):
     )
 
 
+@pytest.mark.slow
 def test_names_and_text_stay_text(preview, browser, page, tmp_path):
     sound = write_audio(tmp_path / "a.wav", 4000)
     (tmp_path / "audio").mkdir()
@@ -249,6 +256,7 @@ def shaped():
     return Shaped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "kind", "selector", "count"),
     [
@@ -273,6 +281,7 @@ def test_a_plugins_samples_are_shown_by_their_shape(
     assert "SECRET" not in page.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_values_that_cannot_be_drawn_are_pointed_out(shaped, show, browser):
     show("previewed", "task.shape=[20]", "task.scale=1e300")
     assert ["NaN or infinite" in text for text in browser.each(".sample p", "e.textContent")] == [
@@ -281,6 +290,7 @@ def test_values_that_cannot_be_drawn_are_pointed_out(shaped, show, browser):
     ]
 
 
+@pytest.mark.slow
 def test_a_plugins_encoder_draws_its_masks(shaped, show, browser):
     @taskdata.register_encoder("previewed_pairs")
     class Pairs(taskdata.Encoder):
@@ -310,6 +320,7 @@ def test_a_plugins_model_draws_its_masks(shaped, preview):
     assert report["subtasks"]["previewed"]["shown"][0]["masks_drawn_by"] == "model"
 
 
+@pytest.mark.slow
 def test_a_histogram_counts_what_is_trained_on_before_cropping(preview, browser, page, tmp_path):
     for number, samples in enumerate([100, 8000, 8000, 16000, 48000]):
         write_audio(tmp_path / "audio" / f"{number}.wav", samples)
@@ -327,6 +338,7 @@ def test_a_histogram_counts_what_is_trained_on_before_cropping(preview, browser,
     assert browser.each(".bars i", "e.style.height") == ["100%", "50%", "50%"]
 
 
+@pytest.mark.slow
 def test_the_mix_and_the_batches_follow_the_schedule(preview, small_run, browser, page):
     report = preview(
         *small_run,

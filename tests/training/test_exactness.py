@@ -50,15 +50,9 @@ def assert_same_figures(run_dir, expected_dir):
         assert line == pytest.approx(expected, rel=1e-4)
 
 
+@slow
 @pytest.mark.parametrize(
-    ("ranks", "backend"),
-    [
-        (2, DDP),
-        pytest.param(2, SHARDED, marks=slow),
-        pytest.param(1, SHARDED, marks=slow),
-        pytest.param(4, DDP, marks=slow),
-        pytest.param(4, SHARDED, marks=slow),
-    ],
+    ("ranks", "backend"), [(2, DDP), (2, SHARDED), (1, SHARDED), (4, DDP), (4, SHARDED)]
 )
 def test_any_split_of_an_update_gives_the_same_losses(corpus, tmp_path, one_rank, ranks, backend):
     """Validation is compared too. Its 2, 2 and 3 batches are fewer than 4 ranks."""
@@ -138,7 +132,8 @@ def test_gradients_are_clipped(tmp_path):
     assert saved_tensors(tmp_path)["optimizer.centre.exp_avg"][0].item() == pytest.approx(-0.05)
 
 
-@pytest.mark.parametrize("backend", [DDP, pytest.param(SHARDED, marks=slow)])
+@slow
+@pytest.mark.parametrize("backend", [DDP, SHARDED])
 def test_an_idle_encoder_gets_no_step_decay_or_ema_move(corpus, tmp_path, backend):
     keys = "checkpoint={save_interval_updates: 1, keep_interval_updates: -1}"
     arguments = [*small_run(corpus, tmp_path), keys, "optimization.max_update=7", backend]
@@ -151,6 +146,7 @@ def test_an_idle_encoder_gets_no_step_decay_or_ema_move(corpus, tmp_path, backen
         assert any(name.startswith("model.teacher.blocks") for name in changed)
 
 
+@slow
 def test_a_run_folder_can_be_moved(corpus, tmp_path, one_rank):
     moved = shutil.copytree(one_rank, tmp_path / "moved", symlinks=True)
     shutil.rmtree(moved / "checkpoint_00000030")

@@ -64,7 +64,8 @@ def test_a_signal_to_one_rank_has_all_save_and_exit_0(small_run, tmp_path, numbe
     assert_saved_on_stopping(tmp_path / "run")
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+@slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_ctrl_c_reaches_the_whole_group_and_still_saves(small_run, tmp_path, ranks):
     arguments = [*small_run, ENDLESS, "dataset.worker_type=process"]
     job = start_training(arguments, ranks, fresh=ranks > 1, start_new_session=True)
@@ -227,6 +228,7 @@ def test_when_the_stores_node_is_lost_the_other_nodes_ranks_and_torchrun_end(tmp
     assert all(commands.has_ended(rank, within=60) for rank in ranks)
 
 
+@slow
 def test_a_store_that_falls_silent_while_the_ranks_meet_ends_them(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         port = str(silent.getsockname()[1])

@@ -14,7 +14,6 @@ from tests.support.commands import (
 from tests.support.objectives import mixed_run
 
 DDP = "distributed_training.ddp_backend=pytorch_ddp"
-slow = pytest.mark.slow
 
 
 def frozen_run(table, run_dir, ranks, *keys):
@@ -64,12 +63,9 @@ def test_a_sub_task_whose_weights_are_all_frozen_for_good_is_refused(table, tmp_
     assert 'The loss of "audio" depends on no weight that is trained' in result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("keys", "tolerance"),
-    [
-        ([DDP], 1e-3),
-        pytest.param([SHARDED, "common.bf16=true"], 0.2, marks=slow),
-    ],
+    ("keys", "tolerance"), [([DDP], 1e-3), ([SHARDED, "common.bf16=true"], 0.2)]
 )
 def test_two_ranks_freeze_as_one_does_and_resume_into_the_thaw(
     table, tmp_path, one_rank, keys, tolerance

@@ -58,7 +58,9 @@ def curves(run_dir):
     return [line[key] for line in read_metrics(run_dir) for key in ("loss", "grad_norm")]
 
 
-@pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-4), (True, 0.05)])
+@pytest.mark.parametrize(
+    ("bf16", "tolerance"), [(False, 1e-4), pytest.param(True, 0.05, marks=pytest.mark.slow)]
+)
 def test_units_may_return_dataclasses_and_hold_any_norm(tmp_path, bf16, tolerance):
     (tmp_path / "unusual.py").write_text(UNUSUAL)
     keys = f"--user-dir={tmp_path}/unusual.py", "model._name=unusual", f"common.bf16={bf16}"

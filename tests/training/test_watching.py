@@ -36,6 +36,7 @@ def test_tensorboard_without_its_extra_says_what_to_install(train, small_run, mo
     assert "pip install tensorboard" in train(*small_run, "common.tensorboard_logdir=x").refused()
 
 
+@pytest.mark.slow
 def test_a_slow_loader_is_pointed_out_once(tmp_path):
     keys = "task={delay: 0.05, batch_size: 1}", "optimization.max_update=45"
     output = run_training(points(tmp_path, *keys, "dataset.num_workers=0"))

@@ -105,6 +105,7 @@ def test_images_become_normalised_squares_whatever_their_mode(tmp_path, load):
     torch.testing.assert_close(batch["image"], expected[:, None, None].expand(4, 3, 8, 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

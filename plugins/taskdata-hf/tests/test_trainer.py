@@ -58,6 +58,7 @@ def stepped(model, loss):
     return [weight - weight.grad for weight in model.parameters()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_steps": 17}, {"num_train_epochs": 3}])
 def test_a_resume_mid_epoch_or_at_its_end_reaches_the_same_weights(tmp_path, bits, length):
     whole = trainer(tmp_path / "whole", **length)

@@ -56,6 +56,7 @@ def test_the_loss_falls_below_what_a_model_without_positions_can_reach(mae, trai
     assert len(run.losses("valid")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["null", "{}", "{mask_length: 2, clone_batch: 2}"])
 def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(mae, train, masks):
     keys = [*mae, f"task.precompute_mask_config={masks}", "model.hidden_dropout_prob=0.1"]

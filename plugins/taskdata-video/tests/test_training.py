@@ -69,6 +69,7 @@ def test_video_trains_beside_the_other_three_and_resumes_exactly(four, train, ma
     assert resumed.weights() == unbroken.weights()
 
 
+@pytest.mark.slow
 def test_the_loss_falls(video, train):
     keys = "optimization={max_update: 40, lr: [0.005]}", "checkpoint.save_interval=0"
     run = train(f"task={video}", MODEL, PATCHES, *keys, "dataset.disable_validation=true")
