@@ -20,7 +20,7 @@ def epoch(data, *overrides, **arguments):
 
 def boxes_for(width, height, count=4000):
     draw = Draw(np.arange(count), 1, training=True)
-    return random_boxes(np.tile([width, height], (count, 1)), 0.2, draw).T
+    return random_boxes(np.tile([width, height], (count, 1)), 0.2, draw, 1.0).T
 
 
 def test_validation_takes_a_normalised_centre_crop(tmp_path):
