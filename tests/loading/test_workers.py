@@ -25,7 +25,7 @@ from tests.support.loading import Numbers, frozen, iterator, make_task, task_of
 
 pytestmark = pytest.mark.auto_workers
 
-KINDS = ["thread", "process"]
+KINDS = ["thread", pytest.param("process", marks=pytest.mark.slow)]
 
 
 class Noisy:
