@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -19,7 +19,7 @@ from taskdata.config.sources import has_interpolation
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, suggest, summarise
 from taskdata.loading.arrays import has_rate
 from taskdata.loading.dataset import Dataset, overrides
-from taskdata.loading.field import Field, Transform, Vocabulary
+from taskdata.loading.field import Field, FieldConfig, Transform, Vocabulary
 from taskdata.loading.paired.dataset import PairedDataset
 from taskdata.planning.samplers.packing import PackSamplerConfig
 from taskdata.registry import DATASETS, FIELDS, stored_names
@@ -225,24 +225,36 @@ def subtasks_in(files: Mapping[str, bytes]) -> dict[str, SavedSubtask]:
 
 
 def settings_by_class(files: Mapping[str, bytes], names: Collection[str]) -> dict[type, Any]:
-    """Those of these keys that the built-in datasets agree on, by the class that declares them."""
+    """The settings that all inputs agree on, by the config class that they are for.
+
+    Those are `names` of a built-in dataset, and all the `saved_keys` of a plugin's field.
+    """
     found: dict[type, dict[str, Any]] = {}
     disputed = set()
     for each in subtasks_in(files).values():
-        if DATASETS.has(built_in := f"taskdata/{each.dataset}"):
-            classes = config_class_for(DATASETS, built_in).__mro__[::-1]
-            for key in each.settings.keys() & names:
-                owner = next(
-                    cls for cls in classes if key in getattr(cls, "__dataclass_fields__", ())
-                )
-                if (
-                    found.setdefault(owner, {}).setdefault(key, each.settings[key])
-                    != each.settings[key]
-                ):
-                    disputed.add((owner, key))
+        for owner, key in _owned_keys(each, names):
+            value = each.settings[key]
+            if found.setdefault(owner, {}).setdefault(key, value) != value:
+                disputed.add((owner, key))
     for owner, key in disputed:
         del found[owner][key]
     return found
+
+
+def _owned_keys(saved: SavedSubtask, names: Collection[str]) -> Iterator[tuple[type, str]]:
+    if DATASETS.has(built_in := f"taskdata/{saved.dataset}"):
+        classes = config_class_for(DATASETS, built_in).__mro__[::-1]
+        for key in saved.settings.keys() & names:
+            yield next(c for c in classes if key in getattr(c, "__dataclass_fields__", ())), key
+    elif saved.kind:
+        try:
+            with stored_names():
+                keys = FIELDS.buildable(saved.kind).saved_keys or ()
+                owner = config_class_for(FIELDS, saved.kind)
+        except PluginError:  # The new run does not use that field.
+            return
+        own = (saved.settings.keys() & keys) - keys_of(FieldConfig).keys()
+        yield from ((owner, key) for key in own)
 
 
 def files_of_mode(files: Mapping[str, bytes], mode: str) -> dict[str, bytes]:

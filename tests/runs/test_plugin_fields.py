@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import yaml
 
 import taskdata
 from taskdata.cli.main import main
@@ -116,6 +117,14 @@ def evaluation(folder, saved, data):
 def is_the_runs(printed, folder):
     (validated,) = read_metrics(folder / "run", "valid")
     return json.loads(printed)["subtasks"]["paired"]["loss"] == validated["loss"]
+
+
+@pytest.mark.parametrize(("given", "hop"), [("", 40), (", hop: 20", 20)])
+def test_fine_tuning_takes_over_the_saved_keys_that_it_leaves_out(both, data, train, given, hop):
+    keys = f"task.data={data}", f"task.fields={{hops: {{column: audio{given}}}, label: {{}}}}"
+    run = f"checkpoint={{finetune_from_model: {both}/model, save_dir: {both}/tuned}}"
+    printed = train("--task=paired", *keys, run, "--print-config").succeeded()
+    assert yaml.safe_load(printed)["task"]["fields"]["hops"]["hop"] == hop
 
 
 @pytest.mark.parametrize("saved", ["run", "model"])
