@@ -59,7 +59,7 @@ if TYPE_CHECKING:
     from taskdata.models.encoders.base import Encoder, EncoderConfig
     from taskdata.runs.restore import load_model, load_preprocessor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _errors.spell_out_control_characters()
 

@@ -11,7 +11,7 @@ from tests.release.surface import FROZEN, surface
 from tests.support.commands import ROOT
 
 # A released list never changes.
-RELEASES = {"0.1.0": "da30af283b215009"}
+RELEASES = {"0.1.0": "da30af283b215009", "0.2.0": "ffb09bb8d6640edf"}
 
 
 def split_at_arguments(line):
