@@ -19,12 +19,10 @@ def first_epochs(settings, rounds):
     with tempfile.TemporaryDirectory() as os.environ["TASKDATA_CACHE"]:
         for name in [*settings] * rounds:
             mode, data, *keys = settings[name]
-            opened = time.perf_counter()
             with open_iterator({mode: data}, *keys) as batches:
                 started = time.perf_counter()
                 amount = sum(map(AMOUNT[mode], batches))
                 figures[name]["rates"].append(amount / (time.perf_counter() - started))
-            figures[name].setdefault("index", started - opened)
     return figures
 
 
