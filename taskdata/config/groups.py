@@ -114,7 +114,7 @@ class StorageConfig:
     options: dict[str, dict[str, Any]] = setting(
         {}, "Handed to each scheme's backend, as {s3: {endpoint_url: ...}}."
     )
-    timeout: float = setting(30.0, "Seconds to wait for an answer, and for each 8 MB.", above=0)
+    timeout: float = setting(30.0, "Seconds to wait for an answer, or for more of one.", above=0)
     retries: int = setting(
         8, "Further tries of a request, after pauses that double from 0.1 s.", at_least=0
     )

@@ -43,7 +43,7 @@ class BlockingStorage(RemoteStorage):
         if length <= 0:
             return b""
         read = partial(self._read, start=start, length=length)
-        return self._ask(address, read, self.cfg.seconds_for(length))
+        return self._ask(address, read, self._seconds_for(length))
 
     def _new_client(self, address: str) -> _ClientPool:
         slots = threading.Semaphore(min(self.cfg.concurrency, _MOST_CLIENTS))
@@ -107,6 +107,8 @@ class FtpStorage(BlockingStorage):
     fsspec takes any failure for a missing file or an empty folder, and lists a whole folder for
     each read.
     """
+
+    _notices_stalls = True
 
     def _options(self) -> dict[str, Any]:
         return {"timeout": self.cfg.timeout, **super()._options()}

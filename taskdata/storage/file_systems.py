@@ -21,7 +21,8 @@ from taskdata.storage.base import Entry, Span, Storage, unwrap
 from taskdata.storage.retries import RetriesSpentError, may_pass, pause_after
 from taskdata.system.parallel import result_of
 
-_BYTES_PER_TIMEOUT = 8_000_000
+# A read has a time-out for each so many bytes. If its client notices stalls, this ends a trickle.
+_BYTES_PER_TIMEOUT, _TRICKLE_BYTES = 8_000_000, 64_000
 # What the file systems call the things that change with a file's content, best first.
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "modify", "updated", "created")
 _TEXT_OPTIONS = ("key", "secret", "token", "username", "password")
@@ -35,10 +36,6 @@ class RemoteSettings:
     timeout: float
     concurrency: int
     retries: int
-
-    def seconds_for(self, size: int) -> float:
-        """How long a request for this many bytes may take."""
-        return self.timeout * (1 + size / _BYTES_PER_TIMEOUT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +57,8 @@ class RemoteStorage(Storage):
     cfg: RemoteSettings
     #: The options that the two halves of a URL's login stand for.
     _login_options = ("username", "password")
+    #: Whether its client gives up on a server that has sent nothing for `timeout`.
+    _notices_stalls = False
     _connection: _Connection | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,6 +81,11 @@ class RemoteStorage(Storage):
 
     @abstractmethod
     def _stat(self, files: Any, address: str, /) -> Any: ...
+
+    def _seconds_for(self, size: int) -> float:
+        """How long a read of this many bytes may take."""
+        least = _TRICKLE_BYTES if self._notices_stalls else _BYTES_PER_TIMEOUT
+        return self.cfg.timeout * (1 + size / least)
 
     def _options(self) -> dict[str, Any]:
         options = self.cfg.options.items()
@@ -164,7 +168,8 @@ class AsyncStorage(RemoteStorage):
         async def read(span: Span) -> bytes | Exception:
             if span.length == 0:
                 return b""
-            seconds = self.cfg.seconds_for(span.length or span.expected or 0)
+            size = (span.length if self.has_ranges else span.end) or span.expected or 0
+            seconds = None if self._notices_stalls and not size else self._seconds_for(size)
             return await self._attempt(spans[0].address, partial(self._read, client, span), seconds)
 
         return self._map(spans[0].address, read, spans, len(spans))

@@ -26,7 +26,7 @@ _Retried = Callable[[Request], Awaitable[Any]]
 class S3Storage(AsyncStorage):
     """Amazon's S3, or with `endpoint_url` any other, such as Ceph's gateway."""
 
-    checks_answers = True
+    checks_answers = _notices_stalls = True
     _login_options = ("key", "secret")
 
     def __init__(self, cfg: RemoteSettings) -> None:

@@ -28,7 +28,7 @@ _CLOSED = ("html", "pre", "ul", "ol", "table", "a")
 class WebStorage(AsyncStorage):
     """A folder is a page of links, as web servers make of one."""
 
-    checks_answers = True
+    checks_answers = _notices_stalls = True
     _has_warned = False
 
     def stat(self, address: str) -> Entry | None:

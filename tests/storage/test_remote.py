@@ -15,6 +15,7 @@ import soundfile
 from taskdata import TaskdataError, open_storage, testing
 from taskdata.errors import OutageError
 from taskdata.modalities.image.dataset import ImageDataset
+from taskdata.storage.base import Span
 from tests.support import commands, files
 from tests.support.loading import frozen, iterator, make_task
 from tests.support.packing import files_below, write_parquet, write_tar, write_zip
@@ -132,6 +133,17 @@ def test_a_server_that_fails_now_and_then_costs_only_time(
     keys = "dataset.on_error=skip", f"storage.timeout={0.3 if fault == 'stall' else 30}"
     assert batches_of("audio", data, *keys) == expected("audio")
     assert max(tries.values()) > 1
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_a_read_goes_on_while_bytes_arrive_and_is_tried_again_when_they_stop(web, scheme):
+    (web.folder / "bucket").mkdir()
+    (web.folder / "bucket/a.bin").write_bytes(data := bytes(range(256)) * 4096)
+    address = f"{web.url}/bucket/a.bin" if scheme == "http" else "s3://bucket/a.bin"
+    options = {"s3": {"endpoint_url": web.url}}
+    store = open_storage(address, {"timeout": 0.4, "retries": 2, "options": options})
+    web.fault = lambda request: "slow" if web.requests[1:] else "stall midway"
+    assert store.fetch([Span(address, 0, len(data)), Span(address)]) == [data, data]
 
 
 def test_retries_are_bounded_and_their_pauses_grow(web, monkeypatch):

@@ -31,8 +31,8 @@ class WebServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder = folder
         self.url = f"http://127.0.0.1:{self.server_port}"
-        #: From a request to None, a status, a URL to redirect to, "stall", "reset", "truncate" or
-        #: "truncate quietly".
+        #: From a request to None, a status, a URL to redirect to, "stall", "stall midway", "reset",
+        #: "truncate", "truncate quietly" or "slow".
         self.fault = lambda request: None
         self.has_ranges = self.has_etags = self.has_listings = True
         #: What stands around a folder's links.
@@ -118,4 +118,10 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.close_connection = bool(fault)
         with suppress(OSError):
-            self.wfile.write(body[: len(body) // 2] if fault else body)
+            if fault != "slow":
+                self.wfile.write(body[: len(body) // 2] if fault else body)
+            for start in range(0, len(body), 1 << 16) if fault == "slow" else ():
+                self.server.closing.wait(0.05)
+                self.wfile.write(body[start : start + (1 << 16)])
+        if fault == "stall midway":
+            self.server.closing.wait(600)
