@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import operator
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
-from functools import cache
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,20 @@ def nested(values: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
 
 def is_numeric_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS
+
+
+def axis_count(value: Any) -> int:
+    """Of an array or a tensor. Anything else has none."""
+    return value.ndim if is_numeric_array(value) or is_tensor(value) else 0
+
+
+def filled_for(arrays: Sequence[Any], shape: Sequence[int], value: float) -> Any:
+    """To pad these arrays or tensors into, with the type that stacking them would give."""
+    if len(dtypes := {array.dtype for array in arrays}) > 1:
+        dtypes = {array.dtype for array in arrays if 0 not in array.shape} or dtypes  # [] has none.
+    if isinstance(arrays[0], np.ndarray):
+        return np.full(shape, value, np.result_type(*dtypes))
+    return arrays[0].new_full(shape, value, dtype=reduce(_torch().promote_types, dtypes))
 
 
 def has_rate(value: Any) -> bool:

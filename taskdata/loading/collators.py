@@ -16,7 +16,13 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
-from taskdata.loading.arrays import is_numeric_array, is_tensor, with_own_arrays
+from taskdata.loading.arrays import (
+    axis_count,
+    filled_for,
+    is_numeric_array,
+    is_tensor,
+    with_own_arrays,
+)
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_collator
 
@@ -103,8 +109,7 @@ class DefaultCollator(Collator):
                 'padded. Put the length first, or use the collator "pad" with its axes.'
             )
         lengths = np.array([len(array) for array in arrays])
-        shape = (len(arrays), *max(shapes))
-        padded = library.full(shape, self.cfg.pad_value, dtype=arrays[0].dtype)
+        padded = filled_for(arrays, (len(arrays), *max(shapes)), self.cfg.pad_value)
         for row, array in enumerate(arrays):
             padded[row, : len(array)] = array
         return {key: padded, mask_key(key): padding_mask(lengths)}
@@ -227,14 +232,14 @@ def count_tokens(batch: Mapping[str, Any], rows: int, samples: Sequence[Any] | N
     if "net_input" in batch and isinstance(inputs := batch["net_input"], (dict, Mapping)):
         batch = {**inputs, **batch, **inputs}  # Its keys come first, and its values win.
     name = "source" if "source" in batch else _lead_key(batch)
-    if (key := mask_key(name)) in batch and _axes(batch[key]):
+    if (key := mask_key(name)) in batch and axis_count(batch[key]):
         return int((batch[key] == 0).sum())
-    if "attention_mask" in batch and _axes(batch["attention_mask"]) == 2:
+    if "attention_mask" in batch and axis_count(batch["attention_mask"]) == 2:
         return int((batch["attention_mask"] != 0).sum())
     lead: Any = batch.get(name)
     if isinstance(lead, (list, tuple)):
         return sum(len(row) if _is_sequence(row) else 1 for row in lead)
-    if (axes := _axes(lead)) not in (2, 3):
+    if (axes := axis_count(lead)) not in (2, 3):
         return rows
     area = lead.shape[0] * lead.shape[1]
     if samples is None:
@@ -270,15 +275,13 @@ def _total_length(samples: Sequence[Any]) -> int | None:
 def _is_sequence(row: Any) -> bool:
     if isinstance(row, list):
         return not row or isinstance(row[0], (int, numbers.Number))
-    return _axes(row) in (1, 2)
+    return axis_count(row) in (1, 2)
 
 
 def _has_rows(value: Any) -> bool:
-    return bool(value) and _is_sequence(value[0]) if isinstance(value, list) else _axes(value) > 1
-
-
-def _axes(value: Any) -> int:
-    return value.ndim if is_numeric_array(value) or is_tensor(value) else 0
+    return (
+        bool(value) and _is_sequence(value[0]) if isinstance(value, list) else axis_count(value) > 1
+    )
 
 
 def _holds_integers(array: Any) -> bool:

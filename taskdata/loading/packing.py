@@ -10,7 +10,7 @@ import numpy as np
 
 from taskdata.corpus.classes import NO_CLASS
 from taskdata.errors import ConfigError
-from taskdata.loading.arrays import is_numeric_array, is_tensor
+from taskdata.loading.arrays import axis_count, is_tensor
 from taskdata.loading.collators import mask_key, padding_mask
 from taskdata.planning.samplers.packing import row_bounds
 
@@ -86,7 +86,7 @@ def packed(batch: dict[str, Any], row_size: int, pad_values: Mapping[str, float]
     done: dict[int, Any] = {}
 
     def has_positions(key: str, value: Any) -> bool:
-        if not (is_numeric_array(value) or is_tensor(value)) or value.shape[:2] != shape[:2]:
+        if not axis_count(value) or value.shape[:2] != shape[:2]:
             return False
         # Several labels are a float for each class, of which there may happen to be as many.
         is_of_classes = key == "target" and value.ndim == 2 and "float" in str(value.dtype)

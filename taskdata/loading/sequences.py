@@ -10,7 +10,7 @@ import numpy as np
 
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
-from taskdata.loading.arrays import is_numeric_array, nested
+from taskdata.loading.arrays import axis_count, filled_for, nested
 from taskdata.loading.collators import (
     Collator,
     DefaultCollator,
@@ -86,12 +86,8 @@ class PadCollator(Collator):
                     f'({cfg.length}). Raise that, or use the collator "crop".'
                 )
             shape[axes] = cfg.length or -(-shape[axes] // cfg.multiple) * cfg.multiple
-        full, value = (len(arrays), *shape.tolist()), cfg.pad_values.get(name, cfg.pad_value)
-        if isinstance(arrays[0], np.ndarray):
-            typed = [array for array in arrays if array.size] or arrays  # [] has no type.
-            padded = np.full(full, value, np.result_type(*{array.dtype for array in typed}))
-        else:
-            padded = arrays[0].new_full(full, value)
+        value = cfg.pad_values.get(name, cfg.pad_value)
+        padded = filled_for(arrays, (len(arrays), *shape.tolist()), value)
         mask = np.ones((len(arrays), *shape[axes]), bool)
         for row, array in enumerate(arrays):
             starts = shape - array.shape if cfg.left else 0 * shape
@@ -149,7 +145,7 @@ def _columns(samples: Sequence[Mapping[str, Any]], above: KeyPath = ()) -> Value
 
 def _sequences(columns: Values, named: list[str] | None, axes: list[int]) -> list[KeyPath]:
     """The paths to work on. The first decides the number of tokens."""
-    arrays = {path: values for path, values in columns.items() if _is_array(values[0])}
+    arrays = {path: values for path, values in columns.items() if axis_count(values[0])}
     if named:
         return list(dict.fromkeys(_path(name, arrays) for name in named))
     if not arrays:
@@ -196,9 +192,5 @@ def _joined(done: dict[KeyPath, Any], rest: Values) -> dict[str, Any]:
     return nested(done)
 
 
-def _is_array(value: Any) -> bool:
-    return (is_numeric_array(value) or hasattr(value, "new_full")) and value.ndim > 0
-
-
 def _is_uneven(values: list[Any]) -> bool:
-    return _is_array(values[0]) and len({tuple(value.shape) for value in values}) > 1
+    return axis_count(values[0]) > 0 and len({tuple(value.shape) for value in values}) > 1

@@ -27,6 +27,15 @@ def test_pad_gives_each_sequence_its_value_and_mask(row):
     assert (batch["ntokens"], batch["target"].dtype) == (4, torch.int64)
 
 
+@pytest.mark.parametrize("name", ["default", "pad"])
+@pytest.mark.parametrize("row", [np.array, torch.tensor, list])
+def test_padding_keeps_values_whatever_type_the_first_sample_has(name, row):
+    fractions = only_batch([row([1, 2]), row([0.5])], name)["source"]
+    assert fractions.tolist() == [[1, 2], [0.5, 0]]
+    tokens = only_batch([row([]), row([2**24 + 1])], name)["source"]
+    assert (tokens.tolist(), tokens.dtype) == ([[0], [2**24 + 1]], torch.int64)
+
+
 def test_pad_gives_a_mask_where_nothing_is_padded_and_leaves_fixed_vectors_alone():
     samples = [(np.ones(4), np.ones(3))] * 2
     assert only_batch(samples, "pad")["padding_mask"].tolist() == [[False] * 4] * 2
