@@ -30,6 +30,13 @@ def ids_of(batches):
     return [index for batch in batches for index in batch["id"].tolist()]
 
 
+@pytest.mark.parametrize("count", [2, 120])
+def test_a_sample_in_no_class_is_of_no_named_camera(count):
+    classes = [f"camera{number}" for number in range(count)]
+    dataset = Described(count + 1, classes=classes, labels=[*range(count), -100])
+    assert ids_of(loader(dataset, "frame", cameras=classes)) == list(range(count))
+
+
 RIG = Described(12, frames=np.repeat([10, 11, 12, 13], 3), cameras=["left", "top", "right"] * 4)
 FOLDERS = Described(7, classes=["2", "1"], targets=[0, 0, 0, 0, 1, 1, 1])
 

@@ -13,7 +13,7 @@ from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError, suggest
 from taskdata.planning.samplers.base import Sampler, Samples
-from taskdata.planning.samplers.batching import Batches, Limits
+from taskdata.planning.samplers.batching import Batches, Limits, ranges
 from taskdata.registry import register_sampler
 
 logger = logging.getLogger(__name__)
@@ -105,15 +105,15 @@ def _cameras(cfg: FrameSamplerConfig, samples: Samples, ids: np.ndarray) -> tupl
             "number. If it is something else, rename it."
         )
     distinct, numbers = np.unique(cameras, return_inverse=True)
-    return [str(classes[value] if classes else value) for value in distinct.tolist()], numbers
+    names = dict(enumerate(classes or ()))  # A sample in no class has a label that is not here.
+    return [str(names.get(value, value)) for value in distinct.tolist()], numbers
 
 
 def _places(cameras: np.ndarray) -> np.ndarray:
     """How many earlier samples each one's camera has."""
     counts = np.bincount(cameras)
     places = np.empty(len(cameras), np.int64)
-    firsts = np.repeat(counts.cumsum() - counts, counts)
-    places[np.argsort(cameras, kind="stable")] = np.arange(len(cameras)) - firsts
+    places[np.argsort(cameras, kind="stable")] = ranges(np.zeros_like(counts), counts)
     return places
 
 
