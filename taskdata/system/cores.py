@@ -27,18 +27,28 @@ def process_cores() -> int:
     return _cores_of(psutil.Process())
 
 
-def usable_cores(world_size: int | None = None) -> int:
+def usable_cores(world_size: int) -> int:
     """This rank's share of the cores that the job may use on this node, and at least one."""
-    own = process_cores()
-    for variable in _LOCAL_COUNTS:
-        if (ranks := _count_in(variable)) > 1:
-            # A launcher may have bound each rank to its share already, so divide the launcher's.
-            return max(min(own, _launchers_cores(variable) // ranks), 1)
-    if (ranks := world_size or _count_in("WORLD_SIZE")) <= 1 or _count_in("LOCAL_WORLD_SIZE"):
-        return own
+    own, variable = process_cores(), _counting_variable()
+    # A launcher may have bound each rank to its share already, so divide the launcher's.
+    shared = _launchers_cores(variable) if variable else own
+    return max(min(own, shared // local_ranks(world_size)), 1)
+
+
+def local_ranks(world_size: int) -> int:
+    """How many of the job's ranks are on this node."""
+    if variable := _counting_variable():
+        return _count_in(variable)
+    if world_size == 1 or _count_in("LOCAL_WORLD_SIZE"):
+        return 1
     # Lightning and `mp.spawn` do not say how many ranks are here. They start one for each GPU.
     torch = sys.modules.get("torch")
-    return max(own // min(ranks, (torch and torch.cuda.device_count()) or ranks), 1)
+    return min(world_size, (torch and torch.cuda.device_count()) or world_size)
+
+
+def _counting_variable() -> str | None:
+    """The one in which a launcher says that several ranks are on this node."""
+    return next((variable for variable in _LOCAL_COUNTS if _count_in(variable) > 1), None)
 
 
 def _count_in(variable: str) -> int:

@@ -126,7 +126,7 @@ def test_what_a_worker_process_is_sent_does_not_grow_with_the_data(tmp_path):
         keys = [f"task.audio={{data: {tmp_path}/a.tsv, valid_fraction: 0.1}}"]
         keys += [f"task.text={{data: {tmp_path}/a.txt, sample_break_mode: eos}}"]
         subtasks = iterator(make_task("multimodal_pretraining", *keys))._subtasks
-        return sum(len(pack_fetcher(name, data.fetcher)) for name, data in subtasks.items())
+        return sum(len(pack_fetcher(name, own.fetcher, 1e9)) for name, own in subtasks.items())
 
     assert bytes_sent(50_000) - bytes_sent(500) < 100
 

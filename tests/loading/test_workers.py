@@ -205,7 +205,7 @@ def test_a_schedulers_signal_does_not_end_a_worker_that_is_still_starting():
     try:
         (pid,) = running()[1] - before
         os.kill(pid, signal.SIGTERM)
-        packed = pack_fetcher("numbers", fetchers["numbers"])
+        packed = pack_fetcher("numbers", fetchers["numbers"], np.inf)
         made, _ = worker.load("numbers", packed, FetchRequest(np.arange(4), 0), None)
         assert made.value["nsentences"] == 4
     finally:
@@ -250,6 +250,24 @@ def test_a_getitem_loads_in_processes_from_its_first_batch_if_it_can(
     for batch, reference in zip(delivered, expected, strict=True):
         assert torch.equal(batch["source"], reference["source"])
         assert torch.equal(batch["half"], reference["half"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "free", "expected"),
+    [("auto", 100e9, 16), ("auto", 20e9, 4), ("auto", 1e9, 1), ("process", 1e9, 16)],
+)
+def test_a_nodes_ranks_start_only_the_processes_that_fit_its_memory(
+    kind, free, expected, monkeypatch, caplog
+):
+    started, dataset = [], Large()
+    dataset.rows = np.zeros(20_000_000, np.uint8)
+    fetchers = {"large": iterator(task_of(dataset))._subtasks.popitem()[1].fetcher}
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr(pool, "free_bytes", lambda: int(free))
+    monkeypatch.setattr(pool, "WorkerProcess", started.append)  # Real ones would take a minute.
+    pool.Workers(fetchers, 16, kind, world_size=32)
+    assert len(started) == expected
+    assert (f"only {expected} of 16" in caplog.text) == (expected < 16)
 
 
 @pytest.mark.parametrize("kind", ["memory map", "strided array", "view of a tensor"])

@@ -15,7 +15,7 @@ needs_two_cores = pytest.mark.skipif(
 
 @pytest.fixture(autouse=True)
 def no_launcher(monkeypatch):
-    for variable in (*cores._LOCAL_COUNTS, "WORLD_SIZE"):
+    for variable in cores._LOCAL_COUNTS:
         monkeypatch.delenv(variable, raising=False)
 
 
@@ -46,7 +46,7 @@ def node(tmp_path, monkeypatch):
 )
 def test_a_quota_of_any_group_above_bounds_the_cores(node, memberships, files, expected):
     node(memberships, files)
-    assert cores.usable_cores() == expected
+    assert cores.usable_cores(1) == expected
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_quota_of_any_group_above_bounds_the_cores(node, memberships, files, e
         ({"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 32, 16),
         ({"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}, 11, 16),
         ({}, 2, 32),
-        ({"WORLD_SIZE": "4"}, None, 16),
+        ({}, 1, 64),
     ],
 )
 def test_a_nodes_ranks_share_its_cores(node, monkeypatch, variables, world_size, expected):
@@ -75,7 +75,7 @@ def test_affinity_counts_in_real_processes(ranks, is_bound, expected):
     two = sorted(os.sched_getaffinity(0))[:2]
     rank = (
         f"import os; os.sched_setaffinity(0, {two[is_bound:]}); "
-        "from taskdata.system.cores import usable_cores; print(usable_cores())"
+        "from taskdata.system.cores import usable_cores; print(usable_cores(1))"
     )
     launcher = (
         f"import os, subprocess, sys; os.sched_setaffinity(0, {two}); "
@@ -90,4 +90,4 @@ def test_a_rank_that_is_bound_to_its_share_keeps_all_of_it(node, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     affinity = lambda process: range(8 if process.pid == os.getpid() else 64)  # noqa: E731
     monkeypatch.setattr(psutil.Process, "cpu_affinity", affinity)
-    assert cores.usable_cores() == 8
+    assert cores.usable_cores(1) == 8

@@ -20,8 +20,8 @@ from taskdata.loading.fetcher import EchoCache, Fetched, Fetcher, FetchRequest, 
 from taskdata.loading.workers.process import NotPicklable, WorkerProcess, pack_fetcher
 from taskdata.planning.passes import Cursor
 from taskdata.planning.updates import Delivery
-from taskdata.system.cores import MOST_DEFAULT_WORKERS, usable_cores
-from taskdata.system.memory import have_memory_reused
+from taskdata.system.cores import MOST_DEFAULT_WORKERS, local_ranks, usable_cores
+from taskdata.system.memory import free_bytes, have_memory_reused
 from taskdata.system.parallel import Pool
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,9 @@ _REMOTE_THREADS_PER_WORKER, _ENOUGH_REMOTE_THREADS = 8, 32
 _MOST_PER_PLACE = 64
 # Each process gets a copy of the dataset, so `auto` starts none for one that holds its data.
 _MOST_COPIED_UNASKED = 512_000_000
+# A process takes this much with torch. It also holds a pickle, and then the objects, which may be
+# larger. Half of the free memory is left for batches, and for validation's processes.
+_PROCESS_BYTES, _BYTES_PER_PICKLED_BYTE, _SHARE_OF_FREE_MEMORY = 200_000_000, 4, 0.5
 _THREAD_NAME = "taskdata-loader"
 
 
@@ -77,7 +80,7 @@ class Prefetcher:
     def __init__(
         self, fetchers: Mapping[str, Fetcher], cfg: DatasetConfig, world_size: int
     ) -> None:
-        self.workers = Workers(fetchers, worker_count(cfg, world_size), cfg.worker_type)
+        self.workers = Workers(fetchers, worker_count(cfg, world_size), cfg.worker_type, world_size)
         self._fetchers = fetchers
         ahead = {name: self.workers.batches_ahead(name) for name in fetchers}
         depth = cfg.data_buffer_size or _BATCHES_PER_WORKER * self.workers.count
@@ -138,7 +141,9 @@ class Prefetcher:
 class Workers:
     """A pool of threads. A thread makes a batch itself, or hands the job to a process and waits."""
 
-    def __init__(self, fetchers: Mapping[str, Fetcher], count: int, kind: WorkerType) -> None:
+    def __init__(
+        self, fetchers: Mapping[str, Fetcher], count: int, kind: WorkerType, world_size: int = 1
+    ) -> None:
         self.count, self._fetchers, self._is_auto = count, fetchers, kind == "auto"
         self._runners = {
             name: choose_runner(fetcher.load_traits, kind) if count else Runner.CALLER
@@ -146,8 +151,9 @@ class Workers:
         }
         remote = min(count * _REMOTE_THREADS_PER_WORKER, _ENOUGH_REMOTE_THREADS)
         self._remote_count = max(remote, _BATCHES_PER_WORKER * count)
-        sizes = (count, self._remote_count) if count else ()
-        self._pools = [Pool(size, _THREAD_NAME, cores=count) for size in sizes]
+        # With no workers they get no job, and so start no thread.
+        self._threads = Pool(count or 1, _THREAD_NAME, cores=count)
+        self._remote_threads = Pool(self._remote_count or 1, _THREAD_NAME, cores=count)
         if count:
             have_memory_reused()
         self._packed: dict[str, bytes] = {}
@@ -157,7 +163,7 @@ class Workers:
                 self._packed[name] = pack_fetcher(name, fetchers[name], most_bytes)
             except NotPicklable as error:
                 self._leave_to_caller(name, error)
-        self._processes = [WorkerProcess(fetchers) for _ in range(count if self._packed else 0)]
+        self._processes = [WorkerProcess(fetchers) for _ in range(self._process_count(world_size))]
         self._idle: queue.SimpleQueue[WorkerProcess] = queue.SimpleQueue()
         for process in self._processes:
             self._idle.put(process)
@@ -168,10 +174,11 @@ class Workers:
         if runner is Runner.CALLER:
             return job
         if runner is Runner.PROCESSES:
-            future = self._pools[0].submit(self._in_process, name, request, cache)
+            future = self._threads.submit(self._in_process, name, request, cache)
             return partial(self._unless_unpicklable, name, future, job)
-        needs_reading = cache is None or not request.echo
-        return self._pools[needs_reading and runner is Runner.REMOTE_THREADS].submit(job).result
+        if runner is Runner.REMOTE_THREADS and not request.echo:  # An echo reads nothing.
+            return self._remote_threads.submit(job).result
+        return self._threads.submit(job).result
 
     def batches_ahead(self, subtask: str) -> int:
         """How many keep its workers busy."""
@@ -180,7 +187,8 @@ class Workers:
         return 0 if runner is Runner.CALLER else _BATCHES_PER_WORKER * self.count
 
     def close(self) -> None:
-        for pool in self._pools:
+        pools = self._threads, self._remote_threads
+        for pool in pools:
             pool.cancel(wait=False)
         for process in self._processes:
             process.kill()
@@ -188,10 +196,24 @@ class Workers:
         if threading.current_thread().name.startswith(_THREAD_NAME):
             threading.Thread(target=self.close).start()
             return
-        for pool in self._pools:
+        for pool in pools:
             pool.cancel()
         for process in self._processes:
             process.close()
+
+    def _process_count(self, world_size: int) -> int:
+        """A node's ranks start theirs at once, and so all see the same memory as free."""
+        if not self._packed or not self._is_auto:
+            return self.count if self._packed else 0
+        each = _PROCESS_BYTES + _BYTES_PER_PICKLED_BYTE * sum(map(len, self._packed.values()))
+        room = free_bytes() * _SHARE_OF_FREE_MEMORY / local_ranks(world_size)
+        if (fitting := max(int(room / each), 1)) < self.count:
+            logger.warning(
+                "The free memory holds only %d of %d worker processes, of up to %.0f MB each. "
+                "dataset.worker_type=process starts them all",
+                *(fitting, self.count, each / 1e6),
+            )
+        return min(fitting, self.count)
 
     def _unless_unpicklable(self, name: str, future: Future[Fetched], job: Job) -> Fetched:
         """Only a process can tell whether it can read its copy."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import mmap
 import os
 import pickle
@@ -85,16 +84,26 @@ class _WeighingPickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float = math.inf) -> bytes:
+class _Backends(dict[str, Any]):
+    """Unpickling it makes them known, before the dataset that follows may ask for one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (dict(self),)
+
+
+def _inherit(backends: dict[str, Any]) -> None:
+    STORAGE.inherited.update(backends)
+
+
+def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float) -> bytes:
     """With the storage backends that this program has registered, each in a pickle of its own."""
-    outer, backends = is_packing_for_worker.set(True), {}
+    outer, backends = is_packing_for_worker.set(True), _Backends()
     try:
         for name, provider in STORAGE.providers():
             if not provider.version:
                 with suppress(Exception):  # It must not stop datasets that do not use it.
                     backends[name] = partial(pickle.loads, cloudpickle.dumps(STORAGE.get(name)))
-        pickle.dump(backends, packed := _BoundedBuffer(subtask, most_bytes))
-        _WeighingPickler(packed).dump(fetcher)
+        _WeighingPickler(packed := _BoundedBuffer(subtask, most_bytes)).dump((backends, fetcher))
         return packed.getvalue()
     except NotPicklable:
         raise
@@ -102,12 +111,6 @@ def pack_fetcher(subtask: str, fetcher: Fetcher, most_bytes: float = math.inf) -
         raise NotPicklable.of(subtask, error) from error
     finally:
         is_packing_for_worker.reset(outer)
-
-
-def _unpack_fetcher(packed: bytes) -> Fetcher:
-    stream = io.BytesIO(packed)
-    STORAGE.inherited.update(pickle.load(stream))
-    return pickle.load(stream)
 
 
 class WorkerProcess:
@@ -136,7 +139,8 @@ class WorkerProcess:
         """A batch, and what was loaded for it if it echoes and that was not given."""
         if self._death:
             raise self._death
-        unsent = None if subtask in self._fetchers_sent else packed
+        # As a buffer, neither side copies it.
+        unsent = None if subtask in self._fetchers_sent else pickle.PickleBuffer(packed)
         try:
             _send(self._socket, _encode((subtask, unsent, request, loaded)))
             result, trace = _receive(self._socket)
@@ -192,11 +196,11 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
     fetchers: dict[str, Fetcher] = {}
 
     def answer(
-        subtask: str, packed: bytes | None, request: FetchRequest, loaded: Fetched | None
+        subtask: str, packed: memoryview | None, request: FetchRequest, loaded: Fetched | None
     ) -> _Message:
         try:
             if packed is not None:
-                fetchers[subtask] = _unpack_fetcher(packed)
+                _, fetchers[subtask] = pickle.loads(packed)
             cell[:] = tracing.NO_SAMPLE.to_bytes(8, sys.byteorder, signed=True)
             fetched = fetchers[subtask].make_batch(request, cache := EchoCache(loaded))
             fetched = fetched._replace(value=as_arrays(fetched.value))
