@@ -17,7 +17,8 @@ from taskdata.corpus.file_cells import Stamp
 from taskdata.corpus.file_places import FilePlaces
 from taskdata.corpus.probing import HEAD_BYTES, head_checksum, unreadable
 from taskdata.errors import OutageError, ReplacedError, SampleError, summarise
-from taskdata.storage.base import Entry, Pin, Span, unwrap, version_number
+from taskdata.keys import number_of
+from taskdata.storage.base import Entry, Pin, Span, unwrap
 from taskdata.storage.block_reader import BlockReader
 from taskdata.storage.caches import CacheBlock, Fetch
 from taskdata.storage.joined_reads import JoinedReads
@@ -188,7 +189,7 @@ class FileColumn(FilePlaces):
             return self.contents["stamps"][list(rows), 1].tolist()
         store, unknown = self.store, [row for row in rows if not self._versions[row]]
         entries = store.each(store.look_up, [self.span(row).address for row in unknown])
-        self._versions[unknown] = [version_number(store.version(entry)) for entry in entries]
+        self._versions[unknown] = [number_of(store.version(entry)) for entry in entries]
         return self._versions[list(rows)].tolist()
 
     # Whether a file is still the one that was indexed.
@@ -228,7 +229,7 @@ class FileColumn(FilePlaces):
                 can_tell = not store.is_remote or self._stamp(row) is not None
                 is_same = can_tell and self._has_indexed_version(row, entry)
             if not is_same:
-                yield version_number(f"{row} {entry and Pin.of(entry)}")
+                yield number_of(f"{row} {entry and Pin.of(entry)}")
 
     def file_addresses(self, rows: Sequence[int]) -> list[str]:
         """For rows from all over a large index, each of which brings many pages into memory."""

@@ -19,6 +19,7 @@ from taskdata.loading.dataset import (
     SuspectIds,
     class_names,
     id_count,
+    ids_of,
     pickled_state,
 )
 from taskdata.loading.draw import Draw
@@ -48,8 +49,7 @@ class BlendedDataset(Dataset):
             raise DataError("Only some of the corpora have sizes. Give all of them sizes, or none.")
         self.sizes = np.concatenate(sizes) if sizes else None
         if any(part.ids is not None for part in parts):
-            ids = [np.arange(len(part)) if part.ids is None else part.ids for part in parts]
-            self.ids = self.all_of(ids).astype(np.uint32)
+            self.ids = self.all_of(list(map(ids_of, parts))).astype(np.uint32)
         self.skipped_at_indexing = [line for part in parts for line in part.skipped_at_indexing]
         self._joined: Dataset = join(Parts(parts, self.bounds, trained_on and trained_on._joined))
         #: The names of all corpora's classes, in the order of their labels.
@@ -70,9 +70,8 @@ class BlendedDataset(Dataset):
         """Call it again once the corpora know how they will be read."""
         traits = [part.load_traits for part in self._parts]
         self.load_traits = replace(
-            LoadTraits.drawing_as(traits),
+            LoadTraits.of_all(traits),
             is_instant=all(own.is_instant for own in traits),
-            is_remote=any(own.is_remote for own in traits),
             lasting_settings=traits[0].lasting_settings,
         )
 

@@ -45,11 +45,14 @@ class LoadTraits:
         return replace(self, uses_global_generators=False) if self.draws_only_in_training else self
 
     @staticmethod
-    def drawing_as(parts: Sequence[LoadTraits]) -> LoadTraits:
-        """Of a dataset that uses the global generators whenever any of its parts does."""
+    def of_all(parts: Sequence[LoadTraits]) -> LoadTraits:
+        """Of a dataset that uses the global generators, or a network, if any of its parts does."""
         in_evaluation = any(part.in_evaluation().uses_global_generators for part in parts)
         in_training = any(part.uses_global_generators for part in parts)
-        return LoadTraits(in_training, draws_only_in_training=not in_evaluation)
+        is_remote = any(part.is_remote for part in parts)
+        return LoadTraits(
+            in_training, is_remote=is_remote, draws_only_in_training=not in_evaluation
+        )
 
 
 class SuspectIds(NamedTuple):
@@ -310,6 +313,9 @@ class Dataset(ABC):
     def with_settings(self, saved: Mapping[str, Any]) -> Dataset:
         """Itself, or a copy with the `saved` lasting settings where its config leaves them open."""
         return self
+
+    def _in_split(self, ids: np.ndarray) -> np.ndarray:
+        return ids if self.ids is None or not len(ids) else ids[np.isin(ids, self.ids)]
 
 
 def ids_of(dataset: Dataset) -> np.ndarray:

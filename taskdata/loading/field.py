@@ -267,7 +267,7 @@ def _as_broken(name: str, advice: str) -> Iterator[None]:
     """As in training, a decoder may refuse a sample with any error."""
     try:
         yield
-    except (ConfigError, MemoryError, PluginError):
+    except (ConfigError, MemoryError):
         raise
     except Exception as error:
         raise DataError(f"{name}: {summarise(error).rstrip('.')}. {advice}") from error

@@ -6,6 +6,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, BinaryIO, ClassVar
 
@@ -38,7 +39,7 @@ from taskdata.loading.dataset import (
 from taskdata.loading.field import Inspection, content_digest, require_finite
 from taskdata.loading.preloaded_samples import preload_samples
 from taskdata.loading.tracing import each_sample
-from taskdata.storage.base import unwrap
+from taskdata.storage.base import result_or_error, unwrap
 from taskdata.system.memory import in_pieces
 from taskdata.system.parallel import thread_map
 
@@ -217,8 +218,7 @@ class FileDataset(Dataset):
         self._transform_singly(self.load(draw.ids), draw)
 
         def inspect(index: int) -> Inspection:
-            if isinstance(data := self.files.read([index])[0], Exception):
-                raise data
+            data = unwrap(self.files.read([index])[0])
             return Inspection(content_digest([data, self._segment_name(index)]))
 
         return self.each_file(draw.ids, inspect)
@@ -286,16 +286,11 @@ class FileDataset(Dataset):
                     column, row = files.locate(index)
                     column.require_unchanged(row, source)
 
-        def result_or_error(index: int) -> Any:
-            try:
-                return decode_one(index)
-            except Exception as error:
-                return error
-
         if not seeks or not self.load_traits.is_remote:
             return self.each_file(ids, decode_one)
         # Each seek waits for the one before, so a batch's files are read side by side.
-        results = iter([*thread_map(result_or_error, ids.tolist(), files.store.cfg.concurrency)])
+        attempt = partial(result_or_error, decode_one)
+        results = iter([*thread_map(attempt, ids.tolist(), files.store.cfg.concurrency)])
         return self.each_file(ids, lambda index: unwrap(next(results)))
 
     def _require_intact_indexes(self, ids: np.ndarray) -> None:
@@ -376,9 +371,6 @@ class FileDataset(Dataset):
     def _keep(self, selected: np.ndarray | None) -> None:
         if selected is not None and not selected.all():
             self.ids = np.flatnonzero(selected).astype(np.uint32)
-
-    def _in_split(self, ids: np.ndarray) -> np.ndarray:
-        return ids if self.ids is None or not len(ids) else ids[np.isin(ids, self.ids)]
 
 
 def file_kind(dataset: FileDataset | type[FileDataset]) -> FileKind:

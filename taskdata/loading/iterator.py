@@ -416,9 +416,7 @@ class GroupedEpochBatchIterator:
             return None
         try:
             if self._deliveries is None:  # First, since worker processes copy the datasets.
-                updates = self.schedule.updates(self.position)
-                deliveries = _in_bursts(self.schedule.deliveries(updates, self.rank))
-                self._deliveries = announced(deliveries, self.datasets, self.schedule, self.rank)
+                self._deliveries = self._rest_of_epoch()
             if (prefetcher := self._prefetcher) is None:
                 fetchers = {name: subtask.fetcher for name, subtask in self._subtasks.items()}
                 prefetcher = Prefetcher(fetchers, self._cfg, self._shard.world_size)
@@ -452,6 +450,16 @@ class GroupedEpochBatchIterator:
         batch["filler"] = delivery.filler or fetched is not planned
         batch["ends_update"] = delivery.ends_update
         return batch
+
+    def _rest_of_epoch(self) -> Iterator[Delivery]:
+        # No sooner, since another iterator may read the same datasets as another rank.
+        for dataset in self.datasets.values():
+            for _, column in dataset.file_columns():
+                column.rank, column.world_size = self.rank, self._shard.world_size
+        deliveries = self.schedule.deliveries(self.schedule.updates(self.position), self.rank)
+        # Planning takes half as long when no batch pushes it out of the CPU's cache in between.
+        in_bursts = itertools.chain.from_iterable(in_lists(deliveries, _BURST))
+        return announced(in_bursts, self.datasets, self.schedule)
 
     def _count_skipped_lines(self, is_logged: bool) -> None:
         for name, dataset in self.datasets.items():
@@ -543,8 +551,3 @@ class EpochLoop:
             if self._start is not batches.start_point:
                 self._start = batches.start_point
                 self._epoch, self._length = batches.epoch, batches.epoch_length()
-
-
-def _in_bursts(deliveries: Iterator[Delivery]) -> Iterator[Delivery]:
-    """Planning takes half as long when no batch pushes it out of the CPU's cache in between."""
-    return itertools.chain.from_iterable(in_lists(deliveries, _BURST))

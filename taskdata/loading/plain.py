@@ -25,6 +25,7 @@ from taskdata.loading.dataset import Dataset, Draw, LoadTraits
 from taskdata.loading.field import Field
 from taskdata.loading.sequences import PadCollator
 from taskdata.loading.tracing import each_sample
+from taskdata.planning.samplers.base import address_in
 
 _in_use = threading.RLock()
 
@@ -109,9 +110,7 @@ class PlainDataset(Dataset):
         return len(self.samples)
 
     def address(self, index: int) -> str:
-        if callable(address := getattr(self.samples, "address", None)):
-            return str(address(index))
-        return f"{type(self.samples).__name__}[{index}]"
+        return address_in(self.samples, index)
 
     def fingerprint(self) -> str:
         fingerprint = getattr(self.samples, "fingerprint", "")

@@ -1,4 +1,4 @@
-"""Tells shards who reads them, and which samples come next, so that neighbours come together."""
+"""Tells shards which samples come next, so that neighbours come together."""
 
 from __future__ import annotations
 
@@ -34,13 +34,10 @@ class _Columns:
 
 
 def announced(
-    deliveries: Iterator[Delivery], datasets: Mapping[str, Dataset], schedule: Schedule, rank: int
+    deliveries: Iterator[Delivery], datasets: Mapping[str, Dataset], schedule: Schedule
 ) -> Iterator[Delivery]:
     """The same deliveries, each of which is expected as early as its sampler mixes."""
     ranks = schedule.world_size
-    for dataset in datasets.values():
-        for _, column in dataset.file_columns():
-            column.rank, column.world_size = rank, ranks
     columns = {name: own for name, dataset in datasets.items() if (own := _Columns(dataset)).found}
     if not columns:
         return deliveries

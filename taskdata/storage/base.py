@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from taskdata import keys
@@ -32,17 +32,14 @@ class Pin(NamedTuple):
     """A file as it was indexed. Offsets mean nothing in any other version of it."""
 
     size: int
-    #: The `version_number` of its size and version, or 0 if it had no version.
+    #: The `keys.number_of` its size and version, or 0 if it had no version.
     version: int
 
     @staticmethod
     def of(entry: Entry) -> Pin:
         return Pin(
-            entry.size, version_number(f"{entry.size} {entry.version}") if entry.version else 0
+            entry.size, keys.number_of(f"{entry.size} {entry.version}") if entry.version else 0
         )
-
-
-version_number = keys.number_of
 
 
 class Span(NamedTuple):
@@ -85,6 +82,13 @@ class UnsureAnswerError(ConnectionError):
     def __init__(self, cause: str, data: bytes | None = None) -> None:
         super().__init__(cause)
         self.data = data
+
+
+def result_or_error(work: Callable[..., _Result], *arguments: Any) -> _Result | Exception:
+    try:
+        return work(*arguments)
+    except Exception as error:
+        return error
 
 
 def unwrap(result: _Result | Exception) -> _Result:
@@ -184,10 +188,7 @@ class Storage(ABC):
         """For each span, its bytes or what reading it raised."""
 
         def attempt(span: Span) -> bytes | Exception:
-            try:
-                return self.read(span.address, span.start, span.length)
-            except Exception as error:
-                return error
+            return result_or_error(self.read, span.address, span.start, span.length)
 
         return list(thread_map(attempt, spans, _READING_THREADS if self.is_remote else 1))
 

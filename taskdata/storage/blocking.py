@@ -14,11 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from taskdata.storage.base import CUT_SHORT, Entry
 from taskdata.storage.file_systems import RemoteStorage, entries_in, entry_from
-from taskdata.system.parallel import pause, result_of
+from taskdata.system.parallel import holding, result_of
 
 # Each is a login, and servers allow one address only so many.
 _MOST_CLIENTS = 8
-_POLL_SECONDS = 0.1
 _TIMEOUTS_PER_LISTING = 20
 # FTP's replies.
 _NO_FILE, _REFUSALS, _UNKNOWN_COMMAND = ("550",), ("530", "532", "534"), ("500", "502", "504")
@@ -90,15 +89,11 @@ class BlockingStorage(RemoteStorage):
                     idle.append(files)  # After any other error, its state is unknown.
                 answer.set_exception(failure)
 
-        while not pool.slots.acquire(timeout=_POLL_SECONDS):
-            pause(0)
-        try:
+        with holding(pool.slots):
             threading.Thread(target=work, name="blocking-request", daemon=True).start()
             files, result = result_of(answer, seconds)
             idle.append(files)
             return result
-        finally:
-            pool.slots.release()
 
 
 class FtpStorage(BlockingStorage):

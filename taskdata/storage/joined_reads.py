@@ -11,22 +11,20 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 from taskdata.storage.base import Pin, Span
 from taskdata.storage.caches import Fetch
 from taskdata.system.memory import free_bytes
-from taskdata.system.parallel import pause, result_of
+from taskdata.system.parallel import holding, result_of
 
 MOST_HELD_BYTES = 1 << 30
 _STRETCH_BYTES = 1 << 21
 # A gap may be a tar's header and padding, and a quarter of a part for its label and caption.
 _HEADER_BYTES, _GAP_SHARE = 2048, 4
-_LOCK_POLL_SECONDS = 0.1
 # Open requests share the link, so a narrow one may bring single parts in time and no joined ones.
 _SECONDS_UNJOINED_AFTER_TIMEOUT = 600
 #: Its start and its end.
@@ -53,6 +51,7 @@ class _Request(NamedTuple):
     early: dict[_Part, _Answer]
 
 
+# Taken by `holding`: the garbage collector may have its holder close a loop, and wait for threads.
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release)
 os.register_at_fork(after_in_child=_lock.release)
@@ -72,7 +71,7 @@ class JoinedReads:
     def expect(self, spans: Iterable[Span]) -> object:
         """These will soon be fetched, each once. Memory is freed when the result is dropped."""
         ranged = [span for span in spans if span.length]
-        with _locked():
+        with holding(_lock):
             stretches = list(map(self._stretch_of, ranged))
             for stretch, span in zip(stretches, ranged, strict=True):
                 stretch.expected.add(_part(span))
@@ -84,7 +83,7 @@ class JoinedReads:
             return self._fetch(spans)
         requests: list[_Request] = []
         try:
-            with _locked():
+            with holding(_lock):
                 held = self._take_held(spans)
                 wanted = {place: span for place, span in enumerate(spans) if place not in held}
                 if time.monotonic() >= self._unjoined_until:
@@ -160,17 +159,6 @@ class JoinedReads:
             for (start, end), answer in early.items():
                 answer.set_result(data[start - span.start : end - span.start])
         return found
-
-
-@contextmanager
-def _locked() -> Iterator[None]:
-    """The garbage collector may have the lock's holder close a loop, and wait for its threads."""
-    while not _lock.acquire(timeout=_LOCK_POLL_SECONDS):
-        pause(0)
-    try:
-        yield
-    finally:
-        _lock.release()
 
 
 def _part(span: Span) -> _Part:

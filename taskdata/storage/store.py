@@ -279,24 +279,19 @@ class Store(Storage):
 
     def fetch_once(self, spans: Sequence[Span]) -> MutableSequence[bytes | Exception]:
         """`fetch` with no further tries, so any failure takes its span's place."""
-        return [*self._try_reading(spans)]
-
-    def _try_reading(self, spans: Sequence[Span]) -> Iterator[bytes | Exception]:
-        """An answer that needs a check is compared with what its file now says of itself."""
         signed = spans
         if self._secret.origin or self._rows:
             signed = [span._replace(address=self._signed(span.address)) for span in spans]
-        answers = self.backend.read_many(signed)
+        answers = [*self.backend.read_many(signed)]
         checks = [*map(self._needs_check, spans, answers)]
         asked = [*{span.address: None for span in itertools.compress(spans, checks)}]
         entries = dict(zip(asked, self.each(self.look_up, asked), strict=True)) if asked else {}
-        for span, answer, needs_check in zip(spans, answers, checks, strict=True):
-            if needs_check:
-                yield _checked(span, answer, entries[span.address])
+        for number, (span, answer) in enumerate(zip(spans, answers, strict=True)):
+            if checks[number]:  # Against what its file now says of itself.
+                answers[number] = _checked(span, answer, entries[span.address])
             elif isinstance(answer, Exception):
-                yield self._without_secrets(span.address, answer)
-            else:
-                yield answer
+                answers[number] = self._without_secrets(span.address, answer)
+        return answers
 
     def _needs_check(self, span: Span, answer: bytes | Exception) -> bool:
         if isinstance(answer, Exception) or not self.is_remote:

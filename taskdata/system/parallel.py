@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -76,6 +77,17 @@ def claim_core() -> None:
 def pause(seconds: float) -> None:
     if _thread.cancelled.wait(seconds):
         raise Cancelled
+
+
+@contextmanager
+def holding(lock: threading.Lock | threading.Semaphore) -> Iterator[None]:
+    """`with lock`, but a thread that is called off stops waiting for it."""
+    while not lock.acquire(timeout=_POLL_SECONDS):
+        pause(0)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def result_of(future: Future[_Result], seconds: float = math.inf) -> _Result:

@@ -280,7 +280,7 @@ class Task:
             first_given(evaluation, bool(splits) and cfg.train_subset not in splits),
         ).build()
 
-    # What a task that is made of sub-tasks overrides. It is no subtask of the public surface.
+    # What a task that is made of sub-tasks overrides. It is no part of the public surface.
 
     def build_schedule(self, context: TaskContext, streams: Mapping[str, Stream]) -> Schedule:
         """How training takes turns among these sub-tasks. `context` has the caller's arguments."""

@@ -18,11 +18,10 @@ from taskdata.corpus.splits.names import HELD_OUT, TRAIN
 from taskdata.errors import DataError, suggest, summarise
 from taskdata.loading.dataset import Dataset, id_count, ids_of
 from taskdata.storage.store import open_storage
-from taskdata.system.text import read_lines
+from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS, read_lines
 
 FORMAT, VERSION = "taskdata-exclude", 1
 HEADING = json.dumps({"format": FORMAT, "version": VERSION})
-_LONGEST_LINE = 1 << 20
 _TYPES = {"split": str, "name": str, "id": int, "copy": list, "data": str, "why": str}
 
 
@@ -49,7 +48,7 @@ def read_list(address: str, settings: StorageConfig | None) -> dict[int, Exclusi
     store = open_storage(address, settings)
     try:
         with store.open(store.root) as file:
-            lines = enumerate(read_lines(file, store.root, _LONGEST_LINE), 1)
+            lines = enumerate(read_lines(file, store.root, MAX_MANIFEST_LINE_CHARACTERS), 1)
             return dict(_parse(((n, line) for n, line in lines if line.strip()), store.root))
     except OSError as error:
         raise DataError(f"{store.root}: {summarise(error)}. Check exclude.") from None

@@ -28,6 +28,7 @@ from taskdata.loading.dataset import (
     LoadTraits,
     PreloadRequest,
     SuspectIds,
+    ids_of,
     pickled_state,
 )
 from taskdata.loading.field import Field, Inspection, content_digest
@@ -62,8 +63,7 @@ class PairedDataset(Dataset):
         self.too_long_advice = counted.too_long_advice.replace(
             "{key}", f"{{key}}.fields.{self._counted}"
         )
-        self.load_traits = LoadTraits.drawing_as([view.load_traits for view in views.values()])
-        self._note_remoteness()
+        self._note_traits()
         self.skipped_at_indexing = columns.skipped
         self._groups = _loading_together(views)
         #: The field whose chances each has.
@@ -103,7 +103,7 @@ class PairedDataset(Dataset):
         return getattr(self._first, "input_size", None)
 
     def describe(self) -> str:
-        labels = self.labels(np.arange(self._count) if self.ids is None else self.ids)
+        labels = self.labels(ids_of(self))
         dropped = [f"{self._filtered:,} under min_sample_size"] if self._filtered else []
         return f"{self._report.line(len(self), labels, dropped)} Fields: {', '.join(self._views)}."
 
@@ -133,9 +133,7 @@ class PairedDataset(Dataset):
     def suspect_ids(self) -> SuspectIds:
         kinds = zip(*(view.suspect_ids() for view in self._views.values()), strict=True)
         found = (np.unique(np.concatenate(kind)).astype(np.int64) for kind in kinds)
-        return SuspectIds(
-            *(ids if self.ids is None else ids[np.isin(ids, self.ids)] for ids in found)
-        )
+        return SuspectIds(*map(self._in_split, found))
 
     def expect_training(self) -> None:
         for view in self._views.values():
@@ -146,7 +144,7 @@ class PairedDataset(Dataset):
             if view.ids is None or self.ids is not None:
                 view.ids = self.ids  # So that only this side of `valid_fraction` is preloaded.
             view.expect_reads(run_length, preload)
-        self._note_remoteness()
+        self._note_traits()
 
     def file_columns(self) -> list[tuple[int, FileColumn]]:
         return [found for name, *_ in self._groups for found in self._views[name].file_columns()]
@@ -245,9 +243,8 @@ class PairedDataset(Dataset):
             raise DataError(f"{columns.address}: all rows are under min_sample_size. Lower it.")
         self.ids = None if len(ids) == self._count else ids.astype(np.uint32)
 
-    def _note_remoteness(self) -> None:
-        is_remote = any(view.load_traits.is_remote for view in self._views.values())
-        self.load_traits = replace(self.load_traits, is_remote=is_remote)
+    def _note_traits(self) -> None:
+        self.load_traits = LoadTraits.of_all([view.load_traits for view in self._views.values()])
 
     def _key_of(self, name: str, pass_key: int) -> int:
         """The first field has the crops of a task with just that one. Others have their own."""

@@ -97,10 +97,6 @@ class Samples:
     def row_size(self) -> int | None:
         return getattr(self.dataset, "row_size", None)
 
-    def address(self, index: int) -> str:
-        own = getattr(self.dataset, "address", None)
-        return str(own(index)) if callable(own) else f"{self.dataset_name}[{index}]"
-
     def column(self, name: ColumnName, ids: np.ndarray) -> np.ndarray | None:
         dataset = self.dataset
         if callable(values := getattr(dataset, name, None)):
@@ -128,6 +124,12 @@ class Samples:
                 f"{name} has {count:,} entries for {needed:,} samples. Give one for each sample."
             )
         return array[ids]
+
+
+def address_in(dataset: Any, index: int) -> str:
+    """`Dataset.address`, for a dataset of any class."""
+    own = getattr(dataset, "address", None)
+    return str(own(index)) if callable(own) else f"{type(dataset).__name__}[{index}]"
 
 
 class Sampler(ABC):

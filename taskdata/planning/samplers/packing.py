@@ -11,7 +11,7 @@ import numpy as np
 from taskdata import keys
 from taskdata.config.schema import ComponentConfig, setting
 from taskdata.errors import ConfigError, DataError
-from taskdata.planning.samplers.base import Sampler, Samples, sorted_by_size
+from taskdata.planning.samplers.base import Sampler, Samples, address_in, sorted_by_size
 from taskdata.planning.samplers.batching import (
     Batcher,
     Batches,
@@ -179,9 +179,10 @@ class PackSampler(Sampler):
         rows = filter(None, [limits.batch_size, (limits.max_tokens or 0) // row_size])
         self.batcher = Packer(Limits(None, min(rows), limits.multiple), row_size=row_size)
         if (longest := int(sizes.max())) > row_size:
+            address = address_in(samples.dataset, int(samples.ids[sizes.argmax()]))
             raise DataError(
-                f"{samples.address(int(samples.ids[sizes.argmax()]))} has size {longest}, and a "
-                f"packed row holds {row_size}. Set sampler.row_size={longest}, or cut the samples."
+                f"{address} has size {longest}, and a packed row holds {row_size}. "
+                f"Set sampler.row_size={longest}, or cut the samples."
             )
 
     def order(self, random: np.random.RandomState) -> np.ndarray:
