@@ -21,6 +21,7 @@ import soundfile
 from PIL import Image
 
 import taskdata
+from benchmarks.indexing import status_mb
 from benchmarks.server import serving
 from taskdata.modalities.text.binarised import write_idx
 
@@ -131,7 +132,7 @@ def measure(config_path, most_batches):
     import torch  # noqa: F401  # Before the first figure.
 
     own = psutil.Process()
-    before, most = own.memory_info().rss, {"descriptors": 0, "threads": 0}
+    before, most = status_mb("VmRSS:"), {"descriptors": 0, "threads": 0}
     task = taskdata.setup_task(taskdata.load_config(config_path))
     task.load_dataset("train")
     with task.get_batch_iterator(task.dataset("train")) as batches:
@@ -140,9 +141,7 @@ def measure(config_path, most_batches):
             for process in [own, *own.children()] if number % 20 == 1 or number == last else ():
                 most["descriptors"] = max(most["descriptors"], process.num_fds())
                 most["threads"] = max(most["threads"], process.num_threads())
-    # Not ru_maxrss, which starts at that of the process that started this one.
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    print(json.dumps({**most, "MB": (peak - before) / 1e6, "batches": number}))
+    print(json.dumps({**most, "MB": status_mb("VmHWM:") - before, "batches": number}))
 
 
 def capped(config, most_batches=BATCHES):

@@ -2,13 +2,14 @@
 
 import os
 
+from benchmarks.corpora import SERVED_REPEATS
 from benchmarks.race import Entry, run_once
 from benchmarks.server import serving
 from benchmarks.table import Figure, Row
 
 DELAY = 0.03
 NARROW_LINK = 10e6  # About a hundred photos a second.
-SHARDS, PHOTOS_PER_SHARD = 12, 250
+PHOTOS_PER_SHARD = 250
 
 
 def _run(function, **arguments):
@@ -16,7 +17,7 @@ def _run(function, **arguments):
 
 
 def remote(folders, rounds):
-    folder, tars = folders["served"], f"shards/{{0..{SHARDS - 1}}}.tar"
+    folder, tars = folders["served"], f"shards/{{0..{SERVED_REPEATS - 1}}}.tar"
     kinds = {
         "Photos, loose": ("image", "photos", "ratio=0.5", 0.8),
         "Speech, loose": ("audio", "speech", "ratio=0.5", 0.8),

@@ -31,15 +31,23 @@ AMOUNT = {
 }
 
 
+def loaded_task(keys=(), config=None):
+    task = taskdata.setup_task(taskdata.load_config(config, keys))
+    task.load_dataset("train")
+    return task
+
+
+def iterator_of(task, **arguments):
+    return task.get_batch_iterator(task.dataset("train"), **arguments)
+
+
 def open_iterator(folders, *overrides):
     keys = [
         f"task.{mode}.{key}" for mode in folders for key in [f"data={folders[mode]}", *KEYS[mode]]
     ]
     # The base preset has the paper's masks: 16 clones of an image, and 8 of a waveform.
     named = ["task._name=multimodal_pretraining", "model.preset=base"]
-    task = taskdata.setup_task(taskdata.load_config(None, [*named, *keys, *overrides]))
-    task.load_dataset("train")
-    return task.get_batch_iterator(task.dataset("train"))
+    return iterator_of(loaded_task([*named, *keys, *overrides]))
 
 
 def batches(folder, mode, keys=(), workers=None, kind=None):
@@ -52,12 +60,11 @@ def batches(folder, mode, keys=(), workers=None, kind=None):
 def paired(data, mode):
     size = {"audio": work.SEGMENT_BATCH, "image": work.IMAGE_BATCH}[mode]
     keys = ["_name=paired", f"data={data}", f"fields=[{mode},text]", f"batch_size={size}"]
-    task = taskdata.setup_task(taskdata.load_config(None, [f"task.{key}" for key in keys]))
-    task.load_dataset("train")
-    return map(AMOUNT[mode], work.endless(task.get_batch_iterator(task.dataset("train"))))
+    task = loaded_task([f"task.{key}" for key in keys])
+    return map(AMOUNT[mode], work.endless(iterator_of(task)))
 
 
-def mixed(folders, rounds=3):
+def mixed(folders, rounds):
     """Seconds for an epoch of all three, and for an epoch of each alone, in turns."""
     ratios = {"image": 0.08, "audio": 0.05, "text": 0.25}
     iterators = {
@@ -108,12 +115,7 @@ def first_of_table(data, cache, dictionary=None):
         f"data={data}",
         *(["_name=paired", fields] if dictionary else ["_name=audio_pretraining"]),
     ]
-    meter = work.Meter()
-    task = taskdata.setup_task(taskdata.load_config(None, [f"task.{key}" for key in keys]))
-    task.load_dataset("train")
-    next(iter(task.get_batch_iterator(task.dataset("train"))))
-    meter.lap("batch")
-    return meter.figures
+    return work.first_batch(lambda: iterator_of(loaded_task([f"task.{key}" for key in keys])))
 
 
 def epochs(folders, keys, count):
@@ -150,14 +152,12 @@ def task_with(dataset, *overrides):
         def load_dataset(self, split):
             self.datasets[split] = dataset
 
-    task = taskdata.setup_task(taskdata.load_config(None, ["task._name=given", *overrides]))
-    task.load_dataset("train")
-    return task
+    return loaded_task(["task._name=given", *overrides])
 
 
 def plain(folder, dataset):
     task = task_with(getattr(work, dataset)(folder), f"task.batch_size={work.IMAGE_BATCH}")
-    iterator = work.endless(task.get_batch_iterator(task.dataset("train")))
+    iterator = work.endless(iterator_of(task))
     return (batch["nsentences"] for batch in iterator)
 
 
@@ -169,7 +169,7 @@ def planning(count, ranks):
     task = task_with(Sized(work.speech_like_sizes(count)), f"task.max_tokens={work.MAX_TOKENS}")
 
     def open_on(ranks):
-        return task.get_batch_iterator(task.dataset("train"), num_shards=ranks, shard_id=ranks - 1)
+        return iterator_of(task, num_shards=ranks, shard_id=ranks - 1)
 
     meter = work.Meter()
     first = open_on(ranks)
@@ -202,13 +202,11 @@ def first_planned(count, sampler):
     keys = [f"task.sampler={sampler}", f"task.max_tokens={work.ROWS * work.ROW}"]
     rows = [f"task.batch_size={work.ROWS}"] if sampler == "pack" else []
     task = task_with(SizedSequences(work.web_like_sizes(count)), *keys, *rows)
-    return work.first_batch(lambda: task.get_batch_iterator(task.dataset("train")))
+    return work.first_batch(lambda: iterator_of(task))
 
 
 def from_file(config):
-    task = taskdata.setup_task(taskdata.load_config(config))
-    task.load_dataset("train")
-    return task.get_batch_iterator(task.dataset("train"))
+    return iterator_of(loaded_task(config=config))
 
 
 def _packed(batches):

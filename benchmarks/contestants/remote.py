@@ -7,8 +7,7 @@ import time
 from contextlib import ExitStack
 from urllib.request import urlopen
 
-import taskdata
-from benchmarks.contestants.ours import AMOUNT, open_iterator
+from benchmarks.contestants.ours import AMOUNT, iterator_of, loaded_task, open_iterator
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -37,12 +36,10 @@ def _traffic(url, keys, nodes, ranks_per_node, has_cache):
         caches, ranks = stack.enter_context(tempfile.TemporaryDirectory()), []
         for rank in range(world_size := nodes * ranks_per_node):
             cache = [f"storage.disk_cache.dir={caches}/{rank // ranks_per_node}"] * has_cache
-            task = taskdata.setup_task(taskdata.load_config(None, [*keys, *cache]))
-            task.load_dataset("train")
-            share = {"num_shards": world_size, "shard_id": rank}
-            ranks.append(
-                stack.enter_context(task.get_batch_iterator(task.dataset("train"), **share))
+            batches = iterator_of(
+                loaded_task([*keys, *cache]), num_shards=world_size, shard_id=rank
             )
+            ranks.append(stack.enter_context(batches))
         before = _counts(url)
         for _ in zip(*ranks, strict=True):
             pass

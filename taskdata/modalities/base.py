@@ -22,6 +22,7 @@ from taskdata.tasks.blending import BlendingTask
 
 #: Sources may take this much together, or as much as their batch, so that they are fetched at once.
 CHUNK_BYTES = 1 << 25
+FLOAT_BYTES = 4
 
 
 class Crops(dict[int, list[Any]]):

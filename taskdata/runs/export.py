@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import importlib_metadata
 import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
+from taskdata import __version__
 from taskdata.addresses import public_setting
 from taskdata.config.saved import as_saved
 from taskdata.criteria.attached import attach, criteria_of, saved_criteria
@@ -52,16 +52,16 @@ def export(checkpoint: Path, folder: Path, teacher: bool, mode: str | None) -> d
     for name, subtask in subtasks.items():
         if subtask.mode in dropped:
             continue
-        if subtask.lacks_saved_keys():
+        if subtask.plugin_keys() is None:
             logger.warning(
                 'The field "%s" has no saved_keys, which taskdata predict needs', subtask.kind
             )
-        elif not (subtask.dataset or subtask.kind):
+        elif not subtask.has_field:
             logger.warning(
                 '"%s" has a dataset of its own, whose preprocessing is not exported', name
             )
     facts = {
-        "taskdata": importlib_metadata.version("taskdata"),
+        "taskdata": __version__,
         "update": model.num_updates,
         "teacher": teacher,
         "modalities": sorted(modes - dropped),

@@ -106,7 +106,7 @@ def _placed(by_subtask: Mapping[str, Tree]) -> Tree:
 def _task(name: str, inputs: Mapping[str, SavedSubtask], head: Tree | None) -> Tree:
     saved = inputs[name]
     task = merge(saved.task or _usual_task(name, saved))
-    if not (saved.dataset or saved.kind):
+    if not saved.has_field:
         logger.warning('The export has no preprocessing for "%s". Give its task\'s keys', name)
     if fields := task.get("fields"):
         for place, field in enumerate(fields):

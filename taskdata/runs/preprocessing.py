@@ -7,8 +7,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import MISSING
 
@@ -36,6 +37,14 @@ _MAKE_UP = frozenset(
 _WORD = re.compile(r"[\w ,+-]{0,24}")
 
 
+class _Classes(NamedTuple):
+    """What an entry's `kind` or `dataset` stands for."""
+
+    field: type[Field]
+    config: type
+    extensions: Collection[str]
+
+
 @dataclass
 class SavedSubtask:
     """An entry of `preprocessing.json`."""
@@ -51,48 +60,51 @@ class SavedSubtask:
     #: The registered field that does its preprocessing, where no dataset does.
     kind: str | None = None
 
-    def restore(self, name: str, files: Mapping[str, bytes]) -> Field:
+    @property
+    def has_field(self) -> bool:
+        return bool(self.dataset or self.kind)
+
+    @cached_property
+    def classes(self) -> _Classes | None:
         """It imports an installed plugin if need be, and nothing that the file names."""
         with stored_names():
-            field_class, config_class = self._classes(name)
-            # Release 0.1.0 also saved keys that are no longer applied.
-            unsaved = {key.name for key in fields(config_class)} - set(field_class.saved_keys)
-            settings = {key: value for key, value in self.settings.items() if key not in unsaved}
-            settings |= {"_name": self.kind} if self.kind else {}
-            cfg = parse_config(config_class, settings, name)
-        dictionary = (self.dictionary, files[self.dictionary]) if self.dictionary else None
-        return field_class.from_export(cfg, dictionary)
+            if self.kind:
+                cls = FIELDS.buildable(self.kind)
+                return _Classes(cls, config_class_for(FIELDS, self.kind), cls.extensions)
+            if not (found := self.dataset and _registered(self.dataset)):
+                return None
+        extensions = getattr(found.cls, "extensions", ())
+        return _Classes(found.cls.field_class, found.config_class, extensions)
 
+    @property
     def extensions(self) -> Collection[str]:
         """Those of the files that it read."""
-        with stored_names():
-            if self.kind:
-                return FIELDS.buildable(self.kind).extensions
-            found = self.dataset and _registered(self.dataset)
-        return getattr(found.cls, "extensions", ()) if found else ()
+        return self.classes.extensions if self.classes else ()
 
-    def lacks_saved_keys(self) -> bool:
-        """Whether its field is known to have none. Exporting does not need the field's plugin."""
-        with stored_names(), suppress(PluginError):
-            return self.kind is not None and FIELDS.buildable(self.kind).saved_keys is None
-        return False
-
-    def _classes(self, name: str) -> tuple[Any, type]:
-        """Its field's, and that of the field's config."""
-        if self.lacks_saved_keys():
+    def restore(self, name: str, files: Mapping[str, bytes]) -> Field:
+        if self.classes is None or (saved_keys := self.classes.field.saved_keys) is None:
             raise ConfigError(
                 f'"{name}" was loaded by the field "{self.kind}", which has no saved_keys. Set '
                 "that to the names of the keys that its load and transform need in validation."
-            )
-        if self.kind:
-            return FIELDS.buildable(self.kind), config_class_for(FIELDS, self.kind)
-        found = _registered(self.dataset) if self.dataset else None
-        if found is None or found.cls.field_class.saved_keys is None:
-            raise ConfigError(
-                f'"{name}" was loaded by a dataset of its own, whose preprocessing is not '
+                if self.kind
+                else f'"{name}" was loaded by a dataset of its own, whose preprocessing is not '
                 "saved. Make its batches with that dataset, and pass them to the model."
             )
-        return found.cls.field_class, found.config_class
+        # Release 0.1.0 also saved keys that are no longer applied.
+        unsaved = {key.name for key in fields(self.classes.config)} - set(saved_keys)
+        settings = {key: value for key, value in self.settings.items() if key not in unsaved}
+        settings |= {"_name": self.kind} if self.kind else {}
+        with stored_names():
+            cfg: Any = parse_config(self.classes.config, settings, name)
+        dictionary = (self.dictionary, files[self.dictionary]) if self.dictionary else None
+        return self.classes.field.from_export(cfg, dictionary)
+
+    def plugin_keys(self) -> Collection[str] | None:
+        """The `saved_keys` of its `kind`. Empty without one, or where that is not installed."""
+        with suppress(PluginError):
+            if self.kind and self.classes:
+                return self.classes.field.saved_keys
+        return ()
 
 
 def input_files(task: Task, split: str) -> dict[str, str]:
@@ -242,19 +254,13 @@ def settings_by_class(files: Mapping[str, bytes], names: Collection[str]) -> dic
 
 
 def _owned_keys(saved: SavedSubtask, names: Collection[str]) -> Iterator[tuple[type, str]]:
-    if DATASETS.has(built_in := f"taskdata/{saved.dataset}"):
-        classes = config_class_for(DATASETS, built_in).__mro__[::-1]
+    if DATASETS.has(f"taskdata/{saved.dataset}") and saved.classes:
+        bases = saved.classes.config.__mro__[::-1]
         for key in saved.settings.keys() & names:
-            yield next(c for c in classes if key in getattr(c, "__dataclass_fields__", ())), key
-    elif saved.kind:
-        try:
-            with stored_names():
-                keys = FIELDS.buildable(saved.kind).saved_keys or ()
-                owner = config_class_for(FIELDS, saved.kind)
-        except PluginError:  # The new run does not use that field.
-            return
+            yield next(c for c in bases if key in getattr(c, "__dataclass_fields__", ())), key
+    elif (keys := saved.plugin_keys()) and saved.classes:
         own = (saved.settings.keys() & keys) - keys_of(FieldConfig).keys()
-        yield from ((owner, key) for key in own)
+        yield from ((saved.classes.config, key) for key in own)
 
 
 def files_of_mode(files: Mapping[str, bytes], mode: str) -> dict[str, bytes]:
@@ -294,7 +300,6 @@ class Preprocessor:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._files, self.subtasks = files, subtasks_in(files)
         self._fields: dict[str, Field] = {}
-        self._extensions: dict[str, Collection[str]] = {}
 
     def __call__(self, inputs: Any, mode: str, transform: Transform = None) -> dict[str, Any]:
         """The arguments of `extract_features` for one input, or for a list of them.
@@ -324,11 +329,6 @@ class Preprocessor:
                 "Pass that function as transform=, or to taskdata predict as --transform."
             )
         return self._fields[name]
-
-    def extensions(self, name: str) -> Collection[str]:
-        if name not in self._extensions:
-            self._extensions[name] = self.subtasks[name].extensions()
-        return self._extensions[name]
 
     def _find(self, name: str) -> SavedSubtask:
         if name in self.subtasks:

@@ -255,7 +255,7 @@ def _as_far_as_known(given: Tree) -> TypedTree:
 
 
 def _folder_with_dictionary(path: str) -> Path | None:
-    if is_fairseq_file(path) and not find_export(path):
+    if is_fairseq_file(path):
         found = read_checkpoint(path).find_dictionary()
         return found.folder if found and not found.is_of_numbers else None
     return find_export(path) or _checkpoint_in(path)

@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -84,6 +84,11 @@ def write_output(path: Path, text: str) -> None:
             write_atomically(path.resolve(), text)
     except OSError as error:
         raise DataError(f"Cannot write {path}: {summarise(error)}. Choose another --out.") from None
+
+
+def opened(source: str | BinaryIO, buffering: int = -1) -> AbstractContextManager[BinaryIO]:
+    """A decoder's source. A file that is given stays open."""
+    return open(source, "rb", buffering) if isinstance(source, str) else nullcontext(source)
 
 
 def sha256_of(path: Path) -> str:

@@ -62,7 +62,7 @@ class Predictor:
     def find(self, paths: Sequence[str]) -> list[Input]:
         """Of a folder or a pattern, the files that the model takes, in order of their paths."""
         saved, routes, found = self.preprocess.subtasks, self._routes(), []
-        with_files = [route for route in routes if self.preprocess.extensions(route)]
+        with_files = [route for route in routes if saved[route].extensions]
         for path in paths:
             (place,) = locate([path], None)
             if place.is_one_file:
@@ -78,7 +78,7 @@ class Predictor:
                     name = os.path.join(public(path), file.name) if is_folder else public(address)
                     found.append(Input(name, place.store, address, self._chosen(taking, name)))
             if len(found) == before:
-                if not any(saved[route].dataset or saved[route].kind for route in routes):
+                if not any(saved[route].has_field for route in routes):
                     self.preprocess.field(routes[0], self.transform)  # It says why none is taken.
                 modes = " or ".join(sorted({saved[route].mode for route in routes}))
                 raise DataError(f"{public(path)} holds no {modes} files. Unpack any archives.")
@@ -114,7 +114,7 @@ class Predictor:
 
     def _taking(self, name: str, routes: list[str]) -> list[str]:
         def takes(route: str) -> bool:
-            if extensions := self.preprocess.extensions(route):
+            if extensions := self.preprocess.subtasks[route].extensions:
                 return os.path.splitext(name)[1].lower() in extensions
             is_text = without_suffix(name).lower().endswith(_TEXT_EXTENSIONS)
             return is_text and self._is_text(route)
@@ -142,7 +142,7 @@ class Predictor:
     def _is_text(self, route: str) -> bool:
         """Whether each line of a file is a sample, as it is for any field of values."""
         saved = self.preprocess.subtasks[route]
-        return bool(saved.dictionary or (saved.kind and not self.preprocess.extensions(route)))
+        return bool(saved.dictionary or (saved.kind and not saved.extensions))
 
     def _samples(self, inputs: Iterable[Input]) -> Iterator[tuple[Line, Input, str | None]]:
         for each in inputs:

@@ -50,6 +50,6 @@ def test_other_text_gets_the_runs_ids(task, key, own, train, tmp_path, monkeypat
     learned = (cfg if task == "masked_lm" else cfg.modalities["text"]).dictionary_fingerprint
     assert dictionary_for(tmp_path / "run", f"{key}.data=new.txt") == learned
     if task == "masked_lm":
-        prepare_text(TextCorpusConfig(data="new.txt"), None, 1, tmp_path / "bin", False)
+        prepare_text(TextCorpusConfig(data="new.txt"), None, 1, tmp_path / "bin", False, None)
         with pytest.raises(taskdata.DataError, match="binarised with its own"):
             dictionary_for(tmp_path / "run", "task.data=bin")

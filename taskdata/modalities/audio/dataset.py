@@ -29,7 +29,7 @@ from taskdata.modalities.audio.field import (
     crop_starts,
 )
 from taskdata.modalities.audio.waveforms import Part
-from taskdata.modalities.base import CorpusTask, CroppingDataset, Crops
+from taskdata.modalities.base import FLOAT_BYTES, CorpusTask, CroppingDataset, Crops
 from taskdata.planning.samplers.batching import Limits
 from taskdata.registry import register_dataset, register_task
 from taskdata.system.memory import ROWS_AT_ONCE
@@ -39,7 +39,6 @@ from taskdata.tasks.config import TaskConfig
 logger = logging.getLogger(__name__)
 
 
-_FLOAT_BYTES = 4
 _STEPS = ("load", "load_for", "decode", "transform", "rows_of", "stack")
 #: Seeking to a crop pays once it spares this many frames, and half of all.
 _FRAMES_WORTH_SEEKING = 1 << 19
@@ -267,13 +266,13 @@ class AudioDataset(CroppingDataset):
 
     def _source_bytes(self, ids: np.ndarray, echoes: bool) -> np.ndarray:
         frames = self._frames(ids)
-        return _FLOAT_BYTES * np.maximum(frames, self._resampled(frames, self.headers[ids, 1]))
+        return FLOAT_BYTES * np.maximum(frames, self._resampled(frames, self.headers[ids, 1]))
 
     def _decoded_bytes(self, ids: np.ndarray) -> np.ndarray:
-        return _FLOAT_BYTES * self._whole_lengths(ids)
+        return FLOAT_BYTES * self._whole_lengths(ids)
 
     def _batch_bytes(self, draw: Draw) -> int:
-        return _FLOAT_BYTES * int(self._field.cropped(self._whole_lengths(draw.ids)).sum())
+        return FLOAT_BYTES * int(self._field.cropped(self._whole_lengths(draw.ids)).sum())
 
     def _crop(self, loaded: list[np.ndarray], draw: Draw, copies: bool = False) -> list[Excerpt]:
         if self._user_transforms.run_in(draw.training):
@@ -317,7 +316,7 @@ class AudioDataset(CroppingDataset):
             whole = np.maximum(self._whole_lengths(ids), self.sizes[ids])  # A guess, if broken.
             return whole, crop_sizes(whole, bounds)
 
-        crop_sizes = partial(self._field.batch_lengths, training=True)
+        crop_sizes = self._field.batch_lengths
         rate, most = self.cfg.sample_rate, self.cfg.max_sample_size
         limit = ("max_sample_size", most / rate) if most else None
         counts = self._total_length, self._too_short

@@ -6,7 +6,6 @@ import importlib.util
 import io
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
@@ -17,6 +16,7 @@ from taskdata.corpus.probing import with_shortcut
 from taskdata.errors import DataError
 from taskdata.modalities.audio import containers, flac, headers, pyav, waveforms
 from taskdata.modalities.audio.waveforms import Part
+from taskdata.system.files import opened
 
 _READ = """
     .wav .wave .bwf .rf64 .bw64 .w64 .flac .mp3 .mp2 .mpga .ogg .oga .opus .spx .aif .aifc .aiff
@@ -80,7 +80,7 @@ def decode_part(source: str | BinaryIO, part: Part) -> tuple[np.ndarray, int]:
 
 def has_exact_parts(source: str | BinaryIO, channels: tuple[int, ...] | None) -> bool:
     """Whether any part has the very bits of the whole: a mix-down depends on all of the sound."""
-    with _opened(source) as file:
+    with opened(source, buffering=0) as file:
         file.seek(0)
         if not file.read(4).startswith(_LOSSLESS_MAGIC):
             return False
@@ -117,17 +117,13 @@ def _small_flac(path: str) -> bytes | None:
         os.close(descriptor)
 
 
-def _opened(source: str | BinaryIO) -> AbstractContextManager[BinaryIO]:
-    return open(source, "rb", 0) if isinstance(source, str) else nullcontext(source)
-
-
 def _read(
     source: str | BinaryIO,
     with_dr_flac: Callable[[BinaryIO], _Result | None],
     with_libsndfile: Callable[[soundfile.SoundFile, int | None], _Result],
     with_pyav: Callable[[BinaryIO, str], _Result],
 ) -> _Result:
-    with _opened(source) as file:
+    with opened(source, buffering=0) as file:
         if result := with_dr_flac(file):  # FLAC with no tag in front needs no inspection.
             return result
         hints = containers.inspect(file)
@@ -185,9 +181,7 @@ def _decode_sound(
 ) -> tuple[np.ndarray, int, int]:
     waveform = _read_frames(sound, most_frames or sound.frames)
     if len(waveform) != sound.frames and not most_frames:
-        raise DataError(
-            f"it is damaged or cut off: {len(waveform)} of {sound.frames} frames decode"
-        )
+        raise waveforms.cut_off(len(waveform), sound.frames)
     if sound.subtype in ("FLOAT", "DOUBLE"):
         waveforms.require_sound(waveform)
     return waveform, sound.samplerate, sound.frames
@@ -221,7 +215,7 @@ def _read_frames(sound: soundfile.SoundFile, count: int) -> np.ndarray:
 
 def _whole_part(waveform: np.ndarray, part: Part) -> np.ndarray:
     if len(waveform) != (count := len(part.frames)):
-        raise DataError(f"it is damaged or cut off: {len(waveform)} of {count} frames decode")
+        raise waveforms.cut_off(len(waveform), count)
     return waveforms.as_floats(waveforms.mixed_down(waveform, part.channels))
 
 

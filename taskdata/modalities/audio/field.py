@@ -175,12 +175,12 @@ class AudioField(Field):
         pads = self.cfg.enable_padding
         return (10 * shortest >= 9 * longest) & (pads is None and training) | (pads is False)
 
-    def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray, training: bool) -> np.ndarray:
-        """What is kept of waveforms of these lengths. Each batch goes from a bound to the next."""
+    def batch_lengths(self, whole: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+        """What training keeps of these lengths. Each batch goes from a bound to the next."""
         lengths = self.cropped(whole)
         shortest = np.minimum.reduceat(lengths, bounds[:-1])
         longest = np.maximum.reduceat(lengths, bounds[:-1])
-        is_cropped = self._crops_to_shortest(shortest, longest, training)
+        is_cropped = self._crops_to_shortest(shortest, longest, training=True)
         rows = np.diff(bounds)
         return np.where(is_cropped.repeat(rows), shortest.repeat(rows), lengths)
 

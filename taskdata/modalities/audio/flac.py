@@ -16,7 +16,12 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from taskdata.errors import DataError
-from taskdata.modalities.audio.waveforms import Part, is_within_limits, require_within_limits
+from taskdata.modalities.audio.waveforms import (
+    Part,
+    cut_off,
+    is_within_limits,
+    require_within_limits,
+)
 
 try:
     from miniaudio import ffi, lib
@@ -221,8 +226,7 @@ def _count_frames(data: bytes, header: StreamInfo) -> int:
         starts, ends = {start for start, _ in blocks}, {end for _, end in blocks}
         is_whole = count >= header.frames and count in ends - starts
     if not is_whole and not 0 < count == header.frames:
-        stated = f" of {header.frames}" if header.frames else ""
-        raise DataError(f"it is damaged or cut off: {count}{stated} frames decode")
+        raise cut_off(count, header.frames)
     return count
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from taskdata.errors import DataError, import_extra
 from taskdata.modalities.audio.waveforms import (
     Part,
+    cut_off,
     mixed_down,
     require_sound,
     require_within_limits,
@@ -41,7 +42,7 @@ def decode(file: BinaryIO, kind: str) -> tuple[np.ndarray, int, int]:
         slack = _slack(stream)
         waveform = _mixed(map(_channels, _frames(stream)))
     if stated and not -slack <= len(waveform) - stated <= _CODEC_DELAY:
-        raise DataError(f"it is damaged or cut off: {len(waveform)} of {stated} frames decode")
+        raise cut_off(len(waveform), stated)
     return waveform[: stated or None, None], rate, stated or len(waveform)
 
 
@@ -57,7 +58,7 @@ def decode_part(file: BinaryIO, kind: str, part: Part) -> tuple[np.ndarray, int]
             if (count := count + frame.samples) >= stop:
                 return
         if count <= first or count < part.total - _slack(stream):
-            raise DataError(f"it is damaged or cut off: {count} of {part.total} frames decode")
+            raise cut_off(count, part.total)
 
     with _opened(file, kind) as stream:
         return _mixed(blocks(stream), part.channels), _rate(stream)

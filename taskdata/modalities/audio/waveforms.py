@@ -44,6 +44,12 @@ def require_within_limits(frames: int, channels: int, rate: int) -> None:
         )
 
 
+def cut_off(decoded: int, stated: int) -> DataError:
+    """`stated` is 0 where the file does not say."""
+    count = f"{decoded} of {stated}" if stated else decoded
+    return DataError(f"it is damaged or cut off: {count} frames decode")
+
+
 def can_resample(length: Any, rate: Any, target_rate: int) -> Any:
     """For numbers or arrays. `length` is the one at `target_rate`."""
     return (rate >= -(-target_rate // MAX_UPSAMPLING)) & (length <= MAX_SAMPLES)

@@ -16,7 +16,7 @@ from taskdata.loading.dataset import Draw, Lengths, overrides
 from taskdata.loading.field import Inspection
 from taskdata.loading.joining import Joined, Parts
 from taskdata.modalities import Modality
-from taskdata.modalities.base import CorpusTask, CroppingDataset, Crops
+from taskdata.modalities.base import FLOAT_BYTES, CorpusTask, CroppingDataset, Crops
 from taskdata.modalities.image import decoding
 from taskdata.modalities.image.field import ImageConfig, ImageField
 from taskdata.modalities.image.pictures import (
@@ -33,7 +33,6 @@ from taskdata.tasks.blending import BlendConfig
 from taskdata.tasks.config import TaskConfig
 
 MAX_BATCH_VALUES = 1 << 31
-_FLOAT_BYTES = 4
 
 
 @register_dataset("image", dataclass=ImageConfig)
@@ -139,7 +138,7 @@ class ImageDataset(CroppingDataset):
                 f"A batch of {len(draw.ids):,} images of {height:,} by {width:,} has {values:,} "
                 f"values, and may have {MAX_BATCH_VALUES:,}. Lower batch_size or input_size."
             )
-        return _FLOAT_BYTES * values
+        return FLOAT_BYTES * values
 
     def _crop(self, loaded: list[Any], draw: Draw, copies: bool = False) -> Any:
         self._batch_bytes(draw)  # It refuses a batch that is too large.

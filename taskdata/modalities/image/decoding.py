@@ -6,9 +6,8 @@ import errno
 import io
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -17,6 +16,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from taskdata.corpus.probing import with_shortcut
 from taskdata.errors import DataError, TaskdataError, import_extra, summarise
 from taskdata.modalities.image import deep_grey, headers
+from taskdata.system.files import opened
 
 #: Not every format that Pillow has: it would hand a PostScript file named .jpg to Ghostscript.
 #: DIB and TGA have no magic number, so they come last.
@@ -98,9 +98,9 @@ def _despite_large_notes(
     except DataError as error:
         if "decompressed data too large" not in str(error).lower():
             raise
-    if not isinstance(source, str):
-        source.seek(0)
-    data = Path(source).read_bytes() if isinstance(source, str) else source.read()
+    with opened(source) as file:
+        file.seek(0)
+        data = file.read()
     kept, start = [data[:_PNG_SIGNATURE_BYTES]], _PNG_SIGNATURE_BYTES
     while start < len(data):
         end = start + int.from_bytes(data[start : start + 4], "big") + 12
@@ -212,10 +212,7 @@ def _open(file: BinaryIO) -> ImageFile.ImageFile:
 def _opened(source: str | BinaryIO) -> Iterator[ImageFile.ImageFile]:
     # Given a path, Pillow maps an uncompressed TIFF into memory, at the wrong width if turned.
     try:
-        with (
-            open(source, "rb") if isinstance(source, str) else nullcontext(source) as file,
-            _open(file) as image,
-        ):
+        with opened(source) as file, _open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise DataError(_TOO_LARGE)
             yield image

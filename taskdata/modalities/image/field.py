@@ -219,7 +219,7 @@ class ImageField(Field):
         return {"net_input": net_input}
 
     def inspect(self, picture: Picture) -> Inspection:
-        whole = picture.decoded(least_side=1, side=1)
+        whole = in_full(picture)
         return Inspection(content_digest([whole.pixels, whole.orientation]))
 
 

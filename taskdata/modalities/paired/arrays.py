@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
+from numpy.lib import format as npy
 
 from taskdata.config.schema import setting
 from taskdata.errors import DataError
@@ -17,6 +18,7 @@ from taskdata.loading.dataset import Dataset
 from taskdata.loading.field import Field, FieldConfig
 from taskdata.loading.paired.views import Column, FileView, ValueView
 from taskdata.registry import register_field
+from taskdata.system.files import opened
 
 
 @dataclass
@@ -35,20 +37,14 @@ class Array(Field):
     @staticmethod
     def probe(source: str | BinaryIO) -> Sequence[int]:
         """The length of its first axis, and its number of axes."""
-        with ExitStack() as stack:
-            file = stack.enter_context(open(source, "rb")) if isinstance(source, str) else source
-            is_old = np.lib.format.read_magic(file) == (1, 0)
-            read = (
-                np.lib.format.read_array_header_1_0
-                if is_old
-                else np.lib.format.read_array_header_2_0
-            )
+        with opened(source) as file:
+            is_old = npy.read_magic(file) == (1, 0)
+            read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
             shape, _, dtype = read(file)
             if dtype.kind not in "biuf":
                 raise DataError(f"it holds {dtype}, and no plain numbers")
-            if file.tell() + dtype.itemsize * np.prod(shape, dtype=object) > file.seek(
-                0, os.SEEK_END
-            ):
+            end = file.tell() + dtype.itemsize * math.prod(shape)
+            if end > file.seek(0, os.SEEK_END):
                 raise DataError("it is cut off")
         return (*shape, 1)[0], len(shape)
 

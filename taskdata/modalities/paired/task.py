@@ -182,9 +182,7 @@ class PairedTask(BlendingTask, TextInputTask):
             columns += [
                 train.values(_request(name, own))
                 for name, own in cfg.fields.items()
-                if _is_text(own)
-                and not getattr(own, "tokenizer", None)
-                and not getattr(own, "dictionary", None)
+                if _is_text(own) and own.counts_dictionary()
             ]
         counted = self._dictionaries[max_words, split] = counted_from(
             columns, max_words, train.address

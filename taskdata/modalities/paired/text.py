@@ -22,10 +22,10 @@ from taskdata.errors import ConfigError, DataError
 from taskdata.loading.dataset import Draw
 from taskdata.loading.field import FieldConfig, Inspection, content_digest
 from taskdata.loading.paired.views import Column, ValueView
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, dictionary_lines
+from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import named_dictionary
 from taskdata.modalities.text.field import TextField, TextFieldConfig
-from taskdata.modalities.text.raw import read_counted
+from taskdata.modalities.text.raw import read_counted, write_counted
 from taskdata.registry import register_field
 
 _ROWS_AT_ONCE = 4096
@@ -54,7 +54,7 @@ class Text(TextField):
 
     def load(self, cell: Any) -> np.ndarray:
         """A text's ids, without `<s>` and `</s>`."""
-        return self.dictionary.encode([cell.strip()])[0]
+        return self.encode([cell])[0]
 
     def size(self, cell: Any) -> int:
         return len(self.load(cell)) + 2
@@ -79,7 +79,7 @@ class _TextView(ValueView):
         dictionary = self._field.dictionary
         if self._field.is_spelt_out and not dictionary.splits_words:
             return super().fingerprint()
-        return keys.digest(super().fingerprint(), dictionary.encoding_identity())
+        return keys.digest(super().fingerprint(), dictionary.encoding_identity)
 
     def encoder_settings(self) -> dict[str, Any]:
         return self._field.encoder_settings(self._longest)
@@ -88,7 +88,7 @@ class _TextView(ValueView):
         return self.chosen(loaded, draw)
 
     def stack(self, rows: Any, draw: Draw) -> dict[str, Any]:
-        ids, counts = self._field.dictionary.encode([text.strip() for text in rows])
+        ids, counts = self._field.encode(rows)
         return self._field.stack_lines(ids, counts, draw) | {"beside": {"strings": rows}}
 
     def pad_values(self) -> Mapping[str, float]:
@@ -96,7 +96,7 @@ class _TextView(ValueView):
 
     def inspect_samples(self, draw: Draw) -> list[Inspection]:
         def inspect(values: tuple[str, ...]) -> Inspection:
-            ids, counts = self._field.dictionary.encode([text.strip() for text in values])
+            ids, counts = self._field.encode(values)
             found = self._field.inspect(ids)._replace(digest=content_digest(values), lines=b"")
             return found if counts.all() else found._replace(fault=("empty", "it has no words"))
 
@@ -109,10 +109,8 @@ class _TextView(ValueView):
 
     def _row_sizes(self) -> Iterator[int]:
         for cells in _batches(self._values):
-            texts = [text.strip() for values in cells for text in values]
-            counts = iter(
-                self._field.shortened(self._field.dictionary.encode(texts)[1] + 2).tolist()
-            )
+            _, lengths = self._field.encode(itertools.chain.from_iterable(cells))
+            counts = iter(self._field.shortened(lengths + 2).tolist())
             yield from (max(itertools.islice(counts, len(values)), default=0) for values in cells)
 
 
@@ -128,14 +126,11 @@ def counted_from(columns: Sequence[SplitValues], max_words: int | None, address:
             counts.update(" ".join(itertools.chain.from_iterable(cells)).split())
         if not counts:
             raise DataError(f"{address}: its texts hold no words. Check the field's column.")
-        lines = dictionary_lines(counts, max_words)
-        (draft / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_counted(counts, max_words, draft)
         return {}
 
     identity = [*(column.fingerprint for column in columns), max_words]
-    dictionary = read_counted(cached_index("dictionary", identity, build).folder)
-    dictionary.is_counted = True
-    return dictionary
+    return read_counted(cached_index("dictionary", identity, build).folder)
 
 
 def _batches(values: SplitValues) -> Iterator[list[tuple[str, ...]]]:

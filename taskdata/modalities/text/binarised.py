@@ -132,10 +132,14 @@ class TokenFile:
         idx, data = self._map(path), self._map(self._path)
         dtype, self.stored_lengths = _read_idx(path, len(idx), partial(self._bytes, path, idx))
         size = int(self.stored_lengths.sum(dtype=np.int64)) * dtype.itemsize
-        if len(data) != size:
-            refuse_pointer(data[:MAX_POINTER_BYTES].tobytes(), self._path)
+        return self._as_tokens(data, size, dtype, self._path)
+
+    def _as_tokens(self, data: np.ndarray, size: int, dtype: np.dtype, name: str) -> np.ndarray:
+        """The bytes of the `.bin`, of which its `.idx` describes `size`."""
+        if len(data) != size or size % dtype.itemsize:
+            refuse_pointer(data[:MAX_POINTER_BYTES].tobytes(), name)
             raise DataError(
-                f"{self._path} has {len(data)} bytes, but its .idx describes {size}. {_REDO}"
+                f"{name} has {len(data)} bytes, but its .idx describes {size}. {self._advice}"
             )
         return data.view(dtype)
 

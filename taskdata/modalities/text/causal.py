@@ -147,9 +147,6 @@ class CausalTextDataset(TextDataset):
             return Dataset.inspect_samples(self, draw)
         return self._inspect_blocks(draw.ids)
 
-    def _new_field(self) -> CausalTextField:
-        return CausalTextField(self.cfg, self.dictionary)
-
 
 @dataclass
 class LanguageModelingConfig(BlendConfig, CausalTextConfig, TaskConfig):

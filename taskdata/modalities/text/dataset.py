@@ -66,13 +66,14 @@ class TextDataset(Dataset):
         dictionary: Dictionary | None = None,
         max_broken_lines: int | None = None,
     ) -> None:
+        require_complete(getattr(cfg, "precompute_mask_config", None))
         self.cfg, self.row_size = cfg, cfg.tokens_per_sample
         corpus = TextCorpus(cfg, max_broken_lines)
         found = corpus.open(split)
         dictionary = dictionary or given_dictionary(corpus) or counted_dictionary([corpus])
         self.dictionary = dictionary
         self._vocabulary_size, self._vocabulary = len(dictionary), dictionary.fingerprint
-        self._pad, self._field = dictionary.pad(), self._new_field()
+        self._pad, self._field = dictionary.pad(), self.field_class(cfg, dictionary)
         files, mode = open_tokens(found.tables, dictionary), cfg.break_mode
         self._binarised = [each.file for each in files if each.source is None]
         self.skipped_at_indexing = [line for each in files for line in each.skipped]
@@ -211,10 +212,6 @@ class TextDataset(Dataset):
         ends = [blocks.shape[1]] * len(blocks) if lengths is None else lengths.tolist()
         rows = zip(blocks.astype("<u4"), ends, strict=True)
         return [self._field.inspect(row[:end]) for row, end in rows]
-
-    def _new_field(self) -> TextField:
-        require_complete(self.cfg.precompute_mask_config)
-        return TextField(self.cfg, self.dictionary)
 
     def _blocks(self, file: TokenFile) -> Blocks:
         cfg = self.cfg

@@ -138,6 +138,7 @@ class Dictionary:
         """Changes when an id's meaning does."""
         return keys.digest("\n".join(self.symbols))
 
+    @cached_property
     def encoding_identity(self) -> str:
         """Changes when `encode` may."""
         return self.fingerprint

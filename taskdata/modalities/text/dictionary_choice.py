@@ -15,7 +15,7 @@ from taskdata.corpus.locations import stat
 from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
 from taskdata.errors import ConfigError, DataError, summarise
 from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, parse_dictionary
-from taskdata.modalities.text.foreign_ids import found_dictionary
+from taskdata.modalities.text.foreign_ids import found_dictionary, shared_key
 from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary, parse_numbered
 from taskdata.modalities.text.raw import count_dictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, fetch_tokenizer, parse_tokenizer
@@ -65,7 +65,7 @@ def named_dictionary(cfg: TextCorpusConfig) -> Dictionary | None:
         store, address = dictionary_file(cfg, cfg.dictionary)
         is_lacking = address != store.root and not store.look_for(address)
         if is_lacking and store.look_for(numbers := child(store.root, NUMBERS_FILE)):
-            return _read(store, numbers, _numbers_in)
+            return read_dictionary(store, numbers, NUMBERS_FILE)
         return read_dictionary(store, address)
     if cfg.tokenizer:
         return load_tokenizer(cfg, cfg.tokenizer)
@@ -82,13 +82,11 @@ def counted_dictionary(corpora: Sequence[TextCorpus]) -> Dictionary:
         for corpus in corpora:
             refuse_max_words(corpus.cfg)
         return found
-    limits = {corpus.cfg.max_words for corpus in corpora} - {None}
-    if len(limits) > 1:
-        raise ConfigError("Text sub-tasks share one dictionary, so give them the same max_words.")
+    max_words = shared_key(corpora, "max_words")
     sources = [
         source for corpus in corpora for source in raw_tables(corpus.open(corpus.cfg.train_split))
     ]
-    return count_dictionary(sources, limits.pop() if limits else None)
+    return count_dictionary(sources, max_words)
 
 
 def refuse_max_words(cfg: VocabularyConfig) -> None:
@@ -119,39 +117,32 @@ def dictionary_file(cfg: TextCorpusConfig, path: str) -> tuple[Store, str]:
     return store, child(store.root, DICTIONARY_FILE) if entry and entry.is_folder else store.root
 
 
-def read_dictionary(store: Store, address: str) -> Dictionary:
-    return _read(store, address, _dictionary_in)
-
-
 def load_tokenizer(cfg: TextCorpusConfig, name: str) -> Dictionary:
     entry = stat(store := open_storage(name, cfg.storage), store.root)
     is_path = is_absolute(name) or name.startswith((".", "~")) or name.endswith(".json")
     if entry is None and not is_path:
         return _once(name, partial(fetch_tokenizer, name))
     address = child(store.root, TOKENIZER_FILE) if entry and entry.is_folder else store.root
-    return _read(store, address, _tokenizer_in)
+    return read_dictionary(store, address, TOKENIZER_FILE)
 
 
-def _dictionary_in(file: BinaryIO, name: str) -> Dictionary:
+def parse_as(kind: str, file: BinaryIO, name: str) -> Dictionary:
+    """`kind` is the usual name of such a file."""
+    if kind == TOKENIZER_FILE:
+        return parse_tokenizer("".join(read_text(file, name)), name)
+    if kind == NUMBERS_FILE:
+        return parse_numbered(file.read(_LONGEST_DICTIONARY_LINE), name)
     return parse_dictionary(read_lines(file, name, _LONGEST_DICTIONARY_LINE), name)
 
 
-def _numbers_in(file: BinaryIO, name: str) -> Dictionary:
-    return parse_numbered(file.read(_LONGEST_DICTIONARY_LINE), name)
-
-
-def _tokenizer_in(file: BinaryIO, name: str) -> Dictionary:
-    return parse_tokenizer("".join(read_text(file, name)), name)
-
-
-def _read(store: Store, address: str, parse: Callable[[BinaryIO, str], Dictionary]) -> Dictionary:
+def read_dictionary(store: Store, address: str, kind: str = DICTIONARY_FILE) -> Dictionary:
     try:
         with store.open(address) as file:
             if len(data := file.read(_MOST_KEPT_BYTES + 1)) > _MOST_KEPT_BYTES:
                 file.seek(0)
-                return parse(unpacked(file, address), address)
-        key = parse, hashlib.sha256(data).digest()
-        return _once(key, lambda: parse(unpacked(io.BytesIO(data), address), address))
+                return parse_as(kind, unpacked(file, address), address)
+        key = kind, hashlib.sha256(data).digest()
+        return _once(key, lambda: parse_as(kind, unpacked(io.BytesIO(data), address), address))
     except OSError as error:
         raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,18 +21,12 @@ from taskdata.loading.dataset import Draw, pickled_state
 from taskdata.loading.field import FEWEST_TOKENS, Field, Inspection, Transform
 from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.modalities.text.bert import BertMasking, Words, find_words
-from taskdata.modalities.text.dictionary import (
-    DICTIONARY_FILE,
-    Dictionary,
-    format_dictionary,
-    parse_dictionary,
-)
-from taskdata.modalities.text.dictionary_choice import given_dictionary
-from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary, parse_numbered
-from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary, parse_tokenizer
+from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, format_dictionary
+from taskdata.modalities.text.dictionary_choice import given_dictionary, parse_as
+from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary
+from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary
 from taskdata.planning.samplers.batching import Limits
 from taskdata.planning.samplers.packing import PackSamplerConfig
-from taskdata.system.text import read_lines
 from taskdata.tasks.blending import corpus_configs
 
 _DEFAULT_MAX_TOKENS = 4096
@@ -146,11 +140,7 @@ class TextField(Field):
         if dictionary_file is None:
             raise StateError("Its preprocessing.json is damaged. Use another copy.")
         name, data = dictionary_file
-        if name == TOKENIZER_FILE:
-            return cls(cfg, parse_tokenizer(data.decode(errors="replace"), name))
-        if name == NUMBERS_FILE:
-            return cls(cfg, parse_numbered(data, name))
-        return cls(cfg, parse_dictionary(read_lines(io.BytesIO(data), name), name))
+        return cls(cfg, parse_as(name, io.BytesIO(data), name))
 
     def preprocess(self, inputs: list[Any], transform: Transform) -> dict[str, np.ndarray]:
         """Each as a line is with sample_break_mode=eos."""
@@ -159,14 +149,17 @@ class TextField(Field):
         for text in inputs:
             if not isinstance(text, str):
                 raise DataError(f"Give the text itself as a str, not a {type(text).__name__}.")
-        ids, counts = self.dictionary.encode([text.strip() for text in inputs])
+        ids, counts = self.encode(inputs)
         draw = Draw(np.arange(len(inputs)), 0, training=False)
         net_input = self.stack_lines(ids, counts, draw)["net_input"]
         # A plugin's model that never saw padding need not take the argument.
         return net_input if net_input["padding_mask"].any() else {"source": net_input["source"]}
 
+    def encode(self, texts: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:
+        return self.dictionary.encode([text.strip() for text in texts])
+
     def stack_lines(self, ids: np.ndarray, counts: np.ndarray, draw: Draw) -> dict[str, Any]:
-        """`stack`, for texts as `Dictionary.encode` gives them."""
+        """`stack`, for texts as `encode` gives them."""
         padding = padding_mask(counts + 1)
         lines = np.full(padding.shape, self.dictionary.pad())
         lines[~padding] = np.insert(ids, np.cumsum(counts), self._eos)

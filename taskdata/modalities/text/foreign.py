@@ -19,7 +19,6 @@ from taskdata.corpus.formats.token_headers import (
 from taskdata.corpus.index import Index, cached_index
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.modalities.text.binarised import TokenFile, lie_end_to_end
-from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 from taskdata.system.memory import let_go
 from taskdata.system.progress import progress_bar
 
@@ -216,13 +215,7 @@ class MegatronFile(ForeignFile):
             if count
             else 0
         )
-        if len(data) != size or size % dtype.itemsize:
-            name = self._reading.address
-            refuse_pointer(data[:MAX_POINTER_BYTES].tobytes(), name)
-            raise DataError(
-                f"{name} has {len(data)} bytes, but its .idx describes {size}. {self._advice}"
-            )
-        return data.view(dtype)
+        return self._as_tokens(data, size, dtype, self._reading.address)
 
     def _sequences_are_documents(self) -> bool:
         """Then their lengths serve as they are mapped."""

@@ -36,8 +36,7 @@ def open_foreign(part: Binarised, dictionary: Dictionary) -> list[tuple[str, For
             f"vocab_size is {cfg.vocab_size}, but the tokenizer or the saved model has {size} ids. "
             "Remove vocab_size."
         )
-    if cfg.eos_id is not None and cfg.eos_id >= size:
-        raise ConfigError(f"eos_id is {cfg.eos_id}, but there are only {size} ids. Check it.")
+    _require_among(cfg.eos_id, size)
     # llm.c parts Llama's documents with the token that begins a text.
     usual = dict.fromkeys(index for index in (dictionary.eos(), dictionary.bos()) if index < size)
     files = list(_files(part, size, tuple(usual) if cfg.eos_id is None else (cfg.eos_id,)))
@@ -57,7 +56,7 @@ def found_dictionary(corpora: Sequence[TextCorpus]) -> NumberedDictionary | None
                 f"{table.address} is raw text, and {parts[0].address} holds token ids. Set "
                 "tokenizer to the one that those were made with."
             )
-    size, eos_id = (_shared(corpora, key) for key in ("vocab_size", "eos_id"))
+    size, eos_id = (shared_key(corpora, key) for key in ("vocab_size", "eos_id"))
     files = {address: file for part in parts for address, file in _files(part, size, ())}
     if size is None:
         highest, address = max((file.highest_id(), address) for address, file in files.items())
@@ -71,8 +70,7 @@ def found_dictionary(corpora: Sequence[TextCorpus]) -> NumberedDictionary | None
         highest = max(int(f.read(0, _TOKENS_TRIED).max(initial=0)) for f in files.values())
     if eos_id is None:
         eos_id = _found_end(list(files.values()), highest, size)
-    if eos_id is not None and eos_id >= size:
-        raise ConfigError(f"eos_id is {eos_id}, but there are only {size} ids. Check it.")
+    _require_among(eos_id, size)
     shown = "null" if eos_id is None else eos_id
     logger.info("No tokenizer is set, so tokens are numbers: vocab_size=%d eos_id=%s", size, shown)
     dictionary = NumberedDictionary(size, eos_id)
@@ -92,10 +90,15 @@ def _foreign_parts(corpus: TextCorpus) -> list[Binarised]:
     return train and [*train, *of(cfg.valid_split), *of(TEST)]
 
 
-def _shared(corpora: Sequence[TextCorpus], key: str) -> int | None:
+def shared_key(corpora: Sequence[TextCorpus], key: str) -> int | None:
     if len(values := {getattr(corpus.cfg, key) for corpus in corpora} - {None}) > 1:
         raise ConfigError(f"Text sub-tasks share one dictionary, so give them the same {key}.")
     return values.pop() if values else None
+
+
+def _require_among(eos_id: int | None, size: int) -> None:
+    if eos_id is not None and eos_id >= size:
+        raise ConfigError(f"eos_id is {eos_id}, but there are only {size} ids. Check it.")
 
 
 def _found_end(files: Sequence[ForeignFile], highest: int, size: int) -> int | None:

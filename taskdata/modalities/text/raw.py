@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -117,14 +117,19 @@ def count_dictionary(sources: Sequence[TextTable], max_words: int | None) -> Dic
     identity = [*(part for source in sources for part in source.identity), max_words]
     index = cached_index("dictionary", identity, build)
     allowed_skips(index, sources[0].max_broken_lines)
-    dictionary = read_counted(index.folder)
-    dictionary.is_counted = True
-    return dictionary
+    return read_counted(index.folder)
+
+
+def write_counted(counts: Mapping[str, int], max_words: int | None, folder: Path) -> None:
+    lines = dictionary_lines(counts, max_words)
+    (folder / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def read_counted(folder: Path) -> Dictionary:
     # Words and counts alternate, as no word holds white space.
-    return Dictionary((folder / DICTIONARY_FILE).read_text(encoding="utf-8").split()[::2])
+    dictionary = Dictionary((folder / DICTIONARY_FILE).read_text(encoding="utf-8").split()[::2])
+    dictionary.is_counted = True
+    return dictionary
 
 
 @contextmanager
@@ -158,8 +163,7 @@ def counted(
             raise DataError(f"{address} holds no words: it is empty. Check the path.")
         words = list(numbers)
         numbers.clear()
-        lines = dictionary_lines(dict(zip(words, counts, strict=True)), max_words)
-        (folder / DICTIONARY_FILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        write_counted(dict(zip(words, counts, strict=True)), max_words, folder)
         dictionary = read_counted(folder)
         ids = dictionary.ids_of(words).astype(token_type(len(dictionary)))
         yield dictionary, [map(renumbered, own) for own in starts]
@@ -211,7 +215,7 @@ def _cached_tokens(reading: Reading, batches: Iterable[_Encoded], dictionary: Di
         tokens = np.append(0, TokenFile(str(draft / "text")).line_lengths).cumsum()[lines]
         return {**facts, "names": np.array(names), "first_lines": lines, "first_tokens": tokens}
 
-    return cached_index("text", [*source.identity, dictionary.encoding_identity()], build)
+    return cached_index("text", [*source.identity, dictionary.encoding_identity], build)
 
 
 def _parts(line: str) -> Iterator[str | None]:

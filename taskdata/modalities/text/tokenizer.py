@@ -15,7 +15,6 @@ from taskdata.errors import ConfigError, DataError, import_extra, summarise
 from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.words import FEWEST_CHARACTERS, split_before_spaces
 from taskdata.planning.samplers.batching import ranges
-from taskdata.system.git_lfs import MAX_POINTER_BYTES, refuse_pointer
 
 TOKENIZER_FILE = "tokenizer.json"
 _REQUIREMENT = "'tokenizers>=0.20,<0.24'"  # As in setup.cfg. Version 1 has another interface.
@@ -160,11 +159,8 @@ class TokenizerDictionary(Dictionary):
             ]
         return _library().Tokenizer.from_str(json.dumps(description))
 
-    def encoding_identity(self) -> str:
-        return self._encoding_identity
-
     @cached_property
-    def _encoding_identity(self) -> str:
+    def encoding_identity(self) -> str:
         description = json.dumps(json.loads(self._tokenizer.to_str()), sort_keys=True)
         return keys.digest(description, str(self._eos))
 
@@ -197,7 +193,6 @@ class TokenizerDictionary(Dictionary):
 
 
 def parse_tokenizer(text: str, name: str) -> TokenizerDictionary:
-    refuse_pointer(text[:MAX_POINTER_BYTES].encode(errors="replace"), name)
     library = _library()
     try:
         tokenizer = library.Tokenizer.from_str(text)

@@ -111,7 +111,7 @@ def _difference(
     identity = [
         *raw.identity,
         *(each.file.identity() for each in files),
-        dictionary.encoding_identity(),
+        dictionary.encoding_identity,
     ]
     is_same = cached_index("compared", identity, compare).facts["is_same"]
     return "" if is_same else "the text is newer, and gives other tokens"

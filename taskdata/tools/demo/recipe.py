@@ -7,8 +7,9 @@ from pathlib import Path
 from taskdata.config.load import task_name
 from taskdata.config.sources import Tree, as_group, merge
 from taskdata.system.cache_folder import cache_folder
+from taskdata.tasks.multimodal import BUILT_IN_TASKS
 
-_SUBTASK_KEYS = ("audio", "image", "text", "extra")
+_SUBTASK_KEYS = (*BUILT_IN_TASKS, "extra")
 
 FAREWELL = """
 That was the DEMO, on generated data. To train on your own:
@@ -28,7 +29,7 @@ def is_demo(given: Tree) -> bool:
     if task_name(given) != "multimodal_pretraining":
         return False
     task = as_group(given["task"])
-    return all(task.get(key) is None for key in _SUBTASK_KEYS[:3]) and not task.get("extra")
+    return all(task.get(key) is None for key in BUILT_IN_TASKS) and not task.get("extra")
 
 
 def with_demo(given: Tree) -> Tree:

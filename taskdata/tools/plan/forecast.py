@@ -170,10 +170,10 @@ def _first_epoch(schedule: Schedule) -> dict[str, _Contents]:
 
 
 def open_plan(task: Task, world_size: int) -> GroupedEpochBatchIterator:
-    """Rank 0's training iterator, to be asked for its plan and not for batches."""
+    """Rank 0's training iterator, for its plan and a few batches, which are worth no preload."""
     task.context = replace(task.context, plans_only=True)
     dataset = load_split(task, task.context.dataset.train_subset)
-    return task.get_batch_iterator(dataset, num_shards=world_size, shard_id=0)
+    return task.get_batch_iterator(dataset, num_shards=world_size, shard_id=0, num_workers=0)
 
 
 def forecast(cfg: RunConfig, world_size: int, bins: int) -> Forecast:

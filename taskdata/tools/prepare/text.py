@@ -34,7 +34,7 @@ def prepare_text(
     workers: int,
     out: Path,
     force: bool,
-    max_broken_lines: int | None = None,
+    max_broken_lines: int | None,
 ) -> dict[str, Any]:
     if cfg.label_column:
         raise ConfigError(

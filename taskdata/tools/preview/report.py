@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -28,8 +28,8 @@ from taskdata.registry import MODELS
 from taskdata.system.progress import progress_bar
 from taskdata.tasks.base import Task
 from taskdata.tasks.config import criterion_in
-from taskdata.tasks.setup import load_split, setup_task
-from taskdata.tools.plan.forecast import Forecast, forecast_of
+from taskdata.tasks.setup import setup_task
+from taskdata.tools.plan.forecast import Forecast, forecast_of, open_plan
 from taskdata.tools.preview.page import round_step
 from taskdata.tools.preview.views import Masks, Viewer, shapes_of
 
@@ -44,11 +44,8 @@ _USUAL_SAMPLES = {"picture": 8, "series": 4, "fields": 4, "sound": 4, "text": 3,
 def preview(cfg: RunConfig, world_size: int, count: int, samples: int | None) -> dict[str, Any]:
     """The forecast, with each sub-task's `lengths`, and rank 0's batches of `count` updates."""
     task = setup_task(cfg)
-    task.context = replace(task.context, plans_only=True)  # A few batches are worth no preload.
-    dataset, finder = load_split(task, task.context.dataset.train_subset), _MaskFinder(task)
-    with task.get_batch_iterator(
-        dataset, num_shards=world_size, shard_id=0, num_workers=0
-    ) as batches:
+    with open_plan(task, world_size) as batches:
+        dataset, finder = task.dataset(task.context.dataset.train_subset), _MaskFinder(task)
         schedule, datasets = batches.schedule, batches.datasets
         ahead = forecast_of(task, batches, cfg, _MIX_BINS)
         report = {"task": task.name, **asdict(ahead)}
