@@ -156,6 +156,16 @@ def test_arrays_come_from_files_and_from_cells(table):
     assert max(batch["fields"]["features"]["padding_mask"].numel() for batch in batches) <= 8
 
 
+@pytest.mark.parametrize("cells", [["7", "1 2", "3"], ["1 2", "7", "3"]])
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_lone_number_among_lists_is_a_list_of_one(tmp_path, cells, batch_size):
+    (tmp_path / "train.csv").write_text("text,units\n" + "".join(f"a,{c}\n" for c in cells))
+    keys = f"task.data={tmp_path}", "task.fields={units: array, text: }"
+    batches = one_epoch("paired", *keys, f"task.batch_size={batch_size}")
+    found = [own.tolist() for own in by_id(batches, "units")]
+    assert found == [list(map(float, cell.split())) for cell in cells]
+
+
 def test_a_pickled_array_is_never_loaded(copy):
     np.save(copy / "2.npy", np.array([{}], object), allow_pickle=True)
     with pytest.raises(taskdata.DataError, match=r"2\.npy: it holds object"):

@@ -6,13 +6,18 @@ import json
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from numpy.lib import format as npy
 
 from taskdata.config.schema import setting
+from taskdata.corpus.columns import Contents
+from taskdata.corpus.index import cached_index
+from taskdata.corpus.split_columns import SplitValues
 from taskdata.errors import DataError
 from taskdata.loading.dataset import Dataset
 from taskdata.loading.field import Field, FieldConfig
@@ -60,9 +65,8 @@ class Array(Field):
             view: Dataset = FileView(self, column)
             has_axes = view.headers[:, 1].any()  # type: ignore[attr-defined]
         else:
-            view = ValueView(_SpeltArray(self.cfg), column)
-            cells = map(column.columns.values(column.request).__getitem__, range(len(view)))
-            has_axes = not _is_one_number(next(filter(None, cells), [""])[0])
+            has_axes = _spells_axes(column.columns.values(column.request))
+            view = ValueView(_SpeltArray(self.cfg, has_axes), column)
         if not has_axes:
             view.sizes = None
         return view
@@ -76,15 +80,20 @@ class Array(Field):
 class _SpeltArray(Array):
     extensions = ()  # type: ignore[assignment]
 
+    def __init__(self, cfg: ArrayConfig, has_axes: bool) -> None:
+        super().__init__(cfg)
+        self._has_axes = has_axes
+
     def size(self, cell: Any) -> int:
-        return len(np.atleast_1d(numbers_in(cell)))
+        return len(numbers_in(cell))
 
     def load(self, cell: Any) -> np.ndarray:
-        return self._converted(numbers_in(cell))
+        numbers = self._converted(numbers_in(cell))
+        return numbers if self._has_axes else numbers.squeeze()
 
 
 def numbers_in(text: str) -> np.ndarray:
-    """One number, a list in JSON, or numbers with spaces between them."""
+    """A list in JSON, or one or more numbers with spaces between them."""
     try:
         if text.lstrip().startswith("[") and "," in text:
             numbers = np.array(json.loads(text))
@@ -92,7 +101,6 @@ def numbers_in(text: str) -> np.ndarray:
             words = text.strip().removeprefix("[").removesuffix("]").split()
             are_whole = all(word.lstrip("-").isdigit() for word in words)
             numbers = np.array(words, np.int64 if are_whole else np.float64)
-            numbers = numbers[0, ...] if len(words) == 1 and "[" not in text else numbers
     except (OverflowError, RecursionError, ValueError):
         numbers = np.array("")
     if numbers.dtype.kind not in "biuf":
@@ -100,5 +108,17 @@ def numbers_in(text: str) -> np.ndarray:
     return numbers
 
 
-def _is_one_number(text: str) -> bool:
-    return "[" not in text and len(text.split()) == 1
+def _spells_axes(values: SplitValues) -> bool:
+    """Whether any cell is a list. A lone number in such a column is a list of one."""
+
+    def is_list(text: str) -> bool:
+        if "[" in text or len(text.split()) > 1:
+            with suppress(DataError):  # A broken cell is reported when it is loaded.
+                numbers_in(text)
+                return True
+        return False
+
+    def build(draft: Path) -> Contents:
+        return {"found": any(is_list(text) for row in range(len(values)) for text in values[row])}
+
+    return cached_index("axes", [values.fingerprint], build).facts["found"]
