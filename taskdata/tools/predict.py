@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
 from taskdata.addresses import public
+from taskdata.corpus.formats.text import PLAIN_EXTENSIONS
 from taskdata.corpus.locations import locate
 from taskdata.criteria.attached import criteria_of, criterion_for
 from taskdata.errors import ConfigError, DataError, blame, suggest, summarise
@@ -31,7 +32,6 @@ from taskdata.system.text import read_lines
 Line = dict[str, Any]
 #: The most positions in a batch, padding counted: a minute of sound.
 _BATCH_POSITIONS = 1_000_000
-_TEXT_EXTENSIONS = (".txt", ".text")
 
 
 class Input(NamedTuple):
@@ -116,7 +116,7 @@ class Predictor:
         def takes(route: str) -> bool:
             if extensions := self.preprocess.subtasks[route].extensions:
                 return os.path.splitext(name)[1].lower() in extensions
-            is_text = without_suffix(name).lower().endswith(_TEXT_EXTENSIONS)
+            is_text = without_suffix(name).lower().endswith(PLAIN_EXTENSIONS)
             return is_text and self._is_text(route)
 
         return list(filter(takes, routes))

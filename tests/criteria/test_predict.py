@@ -47,9 +47,9 @@ def test_a_folder_is_transcribed_in_batches_as_each_file_is_alone(
 
 
 def test_each_kind_of_file_goes_to_the_head_that_takes_it(table, tmp_path, predict, alone):
-    (tmp_path / "said.txt").write_text("abba c\n\ncab\n")
+    (tmp_path / "said.tokens").write_text("abba c\n\ncab\n")
     sound, picture = table / "media/valid-00.wav", table / "media/valid-00.png"
-    first, *texts = predict(sound, tmp_path / "said.txt")
+    first, *texts = predict(sound, tmp_path / "said.tokens")
     assert first.keys() == {"file", "text"}
     assert [line["line"] for line in texts] == [1, 3]
     expected = alone("cab", "captions", "captions.text")["embedding"][0]

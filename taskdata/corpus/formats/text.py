@@ -32,7 +32,8 @@ from taskdata.system.text import OnBroken
 
 _JSON = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _TABLES = (*_JSON, ".csv", ".tsv")
-EXTENSIONS = (".txt", ".text", ".tokens", *_TABLES)
+PLAIN_EXTENSIONS = (".txt", ".text", ".tokens")
+EXTENSIONS = (*PLAIN_EXTENSIONS, *_TABLES)
 #: These are text only if their first bytes say so, and their names do not call them notes.
 _DOUBTFUL_EXTENSIONS = (".raw", ".md", ".rst")
 # As in train.en and valid.src. Those left out are programs, and HuBERT's labels.
