@@ -216,4 +216,4 @@ def common_folders(names: Sequence[str]) -> list[str]:
 
 def extension_of(name: str) -> str:
     _, dot, extension = name.rpartition(".")
-    return dot + extension.lower() if dot else ""
+    return dot + extension.lower() if dot and "/" not in extension else ""

@@ -187,11 +187,22 @@ def test_a_name_in_another_splits_table_gives_no_caption(root):
     assert texts(columns_of("image", root, "valid")) == ["held"]
 
 
-def test_hugging_faces_metadata_may_be_parquet(root):
-    write(root, {"a.png": png(1), "b.png": png(2)})
+@pytest.mark.parametrize("form", ["loose", "tar", "zip"])
+def test_hugging_faces_metadata_may_be_parquet(root, form):
     table = pa.table({"file_name": ["b.png", "a.png"], "text": ["2", "1"]})
-    pq.write_table(table, root / "metadata.parquet")
+    pq.write_table(table, file := io.BytesIO())
+    write(root, {"a.png": png(1), "b.png": png(2), "metadata.parquet": file.getvalue()}, form)
     assert texts(columns_of("image", root)) == ["1", "2"]
+
+
+@pytest.mark.parametrize("form", ["loose", "tar", "zip"])
+@pytest.mark.parametrize(
+    "names",
+    [("news-1.0/a.txt", "news-1.0/b"), ("a.2019", "b.en-00001-of-00100"), ("train.de", "train.en")],
+)
+def test_text_is_told_by_the_same_names_in_an_archive(root, form, names):
+    write(root, {**dict(zip(names, ("one", "two"), strict=True)), "train.py": "pass"}, form)
+    assert texts(columns_of("text", root)) == ["one", "two"]
 
 
 def test_fairseqs_labels_are_the_files_beside_its_manifest(root):

@@ -84,14 +84,16 @@ def unpack(stored: bytes, size: int, method: int, crc: int) -> bytes:
     return data
 
 
-def open_member(archive: BinaryIO, member: Member) -> BinaryIO:
+def open_member(archive: BinaryIO, member: Member, least: int = HEAD_BYTES) -> BinaryIO:
+    """`least` is as for `Store.open_entry`, so that either can be a `CorpusFile`'s `open`."""
+
     def read(start: int, length: int) -> bytes:
         archive.seek(member.offset + start)
         return archive.read(length)
 
     if member.method:
         return io.BytesIO(unpack(read(0, member.stored), member.size, member.method, NO_CHECKSUM))
-    return ranged_file(read, member.stored, HEAD_BYTES, _MOST_READ_AHEAD)
+    return ranged_file(read, member.stored, least, _MOST_READ_AHEAD)
 
 
 def read_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:

@@ -129,18 +129,24 @@ class TextFiles(BaseFormat):
         return ({TEXT: line} for line in file.lines() if line.strip())
 
 
+class _TextKind(FileKind):
+    def has_extension(self, name: str) -> bool:
+        """A member may be text if a loose file of its name may, as train.en and news.2020 may."""
+        return super().has_extension(name) or bool(_kind_of(name))
+
+
 class TextArchives(Archives):
     """Its table has a row for each member that is text, which `TextFiles` then reads."""
 
     turn = 5
-    version = Archives.version + TextFiles.version
+    version = Archives.version + TextFiles.version + 1
 
     def __init__(self) -> None:
         super().__init__(Archives().cfg)
 
     def table(self, store: Store, shards: Sequence[Entry], query: Query) -> SampleTable:
         extensions = {"", *SUFFIXES, *EXTENSIONS, *_DOUBTFUL_EXTENSIONS}
-        kind = FileKind(TEXT, extensions, _no_header)
+        kind = _TextKind(TEXT, extensions, _no_header)
         return super().table(store, shards, Query(query.subsets, query.sample, kind))
 
     def _is_sample(self, name: str, query: Query) -> bool:
@@ -183,6 +189,20 @@ def no_labels_in(address: str) -> DataError:
     )
 
 
+def _kind_of(path: str) -> str:
+    """What its name says of whether it is text. Empty if it is none."""
+    extension = extension_of(name := without_suffix(path.rpartition("/")[2]))
+    if path.lower().endswith(".json"):
+        return "json"
+    if extension in EXTENSIONS:
+        return "" if _NOTES.fullmatch(name) else "sure"
+    if extension not in _DOUBTFUL_EXTENSIONS and not has_no_extension(name):
+        may_be_text = is_split_word(extension[1:]) or _LANGUAGE.fullmatch(extension)
+        return "split" if may_be_text and splits_in(name) else ""
+    is_note = _DOUBTFUL_NOTES.fullmatch(name) and name.lower() not in SPLIT_OF_WORD
+    return "" if is_note or is_aside(name) else "doubtful"
+
+
 def _texts_among(
     paths: Sequence[str],
     column: ColumnRequest,
@@ -192,19 +212,6 @@ def _texts_among(
 ) -> list[str]:
     """The raw text. `head_of` gives a file's first characters, or none if it is not text."""
     has_column = re.compile(rf'"{re.escape(column.name or TEXT)}"\s*:\s*(?:"|null)')
-
-    def kind_of(path: str) -> str:
-        name = without_suffix(path.rpartition("/")[2])
-        if path.lower().endswith(".json"):
-            return "json"
-        if extension_of(name) in EXTENSIONS:
-            return "" if _NOTES.fullmatch(name) else "sure"
-        is_doubtful = extension_of(name) in _DOUBTFUL_EXTENSIONS or has_no_extension(name)
-        if not is_doubtful and splits_in(name):
-            extension = extension_of(name)
-            return "split" if is_split_word(extension[1:]) or _LANGUAGE.fullmatch(extension) else ""
-        is_note = _DOUBTFUL_NOTES.fullmatch(name) and name.lower() not in SPLIT_OF_WORD
-        return "doubtful" if is_doubtful and not is_note and not is_aside(name) else ""
 
     def is_indented_record(head: str) -> bool:
         start = _INDENTED_OBJECT.match(head)
@@ -220,7 +227,7 @@ def _texts_among(
     def is_prose(path: str) -> bool:
         return bool(head := head_of(path)) and not head.startswith("#!")
 
-    kinds = {path: kind_of(path) for path in paths}
+    kinds = {path: _kind_of(path) for path in paths}
     texts = {path for path, kind in kinds.items() if kind == "sure"}
     texts -= _side_tables([p for p in paths if format_of(p) == ".json" and p in texts], is_records)
     for kind, test in (("json", is_records), ("doubtful", is_prose)):
