@@ -208,6 +208,10 @@ def below(root: str, name: str) -> str:
     return name if is_absolute(name) else child(root, name)
 
 
+def parent(address: str) -> str:
+    return address.rpartition("/")[0] or "/"
+
+
 def common_folders(names: Sequence[str]) -> list[str]:
     first, last = (name.split("/")[:-1] for name in (min(names), max(names)))
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
@@ -217,3 +221,8 @@ def common_folders(names: Sequence[str]) -> list[str]:
 def extension_of(name: str) -> str:
     _, dot, extension = name.rpartition(".")
     return dot + extension.lower() if dot and "/" not in extension else ""
+
+
+def without_extension(path: str) -> str:
+    stem, dot, extension = path.rpartition(".")
+    return stem if dot and "/" not in extension else path

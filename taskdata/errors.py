@@ -137,6 +137,15 @@ def blame(subject: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def reading(address: str, advice: str = "Make it readable") -> Iterator[None]:
+    """Takes an `OSError` for a fault of the data at `address`."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{address}: {summarise(error)}. {advice}.") from error
+
+
 class NotPlain(Exception):
     """A quick parser leaves this input to the thorough one, which may well accept it."""
 

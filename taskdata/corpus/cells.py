@@ -117,9 +117,6 @@ class IndexedCells:
     def __init__(self, index: Index) -> None:
         self.index = index
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return IndexedCells, (self.index,)
-
     def __len__(self) -> int:
         return len(self.index["bounds"]) - 1
 

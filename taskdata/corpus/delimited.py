@@ -14,7 +14,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from taskdata.addresses import redact_text
 from taskdata.corpus.json_records import JsonRecords, Record
 from taskdata.corpus.quoting import (
     BYTE_ORDER_MARK,
@@ -26,8 +25,7 @@ from taskdata.corpus.quoting import (
     split_leniently,
     split_rows,
 )
-from taskdata.errors import DataError, suggest
-from taskdata.system.compression import unpacked
+from taskdata.errors import DataError, excerpt, suggest
 from taskdata.system.text import INVALID, BrokenLine, OnBroken, read_text
 
 logger = logging.getLogger(__name__)
@@ -57,16 +55,6 @@ class Header(NamedTuple):
         return exact or [n for n, name in enumerate(self.names) if name.lower() == column.lower()]
 
 
-def lines_of(
-    file: BinaryIO, name: str, longest: int = MAX_RECORD_CHARACTERS
-) -> Iterator[NumberedLine]:
-    """Of a seekable file, which may be compressed.
-
-    A JSON array's long line comes in parts, which all have its number.
-    """
-    return numbered_lines(unpacked(file, name), name, longest)
-
-
 def table_reader(file: BinaryIO, name: str, on_broken: OnBroken | None = None) -> TableReader:
     """Of a file that is unpacked already."""
     lines = numbered_lines(file, name, MAX_RECORD_CHARACTERS, marks_invalid=bool(on_broken))
@@ -80,6 +68,7 @@ def starts_an_array(text: str) -> bool:
 def numbered_lines(
     file: BinaryIO, name: str, longest: int, marks_invalid: bool = False
 ) -> Iterator[NumberedLine]:
+    """A JSON array's long line comes in parts, which all have its number."""
     number, rest = 1, ""
     for text in read_text(file, name, longest, marks_invalid, may_cut_if=_JSON_ARRAY):
         *lines, rest = (rest + text).split("\n")
@@ -270,8 +259,7 @@ def log_titles(name: str, titles: Iterable[NumberedLine]) -> None:
 
 def shown(text: str) -> str:
     """A line, for a message."""
-    text = redact_text(text)
-    return repr(text if len(text) <= 80 else text[:77] + "...")
+    return repr(excerpt(text))
 
 
 def missing_column(place: str, column: str, names: Iterable[str], key: str) -> DataError:

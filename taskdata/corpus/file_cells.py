@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -67,34 +66,32 @@ class Stamp(NamedTuple):
 
 
 class FilesWriter:
+    """Of whole files and ranges of bytes. `FilePlaces.with_times` makes segments of them."""
+
     def __init__(self) -> None:
         self._paths, self._headers = StringsWriter(), NumbersWriter("q")
         self._numbers: dict[str, NumbersWriter] = defaultdict(partial(NumbersWriter, "q"))
-        self._common, self._seconds = NumbersWriter("q", 5), NumbersWriter("d", 2)
-        self._stamps, self._channels = NumbersWriter("Q", len(Stamp._fields)), NumbersWriter("q")
-        self._waiting: list[tuple[Reference, Probe, Sequence[int], int]] = []
+        self._common, self._stamps = NumbersWriter("q", 5), NumbersWriter("Q", len(Stamp._fields))
+        self._waiting: list[tuple[Reference, Probe, Sequence[int]]] = []
 
     def append(self, cell: Reference, probe: Probe, stamp: Sequence[int] = (), **more: int) -> None:
         """A file in a container has no `stamp`, but may need `more` numbers to be found there."""
-        self._waiting.append((cell, probe, stamp, channel_mask(cell) if cell.channels else 0))
+        self._waiting.append((cell, probe, stamp))
         for name, number in more.items():
             self._numbers[name].append(number)
         if len(self._waiting) == _WRITTEN_AT_ONCE:
             self._write()
 
     def _write(self) -> None:
-        cells, probes, stamps, masks = zip(*self._waiting, strict=True)
+        cells, probes, stamps = zip(*self._waiting, strict=True)
         self._waiting.clear()
-        paths, starts, lengths, times, durations, _ = zip(*cells, strict=True)
+        paths, starts, lengths, *_ = zip(*cells, strict=True)
         sizes, checksums, headers = zip(*probes, strict=True)
         spans = zip(sizes, starts, lengths, strict=True)
         stored = [(size if start else -1) if n is None else n for size, start, n in spans]
         is_broken = [header is None for header in headers]
-        seconds = [math.inf if duration is None else duration for duration in durations]
         self._paths.extend(Strings.of(paths))
         self._common.extend(_flat(zip(sizes, checksums, is_broken, starts, stored, strict=True)))
-        self._seconds.extend(_flat(zip(times, seconds, strict=True)))
-        self._channels.extend(masks)
         self._headers.extend(map(int, _flat(own for own in headers if own is not None)))
         self._stamps.extend(_flat(stamps))
 
@@ -113,7 +110,6 @@ class FilesWriter:
         }
         if any((piece >= 0).any() for piece in pieces(lengths)):
             contents.update(start=starts, length=lengths)
-        contents.update(unless_whole(self._seconds.pack(), self._channels.pack()))
         if len(stamps := self._stamps.pack()):
             contents.update(stamps=stamps, has_versions=all(map(np.all, pieces(stamps[:, 1]))))
         return contents
@@ -127,16 +123,6 @@ def channel_mask(cell: Reference) -> int:
             f"Count them from 0 to {MAX_CHANNELS - 1}."
         )
     return sum(1 << int(channel) for channel in channels)
-
-
-def unless_whole(seconds: np.ndarray, channels: np.ndarray | None) -> Contents:
-    """A table of whole files stores neither, and so keeps its fingerprint."""
-    contents = {}
-    if any((piece != (0, math.inf)).any() for piece in pieces(seconds)):
-        contents["seconds"] = seconds
-    if channels is not None and any(map(np.any, pieces(channels))):
-        contents["channels"] = channels
-    return contents
 
 
 def _with_zeros_if_broken(numbers: np.ndarray, is_broken: np.ndarray) -> Iterator[np.ndarray]:

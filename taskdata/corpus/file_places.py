@@ -17,11 +17,11 @@ from taskdata import keys
 from taskdata.addresses import below, is_absolute, public
 from taskdata.corpus.arrays import taken
 from taskdata.corpus.columns import Contents, Strings, contents_of
-from taskdata.corpus.file_cells import Reference, pack_files, unless_whole
+from taskdata.corpus.file_cells import Reference, pack_files
 from taskdata.corpus.index import Index, cached_index
 from taskdata.storage.base import Entry, Span
 from taskdata.storage.store import Store
-from taskdata.system.memory import in_pieces
+from taskdata.system.memory import in_pieces, pieces
 
 _Column = TypeVar("_Column", bound="FilePlaces")
 
@@ -95,8 +95,12 @@ class FilePlaces:
         `seconds` has each row's start and duration, which is inf for "to the end". `channels` has
         a bit for each channel to mix, or 0 for all of them.
         """
-        masks = None if channels is None else np.asarray(channels, np.int64)
-        if not (times := unless_whole(np.asarray(seconds, np.float64), masks)):
+        times = {}  # A table of whole files stores neither, and so keeps its fingerprint.
+        if any((piece != (0, math.inf)).any() for piece in pieces(seconds)):
+            times["seconds"] = seconds
+        if channels is not None and any(map(np.any, pieces(channels))):
+            times["channels"] = channels
+        if not times:
             return self
 
         def changes() -> Contents:

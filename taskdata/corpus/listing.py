@@ -11,8 +11,8 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
-from taskdata.addresses import SCHEME, WEB, child, host_start
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.addresses import SCHEME, WEB, child, host_start, parent
+from taskdata.errors import ConfigError, DataError, reading
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
 
@@ -54,16 +54,11 @@ def list_folder(
         folder = child(root, prefix)
         if (identity := store.identity(folder)) in ancestors:
             return "", [], ancestors
-        try:
+        with reading(folder, "Make the folder readable"):
             # Before the listing, so that a change during it shows. Remote folders have no versions.
             itself = None if store.is_remote else store.stat(folder)
-            return (
-                itself.version if itself else "",
-                list(store.list(folder)),
-                ancestors | {identity},
-            )
-        except OSError as error:
-            raise DataError(f"{folder}: {summarise(error)}. Make the folder readable.") from error
+            entries = list(store.list(folder))
+        return itself.version if itself else "", entries, ancestors | {identity}
 
     listing = FolderTree([], [])
     waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
@@ -129,7 +124,7 @@ def is_pattern(store: Store, address: str) -> bool:
 
 def fixed_folder(pattern: str) -> str:
     """The folder that all matches are below."""
-    return pattern[: _first_mark(pattern)].rpartition("/")[0] or "/"
+    return parent(pattern[: _first_mark(pattern)])
 
 
 def matches(store: Store, pattern: str) -> list[Entry]:
@@ -141,11 +136,9 @@ def matches(store: Store, pattern: str) -> list[Entry]:
             raise DataError(f"{address} {fault}. Check the pattern in data.")
         return [entry for entry in found if entry.is_folder or not address.endswith("/")]
 
-    try:
+    with reading(pattern, "Check the path in data"):
         found = itertools.chain.from_iterable(store.each(look_up, expand_braces(pattern)))
         return list({entry.name: entry for entry in found}.values())
-    except OSError as error:
-        raise DataError(f"{pattern}: {summarise(error)}. Check the path in data.") from None
 
 
 def _path(entry: Entry) -> str:

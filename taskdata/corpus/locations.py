@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
-from taskdata.addresses import child, common_folders, name_below
+from taskdata.addresses import child, common_folders, name_below, parent
 from taskdata.config.groups import StorageConfig
 from taskdata.corpus.listing import (
     FolderTree,
@@ -74,10 +74,8 @@ class Location:
         if found.files or not store.is_remote:
             return found
         names = sorted(usual_names)
-        entries = zip(names, store.each(store.look_for, map(self.address, names)), strict=True)
-        files = [
-            entry._replace(name=name) for name, entry in entries if entry and not entry.is_folder
-        ]
+        entries = store.each(partial(file_at, store), map(self.address, names))
+        files = [e._replace(name=name) for name, e in zip(names, entries, strict=True) if e]
         if not files and not self.is_listed:
             stat(store, self.root)  # If it is refused, that is the cause.
             raise _absent(self.root)
@@ -114,6 +112,12 @@ def stat(store: Store, address: str) -> Entry | None:
         raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
 
 
+def file_at(store: Store, address: str) -> Entry | None:
+    """Named by its address. It may well not be there."""
+    entry = store.look_for(address)
+    return entry._replace(name=address) if entry and not entry.is_folder else None
+
+
 def _located(store: Store, ending: str) -> Location:
     address = store.root
     name = name_below(address.rstrip("/").rpartition("/")[0], address.rstrip("/"))
@@ -140,8 +144,7 @@ def _located(store: Store, ending: str) -> Location:
         raise _absent(address)
     if entry is not None and not entry.is_folder:
         context = SplitContext(address, is_asked_for=split_of(name) in HELD_OUT)
-        root = address.rpartition("/")[0] or "/"
-        return Location(store, root, context, [entry._replace(name=name)])
+        return Location(store, parent(address), context, [entry._replace(name=name)])
     split = plain_split_of(f"{name}/")
     context = SplitContext(address, "deep" if split == TRAIN else "top", None, split in HELD_OUT)
     return Location(store, address, context, is_listed=entry is not None)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 import threading
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
@@ -18,9 +18,9 @@ from taskdata.storage.local import LocalStorage
 from taskdata.storage.ranged_file import ranged_file
 from taskdata.storage.retries import is_outage
 from taskdata.storage.store import Store
-from taskdata.system.git_lfs import MAX_POINTER_BYTES, PointerError, refuse_pointer
+from taskdata.system.files import head_of
+from taskdata.system.git_lfs import PointerError, refuse_pointer
 from taskdata.system.parallel import Mapper, thread_map, thread_map_if_slow
-from taskdata.system.progress import progress_bar
 
 HEAD_BYTES = 16_384
 _LOCAL_THREADS = 8
@@ -124,29 +124,23 @@ def probe_each(
     return thread_map_if_slow(probe, items, _LOCAL_THREADS)
 
 
-def once_each(probe: Callable[..., _Result]) -> Callable[..., _Result]:
+def once_each(probe: Callable[[Any], _Result]) -> Callable[[Any], _Result]:
     """As `lru_cache`, but threads that ask for the same at the same time wait for the first."""
     finding = threading.Lock()
 
     @lru_cache(_PROBES_KEPT)
-    def slot_of(*key: Any) -> tuple[threading.Lock, list[_Result]]:
+    def slot_of(key: Any) -> tuple[threading.Lock, list[_Result]]:
         return threading.Lock(), []
 
-    def cached(*key: Any) -> _Result:
+    def cached(key: Any) -> _Result:
         with finding:
-            lock, results = slot_of(*key)
+            lock, results = slot_of(key)
         with lock:
             if not results:
-                results.append(probe(*key))
+                results.append(probe(key))
         return results[0]
 
     return cached
-
-
-def with_progress(
-    items: Iterable[_Item], total: int | None, label: str, unit: str = "file"
-) -> Iterator[_Item]:
-    return iter(progress_bar(label, total, unit, items))
 
 
 def unreadable(address: str, error: BaseException) -> TaskdataError:
@@ -157,9 +151,7 @@ def unreadable(address: str, error: BaseException) -> TaskdataError:
     if is_outage(error):
         return OutageError(f"{address}: {cause}. The file may be sound: run again.")
     try:  # Of the files that a fairseq manifest lists, few are probed.
-        if os.path.isfile(address):
-            with open(address, "rb") as file:
-                refuse_pointer(file.read(MAX_POINTER_BYTES), address)
+        refuse_pointer(head_of(Path(address)), address)
     except PointerError as pointer:
         return pointer
     except OSError:

@@ -23,12 +23,6 @@ def refusal_in(path: str) -> SampleError | None:
 
 
 class RefusingColumn(FileColumn):
-    @staticmethod
-    def of(files: FileColumn) -> RefusingColumn:
-        column = RefusingColumn(files.store, files.root, files.index, files.column_name)
-        column.was_compared = files.was_compared
-        return column
-
     def address(self, row: int) -> str:
         path = self.paths[row]
         return path.split(_MARK)[1] if _MARK in path else super().address(row)

@@ -126,6 +126,11 @@ def seconds_of(
     return np.where(is_part[:, None], np.column_stack([starts, lengths]), (0, math.inf))
 
 
+def lasts_as_stated(seconds: Any, stated: Any, slack: float = 0.0) -> Any:
+    """Whether whole files do. Decoders disagree on the length of a lossy one."""
+    return abs(seconds - stated) <= (1.0 if slack > ROUNDING else ROUNDING) + 0.01 * seconds
+
+
 def _are_parts(seconds: np.ndarray, stated: np.ndarray, whole: np.ndarray) -> np.ndarray:
     """A clip may give its times in the recording that it was cut from."""
     (starts, spans), lengths = seconds.T, stated[~np.isnan(stated[:, 1]), 1]
@@ -140,7 +145,7 @@ def _likeliest(readings: list[np.ndarray], whole: np.ndarray, address: str) -> i
 
     def fit(seconds: np.ndarray) -> bool:
         is_inside = np.nansum(seconds, axis=1) <= 1.01 * whole + 0.1
-        is_clip = abs(seconds[:, 1] - whole) <= 0.01 * whole + 0.1
+        is_clip = lasts_as_stated(whole, seconds[:, 1])
         return bool(2 * np.count_nonzero(is_inside | is_clip) > len(whole))
 
     has_fractions = (np.nan_to_num(readings[0]) % 1).any()

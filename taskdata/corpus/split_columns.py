@@ -33,7 +33,7 @@ from taskdata.corpus.split_files import SplitFiles
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import LABEL, SampleTable
 from taskdata.corpus.table_columns import TableColumns
-from taskdata.corpus.text_corpus import TextCorpus, TextTable, raw_tables
+from taskdata.corpus.text_corpus import TextCorpus, TextTable, raw_tables, row_in
 from taskdata.errors import ConfigError, DataError
 from taskdata.storage.store import Store
 from taskdata.system.text import BrokenLine
@@ -171,7 +171,7 @@ class SplitColumns:
         for part, files in zip(self._parts, self._files(name, kind), strict=True):
             if files is None:
                 raise self._no_column(f'{kind.name} files in a column "{name}"', name, [part])
-            tables.append(SampleTable(part.address, "", {kind.name: files}))
+            tables.append(SampleTable(part.address, "", files))
         joined = SplitFiles([table.samples for table in tables])
         return FileSplit(tables, joined, None, Classes(), self.summary, self.address)
 
@@ -192,7 +192,9 @@ class SplitColumns:
         if name == LABEL and self._corpus and not separator and not self._has_lists(name):
             opened = self._corpus.open(has_class_folders=True)
             if opened.classes:
-                return self._labels(opened.labels, opened.classes)
+                numbers = opened.labels
+                unlabelled = np.broadcast_to(np.int64(NO_CLASS), len(self))
+                return SplitLabels(unlabelled if numbers is None else numbers, opened.classes)
         name = (name == LABEL and self._cfg.label_column) or name
         self._readable(name)
         # Data that is only evaluated need not have a train split.
@@ -263,10 +265,6 @@ class SplitColumns:
             return self._samples.columns
         return [part.files(name, kind) for part in self._parts]
 
-    def _labels(self, numbers: np.ndarray | None, classes: Classes) -> SplitLabels:
-        unlabelled = np.broadcast_to(np.int64(NO_CLASS), len(self))
-        return SplitLabels(unlabelled if numbers is None else numbers, classes)
-
     def _no_column(self, what: str, name: str, parts: Sequence[_Part]) -> DataError:
         """Reading a column is what finds the others."""
         indexes = (source.values(name).index for part in parts for source in part.sources)
@@ -300,8 +298,4 @@ def _of_files(table: SampleTable) -> _Part:
 def _of_text(table: TextTable, stores: Sequence[Store]) -> _Part:
     store = next((own for own in stores if scheme_of(own.root) == scheme_of(table.address)), None)
     count, columns, skipped = table.columns(store or stores[0])
-    return _Part(table.address, count, [columns], partial(_row_in, table.address), skipped)
-
-
-def _row_in(address: str, row: int) -> str:
-    return f"{address}[row {row + 1}]"
+    return _Part(table.address, count, [columns], partial(row_in, table.address), skipped)

@@ -74,7 +74,7 @@ class SplitFiles:
 
     def missing_ids(self) -> list[int]:
         """Some of those that a list names, and that were not there."""
-        starts = zip(self._firsts, self.columns, strict=False)
+        starts = self.numbered_columns()
         return [
             first + row for first, column in starts for row in column.contents.get("missing", ())
         ]

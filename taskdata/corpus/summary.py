@@ -107,7 +107,7 @@ class SplitReport:
     valid_fraction: float
     is_train: bool
 
-    def line(self, count: int, labels: np.ndarray | None, dropped: Sequence[str] = ()) -> str:
+    def line(self, count: int, labels: np.ndarray | None, dropped: Sequence[str]) -> str:
         """`dropped` is what the dataset itself has left out."""
         summary = self.summary
         text = f"{count_of(count, 'sample')}{self._classes(labels)}"

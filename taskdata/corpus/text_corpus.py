@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from taskdata.addresses import parent
 from taskdata.corpus.broken_lines import allowed_skips, read_each
 from taskdata.corpus.classes import NO_CLASS, Classes, find_classes, number_labels
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
@@ -112,9 +113,7 @@ class TextTable:
             labels = prefixed(LABEL, pack_values(map(str.strip, self.values(column))))
             return {**labels, "class_names": self.class_names(column)}
 
-        def place_of(row: int) -> str:
-            return f"{self.address}[row {row + 1}]"
-
+        place_of = partial(row_in, self.address)
         index = cached_index("labels", [*self.identity, column], build)
         return ValueColumn.stored(index, LABEL, self.address, place_of, index.facts["class_names"])
 
@@ -130,8 +129,7 @@ class TextTable:
 
         index = cached_index("rows", identity, build)
         count, skipped = index.facts["count"], allowed_skips(index, self.max_broken_lines)
-        folder = first.address.rpartition("/")[0] or "/"
-        whole = RecordColumns(first, identity, count, records, store, folder)
+        whole = RecordColumns(first, identity, count, records, store, parent(first.address))
         if not self.rows:
             return count, whole, skipped
         rows = np.flatnonzero(self.rows.mask())
@@ -174,6 +172,10 @@ class Binarised(NamedTuple):
 
 
 TextSplit = Split[TextTable | Binarised]
+
+
+def row_in(address: str, row: int) -> str:
+    return f"{address}[row {row + 1}]"
 
 
 def raw_tables(split: TextSplit) -> list[TextTable]:

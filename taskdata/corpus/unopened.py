@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,15 @@ from taskdata.corpus.arrays import NumbersWriter, by_pieces, concatenated, taken
 from taskdata.corpus.columns import Contents, Strings
 from taskdata.corpus.digests import digest_of, quick_digest
 from taskdata.corpus.file_column import FILES_SAMPLED, sampled_rows
-from taskdata.corpus.segments import EXACT, FRAMES, HUNDREDTH, MILLISECONDS, ROUNDING, UNKNOWN
+from taskdata.corpus.segments import (
+    EXACT,
+    FRAMES,
+    HUNDREDTH,
+    MILLISECONDS,
+    ROUNDING,
+    UNKNOWN,
+    lasts_as_stated,
+)
 from taskdata.system import memory
 from taskdata.system.memory import in_pieces, let_go, pieces
 from taskdata.system.parallel import Pool
@@ -108,11 +116,6 @@ def from_durations(
     return contents | _of_opened(opened, len(paths), began)
 
 
-def lasts_as_stated(seconds: Any, stated: Any, slack: float) -> Any:
-    """Whether whole files do. Decoders disagree on the length of a lossy one."""
-    return abs(seconds - stated) <= (1.0 if slack > ROUNDING else ROUNDING) + 0.01 * seconds
-
-
 def name_tails(text: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """A column for each path: its file's name, which stays when it moves, backwards and cut."""
     padded = np.concatenate([np.zeros(LETTERS_COMPARED, np.uint8), text])
@@ -171,7 +174,7 @@ def _reading(
         starts, lengths = _seconds(times, unit)
         slack = slack_for(lengths, slice(None))
         is_coarse = np.isnan(times[:, 0]).all() and not (lengths % 1).any()
-        if not (fits := lasts_as_stated(whole, lengths, 0)).all() and is_coarse:
+        if not (fits := lasts_as_stated(whole, lengths)).all() and is_coarse:
             fits = lasts_as_stated(whole, lengths, slack := max(slack, 0.5))
         # A clip may give its times in the recording that it was cut from.
         is_cut = (starts > 0) & (starts + lengths < whole + HUNDREDTH)

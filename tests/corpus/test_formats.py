@@ -12,9 +12,10 @@ import pytest
 
 import taskdata
 from taskdata import Format, Reference
-from taskdata.corpus.columns import ValueColumn
+from taskdata.corpus.columns import Strings, pack_values
+from taskdata.corpus.file_cells import pack_files
 from taskdata.corpus.probing import FileKind
-from taskdata.corpus.table import index_rows, pack_rows
+from taskdata.corpus.table import index_files, probe_files
 from taskdata.testing import check_format
 from tests.corpus.reading import lines_of, read, task_on
 from tests.support import files
@@ -291,24 +292,17 @@ def frames(source):
         return [file.getnframes()]
 
 
-def test_a_table_has_several_columns_of_files_and_of_values(tmp_path):
+def test_a_column_has_ranges_of_bytes_beside_whole_files(tmp_path):
     ranges = packed_clips(tmp_path, 900, 1000)
     root, kind = str(tmp_path / "packed"), FileKind("audio", [".wav"], frames)
-    store, kinds = taskdata.open_storage(root), {"near": kind, "far": kind}
-    rows = [
-        {"near": Reference(*ranges[0]), "far": Reference("../loose/1.wav", 0, None, 0.25, 0.5)},
-        {"near": Reference(*ranges[1]), "far": "../loose/0.wav", "text": "ça va \ud800"},
-    ]
-    columns = index_rows(
-        store, root, [], kinds, lambda: pack_rows(store, root, rows, kinds, ["text"])
+    store, cells = taskdata.open_storage(root), [Reference(*ranges[1]), Reference("../loose/0.wav")]
+    column = index_files(
+        store, root, [], kind, lambda: pack_files("audio", probe_files(store, root, cells, kind, 2))
     )
-    near, far = columns.values()
-    assert [frames(io.BytesIO(data)) for data in near.read([1, 0])] == [[1000], [900]]
-    assert far.contents["headers"].tolist() == [[1000], [900]]
-    assert [near.cell(1)[1:], far.cell(0)[1:], far.cell(1)[1:]] == [
-        (*ranges[1][1:], 0, None, None),
-        (0, None, 0.25, 0.5, None),
-        (0, None, 0, None, None),
-    ]
-    text = ValueColumn.stored(near.index, "text")
-    assert [text.texts[code] for code in text.codes] == ["", "ça va \ud800"]
+    assert [frames(io.BytesIO(data)) for data in column.read([1, 0])] == [[900], [1000]]
+    assert column.contents["headers"].tolist() == [[1000], [900]]
+    assert [column.cell(row)[1:] for row in (0, 1)] == [cell[1:] for cell in cells]
+
+
+def test_a_value_may_be_half_of_a_character():
+    assert list(Strings(pack_values(["", "ça va \ud800"]))) == ["", "ça va \ud800"]

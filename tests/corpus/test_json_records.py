@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from taskdata import CorpusFile, DataError
 from taskdata.corpus import delimited, json_records
-from taskdata.corpus.delimited import TableReader, lines_of, loose_cells, without_heading
+from taskdata.corpus.delimited import TableReader, loose_cells, numbered_lines, without_heading
 from taskdata.system import text as text_files
 from taskdata.system.compression import zstd
 from tests.corpus import reading
@@ -32,7 +32,7 @@ FORMS = {
 
 
 def records_in(text, longest=1000):
-    lines = without_heading(lines_of(io.BytesIO(text.encode()), "a", longest))
+    lines = without_heading(numbered_lines(io.BytesIO(text.encode()), "a", longest))
     return list(TableReader(lines, "a", longest).json_records())
 
 
@@ -83,7 +83,7 @@ def test_one_long_line_is_streamed(monkeypatch):
     file = io.BytesIO(json.dumps([{"text": "a, " * 300}] * 20_000).encode())
     tracemalloc.start()
     try:
-        count = sum(1 for _ in TableReader(lines_of(file, "a", 1 << 20), "a").json_records())
+        count = sum(1 for _ in TableReader(numbered_lines(file, "a", 1 << 20), "a").json_records())
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -93,7 +93,7 @@ def test_one_long_line_is_streamed(monkeypatch):
 
 def test_a_long_line_is_not_cut_within_a_name():
     names = [f"{n:020}.png" for n in range(100_000)]
-    parts = list(lines_of(io.BytesIO(json.dumps(names).encode()), "a"))
+    parts = list(numbered_lines(io.BytesIO(json.dumps(names).encode()), "a", 1 << 25))
     assert len(parts) > 1
     assert [cell for _, text in parts for cell in loose_cells(text)] == ["[", *names, "]"]
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from taskdata.corpus import segments
+from taskdata.addresses import without_extension
 from taskdata.corpus.cells import IndexedCells, Names, cell_in, spellings
 from taskdata.corpus.formats.archive_members import key_of
 from taskdata.corpus.formats.base import SPLIT, TEXT, BaseFormat, CorpusFile, Listing, Query
@@ -18,13 +18,12 @@ from taskdata.corpus.formats.label_lists import split_of_list
 from taskdata.corpus.formats.surroundings import Surroundings
 from taskdata.corpus.formats.transcripts import lines_in
 from taskdata.corpus.probing import FileKind
+from taskdata.corpus.segments import ROUNDING, StatedTimes, lasts_as_stated, stated_times
 from taskdata.corpus.splits.lists import FileFinder, composed
 from taskdata.corpus.splits.names import split_of
 from taskdata.corpus.table_columns import TableColumns
 from taskdata.errors import DataError
 from taskdata.system.compression import without_suffix
-
-_ROUNDING = 0.1
 
 #: A sample's path or name, with or without its extension, and its cells.
 Annotation = tuple[str, Mapping[str, Any]]
@@ -83,7 +82,7 @@ class AnnotatedColumns(TableColumns):
                 names.add(record)
                 if (cell := cell_in(record, name)) is None:
                     continue
-                stated = segments.stated_times(record)
+                stated = stated_times(record)
                 for row in join.rows(path, sample, str(record.get(SPLIT) or "")):
                     if row in done:
                         continue
@@ -97,7 +96,7 @@ class AnnotatedColumns(TableColumns):
                     yield row, cell
             done.update(times)
 
-    def _is_part(self, row: int, times: segments.StatedTimes | None) -> bool:
+    def _is_part(self, row: int, times: StatedTimes | None) -> bool:
         """A clip may give its times in the recording that it was cut from, and in any unit."""
         if not times or math.isnan(times.start) or ".wav" not in self.kind.extensions:
             return False
@@ -106,12 +105,12 @@ class AnnotatedColumns(TableColumns):
             return False
         whole = frames / rate
         readings = [(times.start / unit, times.length / unit) for unit in (1, 1000, rate)]
-        if any(abs(length - whole) <= _ROUNDING + whole / 100 for _, length in readings):
+        if any(lasts_as_stated(whole, length) for _, length in readings):
             return False
         if math.isnan(times.length):
             return 0 < times.start < whole
         return any(
-            length >= _ROUNDING / 2 and start + length <= whole + _ROUNDING
+            length >= ROUNDING / 2 and start + length <= whole + ROUNDING
             for start, length in readings
         )
 
@@ -160,7 +159,7 @@ class _Join:
             for path in self._find([name])
             if not own or split_of_list(f"{posixpath.dirname(path)}/") in (None, own)
         ]
-        is_clear = len({posixpath.splitext(path)[0] for path in found}) == 1
+        is_clear = len({*map(without_extension, found)}) == 1
         return [row for path in found for row in self._rows[path]] if is_clear else []
 
     @cached_property

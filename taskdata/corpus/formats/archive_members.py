@@ -19,8 +19,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from taskdata.addresses import extension_of
+from taskdata.addresses import extension_of, without_extension
 from taskdata.corpus.arrays import NumbersWriter
+from taskdata.corpus.listing import is_litter
 from taskdata.corpus.probing import HEAD_BYTES, Probe
 from taskdata.corpus.sorting import in_sorted_order
 from taskdata.errors import DataError, summarise
@@ -97,8 +98,10 @@ def open_member(archive: BinaryIO, member: Member, least: int = HEAD_BYTES) -> B
 
 
 def read_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
+    """Without litter, such as __MACOSX/ and hidden files."""
     refuse_pointer_file(file, size, address)
-    return (_zip_members if address.lower().endswith(".zip") else _tar_members)(file, address, size)
+    read = _zip_members if address.lower().endswith(".zip") else _tar_members
+    return (m for m in read(file, address, size) if not any(map(is_litter, m.name.split("/"))))
 
 
 def _zip_members(file: BinaryIO, address: str, size: int) -> Iterator[Member]:
@@ -295,19 +298,19 @@ def _labels_beside(
     texts: dict[str, list[tuple[Member, str]]] = defaultdict(list)
     for label in sorted(labels, key=lambda label: label[0].position):
         if not field or label[0].name.endswith(f".{field}"):
-            texts[_stem_of(label[0].name)].append(label)
+            texts[without_extension(label[0].name)].append(label)
     copies: dict[str, list[Member]] = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: sample.position):
         copies[sample.name].append(sample)
     # KEY.output.cls is for KEY.jpg, but cat.1.cls is only for cat.1.jpg.
     fields: dict[str, list[str]] = defaultdict(list)
-    for stem in sorted(texts.keys() - set(map(_stem_of, copies))):
+    for stem in sorted(texts.keys() - set(map(without_extension, copies))):
         if stem != key_of(stem) and not stem.rpartition(".")[2].isdigit():
-            fields[_stem_of(stem)].append(stem)
+            fields[without_extension(stem)].append(stem)
     groups = _groups([*samples, *(member for member, _ in labels)], positions)
 
     def candidates(name: str) -> list[tuple[Member, str]]:
-        stem, key = _stem_of(name), key_of(name)
+        stem, key = without_extension(name), key_of(name)
         stems = (
             [spelling for spelling in (stem, key) if spelling in texts][:1]
             or fields[stem]
@@ -347,10 +350,6 @@ def _groups(members: list[Member], positions: np.ndarray) -> dict[Member, int]:
         names.add(member.name)
         groups[member] = number
     return groups
-
-
-def _stem_of(name: str) -> str:
-    return name.rpartition(".")[0]
 
 
 def key_of(name: str) -> str:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -53,7 +53,6 @@ from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.formats.spent_archives import spent_among
 from taskdata.corpus.formats.stand_ins import stand_ins
 from taskdata.corpus.index import Index, cached_index
-from taskdata.corpus.listing import is_litter
 from taskdata.corpus.locations import stat
 from taskdata.corpus.probing import Probe, probe_file
 from taskdata.corpus.splits.layout import SplitPart
@@ -104,8 +103,6 @@ class Archives(ShardFormat):
             with store.open_entry(shard) as file:
                 for member in read_members(file, shard.name, shard.size):
                     name, opener = member.name, partial(open_member, file, member)
-                    if any(map(is_litter, name.split("/"))):
-                        continue
                     if kind.has_extension(name):
                         yield member, probe_file(kind, f"{shard.name}/{name}", member.size, opener)
                     elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
@@ -144,7 +141,7 @@ class Archives(ShardFormat):
             table.samples.split_folder = inside.facts["split_folder"]
             labels = {k: column for k, column in table.values.items() if not column.is_blank()}
             values = {**labels, FOLDER: ValueColumn.stored(inside, FOLDER)}
-            lists = _label_lists(group, table.samples, query)
+            lists = partial(_label_lists, group, table.samples, query)
             if query.kind and LABEL not in values and (stated := lists(True).from_metadata()):
                 values[LABEL] = stated
             table = replace(
@@ -201,7 +198,7 @@ class Archives(ShardFormat):
             is_flat = not any("/" in path for path in members.paths)
             # Captions make them WebDataset's shards, and a list says better what their classes are.
             is_bare = files.contents["other_files"][0] < len(files)
-            if is_flat and is_bare and not _label_lists(group, files, query)(False).have_labels():
+            if is_flat and is_bare and not _label_lists(group, files, query, False).have_labels():
                 around = class_paths(shards, query.subsets)
             excluded = {(n, key) for n, shard in enumerate(shards) for key in shard.excluded}
             rows, folders = NumbersWriter("q"), ValuesWriter()
@@ -240,21 +237,17 @@ def label_field(query: Query) -> str | None:
 
 
 def _label_lists(
-    group: ShardGroup, files: FileColumn, query: Query
-) -> Callable[[bool], LabelLists]:
+    group: ShardGroup, files: FileColumn, query: Query, is_metadata: bool
+) -> LabelLists:
     """Those beside the archives and in them: Hugging Face's metadata, or else the others."""
-
-    def lists(is_metadata: bool) -> LabelLists:
-        found = LabelLists.beside(group.location, files, query, () if is_metadata else group.lists)
-        inside = {}
-        for number, name in files.contents["lists"]:
-            if name.rpartition("/")[2] in METADATA if is_metadata else lists_among([name], ()):
-                holder = files.containers[number]
-                read = partial(_read_member, files.store, holder, name)
-                inside[f"{number}/{name}"] = CorpusFile(f"{holder.name}/{name}", 0, read)
-        return replace(found, lists={**found.lists, **inside})
-
-    return lists
+    found = LabelLists.beside(group.location, files, query, () if is_metadata else group.lists)
+    inside = {}
+    for number, name in files.contents["lists"]:
+        if name.rpartition("/")[2] in METADATA if is_metadata else lists_among([name], ()):
+            holder = files.containers[number]
+            read = partial(_read_member, files.store, holder, name)
+            inside[f"{number}/{name}"] = CorpusFile(f"{holder.name}/{name}", 0, read)
+    return replace(found, lists={**found.lists, **inside})
 
 
 def _other_files(others: Strings, samples: Strings) -> Contents:

@@ -12,13 +12,13 @@ from taskdata.addresses import extension_of
 from taskdata.config.schema import ComponentConfig
 from taskdata.corpus.cells import encodable
 from taskdata.corpus.delimited import Record, missing_column, table_reader
-from taskdata.corpus.locations import Location, stat
+from taskdata.corpus.locations import Location, file_at, stat
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.names import SPLIT_OF_WORD
 from taskdata.corpus.splits.subsets import EVERYTHING, Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import LABEL, SampleTable
-from taskdata.errors import DataError, summarise
+from taskdata.errors import DataError, reading
 from taskdata.registry import FORMATS, short_name
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
@@ -84,12 +84,7 @@ def _nothing_beside(name: str) -> None:
 
 
 def _beside(store: Store, folder: str, name: str) -> CorpusFile | None:
-    entry = store.look_for(address := f"{folder}/{name}")
-    return (
-        CorpusFile.of(store, entry._replace(name=address))
-        if entry and not entry.is_folder
-        else None
-    )
+    return CorpusFile.of(store, entry) if (entry := file_at(store, f"{folder}/{name}")) else None
 
 
 class CorpusFile(NamedTuple):
@@ -151,11 +146,8 @@ class CorpusFile(NamedTuple):
 
     def read_with(self, read: Callable[[BinaryIO, str], Iterable[_Item]]) -> Iterator[_Item]:
         """`read` gets the unpacked file and its address."""
-        try:
-            with self.open() as file:
-                yield from read(unpacked(file, self.address), self.address)
-        except OSError as error:
-            raise DataError(f"{self.address}: {summarise(error)}. Make it readable.") from error
+        with reading(self.address), self.open() as file:
+            yield from read(unpacked(file, self.address), self.address)
 
 
 class Stated(NamedTuple):

@@ -12,6 +12,7 @@ import yaml
 from taskdata.addresses import child, name_below
 from taskdata.corpus.formats.base import BaseFormat, CorpusFile, Listing, Query, Stated
 from taskdata.corpus.listing import expand_braces
+from taskdata.corpus.locations import file_at
 from taskdata.corpus.splits.names import TRAIN, split_of
 from taskdata.errors import DataError, RefusedError, summarise
 from taskdata.registry import register_format
@@ -41,14 +42,13 @@ class Energon(BaseFormat):
 
         def look_for(address: str) -> Entry | None:
             with suppress(RefusedError):
-                return store.look_for(address)
+                return file_at(store, address)
             return None
 
-        for address, entry in zip(addresses, store.each(look_for, addresses), strict=True):
-            if entry and not entry.is_folder:
-                name = posixpath.relpath(address, location.root)
-                listing.descriptions.append(entry._replace(name=name))
-                _state_splits(listing, shards, CorpusFile.of(store, entry._replace(name=address)))
+        for entry in filter(None, store.each(look_for, addresses)):
+            name = posixpath.relpath(entry.name, location.root)
+            listing.descriptions.append(entry._replace(name=name))
+            _state_splits(listing, shards, CorpusFile.of(store, entry))
         return ()
 
 

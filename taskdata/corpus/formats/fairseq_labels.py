@@ -11,6 +11,7 @@ from taskdata.corpus.delimited import table_reader
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import CorpusFile
 from taskdata.corpus.formats.transcripts import lines_in
+from taskdata.corpus.locations import file_at
 from taskdata.corpus.table_columns import TableColumns
 from taskdata.errors import DataError
 from taskdata.storage.base import Entry
@@ -52,10 +53,8 @@ class FairseqLabels(TableColumns):
     def _beside(self, extension: str) -> Entry | None:
         address = f"{without_suffix(self.manifest.name).rpartition('.')[0]}.{extension}"
         packed = self.manifest.name.removeprefix(without_suffix(self.manifest.name))
-        for own in dict.fromkeys([address, address + packed]):
-            if (entry := self.store.look_for(own)) and not entry.is_folder:
-                return entry._replace(name=own)
-        return None
+        found = (file_at(self.store, own) for own in dict.fromkeys([address, address + packed]))
+        return next(filter(None, found), None)
 
 
 def _by_line(file: CorpusFile, count: int) -> Iterator[str | BrokenLine]:

@@ -28,7 +28,7 @@ from taskdata.corpus.formats.fairseq_segments import SegmentList
 from taskdata.corpus.formats.listed import listed_table
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
-from taskdata.corpus.probing import FileKind, probe_each, probe_span, with_progress
+from taskdata.corpus.probing import FileKind, probe_each, probe_span
 from taskdata.corpus.splits.layout import parts_called
 from taskdata.corpus.splits.lists import rows_of
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN, split_of
@@ -41,6 +41,7 @@ from taskdata.storage.secrets import SignedRows, redacted_row
 from taskdata.storage.store import Store
 from taskdata.system.compression import without_suffix
 from taskdata.system.memory import in_pieces
+from taskdata.system.progress import progress_bar
 
 _MISSING, _MISSING_KEPT = -1, 256
 _OTHER_LISTS = (".json", ".jsonl", "wav.scp")
@@ -141,8 +142,7 @@ class FairseqManifests(BaseFormat):
             except HasSegments as found:
                 files = self._segments(group.location.store, entry, found, query)
             labels = [FairseqLabels(group.location.store, entry, files)]
-            table = SampleTable(entry.name, self.title, {query.sample.role: files}, columns=labels)
-            split.add(table, self.title)
+            split.add(SampleTable(entry.name, self.title, files, columns=labels), self.title)
         return split
 
     def _at_top(self, location: Location, paths: list[str], subsets: Subsets) -> list[str]:
@@ -285,8 +285,9 @@ def _probe(manifest: Manifest, store: Store, kind: FileKind) -> tuple[np.ndarray
 
     def rates_of(rows: Sequence[int], names: Iterable[str]) -> np.ndarray:
         found, rates = probe_each(store, rate_of, zip(rows, names, strict=True)), NumbersWriter("q")
-        found, gone = with_progress(found, len(rows), "reading sample rates"), itertools.count()
-        for row, rate in zip(rows, found, strict=True):
+        shown = progress_bar("reading sample rates", len(rows), "file", found)
+        gone = itertools.count()
+        for row, rate in zip(rows, shown, strict=True):
             if rate == _MISSING and next(gone) < _MISSING_KEPT:
                 missing.add(row)
             rates.append(max(rate, 0))

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from taskdata.corpus import file_column
 from taskdata.corpus.classes import Classes
-from taskdata.corpus.columns import Contents, ValueColumn
+from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
 from taskdata.corpus.corpus import ChosenFiles, choose
+from taskdata.corpus.file_cells import Reference, pack_files
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import BaseFormat, Listing, Query, ShardFile
 from taskdata.corpus.formats.label_lists import METADATA, LabelLists
@@ -23,7 +24,7 @@ from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import filter_alike, has_no_extension, probe_span
 from taskdata.corpus.summary import Summary
-from taskdata.corpus.table import FOLDER, LABEL, SampleTable, pack_rows
+from taskdata.corpus.table import FOLDER, LABEL, SampleTable, probe_files
 from taskdata.registry import register_format
 from taskdata.storage.base import Span
 
@@ -85,9 +86,12 @@ def index_loose_files(
 
     def build(draft: Path) -> Contents:
         samples = choice().samples
-        rows = ({name: path, FOLDER: class_path} for path, class_path in samples.items())
+        files = probe_files(
+            store, root, map(Reference, samples), kind, len(samples), listing().files
+        )
         return {
-            **pack_rows(store, root, rows, {name: kind}, [FOLDER], len(samples), listing().files),
+            **pack_files(name, files),
+            **prefixed(FOLDER, pack_values(samples.values())),
             **_facts(listing(), choice(), query),
             "signature": signature(),
             "watched": _watched(listing(), choice()),
@@ -107,7 +111,7 @@ def index_loose_files(
     def find_labels(classes: Classes) -> ValueColumn | None:
         return LabelLists.beside(location, files, query, lists).find(classes)
 
-    table = SampleTable(root, Folders.title, {name: files}, values, None, find_labels)
+    table = SampleTable(root, Folders.title, files, values, None, find_labels)
     shards = choice().shards if was_listed else [ShardFile(*shard) for shard in facts["shards"]]
     return FolderSurvey(table, shards, lists, Summary(**facts["summary"]))
 

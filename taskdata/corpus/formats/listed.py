@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from taskdata.addresses import below
+from taskdata.addresses import below, parent
 from taskdata.corpus import segments, unopened
 from taskdata.corpus.arrays import NumbersWriter, each_number, taken
 from taskdata.corpus.cells import CellsWriter
@@ -40,9 +40,9 @@ from taskdata.corpus.formats.path_finding import (
 )
 from taskdata.corpus.index import Index, ReadByRow, cached_index
 from taskdata.corpus.probing import FileKind
-from taskdata.corpus.refusals import RefusingColumn, refusal_in
+from taskdata.corpus.refusals import refusal_in
 from taskdata.corpus.splits.names import TRAIN, split_of
-from taskdata.corpus.table import LABEL, SampleTable, index_rows, probe_rows
+from taskdata.corpus.table import LABEL, SampleTable, index_files, probe_files
 from taskdata.corpus.table_columns import TableColumns
 from taskdata.errors import DataError
 from taskdata.storage.secrets import SignedRows, redacted_row
@@ -67,7 +67,7 @@ class FileList(ABC):
 
     @property
     def folder(self) -> str:
-        return self.address.rpartition("/")[0] or "/"
+        return parent(self.address)
 
     def keeps_archive_order(self) -> bool:
         """Whether files that are in shards come in their order there, and not in the list's."""
@@ -120,7 +120,7 @@ def listed_table(
         files = files.with_times([found.folder], found["seconds"], index.arrays.get(CHANNELS))
     given = (name for name in (LABEL, SPLIT) if f"{name}.codes" in index)
     values = {name: ValueColumn.stored(index, name, listed.address, place_of) for name in given}
-    table = SampleTable(listed.address, title, {query.sample.role: files}, values, columns=columns)
+    table = SampleTable(listed.address, title, files, values, columns=columns)
     return table, index
 
 
@@ -136,8 +136,8 @@ def _index(listed: FileList, store: Store, root: str, query: Query) -> FileColum
         def probe(rows: np.ndarray | None = None) -> Contents:
             chosen = iter(paths) if rows is None else paths.at(rows)
             files = map(Reference, chosen) if ranges is None else _in_ranges(chosen, ranges)
-            count, own = len(paths if rows is None else rows), ({name: file} for file in files)
-            return probe_rows(store, root, own, {name: kind}, (), count, None, TIMES in cells)[name]
+            count = len(paths if rows is None else rows)
+            return probe_files(store, root, files, kind, count, may_repeat=TIMES in cells)
 
         if kind.takes_durations and TIMES in cells and ranges is None:
             said = cells[TIMES], cells.get(CHANNELS), listed.has_segments
@@ -147,8 +147,7 @@ def _index(listed: FileList, store: Store, root: str, query: Query) -> FileColum
         _require_a_file(listed, store, root, paths)
         return pack_files(name, probe()) | cells
 
-    identity = [*listed.identity(), kind.takes_durations]
-    files = RefusingColumn.of(index_rows(store, root, identity, {name: kind}, build)[name])
+    files = index_files(store, root, [*listed.identity(), kind.takes_durations], kind, build)
     files.durations_stated_by = listed.address if "slack" in files.contents else None
     return files
 

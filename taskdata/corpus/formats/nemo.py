@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
+from taskdata.addresses import without_extension
 from taskdata.corpus.classes import whole_number
 from taskdata.corpus.formats.base import TEXT, CorpusFile, Listing, Query
 from taskdata.corpus.formats.path_list_file import SKIP_ME
@@ -56,7 +56,7 @@ class NemoTarred(Format):
                 raise DataError(f"{file.address}:{line} has no shard_id. {_TARS_ALONE}")
             names, last_shard = names if shard == last_shard else set(), shard
             # Without its extension, since a tar may have another codec than its rows.
-            name = posixpath.splitext(str(record["audio_filepath"]))[0]
+            name = without_extension(str(record["audio_filepath"]))
             # A manifest that was filtered may have lost a recording's first row.
             if (first := _FURTHER_ROW.sub("", name)) in names or "offset" in record:
                 name = first

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import json
 import logging
-import posixpath
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from taskdata.addresses import without_extension
 from taskdata.corpus.cells import IndexedCells, Names, cell_in, spellings
 from taskdata.corpus.columns import Contents
 from taskdata.corpus.file_cells import FilesWriter, Reference, pack_files
@@ -25,8 +25,8 @@ from taskdata.corpus.formats.archive_members import Member, key_of
 from taskdata.corpus.formats.base import TEXT, CorpusFile
 from taskdata.corpus.formats.surroundings import Shard, Surroundings
 from taskdata.corpus.probing import FileKind, Probe, probe_file
-from taskdata.corpus.refusals import RefusingColumn, refused
-from taskdata.corpus.table import index_rows, pack_rows
+from taskdata.corpus.refusals import refused
+from taskdata.corpus.table import index_files, probe_files
 from taskdata.corpus.table_columns import TableColumns
 from taskdata.errors import DataError
 
@@ -112,13 +112,12 @@ class PartnerColumns(TableColumns):
             return Reference(paths[row][0]) if paths[row] else refused(samples.address(row), cause)
 
         def build() -> Contents:
-            rows = ({kind.name: cell(row)} for row in range(len(samples)))
-            return pack_rows(store, root, rows, {kind.name: kind}, [], len(samples))
+            cells = map(cell, range(len(samples)))
+            return pack_files(kind.name, probe_files(store, root, cells, kind, len(samples)))
 
         if (paths := around.cells(identity, find)).is_blank:
             return None
-        files = index_rows(store, root, [paths.index.folder], {kind.name: kind}, build)
-        return RefusingColumn.of(files[kind.name])
+        return index_files(store, root, [paths.index.folder], kind, build)
 
     def _packed_files(
         self, identity: Sequence[object], extensions: Sequence[str], kind: FileKind
@@ -154,7 +153,7 @@ class PartnerColumns(TableColumns):
 
 
 def _partner(path: str, extensions: Sequence[str], paths: Container[str]) -> str | None:
-    keys = dict.fromkeys([posixpath.splitext(path)[0], key_of(path), path])
+    keys = dict.fromkeys([without_extension(path), key_of(path), path])
     names = (f"{key}.{form}" for key in keys for e in extensions for form in (e, e.upper()))
     return next((name for name in names if name in paths), None)
 

@@ -7,7 +7,6 @@ accent in a file's name apart from its letter.
 from __future__ import annotations
 
 import itertools
-import posixpath
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from taskdata.addresses import below, is_absolute, name_below, scheme_of
+from taskdata.addresses import below, is_absolute, name_below, scheme_of, without_extension
 from taskdata.corpus.columns import Strings
 from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.archive_members import key_of
 from taskdata.corpus.listing import is_litter
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.lists import composed
@@ -138,7 +138,8 @@ class PackedFiles:
             found = [
                 (self._shard_of(row), row)
                 for row in self._rows[first:last].tolist()
-                if wanted in (name := composed(wrapper + self._files.paths[row]), _stem(name))
+                if wanted
+                in (name := composed(wrapper + self._files.paths[row]), without_extension(name))
             ]
             found = [(name, row) for name, row in found if shard in ("", name)]
             fits = [own for own in found if _may_hold(own[0].rpartition("/")[2], split)]
@@ -154,7 +155,7 @@ class PackedFiles:
         folders = {
             name.removesuffix(end)[1:] + "/"
             for path in map(composed, self._paths())
-            for name in (f"/{path}", f"/{_stem(path)}")
+            for name in (f"/{path}", f"/{without_extension(path)}")
             for end in ends
             if name.endswith(end)
         }
@@ -205,11 +206,6 @@ def _forms(text: str) -> list[str]:
     return list(dict.fromkeys([text, composed(text), unicodedata.normalize("NFD", text)]))
 
 
-def _stem(path: str) -> str:
-    return posixpath.splitext(path)[0]
-
-
 def _stem_hash(path: str) -> int:
     """Up to its name's first dot, so the same with its extension and without."""
-    folder, _, name = composed(path).rpartition("/")
-    return xxh3_64_intdigest(f"{folder}/{name.partition('.')[0]}".encode(errors="surrogatepass"))
+    return xxh3_64_intdigest(key_of(composed(path)).encode(errors="surrogatepass"))

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from taskdata.corpus.plain_blocks import PlainBlock
 
 _NO_VALUE = "NaN"  # As pandas and JSON write it. In lower case it is a language, and a bread.
-_SPACE, _QUOTE, _DOT, _SLASH, _BACKSLASH, _TILDE = b' "./\\~'
+_SPACE, _QUOTE, _SLASH, _BACKSLASH, _TILDE = b' "/\\~'
 
 
 class Columns(NamedTuple):

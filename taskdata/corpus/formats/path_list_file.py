@@ -22,7 +22,7 @@ from taskdata.corpus.formats.listed_rows import ListedBlock, ListedRow, WantedCo
 from taskdata.corpus.formats.path_list_blocks import Columns, label_in, normal_path, text_in
 from taskdata.corpus.line_pieces import LinePieces
 from taskdata.corpus.quoting import unquoted
-from taskdata.errors import DataError, NotPlain, suggest, summarise
+from taskdata.errors import DataError, NotPlain, reading, suggest
 from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS
 
 if TYPE_CHECKING:
@@ -106,15 +106,12 @@ class PathList(FileList):
 
     def _read(self, is_file: Callable[[str], bool] | None, wanted: str | None) -> Iterator[Any]:
         """Rows. Unless `wanted` is None, also blocks, with the cells of that column."""
-        try:
-            with self.file.open() as file:
-                pieces = LinePieces[ListedBlock](file, self.address)
-                lines = delimited.without_heading(pieces.lines())
-                table = TableReader(lines, self.address, MAX_MANIFEST_LINE_CHARACTERS)
-                named = partial(self._named_rows, pieces, table, wanted)
-                yield from self._rows(table, is_file, named) if table.opening else ()
-        except OSError as error:
-            raise DataError(f"{self.address}: {summarise(error)}. Check manifest.") from None
+        with reading(self.address, "Check manifest"), self.file.open() as file:
+            pieces = LinePieces[ListedBlock](file, self.address)
+            lines = delimited.without_heading(pieces.lines())
+            table = TableReader(lines, self.address, MAX_MANIFEST_LINE_CHARACTERS)
+            named = partial(self._named_rows, pieces, table, wanted)
+            yield from self._rows(table, is_file, named) if table.opening else ()
 
     def _rows(
         self,

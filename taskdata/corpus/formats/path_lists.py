@@ -20,7 +20,7 @@ from taskdata.corpus.formats.path_finding import LooseFiles
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.corpus.formats.record_columns import RecordColumns
 from taskdata.corpus.index import Index, cached_index
-from taskdata.corpus.locations import Location
+from taskdata.corpus.locations import Location, file_at
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.lists import values_of
 from taskdata.corpus.splits.names import SPELLINGS, SPLIT_OF_WORD, TEST, TRAIN, split_of
@@ -163,10 +163,9 @@ def _places(location: Location, path: str) -> Iterator[Store]:
 def _at(location: Location, path: str, cfg: FileConfig, kind: FileKind) -> Iterator[PathList]:
     """At most one."""
     for store in _places(location, path):
-        if (entry := store.look_for(store.root)) and not entry.is_folder:
-            file = CorpusFile.of(store, entry._replace(name=store.root))
+        if entry := file_at(store, store.root):
             version = store.identity(store.root), store.version(entry)
-            yield PathList(file, version, kind.extensions, cfg.columns)
+            yield PathList(CorpusFile.of(store, entry), version, kind.extensions, cfg.columns)
             return
 
 

@@ -15,7 +15,7 @@ from typing import ClassVar
 import numpy as np
 
 from taskdata import keys
-from taskdata.addresses import below, is_absolute, public
+from taskdata.addresses import below, is_absolute, parent, public
 from taskdata.corpus import segments
 from taskdata.corpus.arrays import by_pieces
 from taskdata.corpus.columns import Contents, Strings, ValueColumn, pack_values
@@ -308,7 +308,7 @@ def _packed(listed: _RowList, store: Store, query: Query) -> SampleTable | None:
 
 def _address_of(path: str, folder: str) -> str:
     while path.startswith("../"):
-        path, folder = path[3:], folder.rpartition("/")[0] or "/"
+        path, folder = path[3:], parent(folder)
     return below(folder, path if is_absolute(path) else posixpath.normpath(path))
 
 

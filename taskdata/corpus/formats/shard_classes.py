@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from taskdata.addresses import without_extension
 from taskdata.corpus.formats.base import ShardFile
 from taskdata.corpus.splits.names import (
     HELD_OUT,
@@ -54,7 +55,7 @@ def are_named_for_classes(paths: Sequence[str]) -> bool:
 
 
 def stem_of(path: str) -> str:
-    return path.rpartition("/")[2].rpartition(".")[0]
+    return without_extension(path.rpartition("/")[2])
 
 
 def _subject(stem: str) -> tuple[str, ...]:

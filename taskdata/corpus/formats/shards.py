@@ -27,13 +27,13 @@ from taskdata.corpus.file_cells import pack_files, widened
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import BaseFormat, Query
 from taskdata.corpus.index import Index, cached_index
-from taskdata.corpus.probing import with_progress
 from taskdata.corpus.table import LABEL, SampleTable
-from taskdata.errors import DataError, summarise
+from taskdata.errors import reading
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
-from taskdata.system.memory import let_go, pieces
+from taskdata.system.memory import pieces
 from taskdata.system.parallel import thread_map
+from taskdata.system.progress import progress_bar
 
 _SCANS_AT_ONCE = 16
 _SPLIT_FOLDERS = ("train", "valid", "val", "validation", "test")
@@ -60,9 +60,9 @@ class ShardFormat(BaseFormat, ABC):
         The first may have more facts, and the second the `class_names` of its numbers.
         """
 
+    @abstractmethod
     def join_facts(self, shards: Sequence[Contents]) -> Contents:
-        """The table's facts, from those of each shard's samples."""
-        return {}
+        """The table's facts, from those of each shard's samples and whether it `has_bytes`."""
 
     def table(self, store: Store, shards: Sequence[Entry], query: Query) -> SampleTable:
         """All samples, in the order of their shards. A path leaves out the column's `folder`."""
@@ -74,11 +74,8 @@ class ShardFormat(BaseFormat, ABC):
 
         def scanned(shard: Entry) -> _Scanned:
             def build(draft: Path) -> Contents:
-                try:
+                with reading(shard.name):
                     files, labels = self.scan(store, shard, query)
-                except OSError as error:
-                    cause = summarise(error)
-                    raise DataError(f"{shard.name}: {cause}. Make it readable.") from None
                 extremes = [pick(Strings(files), default="") for pick in (min, max)]
                 return {**pack_files(name, files), **prefixed(LABEL, labels), "extremes": extremes}
 
@@ -88,15 +85,14 @@ class ShardFormat(BaseFormat, ABC):
 
         def build(draft: Path) -> Contents:
             scanning = thread_map(scanned, shards, min(_SCANS_AT_ONCE, len(shards)))
-            scans = list(with_progress(scanning, len(shards), f"indexing {kind.name}", "shard"))
+            scans = list(progress_bar(f"indexing {kind.name}", len(shards), "shard", scanning))
             files, labels = _JoinedFiles(scans), _JoinedLabels()
             for scan in scans:
                 index = Index(scan.folder)
                 files.add(contents_of(index, name))
                 labels.add(contents_of(index, LABEL))
-            joined = files.pack()
             return {
-                **pack_files(name, joined | self.join_facts(files.parts_of(joined))),
+                **pack_files(name, files.pack() | self.join_facts(files.facts)),
                 **labels.pack(),
                 "made_from": [str(scan.folder) for scan in scans],
             }
@@ -106,7 +102,7 @@ class ShardFormat(BaseFormat, ABC):
         class_names = index.facts["class_names"]
         labels = ValueColumn.stored(index, LABEL, address, column.address, class_names)
         values = {LABEL: labels} if any(labels.texts) else {}
-        return SampleTable(address, str(self), {name: column}, values)
+        return SampleTable(address, str(self), column, values)
 
 
 def renamed(labels: Iterable[Any], stated: Sequence[str], usual: Sequence[str]) -> Iterable[Any]:
@@ -122,14 +118,15 @@ class _JoinedFiles:
         self._firsts = list(itertools.accumulate((scan.rows for scan in scans), initial=0))
         self._width = max(scan.header_width for scan in scans)
         self._wrapper = _wrapper([path for scan in scans if scan.rows for path in scan.extremes])
-        self._facts: list[Contents] = []
+        self.facts: list[Contents] = []
         self._writers: dict[str, NumbersWriter] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def add(self, shard: Contents) -> None:
         arrays = {name: value for name, value in shard.items() if isinstance(value, np.ndarray)}
-        number, count = len(self._facts), len(shard["bytes"])
-        self._facts.append({name: value for name, value in shard.items() if name not in arrays})
+        number, count = len(self.facts), len(shard["bytes"])
+        facts = {name: value for name, value in shard.items() if name not in arrays}
+        self.facts.append(facts | {"has_bytes": any(map(np.any, pieces(shard["bytes"])))})
         arrays["container"] = np.broadcast_to(np.int64(number), count)
         if not self._firsts[number]:  # A shard without rows may lack some arrays.
             self._writers = {k: NumbersWriter(value.dtype.char) for k, value in arrays.items()}
@@ -150,29 +147,6 @@ class _JoinedFiles:
         joined = {name: writer.pack() for name, writer in self._writers.items()}
         rows = {k: joined[k].reshape(self._firsts[-1], *shape) for k, shape in self._shapes.items()}
         return {**joined, **rows, "folder": self._wrapper}
-
-    def parts_of(self, joined: Contents) -> Sequence[Contents]:
-        by_row = {name: joined[name] for name in self._shapes}
-        return _Parts(
-            [{**own, "text": joined["text"]} for own in self._facts], by_row, self._firsts
-        )
-
-
-class _Parts(Sequence[Contents]):
-    """Each shard's facts with its rows. Those that were read leave memory when the next come."""
-
-    def __init__(self, facts: list[Contents], by_row: Contents, firsts: list[int]) -> None:
-        self._facts, self._by_row = facts, by_row
-        self._rows = list(itertools.starmap(slice, itertools.pairwise(firsts)))
-
-    def __len__(self) -> int:
-        return len(self._facts)
-
-    def __getitem__(self, number: Any) -> Any:
-        rows = self._rows[number]
-        for values in self._by_row.values():
-            let_go(values[: rows.start])
-        return self._facts[number] | {name: values[rows] for name, values in self._by_row.items()}
 
 
 def _wrapper(paths: Sequence[str]) -> str:

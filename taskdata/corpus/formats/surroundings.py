@@ -19,10 +19,10 @@ from taskdata.corpus.formats.archive_members import Member, open_member, read_me
 from taskdata.corpus.formats.base import CorpusFile
 from taskdata.corpus.formats.folders import has_same_folders
 from taskdata.corpus.index import Index, cached_index
-from taskdata.corpus.listing import FolderTree, is_litter
+from taskdata.corpus.listing import FolderTree
 from taskdata.corpus.locations import Location
-from taskdata.corpus.probing import with_progress
 from taskdata.storage.base import Entry
+from taskdata.system.progress import progress_bar
 
 
 class Shard(NamedTuple):
@@ -69,14 +69,13 @@ class Surroundings:
         numbers = self.samples.contents["container"]
         order = numbers.argsort(kind="stable")
         groups = np.split(order, numbers[order].searchsorted(np.arange(1, len(entries))))
-        for number in with_progress(range(len(entries)), len(entries), "indexing fields", "shard"):
+        for number in progress_bar("indexing fields", len(entries), "shard", range(len(entries))):
             if not len(groups[number]):
                 continue
             entry, members = entries[number], dict[str, list[Member]]()
             with self.samples.store.open_entry(entry) as file:
                 for member in read_members(file, entry.name, entry.size):
-                    if not any(map(is_litter, member.name.split("/"))):
-                        members.setdefault(member.name, []).append(member)
+                    members.setdefault(member.name, []).append(member)
                 yield Shard(number, entry.name, file, members, groups[number].tolist())
 
     def cells(self, identity: Sequence[object], read: CellReader) -> IndexedCells:

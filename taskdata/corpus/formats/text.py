@@ -19,9 +19,8 @@ from taskdata.corpus.formats.base import TEXT, BaseFormat, ColumnRequest, Corpus
 from taskdata.corpus.probing import FileKind, filter_alike, has_no_extension
 from taskdata.corpus.splits.layout import is_aside
 from taskdata.corpus.splits.names import SPLIT_OF_WORD, is_split_word, splits_in
-from taskdata.corpus.splits.subsets import names_in
 from taskdata.corpus.table import Row, SampleTable
-from taskdata.errors import DataError, summarise
+from taskdata.errors import DataError, reading
 from taskdata.registry import register_format
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
@@ -78,11 +77,8 @@ class TextFiles(BaseFormat):
 
     def usual_names(self, query: Query) -> Iterable[str]:
         raw = (ending + packed for ending in (".txt", *_TABLES) for packed in ("", *SUFFIXES))
-        endings, given = (
-            [".idx", ".bin", *raw],
-            f"{query.subsets.train or ''},{query.subsets.valid}",
-        )
-        stems = {"train", "valid", "val", "validation", "dev", "test", *names_in(given)}
+        endings = [".idx", ".bin", *raw]
+        stems = {"train", "valid", "val", "validation", "dev", "test", *query.subsets.all_names}
         return ["dict.txt", *(stem + ending for stem in stems for ending in endings)]
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
@@ -94,12 +90,9 @@ class TextFiles(BaseFormat):
         def head_of(path: str) -> str:
             if not files[path].size:  # As a dead link has.
                 return ""
-            try:
-                with location.store.open_sized(location.address(path), files[path].size) as file:
-                    return _head_of(file, path)
-            except OSError as error:
-                cause = f"{location.address(path)}: {summarise(error)}"
-                raise DataError(f"{cause}. Make it readable.") from error
+            address = location.address(path)
+            with reading(address), location.store.open_sized(address, files[path].size) as file:
+                return _head_of(file, path)
 
         each, claimed = location.store.each, listing.claims
         texts = {*_texts_among(list(files), query.sample, head_of, each, claimed), *claimed}

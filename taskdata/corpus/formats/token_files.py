@@ -23,7 +23,7 @@ from taskdata.corpus.formats.token_headers import (
 from taskdata.corpus.index import cached_index
 from taskdata.corpus.probing import filter_alike
 from taskdata.corpus.splits.names import plain_split_of, splits_in
-from taskdata.errors import DataError, summarise
+from taskdata.errors import DataError, reading
 
 _FLAT_EXTENSIONS = (".bin", ".npy")
 _ABOUT_TOKENS = re.compile(
@@ -133,11 +133,8 @@ def _opening(listing: Listing, path: str) -> bytes:
         return b""
 
     def read() -> bytes:
-        try:
-            with store.open_sized(address, entry.size, OPENING_BYTES) as file:
-                return file.read(OPENING_BYTES)
-        except OSError as error:
-            raise DataError(f"{address}: {summarise(error)}. Make it readable.") from error
+        with reading(address), store.open_sized(address, entry.size, OPENING_BYTES) as file:
+            return file.read(OPENING_BYTES)
 
     if not store.is_remote:
         return read()

@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata.addresses import extension_of
+from taskdata.addresses import extension_of, without_extension
 from taskdata.corpus.classes import plain
 from taskdata.corpus.columns import Contents, ValueColumn, pack_values, prefixed
-from taskdata.corpus.delimited import OPENING_LINES, TableReader, lines_of, loose_cells
+from taskdata.corpus.delimited import OPENING_LINES, loose_cells, numbered_lines, table_reader
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.splits.layout import SplitPart
 from taskdata.corpus.splits.names import (
@@ -33,7 +33,7 @@ from taskdata.corpus.splits.names import (
 )
 from taskdata.corpus.splits.subsets import EVERYTHING, SplitContext, Subsets, names_in, select
 from taskdata.corpus.summary import Summary
-from taskdata.errors import ConfigError, DataError, OutageError, import_extra, summarise
+from taskdata.errors import ConfigError, DataError, OutageError, import_extra, reading, summarise
 from taskdata.system.compression import unpacked, without_suffix
 from taskdata.system.git_lfs import PointerError, refuse_pointer
 from taskdata.system.text import MAX_LINE_CHARACTERS
@@ -62,8 +62,7 @@ class SplitRows:
         return [self.column.folder, *self.values]
 
     def mask(self) -> np.ndarray:
-        column = ValueColumn.stored(self.column, "split")
-        return np.isin(list(column.texts), self.values)[column.codes]
+        return ValueColumn.stored(self.column, "split").is_one_of({*self.values}.__contains__)
 
 
 def split_rows(
@@ -127,9 +126,11 @@ def lists_among(others: Iterable[str], samples: Iterable[str]) -> list[str]:
             named.append(path)
         elif extension in (*_TABLES, ".json"):
             tables.append(path)
-    stems = set(map(_stem, samples)) if named or tables else set()
+    stems = set(map(without_extension, samples)) if named or tables else set()
     # test_01.txt beside test_01.jpg is a caption.
-    named, tables = ([p for p in kind if _stem(p) not in stems] for kind in (named, tables))
+    named, tables = (
+        [p for p in kind if without_extension(p) not in stems] for kind in (named, tables)
+    )
     tables.sort(key=lambda path: (path.endswith(".json"), path.count("/")))
     return named + tables[:_MOST_TABLES]
 
@@ -169,16 +170,13 @@ def split_by_lists(
 def rows_of(path: str, opener: Callable[[], BinaryIO]) -> Iterator[list[str]]:
     """The cells of each line, whatever parts them."""
     is_json = _is_json(path)
-    try:
-        with opener() as file:
-            if path.endswith(".parquet"):
-                yield from _parquet_rows(file, path)
-                return
-            for _, line in lines_of(file, path, MAX_LINE_CHARACTERS):
-                if cells := loose_cells(_JSON_ESCAPES.sub(_unescaped, line) if is_json else line):
-                    yield cells
-    except OSError as error:
-        raise DataError(f"{path}: {summarise(error)}. Make it readable.") from None
+    with reading(path), opener() as file:
+        if path.endswith(".parquet"):
+            yield from _parquet_rows(file, path)
+            return
+        for _, line in numbered_lines(unpacked(file, path), path, MAX_LINE_CHARACTERS):
+            if cells := loose_cells(_JSON_ESCAPES.sub(_unescaped, line) if is_json else line):
+                yield cells
 
 
 def _parquet_rows(file: BinaryIO, path: str) -> Iterator[list[str]]:
@@ -219,7 +217,7 @@ def first_record(path: str, opener: Callable[[], BinaryIO]) -> Mapping[str, Any]
     try:
         if _is_json(path) and (".jsonl" in path.lower() or _has_json_records(path, opener, True)):
             with opener() as file:
-                return next(TableReader(lines_of(file, path), path).json_records(), (0, {}))[1]
+                return next(table_reader(unpacked(file, path), path).json_records(), (0, {}))[1]
     except OutageError:
         raise
     except (DataError, OSError):
@@ -257,7 +255,7 @@ class FileFinder:
         self._whole: dict[str, list[str]] = {}
         self._ends: dict[str, list[str]] = {}
         for file in files:
-            whole, *ends = _ends_of(composed(_stem(file)))
+            whole, *ends = _ends_of(composed(without_extension(file)))
             self._whole.setdefault(whole, []).append(file)
             for end in ends:
                 self._ends.setdefault(end, []).append(file)
@@ -273,7 +271,7 @@ class FileFinder:
                     file
                     for name in names
                     if "." in name and self._is_sample(name)
-                    for file in self._called(_stem(name))
+                    for file in self._called(without_extension(name))
                     if extension_of(file) == extension_of(name)
                 ]
                 if files:
@@ -322,7 +320,7 @@ def _split_cells(
         return
     if header and _is_json(path):
         with opener() as file:
-            for _, record in TableReader(lines_of(file, path), path).json_records():
+            for _, record in table_reader(unpacked(file, path), path).json_records():
                 if row := [str(cell) for cell in record.values() if str(cell).strip()]:
                     yield row, [str(record.get(column))]
         return
@@ -359,11 +357,6 @@ def _regrouped(
             f"{address}: {next(iter(sides.values()))[1]} holds out every file. {_WAYS_OUT}"
         )
     return found
-
-
-def _stem(path: str) -> str:
-    stem, dot, extension = path.rpartition(".")
-    return stem if dot and "/" not in extension else path
 
 
 def _ends_of(path: str) -> list[str]:

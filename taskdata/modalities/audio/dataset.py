@@ -12,11 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from taskdata.corpus import unopened
 from taskdata.corpus.file_corpus import FileSplit
 from taskdata.corpus.formats.base import BaseFormat
 from taskdata.corpus.formats.fairseq_manifests import FairseqManifests
-from taskdata.corpus.segments import HUNDREDTH
+from taskdata.corpus.segments import HUNDREDTH, lasts_as_stated
 from taskdata.errors import ConfigError, DataError, SampleError
 from taskdata.loading.dataset import Draw, Lengths, SuspectIds, overrides, pickled_state
 from taskdata.loading.field import Inspection
@@ -170,7 +169,7 @@ class AudioDataset(CroppingDataset):
         if not column.durations_stated_by or column.has_segments:
             return True
         stated, slack = np.divide(*self.headers[index]), column.contents["slack"]
-        return bool(frames and unopened.lasts_as_stated(frames / rate, stated, slack))
+        return bool(frames and lasts_as_stated(frames / rate, stated, slack))
 
     def _part(self, index: int, frames: int, rate: int) -> Part:
         column, row = self.files.locate(index)

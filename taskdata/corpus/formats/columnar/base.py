@@ -125,7 +125,7 @@ class ColumnarFormat(ShardFormat):
             "columns": [shard["column"] for shard in shards],
             "path_rows": [shard["path_rows"] for shard in shards],
             "has_failed": [shard["has_failed"] for shard in shards],
-            "has_bytes": [bool(shard["bytes"].any()) for shard in shards],
+            "has_bytes": [shard["has_bytes"] for shard in shards],
         }
 
     def table(self, store: Store, shards: Sequence[Entry], query: Query) -> SampleTable:

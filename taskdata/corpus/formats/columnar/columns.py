@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+from taskdata.addresses import parent
 from taskdata.corpus.cells import IndexedCells, column_among
 from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.formats.base import ColumnRequest, CorpusFile
@@ -47,5 +48,5 @@ class ColumnarColumns(TableColumns):
         store = self.samples.store
         files = [CorpusFile.of(store, shard) for shard in self.samples.containers]
         records = partial(self.format.records_in, files, ColumnRequest(self.samples.column_name))
-        identity, folder = [self.samples.index.folder], files[0].address.rpartition("/")[0] or "/"
+        identity, folder = [self.samples.index.folder], parent(files[0].address)
         return RecordColumns(files[0], identity, len(self.samples), records, store, folder)

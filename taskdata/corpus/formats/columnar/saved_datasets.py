@@ -9,9 +9,11 @@ import json
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from taskdata.corpus.formats.base import CorpusFile, Listing, Stated
+from taskdata.corpus.locations import file_at
 from taskdata.corpus.splits.names import splits_in
 from taskdata.errors import DataError, summarise
 from taskdata.storage.store import Store
@@ -34,11 +36,10 @@ class DatasetInfos:
 
     def read(self, store: Store, shards: Iterable[str]) -> None:
         addresses = [a for a in dict.fromkeys(map(_info_of, shards)) if a not in self._infos]
-        for address, entry in zip(addresses, store.each(store.look_for, addresses), strict=True):
-            self._infos[address] = {}
-            if entry and not entry.is_folder:
-                self._infos[address] = _read(CorpusFile.of(store, entry._replace(name=address)))
-                self.versions.append(store.version(entry))
+        entries = store.each(partial(file_at, store), addresses)
+        for address, entry in zip(addresses, entries, strict=True):
+            self._infos[address] = _read(CorpusFile.of(store, entry)) if entry else {}
+            self.versions += [store.version(entry)] if entry else []
 
     def beside(self, shard: str) -> dict[str, Any]:
         return self._infos.get(_info_of(shard), {})
