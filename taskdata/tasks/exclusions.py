@@ -15,7 +15,7 @@ from taskdata import keys
 from taskdata.addresses import redact_text
 from taskdata.config.groups import StorageConfig
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN
-from taskdata.errors import DataError, suggest, summarise
+from taskdata.errors import DataError, reading, suggest
 from taskdata.loading.dataset import Dataset, id_count, ids_of
 from taskdata.storage.store import open_storage
 from taskdata.system.text import MAX_MANIFEST_LINE_CHARACTERS, read_lines
@@ -46,12 +46,9 @@ def list_text(entries: Iterable[Exclusion]) -> str:
 def read_list(address: str, settings: StorageConfig | None) -> dict[int, Exclusion]:
     """The entries, by their lines."""
     store = open_storage(address, settings)
-    try:
-        with store.open(store.root) as file:
-            lines = enumerate(read_lines(file, store.root, MAX_MANIFEST_LINE_CHARACTERS), 1)
-            return dict(_parse(((n, line) for n, line in lines if line.strip()), store.root))
-    except OSError as error:
-        raise DataError(f"{store.root}: {summarise(error)}. Check exclude.") from None
+    with reading(store.root, "Check exclude"), store.open(store.root) as file:
+        lines = enumerate(read_lines(file, store.root, MAX_MANIFEST_LINE_CHARACTERS), 1)
+        return dict(_parse(((n, line) for n, line in lines if line.strip()), store.root))
 
 
 def entries_for(dataset: Dataset, split: str, reasons: Mapping[int, str]) -> list[Exclusion]:

@@ -13,7 +13,7 @@ from taskdata.corpus.config import TextCorpusConfig, VocabularyConfig
 from taskdata.corpus.formats.text import is_binarised
 from taskdata.corpus.locations import stat
 from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
-from taskdata.errors import ConfigError, DataError, summarise
+from taskdata.errors import ConfigError, DataError, reading
 from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, parse_dictionary
 from taskdata.modalities.text.foreign_ids import found_dictionary, shared_key
 from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary, parse_numbered
@@ -136,15 +136,13 @@ def parse_as(kind: str, file: BinaryIO, name: str) -> Dictionary:
 
 
 def read_dictionary(store: Store, address: str, kind: str = DICTIONARY_FILE) -> Dictionary:
-    try:
+    with reading(address, "Check the path"):
         with store.open(address) as file:
             if len(data := file.read(_MOST_KEPT_BYTES + 1)) > _MOST_KEPT_BYTES:
                 file.seek(0)
                 return parse_as(kind, unpacked(file, address), address)
         key = kind, hashlib.sha256(data).digest()
         return _once(key, lambda: parse_as(kind, unpacked(io.BytesIO(data), address), address))
-    except OSError as error:
-        raise DataError(f"{address}: {summarise(error)}. Check the path.") from error
 
 
 def _once(key: object, make: Callable[[], Dictionary]) -> Dictionary:
