@@ -341,6 +341,5 @@ def summary_table(lines: Iterable[Line]) -> str:
 
 def _shown_at_the_end(line: Line) -> list[str]:
     """The table has a sub-task's loss, but not a corpus's."""
-    return ["loss"] * ("corpus" in line and isinstance(line.get("loss"), Real)) + _extra_figures(
-        line
-    )
+    has_own_loss = "corpus" in line and isinstance(line.get("loss"), Real)
+    return ["loss"] * has_own_loss + _extra_figures(line)
