@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import heapq
 import io
@@ -158,10 +159,19 @@ def _parse_metadata(pickled: bytes) -> Metadata:
 
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _METADATA_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"it would run {module}.{name}")
         return super().find_class(module, name)
+
+
+def _enum_member(owner: Any, name: str) -> enum.Enum:
+    """In place of `getattr`, by which some Pythons pickle one, such as Debian 12's 3.11.2."""
+    if not isinstance(owner, enum.EnumMeta):
+        raise pickle.UnpicklingError("it would run builtins.getattr")
+    return owner[name]
 
 
 def _first_cause(error: dcp.CheckpointException) -> BaseException:

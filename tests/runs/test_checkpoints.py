@@ -10,8 +10,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch.distributed.checkpoint import Metadata
+from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING
 
 import taskdata
+from taskdata.runs.tensor_files import save_tensors, saved_shapes, share_of
+from taskdata.system.ranks import Ranks
 from tests.support import commands, files
 from tests.support.commands import differing_tensors, figures, read_metrics, saved_tensors
 
@@ -220,6 +223,24 @@ def test_a_checkpoint_cannot_run_code(run, tmp_path):
     with pytest.raises(taskdata.TaskdataError, match=r"it would run \w+\.mkdir"):
         taskdata.load_model(run)
     assert not (tmp_path / "ran").exists()
+
+
+def test_enums_pickled_by_name_are_read_and_no_other_attribute_is(tmp_path, monkeypatch):
+    """Python 3.11.2 pickles each so."""
+
+    def saved_with(*arguments):
+        monkeypatch.setattr(_MEM_FORMAT_ENCODING, "__reduce_ex__", lambda *_: (getattr, arguments))
+        ranks = Ranks(0, 1, torch.device("cpu"))
+        shutil.rmtree(tmp_path)
+        save_tensors(share_of({"weight": torch.ones(3)}, ranks), tmp_path, ranks)
+        assert b"getattr" in (tmp_path / ".metadata").read_bytes()
+        return saved_shapes(tmp_path)
+
+    assert saved_with(_MEM_FORMAT_ENCODING, "TORCH_CONTIGUOUS_FORMAT") == {"weight": (3,)}
+    with pytest.raises(taskdata.TaskdataError, match="KeyError: '__init__'"):
+        saved_with(_MEM_FORMAT_ENCODING, "__init__")
+    with pytest.raises(taskdata.TaskdataError, match=r"it would run builtins\.getattr"):
+        saved_with(Metadata, "__init__")
 
 
 def test_a_checkpoint_cannot_read_the_environment(run):
