@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from taskdata.models.encoders.base import Encoder, EncoderConfig
 from taskdata.models.positions import mean_over_positions, zero_at
 from taskdata.models.transformer import BlockStack
+from taskdata.optim.on_shards import shards_of
 
 _EPSILON = 1e-5
 
@@ -71,8 +72,9 @@ class Teacher(nn.Module):
 
 
 def _average(teacher: nn.Module, student: nn.Module, decay: float) -> None:
-    if weights := list[torch.Tensor](teacher.parameters()):
-        torch._foreach_lerp_(weights, [each.float() for each in student.parameters()], 1 - decay)
+    if weights := shards_of(teacher.parameters()):
+        goals = [each.float() for each in shards_of(student.parameters())]
+        torch._foreach_lerp_(weights, goals, 1 - decay)
 
 
 def _normalise_over_positions(x: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:

@@ -76,10 +76,10 @@ class Adam(Optimizer):
     """Adam with decoupled weight decay (AdamW)."""
 
     def build(self, weights: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
-        import torch
+        from taskdata.optim.on_shards import AdamW
 
         fused = weights[0].device.type in ("cpu", "cuda")
-        return torch.optim.AdamW(
+        return AdamW(
             weights,
             betas=self.cfg.adam_betas,
             eps=self.cfg.adam_eps,

@@ -10,13 +10,14 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from taskdata.config.groups import RunConfig
 from taskdata.config.schema import build_component
 from taskdata.errors import ConfigError, PluginError, StateError
 from taskdata.models.base import CRITERIA_NAME, Model, is_of_criterion
 from taskdata.optim.lr_schedulers import LRScheduler
+from taskdata.optim.on_shards import shards_of
 from taskdata.optim.optimizers import OptimizerConfig
 from taskdata.optim.parameter_groups import group_numbers
 from taskdata.registry import LR_SCHEDULERS, OPTIMIZERS, short_name
@@ -102,13 +103,17 @@ class ModelOptimizer:
                 weight.requires_grad_(isinstance(weight, DTensor))
 
     def gradient_norm(self) -> torch.Tensor:
-        norm = nn.utils.get_total_norm(self._gradients())
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        gradients = self._gradients()
+        norm = nn.utils.get_total_norm(shards_of(gradients))
+        if gradients and isinstance(gradients[0], DTensor):
+            squares = DTensor.from_local(norm.square(), gradients[0].device_mesh, [Partial()])
+            return squares.full_tensor().sqrt()
+        return norm
 
     def step(self, rates: Sequence[float], gradient_scale: float) -> None:
         """With a rate for each group. Weights without a gradient get no step and no decay."""
         if gradients := self._gradients():
-            torch._foreach_mul_(gradients, gradient_scale)
+            torch._foreach_mul_(shards_of(gradients), gradient_scale)
         for bucket in (bucket for bucket in self._buckets if bucket.has_gradients):
             for group in bucket.optimizer.param_groups:
                 group["lr"] = rates[bucket.group] * bucket.lr_scale
