@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import mmap
 import os
@@ -32,7 +33,7 @@ _Message = list[memoryview]
 _IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _STARTING = -2
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[3:]; "
     "from taskdata.loading.workers.process import serve; serve(int(sys.argv[1]), int(sys.argv[2]))"
 )
 
@@ -212,6 +213,10 @@ def serve(socket_descriptor: int, cell_descriptor: int) -> None:
             return _encode((NotPicklable.of(subtask, error), traceback.format_exc()))
 
     with suppress(EOFError, ConnectionError):
+        # Until the first batch it mostly imports, which the collector would only slow down.
+        _send(parent, answer(*_receive(parent)))
+        gc.freeze()
+        gc.enable()
         while True:
             _send(parent, answer(*_receive(parent)))
 
