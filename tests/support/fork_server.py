@@ -1,9 +1,11 @@
 """Starts Python commands as forks of a process that has torch imported, which saves 5 s each.
 
-A fork has its own pid, environment, folder, signals, output and exit code, and ends as any
-interpreter does. It differs in what is already imported, and all forks share one hash seed.
+A fork has its own pid, environment, folder, signals, output and exit code. It differs in what is
+already imported, in that it does not take its modules apart at the end, and in its hash seed,
+which all forks share.
 """
 
+import atexit
 import functools
 import gc
 import importlib
@@ -23,10 +25,11 @@ import cloudpickle
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 
 # No task or model is among them: each run still finds its own through the entry points.
 _PRELOADED = (
-    *("PIL.Image", "miniaudio", "simplejpeg", "soundfile", "soxr"),
+    *("miniaudio", "simplejpeg", "soundfile", "soxr", "numpy.ma", "email.policy"),
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.launcher"),
     *("taskdata.cli.train", "taskdata.training.launch"),
 )
@@ -99,6 +102,7 @@ def _serve(tests):
     for name in _PRELOADED:
         with suppress(ModuleNotFoundError):  # Not every decoder has a wheel everywhere.
             importlib.import_module(name)
+    Image.init()
     gc.freeze()  # Or each fork's collector would walk through all of torch, and so copy it.
     gc.enable()
     with tests, suppress(EOFError, ConnectionError):
@@ -137,7 +141,22 @@ def _become(arguments, ranks, log, env, cwd, options):
     # Runs that agree must not owe it to generators that they inherited.
     np.random.seed()
     torch.default_generator.seed()
-    _run_python(*arguments)
+    try:
+        _run_python(*arguments)
+    except SystemExit as ending:
+        if not isinstance(ending.code, int):
+            raise
+        _end(ending.code)
+    _end(0)
+
+
+def _end(code):
+    """As an interpreter ends, up to where it would spend half a second on taking torch apart."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _fork_ranks(count):
