@@ -86,12 +86,13 @@ def soak(root, store, kills, ranks, backend, seed, fresh):
     # The number of draws that damage takes depends on what a killed run had cached.
     corpus, chance = files.write_corpus(store.folder), random.Random(seed)
     kill_chance = random.Random(f"kills {seed}")
-    updates = 40 + UPDATES_PER_KILL * kills
+    updates = UPDATES_PER_KILL * (kills + min(kills, 8))  # With some to spare.
 
     def start(name, data, *own):
         keys = f"optimization={{max_update: {updates}, update_freq: [2, 1]}}"
         saving = "checkpoint={save_interval_updates: 3, keep_interval_updates: 2}"
-        arguments = [*commands.small_run(data, root / name), keys, saving, backend, *own]
+        own = f"distributed_training.ddp_backend={backend}", *own
+        arguments = [*commands.small_run(data, root / name), keys, saving, *own]
         # The small run's hasty teacher collapses within the updates that 50 kills need.
         return commands.start_training([*arguments, "model.ema_decay=0.995"], ranks, fresh=fresh)
 
@@ -147,9 +148,8 @@ if __name__ == "__main__":
             GLOO_SOCKET_IFNAME=commands.LOOPBACK_INTERFACE,
             OMP_NUM_THREADS="1",
         )
-        backend = f"distributed_training.ddp_backend={options.backend}"
         try:
-            arguments = options.kills, options.ranks, backend, options.seed, not options.fork
-            soak(Path(folder), store, *arguments)
+            arguments = options.kills, options.ranks, options.backend, options.seed
+            soak(Path(folder), store, *arguments, fresh=not options.fork)
         finally:
             commands.end_leftovers()

@@ -67,10 +67,9 @@ def test_a_loop_on_two_ranks_resumes_mid_epoch_and_at_its_end(corpus, tmp_path, 
 
 @pytest.mark.slow
 def test_the_series_plugin_trains_as_a_fourth_subtask(small_run, tmp_path):
-    keys = "task.extra.waves={_name: series, ratio: 0.25}", "dataset.worker_type=process"
-    commands.run_training(
-        [*small_run, f"--user-dir={EXAMPLES}/series_plugin.py", *keys]
-    ).succeeded()
+    keys = ["task.extra.waves={_name: series, ratio: 0.25}", "dataset.worker_type=process"]
+    keys += ["dataset.num_workers=1", f"--user-dir={EXAMPLES}/series_plugin.py"]
+    commands.run_training([*small_run, *keys]).succeeded()
     for split in ("train", "valid"):
         trained = {line["subtask"] for line in read_metrics(tmp_path / "run", split)}
         assert trained == {"audio", "image", "text", "waves"}

@@ -25,7 +25,11 @@ def environment_over_this_one(folder):
         script.chmod(0o755)
     # pip reads "0" here as --no-build-isolation, so the build takes the installed setuptools.
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
-    return {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}", **offline}
+    sparing = {
+        "LOCAL_WORLD_SIZE": str(os.cpu_count()),  # So one worker, since each imports torch.
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    return {"PATH": f"{folder}/bin{os.pathsep}{os.environ['PATH']}", **offline, **sparing}
 
 
 @pytest.mark.slow
@@ -52,21 +56,16 @@ def test_the_tutorial_goes_from_new_plugin_to_a_trained_model(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_new_format_installs_passes_its_tests_and_is_found_unasked(tmp_path):
+def test_a_new_format_and_field_install_pass_their_tests_and_are_found_unasked(tmp_path):
     env = environment_over_this_one(tmp_path / "env")
     (tmp_path / "corpus").mkdir()
     (tmp_path / "corpus/train.sheet").write_text("a.png|cat|one two\nb.png|dog|three")
     script = (
-        "taskdata new-plugin taskdata-sheet --kind format; pip install ./taskdata-sheet; "
-        "pytest taskdata-sheet; taskdata plan --task masked_lm task.data=corpus"
+        "taskdata new-plugin taskdata-sheet --kind format; "
+        "taskdata new-plugin letters --kind field; "
+        "pip install ./taskdata-sheet ./letters; pytest taskdata-sheet letters; "
+        "taskdata plan --task masked_lm task.data=corpus"
     )
     output = Job(["sh", "-ec", script], env, cwd=tmp_path).finish().succeeded()
-    assert "2 passed" in output
+    assert "3 passed" in output
     assert "from sheet: train.sheet" in output
-
-
-@pytest.mark.slow
-def test_a_new_field_passes_its_test(tmp_path):
-    script = "taskdata new-plugin letters --kind field; pip install ./letters; pytest letters"
-    job = Job(["sh", "-ec", script], environment_over_this_one(tmp_path / "env"), cwd=tmp_path)
-    assert "1 passed" in job.finish().succeeded()

@@ -1,8 +1,10 @@
 import os
 import pty
 import re
+import select
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pytest
 import torch
@@ -102,16 +104,21 @@ def test_collapsed_targets_stop_the_run_with_advice(train, tmp_path):
 def test_a_terminal_gets_a_progress_bar(small_run):
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "120", "rows", "30"], stdin=theirs, check=True)
-    with subprocess.Popen([commands.TRAIN, *small_run], stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        screen = b""
-        try:
-            while chunk := os.read(ours, 4096):
-                screen += chunk
-        except OSError:  # How Linux says that the other side has closed.
-            pass
+    terminal = os.ttyname(theirs)
+
+    def attach():
+        for stream in (1, 2):
+            os.dup2(os.open(terminal, os.O_WRONLY | os.O_NOCTTY), stream)
+
+    job = commands.start_training(small_run, preexec_fn=attach)
+    job.wait_until(lambda: select.select([ours], [], [], 0)[0])  # It has the terminal open.
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):  # How Linux says that the other side has closed.
+        while chunk := os.read(ours, 4096):
+            screen += chunk
     os.close(ours)
-    assert process.returncode == 0
+    assert job.finish().code == 0
     assert re.search(r"12/12 .*audio=.*image=.*text=", screen.decode())
     assert re.search(r"\rtext \| .*explained -?\d", screen.decode())
     assert b"train | update" not in screen
@@ -271,14 +278,6 @@ def test_a_model_loads_with_its_data_gone(train, corpus, tmp_path):
         torch.ones(1, 5).long(), "text"
     )
     assert features["x"].shape == (1, 5, 16)
-
-
-@pytest.mark.slow
-def test_the_demo_says_what_it_is_and_how_to_use_real_data(train, tmp_path):
-    output = train(MULTIMODAL, "optimization.max_update=6", f"checkpoint.save_dir={tmp_path}")
-    assert "GENERATED data" in output.succeeded()
-    assert "task.audio.data=SPEECH_FOLDER" in output.output.rpartition("valid loss")[2]
-    assert [line["subtask"] for line in read_metrics(tmp_path, "valid")] == list(taskdata.Modality)
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,8 @@ def assert_same_figures(run_dir, expected_dir):
 def test_any_split_of_an_update_gives_the_same_losses(corpus, tmp_path, one_rank, ranks, backend):
     """Validation is compared too. Its 2, 2 and 3 batches are fewer than 4 ranks."""
     fresh = (ranks, backend) == (2, SHARDED)  # Ranks must shard alike whatever their hash seeds.
-    run_training(
-        [*thirty_updates(corpus, tmp_path, ranks), backend], ranks, fresh=fresh
-    ).succeeded()
+    arguments = [*thirty_updates(corpus, tmp_path, ranks), backend]
+    run_training(arguments, ranks, fresh=fresh).succeeded()
     assert_same_figures(tmp_path, one_rank)
     assert {line["samples"] for line in read_metrics(tmp_path, "valid")[:2]} == {5}
 
@@ -83,8 +82,8 @@ def test_a_checkpoint_resumes_under_the_other_backend_and_any_world_size(
 @pytest.mark.parametrize(("ranks", "backend"), [(1, DDP), (3, DDP), (2, SHARDED)])
 def test_a_chain_of_resumes_ends_on_the_same_bits(corpus, tmp_path, ranks, backend):
     def arguments(name):
-        keys = "optimization={max_update: 32, update_freq: [2, 1, 3]}", "common.log_interval=4"
-        return [*small_run(corpus, tmp_path / name), *CUED, *keys, backend]
+        keys = "optimization={max_update: 0, max_epoch: 3, update_freq: [2, 1, 3]}", backend
+        return [*small_run(corpus, tmp_path / name), *CUED, *keys, "common.log_interval=4"]
 
     run_training(arguments("whole"), ranks).succeeded()
     epochs_last = read_metrics(tmp_path / "whole", "valid")[0]["update"]

@@ -7,10 +7,12 @@ import socket
 
 import pytest
 
+from tests.soak import soak
 from tests.support import commands, files
 from tests.support.commands import (
     CUED,
     FAULTS,
+    TRAIN,
     PythonJob,
     differing_tensors,
     figures,
@@ -24,6 +26,7 @@ from tests.support.commands import (
     start_training,
     torchrun,
 )
+from tests.support.web import WebServer
 
 slow = pytest.mark.slow
 ENDLESS = "optimization.max_update=1000000"
@@ -37,9 +40,10 @@ def two_ranks(corpus, tmp_path_factory):
 
 
 def start_agent(ranks, options, arguments, env=None, port=None, fresh=False):
-    """One node's real torchrun, whose ranks are new interpreters."""
+    """One node's real torchrun. Unless it is `fresh`, it forks its ranks, which saves 5 s each."""
     _, *launcher = torchrun(ranks, *options, port=port)
-    return PythonJob([*launcher, "-m", "taskdata.train", *arguments], env=env, fresh=fresh)
+    program = ["-m", "taskdata.train"] if fresh else ["--start-method=fork", "--run-path", TRAIN]
+    return PythonJob([*launcher, *program, *arguments], env=env, fresh=fresh)
 
 
 def assert_saved_on_stopping(run_dir):
@@ -196,9 +200,11 @@ def test_ranks_do_not_outlive_a_killed_torchrun(small_run):
 
 @slow
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_kills_at_random_moments_change_nothing(ranks):
-    soak = ["-m", "tests.soak", "--kills", 4, "--ranks", ranks, "--fork"]
-    assert "4 kills" in PythonJob(soak, cwd=commands.ROOT).finish().succeeded()
+def test_kills_at_random_moments_change_nothing(tmp_path, monkeypatch, capsys, ranks):
+    monkeypatch.setenv("TASKDATA_CACHE", str(tmp_path / "cache"))
+    with WebServer(tmp_path / "corpus") as store:
+        soak(tmp_path, store, 4, ranks, "pytorch_ddp", seed=1, fresh=False)
+    assert "4 kills" in capsys.readouterr().out
 
 
 @slow
