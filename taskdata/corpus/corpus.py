@@ -15,10 +15,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from taskdata.addresses import extension_of
+from taskdata.corpus.columns import Contents
 from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.as_unpacked import as_packed, as_unpacked, refuse_packed
 from taskdata.corpus.formats.base import (
     BaseFormat,
     Listing,
@@ -29,6 +33,7 @@ from taskdata.corpus.formats.base import (
     Stated,
 )
 from taskdata.corpus.formats.installed import formats_for
+from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.splits.layout import SplitPart
 from taskdata.corpus.splits.lists import SplitRows, lists_among, split_by_lists, split_rows
@@ -42,6 +47,7 @@ _NOT_READ = {
     **dict.fromkeys((".7z", ".rar"), "Unpack them"),
     **dict.fromkeys((".tfrecord", ".tfrecords"), "Write their samples as files, tar or Parquet"),
 }
+_ARCHIVES_JUDGED = 8
 _Table = TypeVar("_Table")
 
 
@@ -54,6 +60,8 @@ class Corpus(ABC, Generic[_Table]):
     def __init__(self, cfg: CorpusConfig, query: Query, own_formats: Sequence[BaseFormat]) -> None:
         self._train_split, self._query = cfg.train_split, query
         self._formats = formats_for(cfg.format, query, own_formats)
+        # Whoever names the format of archives wants nothing but their files.
+        self._checks_members = len(self._formats) > 1
         self.locations = locate(cfg.data, cfg.storage, self.implied_ending)
         self.address = ", ".join(location.store.root for location in self.locations)
         self._by_names: dict[Subsets, Split[_Table]] = {}
@@ -105,7 +113,42 @@ class Corpus(ABC, Generic[_Table]):
         groups: dict[tuple[str, str], list[ShardFile]] = {}
         for shard in shards:
             groups.setdefault((shard.format, shard.place), []).append(shard)
-        return ((formats[name], ShardGroup(location, g, lists)) for (name, _), g in groups.items())
+        for (name, _), group in groups.items():
+            yield formats[name], ShardGroup(location, group, lists, self._check_members)
+
+    def _check_members(self, files: FileColumn) -> None:
+        """Refuses archives that would give other samples if they were unpacked."""
+        facts, archives = files.contents, files.containers
+        suspects = {n for n, name in facts["lists"] if self._may_be_read(name, is_alone=True)}
+        suspects |= {n for n, name in facts["examples"] if self._may_be_read(name, is_alone=False)}
+
+        def build(draft: Path) -> Contents:
+            # The shards of a set are alike, so a spread of many speaks for them.
+            for number in sorted(suspects)[:: len(suspects) // _ARCHIVES_JUDGED or 1]:
+                archive, has_samples = archives[number], number in facts["container"]
+                # Lists that have an archive to themselves are about the files in the others.
+                others = [] if has_samples else [archives[n] for n in facts["container"][:1]]
+                with as_unpacked(files.store, [archive, *others]) as unpacked:
+                    packed = as_packed(files.store, archive) if has_samples else None
+                    if path := self._lost_by_packing(unpacked, packed):
+                        raise refuse_packed(archive.name, unpacked.root, unpacked.address(path))
+            return {}
+
+        if suspects and self._checks_members:
+            cached_index("unpacked", [files.index.folder, *self._identity()], build)
+
+    def _identity(self) -> list[object]:
+        """What decides, besides the files, which of them are read."""
+        query, formats = self._query, (format_.identity() for format_ in self._formats)
+        return [query.subsets._replace(wanted=""), query.sample, query.label, *formats]
+
+    @abstractmethod
+    def _may_be_read(self, name: str, is_alone: bool) -> bool:
+        """Whether a format may want this member. Unless `is_alone`, a sample has its name."""
+
+    @abstractmethod
+    def _lost_by_packing(self, unpacked: Location, packed: Location | None) -> str | None:
+        """A file that makes the two read differently. `packed` is None if it has no samples."""
 
 
 def list_files(location: Location, formats: Sequence[BaseFormat], query: Query) -> Listing:

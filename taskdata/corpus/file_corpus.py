@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import logging
-from collections.abc import Callable, Sequence
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
 from taskdata.addresses import extension_of
+from taskdata.corpus import segments
 from taskdata.corpus.classes import Classes, find_classes, number_labels
 from taskdata.corpus.columns import Contents, ValueColumn
 from taskdata.corpus.config import FileConfig
@@ -38,10 +44,11 @@ from taskdata.corpus.listing import FolderTree, is_litter
 from taskdata.corpus.locations import Location
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.split_files import SplitFiles
+from taskdata.corpus.splits.names import TEST
 from taskdata.corpus.splits.subsets import Subsets
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable
-from taskdata.errors import ConfigError, DataError, MissingSplitError, RefusedError
+from taskdata.errors import ConfigError, DataError, MissingSplitError, OutageError, RefusedError
 
 logger = logging.getLogger(__name__)
 
@@ -160,6 +167,43 @@ class FileCorpus(Corpus[SampleTable]):
         if rows.values:
             found.add(table.take(rows.identity, np.flatnonzero(rows.mask())), table.format)
         return True
+
+    def _may_be_read(self, name: str, is_alone: bool) -> bool:
+        # Such formats only add columns, unless a list of their own cuts recordings.
+        may_cut = is_alone and segments.has_time(self._kind.extensions)
+        formats = (own for own in self._formats if may_cut or not isinstance(own, Annotations))
+        return any(format_.has_extension(name) for format_ in formats)
+
+    def _lost_by_packing(self, unpacked: Location, packed: Location | None) -> str | None:
+        listing = list_files(unpacked, self._formats, self._query)
+        paths = [path for path in listing.claimed() if listing.claims[path].file_type != "sample"]
+        # A format may also only say where loose files belong, and put its own files aside.
+        if not (paths := paths or sorted(listing.listed if listing.stated else ())):
+            return None
+        try:
+            is_same = packed and all(map(operator.eq, *map(self._samples_at, (packed, unpacked))))
+        except OutageError:
+            raise
+        except (ConfigError, DataError):
+            is_same = False
+        return None if is_same else paths[0]
+
+    def _samples_at(self, location: Location) -> Iterator[object]:
+        """What each split would have if `data` named that place, in no list's order."""
+        other, subsets = copy.copy(self), self._query.subsets
+        other.locations, other._by_names, other._listings = [location], {}, {}
+        other._checks_members = False
+        for name in (self._train_split, subsets.valid, TEST):
+            other._query = self._query._replace(subsets=subsets._replace(wanted=name))
+            try:
+                split = other.open(has_class_folders=True)
+            except MissingSplitError:
+                yield None
+                continue
+            rows = ((table.samples, row) for table in split.tables for row in range(len(table)))
+            names = (unquote(files.address(row)) + files.segment_name(row) for files, row in rows)
+            labels = itertools.repeat(None) if split.labels is None else split.labels.tolist()
+            yield split.classes.names, Counter(zip(names, labels, strict=False))
 
     def _listing(self, location: Location) -> Listing:
         if id(location) not in self._listings:

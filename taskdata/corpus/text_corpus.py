@@ -32,6 +32,7 @@ from taskdata.corpus.formats.base import (
 from taskdata.corpus.formats.record_columns import RecordColumns
 from taskdata.corpus.formats.shards import renamed
 from taskdata.corpus.formats.text import (
+    DICTIONARY,
     EXTENSIONS,
     TextArchives,
     TextFiles,
@@ -50,6 +51,8 @@ from taskdata.corpus.table_columns import TableColumns, TakenColumns
 from taskdata.errors import ConfigError, DataError
 from taskdata.storage.store import Store
 from taskdata.system.text import BrokenLine
+
+_TOKENS = (".idx", ".bin", ".npy")
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
         query = Query(cfg.subsets_for(cfg.train_split), ColumnRequest(TEXT, cfg.text_column))
         super().__init__(cfg, query, [TextArchives()])
         self.cfg, self._takes_binarised = cfg, takes_binarised
+        self._text = next((own for own in self._formats if type(own) is TextFiles), None)
         self.max_broken_lines = max_broken_lines
         #: The addresses of the foreign tokens in `listings`.
         self.foreign: set[str] = set()
@@ -252,16 +256,40 @@ class TextCorpus(Corpus[TextTable | Binarised]):
                     f"ones. Point data at those files, or remove {key}."
                 )
 
-    def _listing(self, location: Location) -> Listing:
-        listing = list_files(location, self._formats, self._query)
-        text = next((format_ for format_ in self._formats if type(format_) is TextFiles), None)
-        if text and self._takes_binarised:
-            wants_columns = bool(self.cfg.text_column or self.cfg.label_column)
-            paths = claim_foreign_tokens(listing, text, wants_columns, bool(self.cfg.token_dtype))
+    def _identity(self) -> list[object]:
+        cfg = self.cfg
+        keys = cfg.label_column, cfg.token_dtype, cfg.dictionary, cfg.tokenizer, cfg.vocab_size
+        return [*super()._identity(), self._takes_binarised, *map(bool, keys)]
+
+    def _may_be_read(self, name: str, is_alone: bool) -> bool:
+        others = (format_ for format_ in self._formats if format_ is not self._text)
+        return name.endswith((*_TOKENS, DICTIONARY)) or any(f.has_extension(name) for f in others)
+
+    def _lost_by_packing(self, unpacked: Location, packed: Location | None) -> str | None:
+        listing, cfg = self._claimed(unpacked), self.cfg
+        lost = [
+            path
+            for path in listing.claimed()
+            if listing.claims[path] is not self._text
+            or (self._takes_binarised and path.endswith(_TOKENS))
+        ]
+        if listing.claims and not (cfg.dictionary or cfg.tokenizer or cfg.vocab_size):
+            folders = sorted({"", *(path[: path.rfind("/") + 1] for path in listing.claims)})
+            lost += filter(listing.files.__contains__, (own + DICTIONARY for own in folders))
+        return next(iter(lost), None)
+
+    def _claimed(self, location: Location) -> Listing:
+        listing, cfg = list_files(location, self._formats, self._query), self.cfg
+        if self._text and self._takes_binarised:
+            wants_columns = bool(cfg.text_column or cfg.label_column)
+            paths = claim_foreign_tokens(listing, self._text, wants_columns, bool(cfg.token_dtype))
             self.foreign.update(map(location.address, paths))
-        refuse_unread(listing)
+        return listing
+
+    def _listing(self, location: Location) -> Listing:
+        refuse_unread(listing := self._claimed(location))
         # With nothing else, they are what was meant, and reading them says what is wrong.
-        if not listing.claims and text:
+        if not listing.claims and self._text:
             listing.claims = {p: TextFiles() for p in listing.files if format_of(p) == ".json"}
         if not listing.claims:
             other = min(listing.files, default="")
@@ -271,7 +299,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
     def _read(self, location: Location, subsets: Subsets, found: TextSplit) -> None:
         listing = next(listing for listing in self.listings if listing.location is location)
         # What goes with binarised text is not named among the files that were left out.
-        hidden = {path for path in listing.unclaimed() if path.endswith((".bin", "dict.txt"))}
+        hidden = {path for path in listing.unclaimed() if path.endswith((".bin", DICTIONARY))}
         if self.foreign:  # A .bin with no index might then be taken to have been read.
             hidden = {path for path in hidden if f"{path[:-4]}.idx" in listing.claims}
         hidden.update(() if self._takes_binarised else filter(is_binarised, listing.claims))

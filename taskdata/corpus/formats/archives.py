@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -54,19 +56,20 @@ from taskdata.corpus.formats.spent_archives import spent_among
 from taskdata.corpus.formats.stand_ins import stand_ins
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.locations import stat
-from taskdata.corpus.probing import Probe, probe_file
+from taskdata.corpus.probing import Probe, has_no_extension, probe_file
 from taskdata.corpus.splits.layout import SplitPart
 from taskdata.corpus.splits.lists import Lists, lists_among, split_by_lists, that_may_give_splits
-from taskdata.corpus.splits.names import TRAIN, split_of
+from taskdata.corpus.splits.names import SPLIT_OF_WORD, TRAIN, split_of, splits_in
 from taskdata.corpus.splits.subsets import EVERYTHING, Selection, SplitContext, Subsets, select
 from taskdata.corpus.summary import Summary
 from taskdata.corpus.table import FOLDER, LABEL, SampleTable
 from taskdata.registry import register_format
 from taskdata.storage.base import Entry
 from taskdata.storage.store import Store
+from taskdata.system.compression import without_suffix
 
 _MAX_LABEL_BYTES = 1024
-_MOST_LISTS = 1000
+_MOST_LISTS = _MOST_TRIES = 1000
 
 
 @register_format("archive")
@@ -74,6 +77,7 @@ class Archives(ShardFormat):
     """Zip files, and tar files such as WebDataset's."""
 
     turn = 2
+    version = 2
     column_class = ArchiveColumn
 
     def has_extension(self, path: str) -> bool:
@@ -100,15 +104,24 @@ class Archives(ShardFormat):
         kind, others = query.file_kind, StringsWriter()
 
         def samples_and_labels() -> Iterator[tuple[Member, Probe | str]]:
+            # Files without an extension are judged by their headers, unless many are no samples.
+            tries: float = _MOST_TRIES if kind.probe_tells_kind else 0
             with store.open_entry(shard) as file:
                 for member in read_members(file, shard.name, shard.size):
                     name, opener = member.name, partial(open_member, file, member)
+                    at = f"{shard.name}/{name}"
                     if kind.has_extension(name):
-                        yield member, probe_file(kind, f"{shard.name}/{name}", member.size, opener)
+                        yield member, probe_file(kind, at, member.size, opener)
                     elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
                         yield member, opener().read().decode("utf-8-sig", "replace").strip()
-                    else:
+                    elif not (tries and has_no_extension(name.rpartition("/")[2])):
                         others.append(name)
+                    elif (found := probe_file(kind, at, member.size, opener)).header is None:
+                        tries -= 1
+                        others.append(name)
+                    else:
+                        tries = math.inf
+                        yield member, found
 
         files, labels = FilesWriter(), ValuesWriter()
         samples = labelled_samples(samples_and_labels(), query.label.name, shard.name)
@@ -124,11 +137,17 @@ class Archives(ShardFormat):
     def join_facts(self, shards: Sequence[Contents]) -> Contents:
         others = [shard["other_files"] for shard in shards if shard["other_files"][0]]
         example = min((example for _, example in others), default="")
-        lists = [(number, name) for number, shard in enumerate(shards) for name in shard["lists"]]
-        return {"other_files": [sum(n for n, _ in others), example], "lists": lists[:_MOST_LISTS]}
+        facts: Contents = {"other_files": [sum(n for n, _ in others), example]}
+        for key, most in (("lists", _MOST_LISTS), ("examples", 1)):
+            is_kept = _among_first(most)
+            names = ((number, name) for number, shard in enumerate(shards) for name in shard[key])
+            facts[key] = [(number, name) for number, name in names if is_kept(name)]
+        return facts
 
     def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
         table = self.table(group.location.store, group.entries(), query)
+        if len(table) or query.subsets.is_train:
+            group.check_members(table.samples)
         inside = self._look_inside(group, table.samples, query)
         split: Split[SampleTable] = Split([], Summary(**inside.facts["summary"]))
         if not len(table) and query.kind and query.subsets.is_train:
@@ -159,7 +178,7 @@ class Archives(ShardFormat):
 
     def _look_inside(self, group: ShardGroup, files: FileColumn, query: Query) -> Index:
         """Which `rows` are in the split, and the `FOLDER` of each."""
-        (location, shards, lists), subsets = group, query.subsets
+        (location, shards, lists, _), subsets = group, query.subsets
         # A list of val.tar's files may name some that train.tar has too.
         lists = [
             path for path in lists if split_of(path.rpartition("/")[2]) not in shards[0].beside
@@ -253,13 +272,37 @@ def _label_lists(
 def _other_files(others: Strings, samples: Strings) -> Contents:
     """One that is no sample's caption or annotation may be a list that gives splits."""
 
+    def first_name(path: str) -> str:
+        first, _, rest = path.rpartition("/")[2].partition(".")
+        # val.txt is no caption of some folder's val.png.
+        return path if first in SPLIT_OF_WORD and "." not in without_suffix(rest) else first
+
     def first_names(paths: Strings) -> np.ndarray:
-        names = (path.rpartition("/")[2].partition(".")[0] for path in paths)
-        return np.fromiter(map(hash, names), np.int64, len(paths))
+        return np.fromiter(map(hash, map(first_name, paths)), np.int64, len(paths))
 
     is_alone = np.isin(first_names(others), first_names(samples), invert=True) if others else ()
-    lists = list(itertools.islice(itertools.compress(others, is_alone), _MOST_LISTS))
-    return {"other_files": [len(others), min(others, default="")], "lists": lists}
+    lists = filter(_among_first(_MOST_LISTS), itertools.compress(others, is_alone))
+    examples = {_kind_of(path): path for path in itertools.chain(samples, others)}
+    return {
+        "other_files": [len(others), min(others, default="")],
+        "lists": list(lists),
+        "examples": list(examples.values()),
+    }
+
+
+def _kind_of(path: str) -> str:
+    return extension_of(without_suffix(path)).rstrip("0123456789")
+
+
+def _among_first(most: int) -> Callable[[str], bool]:
+    """Of each kind and split, so that no mass of other files hides a list."""
+    counts = Counter[tuple[str, bool]]()
+
+    def is_kept(path: str) -> bool:
+        counts[key := (_kind_of(path), bool(splits_in(path.rpartition("/")[2])))] += 1
+        return counts[key] <= most
+
+    return is_kept
 
 
 def _select(

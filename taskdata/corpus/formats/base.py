@@ -12,6 +12,7 @@ from taskdata.addresses import extension_of
 from taskdata.config.schema import ComponentConfig
 from taskdata.corpus.cells import encodable
 from taskdata.corpus.delimited import Record, missing_column, table_reader
+from taskdata.corpus.file_column import FileColumn
 from taskdata.corpus.locations import Location, file_at, stat
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.splits.names import SPLIT_OF_WORD
@@ -218,6 +219,8 @@ class ShardGroup(NamedTuple):
     shards: Sequence[ShardFile]
     #: The paths of the lists beside them, which may give splits.
     lists: Sequence[str] = ()
+    #: Refuses archives that would read otherwise if they were unpacked.
+    check_members: Callable[[FileColumn], None] = lambda files: None
 
     def entries(self) -> list[Entry]:
         """As they are now, named by their addresses."""

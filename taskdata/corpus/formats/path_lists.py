@@ -13,6 +13,7 @@ from taskdata.addresses import below, public
 from taskdata.corpus.cells import CellsWriter, IndexedCells
 from taskdata.corpus.columns import Contents
 from taskdata.corpus.config import FileConfig
+from taskdata.corpus.formats.archive_members import is_archive
 from taskdata.corpus.formats.base import CorpusFile, Query, Split
 from taskdata.corpus.formats.listed import INDEXED_COLUMN, listed_table
 from taskdata.corpus.formats.listed_rows import ListedBlock, WantedColumn
@@ -103,9 +104,9 @@ def _find_rows(
         path = pattern.replace(SPLIT_MARK, (train_names or [TRAIN])[0])
         for store in _places(location, path):
             store.look_up(store.root)  # If it is refused, that is the cause.
-        raise DataError(
-            f"There is no {public(path)}, here or in {location.store.root}. Check manifest."
-        )
+        root = location.store.root
+        advice = "If it is in that archive, unpack it" if is_archive(root) else "Check manifest"
+        raise DataError(f"There is no {public(path)}, here or in {root}. {advice}.")
 
     def others(subset: str) -> dict[str, list[PathList]]:
         found = manifests(subset).items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -37,8 +38,12 @@ class Shard(NamedTuple):
     rows: list[int]
 
     def open(self, member: Member) -> CorpusFile:
+        def beside(name: str) -> CorpusFile | None:
+            found = self.members.get(posixpath.join(posixpath.dirname(member.name), name))
+            return self.open(found[-1]) if found else None
+
         opener = partial(open_member, self.file, member)
-        return CorpusFile(f"{self.address}/{member.name}", member.size, opener)
+        return CorpusFile(f"{self.address}/{member.name}", member.size, opener, None, beside)
 
 
 @dataclass(frozen=True)

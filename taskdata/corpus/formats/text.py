@@ -31,6 +31,7 @@ from taskdata.system.text import OnBroken
 
 _JSON = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _TABLES = (*_JSON, ".csv", ".tsv")
+DICTIONARY = "dict.txt"
 PLAIN_EXTENSIONS = (".txt", ".text", ".tokens")
 EXTENSIONS = (*PLAIN_EXTENSIONS, *_TABLES)
 #: These are text only if their first bytes say so, and their names do not call them notes.
@@ -79,7 +80,7 @@ class TextFiles(BaseFormat):
         raw = (ending + packed for ending in (".txt", *_TABLES) for packed in ("", *SUFFIXES))
         endings = [".idx", ".bin", *raw]
         stems = {"train", "valid", "val", "validation", "dev", "test", *query.subsets.all_names}
-        return ["dict.txt", *(stem + ending for stem in stems for ending in endings)]
+        return [DICTIONARY, *(stem + ending for stem in stems for ending in endings)]
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
         location, files = listing.location, listing.files
@@ -99,11 +100,7 @@ class TextFiles(BaseFormat):
         if location.matched is not None and not location.store.root.endswith(("*", "/")):
             texts.update(entry.name for entry in location.matched if _is_spelt_out(entry))
         texts.update(path for path in paths if _is_an_index(path, files))
-        # A file that is there unpacked is not read a second time.
-        twins = {
-            path for path in texts if path != (plain := without_suffix(path)) and plain in texts
-        }
-        return [path for path in paths if path in texts and path not in twins]
+        return _once_each(paths, texts)
 
     def has_columns(self, address: str) -> bool:
         return format_of(address) in _TABLES
@@ -125,7 +122,8 @@ class TextFiles(BaseFormat):
 class _TextKind(FileKind):
     def has_extension(self, name: str) -> bool:
         """A member may be text if a loose file of its name may, as train.en and news.2020 may."""
-        return super().has_extension(name) or bool(_kind_of(name))
+        is_dictionary = name.rpartition("/")[2] == DICTIONARY
+        return not is_dictionary and (super().has_extension(name) or bool(_kind_of(name)))
 
 
 class TextArchives(Archives):
@@ -151,7 +149,7 @@ class TextArchives(Archives):
         def head_of(name: str) -> str:
             return _head_of(next(members_of(files, [rows[name]])).open(), name)
 
-        texts = _texts_among(names, query.sample, head_of)
+        texts = _once_each(names, {*_texts_among(names, query.sample, head_of)})
         return texts or [name for name in names if format_of(name) == ".json"]
 
 
@@ -239,6 +237,12 @@ def _texts_among(
             found = filter_alike(rest, lambda path: bool(_STRINGS.match(head_of(path))), each)
             texts.update([path for path in found if splits_in(path)] or found)
     return [path for path in paths if path in texts]
+
+
+def _once_each(paths: Iterable[str], texts: Collection[str]) -> list[str]:
+    """Those among `texts`. A file that is there unpacked is not read a second time."""
+    twins = {path for path in texts if path != (plain := without_suffix(path)) and plain in texts}
+    return [path for path in paths if path in texts and path not in twins]
 
 
 def _side_tables(packed: Sequence[str], is_records: Callable[[str], bool]) -> set[str]:
