@@ -18,13 +18,17 @@ unexport PYTHONDONTWRITEBYTECODE
 install: .venv/installed
 
 .venv/installed: setup.cfg pyproject.toml constraints.txt $(PLUGINS:=/pyproject.toml)
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 # Compiling all of transformers and pandas would take longer than the rest of this step.
 	$(BIN)/python -m pip install --constraint constraints.txt --no-compile $(PLUGINS:%=--editable %)
 # pip leaves editable source uncompiled, which every process pays for if none may write bytecode.
 	$(BIN)/python -m compileall -q taskdata
 	touch $@
+
+# For CI. It is built with optimisations that pyenv leaves out, which save a tenth of the tests' time.
+.python/bin/python:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.python --channel conda-forge python=3.11
 
 # SeaweedFS, which stands in for S3 in the tests.
 servers: .servers/bin/weed
