@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.metrics import average_precision_score
 
 import taskdata
 from taskdata.evaluation import evaluators
@@ -91,6 +90,8 @@ def test_retrieval_never_holds_all_pairs(tmp_path, monkeypatch):
 
 
 def test_several_labels_get_scikit_learns_mean_average_precision(tmp_path):
+    from sklearn.metrics import average_precision_score  # At the top, each process would pay 2 s.
+
     random = np.random.default_rng(0)
     is_in = random.random((40, 5)) < [0.5, 0.3, 0.2, 0, 0.1]
     logits = np.round(is_in + random.normal(size=is_in.shape))  # With ties.

@@ -19,6 +19,7 @@ from tests.support.loading import iterator, make_task, one_epoch
 from tests.support.text import UNMASKED, blocks, words
 
 ROBERTA, BERT = "FacebookAI/roberta-base", "google-bert/bert-base-uncased"
+UNFETCHED = "task.tokenizer=some/other"  # A process keeps those that it has fetched.
 BY_LINE, WHOLE = "task.sample_break_mode=eos", "task.mask_whole_words=true"
 
 
@@ -206,7 +207,7 @@ def test_binarised_text_takes_only_a_tokenizer_of_its_size(test_data, published)
 def test_the_missing_extra_is_named(corpus, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(TaskdataError, match="needs the tokenizers extra"):
-        one_epoch("masked_lm", f"task.data={corpus}/text", UNMASKED, f"task.tokenizer={ROBERTA}")
+        one_epoch("masked_lm", f"task.data={corpus}/text", UNMASKED, UNFETCHED)
 
 
 @pytest.mark.parametrize("installed", [None, SimpleNamespace(__version__="1.0.0")])
@@ -215,4 +216,4 @@ def test_the_hint_installs_the_versions_of_the_extra(corpus, monkeypatch, instal
     requirement = metadata["options.extras_require"]["tokenizers"].strip()
     monkeypatch.setitem(sys.modules, "tokenizers", installed)
     with pytest.raises(TaskdataError, match=f"pip install '{requirement}'"):
-        make_task("masked_lm", f"task.data={corpus}/text", f"task.tokenizer={ROBERTA}")
+        make_task("masked_lm", f"task.data={corpus}/text", UNFETCHED)

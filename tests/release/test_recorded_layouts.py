@@ -17,6 +17,7 @@ import pytest
 import torch
 
 import taskdata
+from taskdata.config.load import config_from, read_sources
 from tests.release.layouts import LAYOUTS, Site
 from tests.support.web import WebServer
 
@@ -62,8 +63,8 @@ class Rows(taskdata.FileDataset):
 
 @cache
 def config_of(*overrides):
-    """Many layouts have the same keys, and a config takes longer to load than they do."""
-    return taskdata.load_config(None, overrides)
+    """As the commands load it. Many layouts have the same keys."""
+    return config_from(read_sources([], overrides))
 
 
 class Reader:

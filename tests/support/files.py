@@ -1,5 +1,7 @@
 """Small data files for tests."""
 
+import io
+
 import numpy as np
 import soundfile
 from PIL import Image
@@ -13,7 +15,9 @@ def contents(folder):
 def write_audio(path, samples, rate=16_000, channels=1, seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     waveform = np.random.RandomState(seed).uniform(-0.4, 0.5, (samples, channels))
-    soundfile.write(path, waveform, rate, **options)
+    # Given the path, it would wait for the disk.
+    soundfile.write(sound := io.BytesIO(), waveform, rate, **{"format": path.suffix[1:], **options})
+    path.write_bytes(sound.getvalue())
     return path
 
 
