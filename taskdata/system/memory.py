@@ -37,7 +37,9 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _FAILED = ctypes.c_void_p(-1).value
-_HAS_MEMFD = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+# From libc, since conda's Pythons have no `os.memfd_create`.
+_HAS_MEMFD = hasattr(_libc, "memfd_create") and os.path.isdir("/proc/self/fd")
+_MFD_CLOEXEC = 1
 # Each takes a descriptor. Past this many, further data is added to one that is open already.
 _MANY_MEMFDS = 32
 
@@ -247,7 +249,9 @@ def _memfd_to_fill() -> _Memfd:
         if memfd.is_creator and memfd.filling.acquire(blocking=False):
             return memfd
     name = uuid.uuid4().hex
-    memfd = _memfds[os.getpid(), name] = _Memfd(os.memfd_create(name))
+    if (descriptor := _libc.memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    memfd = _memfds[os.getpid(), name] = _Memfd(descriptor)
     memfd.is_creator = memfd.filling.acquire()
     return memfd
 
