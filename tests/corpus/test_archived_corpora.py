@@ -111,6 +111,35 @@ def test_lists_in_an_archive_of_their_own_are_judged_with_the_files_in_the_other
         task_on("audio", tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("lists", "named"),
+    [
+        (KALDI, "data/test/wav.scp"),
+        ({"wav.scp": "a wav/a.wav\n", "segments": "x a 0 0.5\n"}, "wav.scp"),
+        (lhotse((0, 0.5), (0.5, 0.5)), "supervisions.jsonl"),
+        ({"train.json": lines({"audio_filepath": "wav/a.wav", "offset": 0.5})}, "train.json"),
+    ],
+)
+def test_segments_and_splits_beside_an_archive_are_not_ignored(tmp_path, lists, named):
+    write(write(tmp_path, RECORDINGS, "tar"), lists)
+    with pytest.raises(DataError, match=re.escape(f"{tmp_path}/{named} gives segments or splits")):
+        task_on("audio", tmp_path)
+    assert read("audio", tmp_path, "format=archive").counts == (3, None, None)
+
+
+def test_kaldis_lists_beside_archives_give_text_and_may_lead_into_them(tmp_path):
+    for split, names in (("train", "ab"), ("test", "c")):
+        files = {f"wav/{name}.wav": wav(16_000) for name in names}
+        (write(tmp_path, files, "tar") / "0.tar").rename(tmp_path / f"{split}.tar")
+        listed = "".join(f"{name} ../../{split}.tar/wav/{name}.wav\n" for name in names)
+        said = "".join(f"{name} {name}\n" for name in names)
+        write(tmp_path, {f"data/{split}/wav.scp": listed, f"data/{split}/text": said})
+    assert read("audio", tmp_path).counts == (2, None, 1)
+    assert texts(columns_of("audio", tmp_path)) == [*"ab"]
+    write(tmp_path / "data/train", {"segments": "x a 0 0.5\ny a 0.5 1\nz b 0 0.5\n"})
+    assert read("audio", tmp_path, "format=kaldi").counts == (3, None, 1)
+
+
 @pytest.mark.parametrize("form", ["tar", "zip"])
 @pytest.mark.parametrize(
     "lists",

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from taskdata.corpus.file_cells import Reference
 from taskdata.corpus.formats.base import CorpusFile, Listing, Query
 from taskdata.corpus.formats.commands import file_in
+from taskdata.corpus.formats.rows import split_of_path
 from taskdata.corpus.formats.toolkit_lists import ToolkitList
 from taskdata.corpus.formats.transcripts import keyed_cells
 from taskdata.corpus.probing import FileKind
@@ -46,10 +47,13 @@ class Kaldi(ToolkitList):
         return [path for path in paths if not _COPY.search(path)] or paths
 
     def outweighs_files(self, listing: Listing, paths: list[str], kind: FileKind) -> bool:
-        """Or only its folders give the splits."""
-        named = set(map(_split, {path.rpartition("/")[0] for path in listing.claims})) - {None}
+        """Or only its folders give the splits. Loose files in no splits give way in any case."""
+        archives = {path for path, own in listing.claims.items() if own.file_type != "sample"}
+        places = {path.rpartition("/")[0] for path in listing.claims}
+        named = {*map(_split, places), *(split_of_path(path, True) for path in archives)} - {None}
         listed = {_split(path.rpartition("/")[0]) for path in paths} - {None}
-        return not named or not listed <= named or super().outweighs_files(listing, paths, kind)
+        gives_way = not (named or archives) or not listed <= named
+        return gives_way or super().outweighs_files(listing, paths, kind)
 
     def rows(self, file: CorpusFile) -> Iterator[Row]:
         cells = {name: _by_key(own) for name in _COLUMNS if (own := file.beside(name))}

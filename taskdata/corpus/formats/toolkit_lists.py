@@ -12,6 +12,7 @@ from taskdata.addresses import absolute
 from taskdata.corpus.columns import Contents
 from taskdata.corpus.file_cells import Reference
 from taskdata.corpus.formats.annotations import Annotation, Annotations
+from taskdata.corpus.formats.archives import Archives
 from taskdata.corpus.formats.base import CorpusFile, Listing, Query, ShardGroup, Split
 from taskdata.corpus.formats.rows import Format, numbered_rows, split_of_path
 from taskdata.corpus.index import cached_index
@@ -36,15 +37,22 @@ class ToolkitList(Format, Annotations):
         return query.kind is not None and ".wav" in query.kind.extensions
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
-        are_loose = all(format_.file_type == "sample" for format_ in listing.claims.values())
-        if not are_loose or not (paths := self.lists_in(listing, query)):
+        shards = [path for path, format_ in listing.claims.items() if format_.file_type != "sample"]
+        are_archives = all(isinstance(listing.claims[path], Archives) for path in shards)
+        if not are_archives or not (paths := self.lists_in(listing, query)):
             return ()
         if listing.claims and not self.outweighs_files(listing, paths, query.file_kind):
             return ()
+        if shards:
+            raise DataError(
+                f"{listing.location.address(paths[0])} gives segments or splits, which are not "
+                f"applied to archives such as {shards[0]}. Unpack those, or set format=archive to "
+                f"take their files whole, or format={self.name} to read just what it lists."
+            )
         return super().claim(listing, query)
 
     def outweighs_files(self, listing: Listing, paths: list[str], kind: FileKind) -> bool:
-        """Whether the loose files beside these lists are not the samples as they are."""
+        """Whether the files beside these lists are not the samples as they are."""
         rows = (itertools.islice(numbered_rows(self, listing.file(p)), ROWS_JUDGED) for p in paths)
         return any(
             row["audio"] != Reference(row["audio"].path) for _, row in itertools.chain(*rows)
