@@ -6,14 +6,16 @@ import re
 from collections.abc import Iterable, Iterator
 
 from taskdata.corpus.file_cells import Reference
-from taskdata.corpus.formats.base import CorpusFile, Listing, Query
+from taskdata.corpus.formats.archives import Archives
+from taskdata.corpus.formats.base import ColumnRequest, CorpusFile, Listing, Query
 from taskdata.corpus.formats.commands import file_in
 from taskdata.corpus.formats.rows import split_of_path
 from taskdata.corpus.formats.toolkit_lists import ToolkitList
 from taskdata.corpus.formats.transcripts import keyed_cells
 from taskdata.corpus.probing import FileKind
 from taskdata.corpus.refusals import refused
-from taskdata.corpus.splits.names import splits_along
+from taskdata.corpus.splits.names import TRAIN, VALID, splits_along
+from taskdata.corpus.splits.subsets import Subsets
 from taskdata.corpus.table import Row
 from taskdata.errors import DataError
 from taskdata.registry import register_format
@@ -48,12 +50,14 @@ class Kaldi(ToolkitList):
 
     def outweighs_files(self, listing: Listing, paths: list[str], kind: FileKind) -> bool:
         """Or only its folders give the splits. Loose files in no splits give way in any case."""
-        archives = {path for path, own in listing.claims.items() if own.file_type != "sample"}
+        archives = [path for path, own in listing.claims.items() if own.file_type != "sample"]
         places = {path.rpartition("/")[0] for path in listing.claims}
-        named = {*map(_split, places), *(split_of_path(path, True) for path in archives)} - {None}
+        named = {*map(_split, places), *(split_of_path(p, True) or TRAIN for p in archives)}
+        named.discard(None)
         listed = {_split(path.rpartition("/")[0]) for path in paths} - {None}
-        gives_way = not (named or archives) or not listed <= named
-        return gives_way or super().outweighs_files(listing, paths, kind)
+        if archives and not listed <= named:
+            named.update(_splits_inside(listing, archives, kind))
+        return not named or not listed <= named or super().outweighs_files(listing, paths, kind)
 
     def rows(self, file: CorpusFile) -> Iterator[Row]:
         cells = {name: _by_key(own) for name in _COLUMNS if (own := file.beside(name))}
@@ -108,6 +112,15 @@ def _segments(
         channels = audio.channels or ((int(found[4]),) if found[4] else None)
         duration = None if end == -1 else end - start
         yield key, audio._replace(start_time=start, duration=duration, channels=channels)
+
+
+def _splits_inside(listing: Listing, archives: list[str], kind: FileKind) -> set[str | None]:
+    """Those that their folders are named for. Reading them needs the same indexes."""
+    location, query = listing.location, Query(Subsets(TRAIN, VALID), ColumnRequest(kind.name), kind)
+    entries = [listing.files[path]._replace(name=location.address(path)) for path in archives]
+    files = Archives().table(location.store, entries, query).samples
+    folders = {path.rpartition("/")[0] for path in files.paths}
+    return {_split(files.contents["folder"] + folder) for folder in folders}
 
 
 def _split(folder: str) -> str | None:
