@@ -162,18 +162,19 @@ class FairseqManifests(BaseFormat):
 
     def _starts_with_a_root(self, location: Location, path: str) -> bool:
         heading = self._heading(location, path)
-        return heading["cells"] < 3 and not heading["is_other"]
+        return heading["cells"] < 3 and not (heading["is_other"] or heading["is_prose"])
 
     def _heading(self, location: Location, path: str) -> Contents:
         store, address = location.store, location.address(path)
 
         def build(draft: Path) -> Contents:
-            cells = next(rows_of(address, partial(store.open, address)), [])
-            return {"cells": len(cells), "is_other": is_other_header(cells)}
+            cells = next(rows := rows_of(address, partial(store.open, address)), [])
+            is_prose = len(cells) == 2 and _are_sentences([cells, *itertools.islice(rows, 20)])
+            return {"cells": len(cells), "is_other": is_other_header(cells), "is_prose": is_prose}
 
         if address not in self._headings:
             identity = [store.identity(address), store.version(store.look_up(address))]
-            self._headings[address] = cached_index("first_line", identity, build).facts
+            self._headings[address] = cached_index("first_lines", identity, build).facts
         return self._headings[address]
 
     def _segments(self, store: Store, entry: Entry, found: HasSegments, query: Query) -> FileColumn:
@@ -246,6 +247,12 @@ def _span(name: str, root: str, stated_root: str) -> Span:
     if name[-1].isdigit() and (piece := SLICE.fullmatch(name)):
         return Span(below(root, piece[1]), int(piece[2]), int(piece[3]), int(piece[3]))
     return Span(below(root, name))
+
+
+def _are_sentences(rows: Sequence[Sequence[str]]) -> bool:
+    """Names with their texts, as in LibriTTS's eval_sentences10.tsv: no root, and no frames."""
+    has_texts = all(row[1:] and not row[1].isdigit() for row in rows)
+    return has_texts and any(" " in row[1] for row in rows)
 
 
 def _resolve_root(storage: Storage, address: str, root: str, first_name: str) -> str:
