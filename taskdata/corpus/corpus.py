@@ -22,6 +22,7 @@ from taskdata.addresses import extension_of
 from taskdata.corpus.columns import Contents
 from taskdata.corpus.config import CorpusConfig
 from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.archive_column import lists_in
 from taskdata.corpus.formats.as_unpacked import as_packed, as_unpacked, refuse_packed
 from taskdata.corpus.formats.base import (
     BaseFormat,
@@ -33,6 +34,7 @@ from taskdata.corpus.formats.base import (
     Stated,
 )
 from taskdata.corpus.formats.installed import formats_for
+from taskdata.corpus.formats.shards import ShardFormat
 from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location, locate
 from taskdata.corpus.splits.layout import SplitPart
@@ -119,16 +121,26 @@ class Corpus(ABC, Generic[_Table]):
     def _check_members(self, files: FileColumn) -> None:
         """Refuses archives that would give other samples if they were unpacked."""
         facts, archives = files.contents, files.containers
-        suspects = {n for n, name in facts["lists"] if self._may_be_read(name, is_alone=True)}
-        suspects |= {n for n, name in facts["examples"] if self._may_be_read(name, is_alone=False)}
+        lists = [(n, own.name) for n, own in lists_in(files) if self._may_be_read(own.name, True)]
+        partners = [(n, name) for n, name in facts["examples"] if self._may_be_read(name, False)]
+        suspects = {n for n, _ in lists + partners}
 
         def build(draft: Path) -> Contents:
+            # Most lists only describe the samples, and a few of those show it. But whether a
+            # container's rows are the samples may depend on all of them.
+            containers = [own for own in self._formats if isinstance(own, ShardFormat)]
+            needs_all = partners or not (self._query.kind and facts["has_all_lists"])
+            needs_all = needs_all or any(c.has_extension(p) for c in containers for _, p in lists)
             # The shards of a set are alike, so a spread of many speaks for them.
             for number in sorted(suspects)[:: len(suspects) // _ARCHIVES_JUDGED or 1]:
                 archive, has_samples = archives[number], number in facts["container"]
                 # Lists that have an archive to themselves are about the files in the others.
-                others = [] if has_samples else [archives[n] for n in facts["container"][:1]]
-                with as_unpacked(files.store, [archive, *others]) as unpacked:
+                numbers = [number, *([] if has_samples else facts["container"][:1].tolist())]
+                if not needs_all:
+                    with as_unpacked(files, numbers, is_whole=False) as few:
+                        if not self._lost_by_packing(few, None):
+                            continue
+                with as_unpacked(files, numbers, is_whole=True) as unpacked:
                     packed = as_packed(files.store, archive) if has_samples else None
                     if path := self._lost_by_packing(unpacked, packed):
                         raise refuse_packed(archive.name, unpacked.root, unpacked.address(path))

@@ -12,7 +12,7 @@ import pytest
 
 from taskdata import DataError, Format, Reference
 from taskdata.corpus import corpus
-from taskdata.corpus.formats import archives
+from taskdata.corpus.formats import archives, as_unpacked
 from tests.corpus.fields import columns_of, texts
 from tests.corpus.reading import lines_of, read, task_on
 from tests.corpus.test_split_columns import lines, png, wav, write
@@ -127,6 +127,16 @@ def test_segments_and_splits_beside_an_archive_are_not_ignored(tmp_path, lists, 
     assert read("audio", tmp_path, "format=archive").counts == (3, None, None)
 
 
+@pytest.mark.parametrize(
+    ("splits", "counts"), [(["train"], (1, None, None)), (["train", "dev", "test"], (1, 1, 1))]
+)
+def test_kaldis_folders_beside_an_archive_may_repeat_its_splits(tmp_path, splits, counts):
+    paths = {split: f"wav/{split if splits[1:] else 'all'}/a.wav" for split in splits}
+    packed(tmp_path, dict.fromkeys(paths.values(), wav(900)))
+    write(tmp_path, {f"data/{split}/wav.scp": f"a {path}\n" for split, path in paths.items()})
+    assert read("audio", tmp_path).counts == counts
+
+
 def test_kaldis_lists_beside_archives_give_text_and_may_lead_into_them(tmp_path):
     for split, names in (("train", "ab"), ("test", "c")):
         files = {f"wav/{name}.wav": wav(16_000) for name in names}
@@ -158,6 +168,15 @@ def test_manifests_that_give_what_the_archive_gives_are_not_refused(web):
     archive = packed(web.folder, RECORDINGS | manifests)
     for data in (archive, f"{web.url}/0.tar"):
         assert read("audio", data).counts == (2, 1, None)
+
+
+@pytest.mark.parametrize("form", ["loose", "tar"])
+@pytest.mark.parametrize(("name", "ids"), [("eval_sentences10.tsv", "xyz"), ("train.tsv", "abc")])
+def test_a_table_of_sentences_is_no_manifest(tmp_path, name, ids, form):
+    table = "{}\tAs in LibriTTS.\n{}\tYes.\n{}\tNo, 2\n".format(*ids)
+    recordings = {f"train-clean-100/{path}": own for path, own in RECORDINGS.items()}
+    write(tmp_path, recordings | {name: table}, form)
+    assert read("audio", tmp_path).counts == (3, None, None)
 
 
 def test_numbered_folders_of_downloads_are_never_classes(tmp_path):
@@ -200,11 +219,26 @@ def test_a_manifest_is_not_looked_for_in_an_archive(tmp_path):
 def test_webdatasets_shards_are_never_looked_at_again_and_other_archives_once(
     tmp_path, monkeypatch
 ):
-    looks, as_unpacked = [], corpus.as_unpacked
-    monkeypatch.setattr(corpus, "as_unpacked", lambda *own: looks.append(1) or as_unpacked(*own))
+    looks, look = [], corpus.as_unpacked
+    monkeypatch.setattr(
+        corpus, "as_unpacked", lambda *own, **keys: looks.append(1) or look(*own, **keys)
+    )
     shard = {"0.wav": wav(900), "0.json": "{}", "0.txt": "a", "0.cls": "1"}
     assert read("audio", write(tmp_path / "shards", shard, "tar")).counts == (1, None, None)
     assert not looks
     archive = packed(tmp_path / "one", RECORDINGS | {"info.json": "{}"})
     assert read("audio", archive).counts == read("audio", archive).counts == (3, None, None)
     assert len(looks) == 1
+
+
+@pytest.mark.parametrize("form", ["tar", "zip"])
+def test_a_table_of_labels_and_splits_costs_no_further_pass(web, monkeypatch, form):
+    passes, read_members = [], archives.read_members
+    for module in (archives, as_unpacked):
+        monkeypatch.setattr(
+            module, "read_members", lambda *own: passes.append(1) or read_members(*own)
+        )
+    table = "filename,label,split\na.wav,cat,train\nb.wav,dog,train\nc.wav,cat,test\n"
+    packed(web.folder, RECORDINGS | {"meta.csv": table}, form)
+    found = read("audio", f"{web.url}/0.{form}")
+    assert (found.counts, found.classes, len(passes)) == ((2, None, 1), ["cat", "dog"], 1)

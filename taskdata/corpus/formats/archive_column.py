@@ -9,15 +9,18 @@ from functools import cached_property
 import numpy as np
 
 from taskdata.corpus.file_column import FileColumn
-from taskdata.corpus.formats.archive_members import (
-    unpack,
-)
+from taskdata.corpus.formats.archive_members import Member, unpack
 from taskdata.errors import DataError
 from taskdata.storage.base import Span
 from taskdata.storage.caches import BlockRange, CacheBlock
 
 _BLOCK_BYTES = 1 << 23
 _RUNS_KEPT = 256
+
+
+def lists_in(files: FileColumn) -> list[tuple[int, Member]]:
+    """The members that are no sample's caption or annotation, with their archives' numbers."""
+    return [(number, Member(*own)) for number, *own in files.contents["lists"]]
 
 
 class ArchiveColumn(FileColumn):

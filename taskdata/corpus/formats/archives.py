@@ -29,7 +29,7 @@ from taskdata.corpus.columns import (
 )
 from taskdata.corpus.file_cells import FilesWriter, Reference
 from taskdata.corpus.file_column import FileColumn
-from taskdata.corpus.formats.archive_column import ArchiveColumn
+from taskdata.corpus.formats.archive_column import ArchiveColumn, lists_in
 from taskdata.corpus.formats.archive_members import (
     COMPRESSED_TAR,
     Member,
@@ -77,7 +77,7 @@ class Archives(ShardFormat):
     """Zip files, and tar files such as WebDataset's."""
 
     turn = 2
-    version = 2
+    version = 3
     column_class = ArchiveColumn
 
     def has_extension(self, path: str) -> bool:
@@ -101,7 +101,11 @@ class Archives(ShardFormat):
         return super().table(store, shards, query._replace(sample=columns[0], label=columns[1]))
 
     def scan(self, store: Store, shard: Entry, query: Query) -> tuple[Contents, Contents]:
-        kind, others = query.file_kind, StringsWriter()
+        kind, others, places = query.file_kind, StringsWriter(), NumbersWriter("q", 6)
+
+        def put_aside(member: Member) -> None:
+            others.append(member.name)
+            places.extend(member[1:])
 
         def samples_and_labels() -> Iterator[tuple[Member, Probe | str]]:
             # Files without an extension are judged by their headers, unless many are no samples.
@@ -115,10 +119,10 @@ class Archives(ShardFormat):
                     elif extension_of(name) == ".cls" and member.size <= _MAX_LABEL_BYTES:
                         yield member, opener().read().decode("utf-8-sig", "replace").strip()
                     elif not (tries and has_no_extension(name.rpartition("/")[2])):
-                        others.append(name)
+                        put_aside(member)
                     elif (found := probe_file(kind, at, member.size, opener)).header is None:
                         tries -= 1
-                        others.append(name)
+                        put_aside(member)
                     else:
                         tries = math.inf
                         yield member, found
@@ -132,7 +136,8 @@ class Archives(ShardFormat):
         packed = files.pack()
         if "start" in packed:
             packed["place"] = packed["start"].argsort(kind="stable").argsort()
-        return packed | _other_files(Strings(others.pack()), Strings(packed)), labels.pack()
+        facts = _other_files(Strings(others.pack()), places.pack(), Strings(packed))
+        return packed | facts, labels.pack()
 
     def join_facts(self, shards: Sequence[Contents]) -> Contents:
         others = [shard["other_files"] for shard in shards if shard["other_files"][0]]
@@ -140,9 +145,9 @@ class Archives(ShardFormat):
         facts: Contents = {"other_files": [sum(n for n, _ in others), example]}
         for key, most in (("lists", _MOST_LISTS), ("examples", 1)):
             is_kept = _among_first(most)
-            names = ((number, name) for number, shard in enumerate(shards) for name in shard[key])
-            facts[key] = [(number, name) for number, name in names if is_kept(name)]
-        return facts
+            found = ((number, own) for number, shard in enumerate(shards) for own in shard[key])
+            facts[key] = [[number, *own] for number, own in found if is_kept(own[0])]
+        return facts | {"has_all_lists": len(facts["lists"]) < _MOST_LISTS}
 
     def tables(self, group: ShardGroup, query: Query) -> Split[SampleTable]:
         table = self.table(group.location.store, group.entries(), query)
@@ -199,10 +204,10 @@ class Archives(ShardFormat):
             return (wrapper + name for name in files.paths)
 
         def build(draft: Path) -> Contents:
-            holders = {name: files.containers[number] for number, name in files.contents["lists"]}
+            inside = {own.name: (files.containers[n], own) for n, own in lists_in(files)}
             openers = location.openers(lists) | {
-                name: partial(_read_member, store, holders[name], name)
-                for name in lists_among(holders, names())
+                name: partial(_read_member, store, *inside[name])
+                for name in lists_among(inside, names())
             }
             openers = dict(that_may_give_splits(openers))
             picked = None if query.kind else self._pick(files, list(names()), query)
@@ -261,15 +266,16 @@ def _label_lists(
     """Those beside the archives and in them: Hugging Face's metadata, or else the others."""
     found = LabelLists.beside(group.location, files, query, () if is_metadata else group.lists)
     inside = {}
-    for number, name in files.contents["lists"]:
+    for number, member in lists_in(files):
+        name = member.name
         if name.rpartition("/")[2] in METADATA if is_metadata else lists_among([name], ()):
             holder = files.containers[number]
-            read = partial(_read_member, files.store, holder, name)
+            read = partial(_read_member, files.store, holder, member)
             inside[f"{number}/{name}"] = CorpusFile(f"{holder.name}/{name}", 0, read)
     return replace(found, lists={**found.lists, **inside})
 
 
-def _other_files(others: Strings, samples: Strings) -> Contents:
+def _other_files(others: Strings, places: np.ndarray, samples: Strings) -> Contents:
     """One that is no sample's caption or annotation may be a list that gives splits."""
 
     def first_name(path: str) -> str:
@@ -280,12 +286,14 @@ def _other_files(others: Strings, samples: Strings) -> Contents:
     def first_names(paths: Strings) -> np.ndarray:
         return np.fromiter(map(hash, map(first_name, paths)), np.int64, len(paths))
 
-    is_alone = np.isin(first_names(others), first_names(samples), invert=True) if others else ()
-    lists = filter(_among_first(_MOST_LISTS), itertools.compress(others, is_alone))
-    examples = {_kind_of(path): path for path in itertools.chain(samples, others)}
+    is_partner = np.isin(first_names(others), first_names(samples) if others else ())
+    is_kept = _among_first(_MOST_LISTS)
+    alone = itertools.compress(enumerate(others), ~is_partner)
+    partners = itertools.compress(others, is_partner)
+    examples = {_kind_of(path): [path] for path in itertools.chain(samples, partners)}
     return {
         "other_files": [len(others), min(others, default="")],
-        "lists": list(lists),
+        "lists": [[path, *places[row].tolist()] for row, path in alone if is_kept(path)],
         "examples": list(examples.values()),
     }
 
@@ -336,9 +344,7 @@ def _class_path(archive: str, around: str, part: SplitPart, name: str) -> str:
     return f"{above}//{below}{f'{stem}/' if is_class else inner_below}"
 
 
-def _read_member(store: Store, archive: Entry, name: str) -> BinaryIO:
-    """For the odd file that is no sample, and so is in no index."""
-    with store.open_sized(archive.name, archive.size) as file:
-        member = next(m for m in read_members(file, archive.name, archive.size) if m.name == name)
+def _read_member(store: Store, archive: Entry, member: Member) -> BinaryIO:
+    with store.open_entry(archive) as file:
         file.seek(member.offset)
         return io.BytesIO(unpack(file.read(member.stored), member.size, member.method, member.crc))

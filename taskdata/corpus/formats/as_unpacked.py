@@ -12,8 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import BinaryIO
 
+import numpy as np
+
 from taskdata.addresses import child, common_folders, name_below, parent, without_extension
 from taskdata.config.groups import StorageConfig
+from taskdata.corpus.file_column import FileColumn
+from taskdata.corpus.formats.archive_column import lists_in
 from taskdata.corpus.formats.archive_members import (
     MAX_UNPACKED_BYTES,
     Member,
@@ -25,6 +29,8 @@ from taskdata.corpus.splits.subsets import SplitContext
 from taskdata.errors import DataError
 from taskdata.storage.base import Entry, Storage
 from taskdata.storage.store import Store
+
+_SAMPLES_SHOWN = 1000
 
 
 class _Members(Storage):
@@ -77,17 +83,31 @@ class _MemberStore(Store):
 
 
 @contextmanager
-def as_unpacked(store: Store, archives: Sequence[Entry]) -> Iterator[Location]:
-    """Its addresses are below the first one's, and its root is the folder that wraps all files."""
-    members = _Members(address := archives[0].name)
+def as_unpacked(files: FileColumn, numbers: Sequence[int], is_whole: bool) -> Iterator[Location]:
+    """Those archives. Addresses are below the first one's, and the root wraps all files.
+
+    Unless it `is_whole`, it has their lists and some samples, and costs no pass through them.
+    """
+    store, members = files.store, _Members(address := files.containers[numbers[0]].name)
     with ExitStack() as stack:
-        for archive in archives:
+        for number in numbers:
+            archive = files.containers[number]
             file, version = stack.enter_context(store.open_entry(archive)), store.version(archive)
-            for member in read_members(file, archive.name, archive.size):
+            for member in (
+                read_members(file, archive.name, archive.size) if is_whole else _few(files, number)
+            ):
                 members.add(file, member, version)
         root = child(address, "/".join(common_folders([*members.files]))).rstrip("/")
         context = SplitContext(address, is_asked_for=True)
         yield Location(_MemberStore(members, root, StorageConfig()), root, context)
+
+
+def _few(files: FileColumn, number: int) -> Iterator[Member]:
+    yield from (member for own, member in lists_in(files) if own == number)
+    first, end = files.contents["container"].searchsorted([number, number + 1]).tolist()
+    for row in np.linspace(first, end - 1, min(end - first, _SAMPLES_SHOWN), dtype=int).tolist():
+        place = (files.contents[key].item(row) for key in ("bytes", "start", "length", "method"))
+        yield Member(files.contents["folder"] + files.paths[row], *place)
 
 
 def as_packed(store: Store, archive: Entry) -> Location:
