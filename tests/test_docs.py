@@ -161,6 +161,7 @@ def test_the_readme(reader, capsys):
     assert "top1" in reader.printed["evaluate"]
 
 
+@pytest.mark.slow
 def test_the_first_run(reader):
     reader.follow("docs/tutorials/first-run.md")
     assert reader.names["features"].shape == (2, 49, 96)

@@ -76,6 +76,7 @@ def test_a_user_dir_that_cannot_be_imported_says_why(file, code, message, comman
     assert message in command("plugins", "--user-dir", file).refused()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["task", "storage", "format", "field"])
 def test_new_plugin_derives_its_names_and_writes_tidy_code(kind, command, tmp_path):
     command("new-plugin", "taskdata-my-Data", "--kind", kind).succeeded()

@@ -55,6 +55,7 @@ def test_each_interval_logs_every_subtask_with_its_mean(train, corpus, tmp_path)
         assert min(losses) <= window["loss"] <= max(losses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "mode", "model"),
     [
@@ -75,6 +76,7 @@ def test_each_subtask_trains_alone_and_learns(train, corpus, tmp_path, task, mod
     assert taskdata.load_model(tmp_path).cfg._name == model
 
 
+@pytest.mark.slow
 def test_max_epoch_ends_the_run_and_its_schedule(train, small_run, tmp_path):
     keys = "optimization={max_update: 0, max_epoch: 2, update_freq: [2, 4]}"
     train(*small_run, keys).succeeded()

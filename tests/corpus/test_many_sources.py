@@ -53,6 +53,7 @@ def growth(task_of):
     return held[1] - held[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [("text", {"sample_break_mode": "eos"}), ("image", {}), ("audio", {"preload": True})],

@@ -107,6 +107,7 @@ def test_a_samples_features_do_not_depend_on_its_batch(evaluate, probing, tmp_pa
     np.testing.assert_allclose(features(tmp_path / "a"), features(tmp_path / "b"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_other_text_gets_the_runs_dictionary(evaluate, run, corpus, probing, tmp_path):
     config = shutil.copytree(run, tmp_path / "run") / "config.yaml"
     config.write_text(config.read_text().replace(str(corpus), "/gone"))

@@ -286,6 +286,7 @@ def start_from(folder, mode, data, run_dir, *keys):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "key"),
     [

@@ -35,6 +35,7 @@ def stream_of(loader):
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [lambda batches: batches, entries], ids=["now", "0.1.0"])
 @pytest.mark.parametrize("keys", [(), ("task.mix.weights={a: 2, b: 1}",)], ids=["ratios", "shares"])
 def test_dcp_resumes_exactly_after_every_batch(tmp_path, keys, form):

@@ -72,6 +72,7 @@ def test_epoch_e_ends_at_e_times_ratio_passes_rounded_up_to_a_batch(keys, ratio,
         assert delivered == expected + passes[done][: math.ceil(part * len(passes[done]))]
 
 
+@pytest.mark.slow
 @given(mixes(), st.lists(st.integers(1, 2), min_size=1, max_size=3), st.data())
 def test_the_same_width_gives_the_same_updates_for_any_split_and_restarts(mix, freq, data):
     task = quick_task(mix)

@@ -70,6 +70,7 @@ def features(model, inputs):
     return model.extract_features(**inputs)["x"]
 
 
+@pytest.mark.slow
 def test_the_example_gives_the_runs_own_features(trained, export, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(export()), *trained.inputs.values()])
     found = runpy.run_path(commands.ROOT / "examples/features.py")["features"]

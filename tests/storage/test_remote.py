@@ -109,6 +109,7 @@ def test_names_that_urls_must_quote_are_read(web, batches_of):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, 429, "reset", "truncate", "truncate quietly", "stall"])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_server_that_fails_now_and_then_costs_only_time(
