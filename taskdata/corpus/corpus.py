@@ -120,6 +120,8 @@ class Corpus(ABC, Generic[_Table]):
 
     def _check_members(self, files: FileColumn) -> None:
         """Refuses archives that would give other samples if they were unpacked."""
+        if not self._checks_members:
+            return
         facts, archives = files.contents, files.containers
         lists = [(n, own.name) for n, own in lists_in(files) if self._may_be_read(own.name, True)]
         partners = [(n, name) for n, name in facts["examples"] if self._may_be_read(name, False)]
@@ -146,7 +148,7 @@ class Corpus(ABC, Generic[_Table]):
                         raise refuse_packed(archive.name, unpacked.root, unpacked.address(path))
             return {}
 
-        if suspects and self._checks_members:
+        if suspects:
             cached_index("unpacked", [files.index.folder, *self._identity()], build)
 
     def _identity(self) -> list[object]:

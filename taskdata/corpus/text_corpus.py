@@ -41,7 +41,7 @@ from taskdata.corpus.formats.text import (
     members_of,
     no_labels_in,
 )
-from taskdata.corpus.formats.token_files import claim_foreign_tokens
+from taskdata.corpus.formats.token_files import FLAT_EXTENSIONS, claim_foreign_tokens
 from taskdata.corpus.index import cached_index
 from taskdata.corpus.locations import Location
 from taskdata.corpus.splits.lists import SplitRows
@@ -52,7 +52,7 @@ from taskdata.errors import ConfigError, DataError
 from taskdata.storage.store import Store
 from taskdata.system.text import BrokenLine
 
-_TOKENS = (".idx", ".bin", ".npy")
+_TOKENS = (".idx", *FLAT_EXTENSIONS)
 
 
 @dataclass(frozen=True)

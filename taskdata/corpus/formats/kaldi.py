@@ -116,9 +116,9 @@ def _segments(
 
 def _splits_inside(listing: Listing, archives: list[str], kind: FileKind) -> set[str | None]:
     """Those that their folders are named for. Reading them needs the same indexes."""
-    location, query = listing.location, Query(Subsets(TRAIN, VALID), ColumnRequest(kind.name), kind)
-    entries = [listing.files[path]._replace(name=location.address(path)) for path in archives]
-    files = Archives().table(location.store, entries, query).samples
+    query = Query(Subsets(TRAIN, VALID), ColumnRequest(kind.name), kind)
+    entries = list(map(listing.entry, archives))
+    files = Archives().table(listing.location.store, entries, query).samples
     folders = {path.rpartition("/")[0] for path in files.paths}
     return {_split(files.contents["folder"] + folder) for folder in folders}
 

@@ -25,7 +25,7 @@ from taskdata.corpus.probing import filter_alike
 from taskdata.corpus.splits.names import plain_split_of, splits_in
 from taskdata.errors import DataError, reading
 
-_FLAT_EXTENSIONS = (".bin", ".npy")
+FLAT_EXTENSIONS = (".bin", ".npy")
 _ABOUT_TOKENS = re.compile(
     r"(?<![a-z])(?:idx|index|indices|offsets?|lengths?|lens|sizes|labels?|masks?)[^a-z]*\.\w+$",
     re.IGNORECASE,
@@ -68,7 +68,7 @@ def _flat_files(
 ) -> list[str]:
     location, each = listing.location, listing.location.store.each
     own = [*listing.unclaimed(), *(p for p, owner in listing.claims.items() if owner is format_)]
-    named = [path for path in own if path.endswith(_FLAT_EXTENSIONS)]
+    named = [path for path in own if path.endswith(FLAT_EXTENSIONS)]
     if location.is_one_file or not named:
         return named
     flat = [path for path in named if not _ABOUT_TOKENS.search(path)]

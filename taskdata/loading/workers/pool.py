@@ -203,8 +203,10 @@ class Workers:
 
     def _process_count(self, world_size: int) -> int:
         """A node's ranks start theirs at once, and so all see the same memory as free."""
-        if not self._packed or not self._is_auto:
-            return self.count if self._packed else 0
+        if not self._packed:
+            return 0
+        if not self._is_auto:
+            return self.count
         each = _PROCESS_BYTES + _BYTES_PER_PICKLED_BYTE * sum(map(len, self._packed.values()))
         room = free_bytes() * _SHARE_OF_FREE_MEMORY / local_ranks(world_size)
         if (fitting := max(int(room / each), 1)) < self.count:
