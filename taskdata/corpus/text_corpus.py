@@ -32,7 +32,7 @@ from taskdata.corpus.formats.base import (
 from taskdata.corpus.formats.record_columns import RecordColumns
 from taskdata.corpus.formats.shards import renamed
 from taskdata.corpus.formats.text import (
-    DICTIONARY,
+    DICTIONARY_FILE,
     EXTENSIONS,
     TextArchives,
     TextFiles,
@@ -263,7 +263,9 @@ class TextCorpus(Corpus[TextTable | Binarised]):
 
     def _may_be_read(self, name: str, is_alone: bool) -> bool:
         others = (format_ for format_ in self._formats if format_ is not self._text)
-        return name.endswith((*_TOKENS, DICTIONARY)) or any(f.has_extension(name) for f in others)
+        return name.endswith((*_TOKENS, DICTIONARY_FILE)) or any(
+            f.has_extension(name) for f in others
+        )
 
     def _lost_by_packing(self, unpacked: Location, packed: Location | None) -> str | None:
         listing, cfg = self._claimed(unpacked), self.cfg
@@ -275,7 +277,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
         ]
         if listing.claims and not (cfg.dictionary or cfg.tokenizer or cfg.vocab_size):
             folders = sorted({"", *(path[: path.rfind("/") + 1] for path in listing.claims)})
-            lost += filter(listing.files.__contains__, (own + DICTIONARY for own in folders))
+            lost += filter(listing.files.__contains__, (own + DICTIONARY_FILE for own in folders))
         return next(iter(lost), None)
 
     def _claimed(self, location: Location) -> Listing:
@@ -299,7 +301,7 @@ class TextCorpus(Corpus[TextTable | Binarised]):
     def _read(self, location: Location, subsets: Subsets, found: TextSplit) -> None:
         listing = next(listing for listing in self.listings if listing.location is location)
         # What goes with binarised text is not named among the files that were left out.
-        hidden = {path for path in listing.unclaimed() if path.endswith((".bin", DICTIONARY))}
+        hidden = {path for path in listing.unclaimed() if path.endswith((".bin", DICTIONARY_FILE))}
         if self.foreign:  # A .bin with no index might then be taken to have been read.
             hidden = {path for path in hidden if f"{path[:-4]}.idx" in listing.claims}
         hidden.update(() if self._takes_binarised else filter(is_binarised, listing.claims))

@@ -15,13 +15,13 @@ import torch
 
 from taskdata.config.parsing import component_config
 from taskdata.config.sources import Tree, leaves, merge
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.errors import StateError, TaskdataError
 from taskdata.from_fairseq.model_keys import open_model, translate_model
 from taskdata.from_fairseq.pickles import plain_config, read_torch_file
 from taskdata.from_fairseq.section import Source
 from taskdata.modalities import Modality
 from taskdata.modalities.image.dataset import patch_grid
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE
 from taskdata.modalities.text.dictionary_choice import read_dictionary
 from taskdata.models.data2vec import Data2VecMultiConfig, Data2VecMultiModel
 from taskdata.models.encoders.image import GridPositions

@@ -17,6 +17,7 @@ from taskdata.config.parsing import parse_config
 from taskdata.config.saved import as_saved, is_secret_name
 from taskdata.config.schema import config_class_for, keys_of
 from taskdata.config.sources import has_interpolation
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.errors import ConfigError, DataError, PluginError, StateError, suggest, summarise
 from taskdata.loading.arrays import has_rate
 from taskdata.loading.dataset import Dataset, overrides
@@ -27,7 +28,7 @@ from taskdata.registry import DATASETS, FIELDS, stored_names
 from taskdata.tasks.base import Task
 
 PREPROCESSING_FILE = "preprocessing.json"
-INPUT_FILES = (PREPROCESSING_FILE, "dict.txt", "tokenizer.json", "token_ids.json")
+INPUT_FILES = (PREPROCESSING_FILE, DICTIONARY_FILE, "tokenizer.json", "token_ids.json")
 #: The keys of a task that say what its samples are made of. None names a file or a function.
 _MAKE_UP = frozenset(
     {"_name", "column", "label_column", "text_column", "labels", "separator", "exact_labels"}

@@ -31,7 +31,7 @@ from taskdata.system.text import OnBroken
 
 _JSON = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _TABLES = (*_JSON, ".csv", ".tsv")
-DICTIONARY = "dict.txt"
+DICTIONARY_FILE = "dict.txt"
 PLAIN_EXTENSIONS = (".txt", ".text", ".tokens")
 EXTENSIONS = (*PLAIN_EXTENSIONS, *_TABLES)
 #: These are text only if their first bytes say so, and their names do not call them notes.
@@ -80,7 +80,7 @@ class TextFiles(BaseFormat):
         raw = (ending + packed for ending in (".txt", *_TABLES) for packed in ("", *SUFFIXES))
         endings = [".idx", ".bin", *raw]
         stems = {"train", "valid", "val", "validation", "dev", "test", *query.subsets.all_names}
-        return [DICTIONARY, *(stem + ending for stem in stems for ending in endings)]
+        return [DICTIONARY_FILE, *(stem + ending for stem in stems for ending in endings)]
 
     def claim(self, listing: Listing, query: Query) -> Iterable[str]:
         location, files = listing.location, listing.files
@@ -122,7 +122,7 @@ class TextFiles(BaseFormat):
 class _TextKind(FileKind):
     def has_extension(self, name: str) -> bool:
         """A member may be text if a loose file of its name may, as train.en and news.2020 may."""
-        is_dictionary = name.rpartition("/")[2] == DICTIONARY
+        is_dictionary = name.rpartition("/")[2] == DICTIONARY_FILE
         return not is_dictionary and (super().has_extension(name) or bool(_kind_of(name)))
 
 

@@ -19,7 +19,6 @@ BOS, PAD, EOS, UNK = range(4)
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 MASK_SYMBOL = "<mask>"
 _SIZE_MULTIPLE = 8
-DICTIONARY_FILE = "dict.txt"
 _OVERWRITE = "#fairseq:overwrite"
 _BLANKS = " \t"  # Other white space, such as U+0085, is part of tokens.
 _COUNT = re.compile(r"[-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?")

@@ -10,11 +10,11 @@ from typing import BinaryIO
 
 from taskdata.addresses import child, is_absolute, public
 from taskdata.corpus.config import TextCorpusConfig, VocabularyConfig
-from taskdata.corpus.formats.text import is_binarised
+from taskdata.corpus.formats.text import DICTIONARY_FILE, is_binarised
 from taskdata.corpus.locations import stat
 from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
 from taskdata.errors import ConfigError, DataError, reading
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, parse_dictionary
+from taskdata.modalities.text.dictionary import Dictionary, parse_dictionary
 from taskdata.modalities.text.foreign_ids import found_dictionary, shared_key
 from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary, parse_numbered
 from taskdata.modalities.text.raw import count_dictionary

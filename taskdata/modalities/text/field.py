@@ -14,6 +14,7 @@ import numpy as np
 
 from taskdata.config.schema import setting
 from taskdata.corpus.config import BreakMode, TextCorpusConfig, VocabularyConfig
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.corpus.text_corpus import TextCorpus
 from taskdata.errors import ConfigError, DataError, StateError, TaskdataError
 from taskdata.loading.collators import padding_mask
@@ -21,7 +22,7 @@ from taskdata.loading.dataset import Draw, pickled_state
 from taskdata.loading.field import FEWEST_TOKENS, Field, Inspection, Transform
 from taskdata.modalities.masking import MaskSettings, draw_masks
 from taskdata.modalities.text.bert import BertMasking, Words, find_words
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, format_dictionary
+from taskdata.modalities.text.dictionary import Dictionary, format_dictionary
 from taskdata.modalities.text.dictionary_choice import given_dictionary, parse_as
 from taskdata.modalities.text.numbered import NUMBERS_FILE, NumberedDictionary
 from taskdata.modalities.text.tokenizer import TOKENIZER_FILE, TokenizerDictionary

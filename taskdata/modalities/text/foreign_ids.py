@@ -5,13 +5,13 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 
-from taskdata.corpus.formats.text import is_binarised
+from taskdata.corpus.formats.text import DICTIONARY_FILE, is_binarised
 from taskdata.corpus.formats.token_headers import MAX_VOCABULARY
 from taskdata.corpus.splits.names import TEST
 from taskdata.corpus.text_corpus import Binarised, TextCorpus, raw_tables
 from taskdata.errors import ConfigError, DataError
 from taskdata.modalities.text.binarised import fetched
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary
+from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.foreign import FlatFile, ForeignFile, MegatronFile, Reading
 from taskdata.modalities.text.numbered import NumberedDictionary
 

@@ -21,11 +21,12 @@ import numpy as np
 
 from taskdata.corpus.broken_lines import allowed_skips
 from taskdata.corpus.formats.base import CorpusFile
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.corpus.index import Index, cached_index
 from taskdata.corpus.text_corpus import TextTable
 from taskdata.errors import DataError
 from taskdata.modalities.text.binarised import TokenFile, token_type, write_idx
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary, dictionary_lines
+from taskdata.modalities.text.dictionary import Dictionary, dictionary_lines
 from taskdata.modalities.text.words import split_texts
 from taskdata.system.cores import process_cores
 from taskdata.system.memory import have_memory_reused

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from taskdata.corpus.config import CorpusConfig
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.corpus.splits.names import TEST, TRAIN, VALID
 from taskdata.errors import DataError, MissingSplitError
 from taskdata.modalities.text.binarised import TokenFile
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE
 from taskdata.system.files import head_of
 from taskdata.tools.output import Checksums, FileSet
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from taskdata.corpus.config import TextCorpusConfig
+from taskdata.corpus.formats.text import DICTIONARY_FILE
 from taskdata.corpus.splits.names import HELD_OUT, TRAIN, VALID
 from taskdata.corpus.splits.subsets import EVERYTHING
 from taskdata.corpus.text_corpus import TextCorpus, TextTable, raw_tables
 from taskdata.errors import ConfigError, DataError
-from taskdata.modalities.text.dictionary import DICTIONARY_FILE, Dictionary
+from taskdata.modalities.text.dictionary import Dictionary
 from taskdata.modalities.text.dictionary_choice import (
     dictionary_file,
     load_tokenizer,
