@@ -9,7 +9,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import resource
 import sys
 import tarfile
 import tempfile
@@ -19,13 +18,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow.parquet
 import soundfile
 import tokenizers
 from PIL import Image
 
 import taskdata
+from benchmarks.memory import Peak
 from taskdata.config.sources import read_file
 from taskdata.corpus.formats.path_list_file import PathList
 from taskdata.modalities.audio import decoding as audio
@@ -179,14 +178,14 @@ def write(name, folder, count):
 
 
 def measure(name, small, path):
-    """CPU seconds, and the peak of memory above what the imports and a small input leave."""
+    """CPU seconds, and the peak in MB above what the imports and a small input leave."""
     read = CASES[name][3]
     with tempfile.TemporaryDirectory() as os.environ["TASKDATA_CACHE"]:
         read(small)
-        before, start = psutil.Process().memory_info().rss, time.process_time()
+        peak, start = Peak(), time.process_time()
         read(path)
         seconds = time.process_time() - start
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return seconds, peak.mb()
 
 
 def in_own_process(function, *arguments):
@@ -207,7 +206,7 @@ def main(words):
         ratios = tenfold / once
         print(
             f"| {name} | {10 * count:,} {unit} | {tenfold[0]:.2f} | {ratios[0]:.1f} "
-            f"| {tenfold[1] / 1e6:,.0f} | {ratios[1]:.1f} |",
+            f"| {tenfold[1]:,.0f} | {ratios[1]:.1f} |",
             flush=True,
         )
 

@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import taskdata
+from benchmarks.memory import Peak
 from taskdata.corpus.file_corpus import FileCorpus
 from taskdata.corpus.formats.fairseq_manifests import FairseqManifests
 
@@ -97,27 +98,22 @@ CASES = {
 }
 
 
-def status_mb(name):
-    """Not ru_maxrss, which starts at that of the process that started this one."""
-    return int(Path("/proc/self/status").read_text().partition(name)[2].split()[0]) * 1024 / 1e6
-
-
 def measure(small, keys):
     """Peaks above what the imports and a small corpus leave: of the index, then of the dataset."""
     Tiny(taskdata.FileConfig(**small), "train")
-    before, start, figures = status_mb("VmRSS:"), time.process_time(), {}
+    peak, start, figures = Peak(), time.process_time(), {}
     open_corpus = FileCorpus.open
 
     def open_and_note(*arguments):
         split = open_corpus(*arguments)
-        figures.update(index=status_mb("VmHWM:") - before, seconds=time.process_time() - start)
+        figures.update(index=peak.mb(), seconds=time.process_time() - start)
         return split
 
     FileCorpus.open = open_and_note
     dataset = Tiny(taskdata.FileConfig(**keys), "train")
     dataset.describe()
     dataset.fingerprint()
-    print(json.dumps({**figures, "rows": len(dataset), "dataset": status_mb("VmHWM:") - before}))
+    print(json.dumps({**figures, "rows": len(dataset), "dataset": peak.mb()}))
 
 
 def measured(write, count):

@@ -21,7 +21,7 @@ import soundfile
 from PIL import Image
 
 import taskdata
-from benchmarks.indexing import status_mb
+from benchmarks.memory import Peak
 from benchmarks.server import serving
 from taskdata.modalities.text.binarised import write_idx
 
@@ -132,7 +132,7 @@ def measure(config_path, most_batches):
     import torch  # noqa: F401  # Before the first figure.
 
     own = psutil.Process()
-    before, most = status_mb("VmRSS:"), {"descriptors": 0, "threads": 0}
+    peak, most = Peak(), {"descriptors": 0, "threads": 0}
     task = taskdata.setup_task(taskdata.load_config(config_path))
     task.load_dataset("train")
     with task.get_batch_iterator(task.dataset("train")) as batches:
@@ -141,7 +141,7 @@ def measure(config_path, most_batches):
             for process in [own, *own.children()] if number % 20 == 1 or number == last else ():
                 most["descriptors"] = max(most["descriptors"], process.num_fds())
                 most["threads"] = max(most["threads"], process.num_threads())
-    print(json.dumps({**most, "MB": status_mb("VmHWM:") - before, "batches": number}))
+    print(json.dumps({**most, "MB": peak.mb(), "batches": number}))
 
 
 def capped(config, most_batches=BATCHES):

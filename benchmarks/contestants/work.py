@@ -2,13 +2,13 @@
 
 import itertools
 import json
-import resource
 import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import soundfile
+
+from benchmarks.memory import Peak
 
 IMAGE_BATCH, IMAGE_SIDE = 16, 224
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -117,7 +117,7 @@ class Meter:
 
     def __init__(self):
         self.figures = {}
-        self._memory = psutil.Process().memory_info().rss
+        self._peak = Peak()
         self._since = time.perf_counter()
 
     def restart(self):
@@ -125,8 +125,7 @@ class Meter:
 
     def lap(self, name):
         self.figures[name] = time.perf_counter() - self._since
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KB.
-        self.figures[f"{name} MB"] = (peak - self._memory) / 1e6
+        self.figures[f"{name} MB"] = self._peak.mb()
         self.restart()
 
 
