@@ -13,6 +13,8 @@ import time
 
 import psutil
 
+LONGEST_PREFETCH = 30
+
 
 def cpu_seconds():
     """Of this process and its workers."""
@@ -27,11 +29,23 @@ def drain(amounts, seconds):
     return total, time.perf_counter() - started
 
 
+def wait_until_idle():
+    """A loader goes on until its buffer is full, on the cores of whoever has the next turn."""
+    deadline = time.monotonic() + LONGEST_PREFETCH
+    while time.monotonic() < deadline:
+        before = cpu_seconds()
+        time.sleep(0.1)
+        if cpu_seconds() - before < 0.025:
+            return
+    sys.exit(f"It was still busy {LONGEST_PREFETCH} s after its turn.")
+
+
 def measure(amounts, warm_up, window):
     drain(amounts, warm_up)  # This also uses up what was prefetched while others ran.
     cpu_before = cpu_seconds()
     total, seconds = drain(amounts, window)
     cpu = (cpu_seconds() - cpu_before) / total
+    wait_until_idle()
     return {"rate": total / seconds, "cpu": cpu, **getattr(amounts, "figures", {})}
 
 
@@ -49,6 +63,7 @@ def main():
     result = start(*sys.argv[1:])
     if not isinstance(result, dict):
         next(result)
+        wait_until_idle()
     print(json.dumps(result if isinstance(result, dict) else {}), file=answers)
     for request in sys.stdin:
         print(json.dumps(measure(result, **json.loads(request))), file=answers)
