@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from taskdata.cli.main import main
 from taskdata.loading.workers import pool
 from tests.support import commands, files, objectives, servers
+from tests.support.components import temporary_components
 from tests.support.loading import frozen, one_epoch
 from tests.support.web import WebServer
 
@@ -102,6 +103,12 @@ def leave_the_process_as_it_was():
     logger.propagate = True
     logger.setLevel(logging.NOTSET)
     commands.end_leftovers()
+
+
+@pytest.fixture
+def forget_components():
+    with temporary_components():
+        yield
 
 
 @pytest.fixture(scope="session")

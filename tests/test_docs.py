@@ -99,11 +99,9 @@ def users_folder(corpus, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def reader(users_folder, tmp_path, train, command, monkeypatch):
+def reader(users_folder, tmp_path, train, command, monkeypatch, forget_components):
     """Afterwards, the plugins of the page are forgotten."""
     monkeypatch.syspath_prepend(tmp_path)
-    for each in registry.REGISTRIES:
-        monkeypatch.setattr(each, "_decorated", dict(each._decorated))
     before = set(registry.user_modules)
     yield Reader(train, command)
     for name in registry.user_modules - before:

@@ -15,7 +15,6 @@ import torch
 import taskdata
 import taskdata.testing
 from docs import api_reference
-from taskdata.registry import REGISTRIES
 from tests.release.store import STORED
 from tests.release.surface import HANDED, MEMBERS
 from tests.support import files
@@ -97,15 +96,6 @@ def users_folder(tmp_path_factory):
     (folder / "captions.csv").write_text("text,label\na cat,cat\ntwo dogs asleep,dog\n")
     shutil.copytree(STORED / "0.1.0/export", folder / "pretrained")
     return folder
-
-
-@pytest.fixture
-def forget_components():
-    """Only the example's own: a built-in one that it has imported would not register again."""
-    yield
-    for known in (registry._decorated for registry in REGISTRIES):
-        for key in [key for key in known if known[key].cls.__module__ == "__main__"]:
-            del known[key]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -168,9 +168,10 @@ class Sized(list):
         ("task", type("Plain", (), {}), "derived from taskdata.Task"),
     ],
 )
-def test_a_component_that_cannot_be_built_says_what_it_lacks(kind, component, message, monkeypatch):
+def test_a_component_that_cannot_be_built_says_what_it_lacks(
+    kind, component, message, forget_components
+):
     own = getattr(registry, KINDS[kind].upper())
-    monkeypatch.setattr(own, "_decorated", dict(own._decorated))
     own.register("unfit")(component)
     uses = {
         "storage": lambda: taskdata.open_storage("unfit://a"),
@@ -263,3 +264,15 @@ def test_decorators_keep_the_classs_type_for_a_type_checker(tmp_path):
     mypy = [sys.executable, "-m", "mypy", "--no-site-packages", "--ignore-missing-imports"]
     job = Job([*mypy, "--follow-imports=silent", "typed.py"], {"MYPYPATH": str(ROOT)}, cwd=tmp_path)
     assert re.search(r'Revealed type is "(builtins\.)?int"', job.finish().succeeded())
+
+
+def test_a_built_in_that_is_first_imported_among_temporary_components_keeps_its_config():
+    script = """
+from taskdata.registry import TASKS
+from tests.support.components import temporary_components
+with temporary_components():
+    TASKS.register("passing")(type("Passing", (TASKS.get("paired").cls,), {"__module__": "own"}))
+print(TASKS.get("paired").config_class is not None, TASKS.has("passing"))
+"""
+    output = Job([sys.executable, "-c", script], cwd=ROOT).finish().succeeded()
+    assert output.split() == ["True", "False"]

@@ -13,10 +13,11 @@ import safetensors.torch
 import torch
 
 import taskdata
-from taskdata import TaskdataError, registry
+from taskdata import TaskdataError
 from taskdata.runs.preprocessing import Preprocessor
 from taskdata.system.files import sha256_of
 from tests.support import commands, files
+from tests.support.components import temporary_components
 from tests.support.files import contents
 from tests.support.loading import iterator, make_task, sources_by_id
 from tests.support.text import write_tokenizer
@@ -302,8 +303,7 @@ def test_a_plugins_model_is_exported_whole(export, train, corpus, tmp_path, monk
         f"task.extra.dark={{{images}, transform: 'tied_code:negative'}}",
         "task.extra.rows={_name: generic, dataset: 'tied_code:Rows'}",
     )
-    with monkeypatch.context() as patch:
-        patch.setattr(registry.MODELS, "_decorated", dict(registry.MODELS._decorated))
+    with temporary_components():
         more = "model._name=tied", "optimization.max_update=1", f"checkpoint.save_dir={run}"
         train(own, "--task=multimodal_pretraining", *keys, *more).succeeded()
         assert "Leave --modality out" in export(own, "--modality=image", run=run, code=2)

@@ -9,6 +9,7 @@ from taskdata import registry
 from taskdata.cli.user_dir import import_user_dir
 from taskdata.errors import PluginError, StateError
 from taskdata.runs.restore import saved_components
+from tests.support.components import temporary_components
 
 ENCODER = """
 import taskdata, torch
@@ -32,8 +33,7 @@ def run_of(train, tmp_path, monkeypatch):
 
     def run_of(decorator, *keys):
         (tmp_path / "flat_code.py").write_text(ENCODER.format(decorator=decorator))
-        with monkeypatch.context() as patch:
-            patch.setattr(registry.ENCODERS, "_decorated", dict(registry.ENCODERS._decorated))
+        with temporary_components():
             small = "model={embed_dim: 16, depth: 1, num_heads: 2}", "optimization.max_update=1"
             run = (
                 "--task=generic",

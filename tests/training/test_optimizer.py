@@ -6,7 +6,6 @@ import torch
 
 import taskdata
 from taskdata import TaskdataError
-from taskdata.registry import LR_SCHEDULERS, OPTIMIZERS
 from taskdata.runs.tensor_files import load_tensors, save_tensors, share_of
 from taskdata.system.ranks import Ranks
 from tests.support.commands import differing_tensors, points, read_metrics, saved_tensors
@@ -273,9 +272,7 @@ def test_a_run_is_replayed_without_its_optimizers_plugin(train, command, tmp_pat
     assert "points" in command("plan", f"--run-dir={tmp_path}", "--update=1")
 
 
-def test_the_docs_plugins_train(train, tmp_path, monkeypatch):
-    for registry in (OPTIMIZERS, LR_SCHEDULERS):
-        monkeypatch.setattr(registry, "_decorated", dict(registry._decorated))
+def test_the_docs_plugins_train(train, tmp_path, forget_components):
     (code,) = blocks("docs/reference/optimizers.md", "python")
     exec(code, {"dataclass": dataclass, "taskdata": taskdata, "torch": torch, "__name__": __name__})
     keys = "optimizer=rmsprop", "lr_scheduler=linear", "optimization={max_update: 2, lr: 1}"
